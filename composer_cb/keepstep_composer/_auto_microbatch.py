@@ -1,0 +1,45 @@
+"""AutoMicrobatch under Composer: a resumed run starts at the size that it had found."""
+
+from typing import Any
+
+from composer import Event, State
+from composer.utils import dist
+
+from keepstep._patching import replaced
+from keepstep._report import say
+from keepstep._settings import Origin
+from keepstep._suite import Guard, Run
+
+
+class AutoMicrobatch(Guard):
+    """Composer writes the size to each checkpoint's metadata, and never reads it back."""
+
+    def __init__(self, state: State, run: Run, origin: Origin) -> None:
+        super().__init__(run, origin)
+        self._state = state
+        self._saved: dict[str, Any] = {}
+        load = state.load_state_dict
+
+        def load_state_dict(loaded: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            self._saved = dict(loaded.get("metadata") or {})
+            load(loaded, *args, **kwargs)
+
+        self.cleanup.enter_context(replaced(state, "load_state_dict", load_state_dict))
+
+    def on_event(self, event: Event) -> None:
+        # FIT_START too, because 'auto' or the dataloader may be given to fit().
+        if event in (Event.AFTER_LOAD, Event.FIT_START):
+            self._resume_size()
+        if event is Event.FIT_START:
+            self._saved = {}
+
+    def _resume_size(self) -> None:
+        state, size = self._state, self._saved.get("device_train_microbatch_size")
+        if not (state.auto_microbatching and isinstance(size, int) and state.device_train_microbatch_size):
+            return
+        never_split = size == self._saved.get("train_dataloader_batch_size")
+        if never_split or self._saved.get("world_size") != dist.get_world_size():
+            return
+        if 0 < size < state.device_train_microbatch_size:
+            state.device_train_microbatch_size = size
+            say(f"AutoMicrobatch: resuming at the checkpoint's microbatch size, {size}.")

@@ -1,0 +1,86 @@
+"""The public callbacks.
+
+None has a `state_dict`: a sharded checkpoint that was written without it could not be resumed.
+"""
+
+from typing import Any
+
+try:
+    from composer import Callback, Event, Logger, State
+except ModuleNotFoundError as error:
+    raise ImportError("keepstep_composer needs Composer. Install keepstep with its `composer` extra.") from error
+
+from keepstep._settings import (
+    AutoMicrobatchSettings,
+    LossCycleGuardSettings,
+    Option,
+    Settings,
+    SyncHooksSettings,
+    TrainModeSettings,
+    bundle,
+)
+from keepstep_composer._session import Session
+
+
+class _Events(Settings, Callback):
+    """The first keepstep callback of a trainer runs the guards of all, so their order does not matter."""
+
+    _session: Session | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_session"}
+
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        if event is Event.INIT:
+            ours = [callback for callback in state.callbacks if isinstance(callback, _Events)]
+            if not any(callback._session for callback in ours):
+                self._session = Session(state, ours)
+                # Last, so that it sees what the user's callbacks did at the same event.
+                state.callbacks[:] = [*(c for c in state.callbacks if c is not self), self]
+        if self._session:
+            try:
+                self._session.on_event(event)
+            except BaseException:
+                if event in (Event.INIT, Event.BEFORE_LOAD):  # the user gets no Trainer to close
+                    self.close(state, logger)
+                raise
+
+    def close(self, state: State, logger: Logger) -> None:
+        if self._session and self._session.state is state:
+            session, self._session = self._session, None
+            session.close()
+
+
+class KeepStep(_Events):
+    """All of keepstep's guards. Each option is True, False, or a dict of that guard's arguments."""
+
+    def __init__(
+        self,
+        *,
+        train_mode: Option = True,
+        loss_cycle_guard: Option = True,
+        auto_microbatch: Option = True,
+        sync_hooks: Option = True,
+    ) -> None:
+        self._requests = bundle(
+            train_mode=train_mode,
+            loss_cycle_guard=loss_cycle_guard,
+            auto_microbatch=auto_microbatch,
+            sync_hooks=sync_hooks,
+        )
+
+
+class TrainMode(TrainModeSettings, _Events):
+    """Keeps what trains in train mode, and frozen teachers and frozen BatchNorm in eval."""
+
+
+class LossCycleGuard(LossCycleGuardSettings, _Events):
+    """Repairs a loss that holds its own model, and stops a loss that bypasses DDP."""
+
+
+class SyncHooks(SyncHooksSettings, _Events):
+    """Keeps Composer's FSDP out-of-memory hooks installed for every batch."""
+
+
+class AutoMicrobatch(AutoMicrobatchSettings, _Events):
+    """Resumes at the microbatch size that the run had found."""

@@ -1,0 +1,64 @@
+"""The guards of one Trainer, and what each of Composer's events means to them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from composer import Callback, Event, State
+
+from keepstep._loss_cycle_guard import LossCycleGuard
+from keepstep._settings import winning_requests
+from keepstep._suite import Run, Suite
+from keepstep._train_mode import TrainMode
+from keepstep._tree import unwrapped
+from keepstep_composer import _upstream
+from keepstep_composer._auto_microbatch import AutoMicrobatch
+from keepstep_composer._sync_hooks import SyncHooks
+
+# Composer calls train() on the whole model after, or between, these events.
+_BEFORE_BLANKET_TRAIN = {
+    Event.INIT,
+    Event.FIT_START,
+    Event.EVAL_BEFORE_ALL,
+    Event.EVAL_STANDALONE_START,
+}
+_AFTER_BLANKET_TRAIN = {Event.EVAL_AFTER_ALL, Event.EVAL_STANDALONE_END, Event.FIT_END}
+
+
+class Session:
+    def __init__(self, state: State, callbacks: Sequence[Callback]) -> None:
+        self.state = state
+        run = Run(unwrapped(state.model), lambda: state.model, lambda: state.optimizers)
+        self._suite = Suite(
+            run,
+            winning_requests(callbacks),
+            {
+                "LossCycleGuard": LossCycleGuard,
+                "TrainMode": TrainMode,
+                "AutoMicrobatch": partial(AutoMicrobatch, state),
+                "SyncHooks": partial(SyncHooks, state),
+            },
+        )
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self._suite.close)
+        self._cleanup.enter_context(_upstream.optional_in_resumption_files(callbacks))
+
+    def on_event(self, event: Event) -> None:
+        suite = self._suite
+        if event is Event.BEFORE_FORWARD:
+            suite.before_forward()
+        elif event is Event.AFTER_BACKWARD:
+            suite.after_backward()
+        elif event in (Event.BEFORE_LOAD, Event.FIT_START, Event.EVAL_STANDALONE_START):
+            suite.model_ready()
+        if train_mode := suite.find(TrainMode):
+            if event in _BEFORE_BLANKET_TRAIN:
+                train_mode.observe()
+            elif event in _AFTER_BLANKET_TRAIN:
+                train_mode.hold()
+        for guard in (suite.find(AutoMicrobatch), suite.find(SyncHooks)):
+            if guard:
+                guard.on_event(event)
+
+    def close(self) -> None:
+        self._cleanup.close()

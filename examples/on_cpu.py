@@ -1,0 +1,37 @@
+"""Lets Lightning's real DeepSpeed and FSDP strategies run on CPU ranks. Not needed with GPUs."""
+
+import os
+from unittest import mock
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+
+def import_deepspeed():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    # Its shared-memory collectives need a compiler, and would bypass torch.distributed.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+class DeepSpeedOnCPU(DeepSpeedStrategy):
+    def __init__(self, ranks, **options):
+        import_deepspeed()
+        super().__init__(parallel_devices=[torch.device("cpu", index) for index in range(ranks)], **options)
+
+    def setup_environment(self):
+        DDPStrategy.setup_environment(self)  # skips only the check for CUDA
+
+
+class FSDPOnCPU(FSDPStrategy):
+    def _setup_model(self, model):
+        construct = FullyShardedDataParallel.__init__
+
+        def construct_on_cpu(wrapper, *args, **options):
+            construct(wrapper, *args, **(options | {"device_id": torch.device("cpu")}))
+
+        with mock.patch.object(FullyShardedDataParallel, "__init__", construct_on_cpu):
+            return super()._setup_model(model)

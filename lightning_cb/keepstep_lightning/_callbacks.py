@@ -1,0 +1,40 @@
+"""The public callbacks. Each is a Callback of every Lightning distribution that is installed."""
+
+import contextlib
+import importlib
+from typing import TYPE_CHECKING
+
+from keepstep._settings import KeepStepSettings, LossCycleGuardSettings, TrainModeSettings
+from keepstep_lightning._hooks import Hooks
+
+
+def _installed_bases() -> tuple[type, ...]:
+    bases = []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        with contextlib.suppress(ImportError):
+            bases.append(importlib.import_module(package).Callback)
+    if not bases:
+        raise ImportError("keepstep_lightning needs Lightning. Install keepstep with its `lightning` extra.")
+    return tuple(bases)
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+else:
+    _Callback = type("_Callback", _installed_bases(), {})
+
+
+class KeepStep(KeepStepSettings, Hooks, _Callback):
+    """All of keepstep's guards."""
+
+
+class TrainMode(TrainModeSettings, Hooks, _Callback):
+    """Keeps what trains in train mode, and frozen teachers and frozen BatchNorm in eval."""
+
+
+class LossCycleGuard(LossCycleGuardSettings, Hooks, _Callback):
+    """Repairs a loss that holds its own model, and stops a loss that bypasses DDP."""
+
+
+for _name in ("KeepStep", "TrainMode", "LossCycleGuard"):
+    globals()[_name].__module__ = __package__  # the path that pickles and LightningCLI's YAML store

@@ -1,0 +1,95 @@
+"""Tells the modules that the user means to be in eval mode from those that were left there."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from weakref import WeakSet
+
+from torch import Tensor, nn
+
+from keepstep._errors import ConfigurationError
+from keepstep._report import suggestion
+from keepstep._tree import children, named_paths, unwrapped
+
+_TEACHER_NAME = re.compile(r"teacher|(^|_)(ema|ref|reference)(_|$)", re.IGNORECASE)
+
+
+class EvalIntent:
+    """A frozen module in eval is held there if the user singled it out, or if it is a model of its own.
+
+    `eval()` on a module that trains, as from `from_pretrained` or before `generate()`, is a *blanket*:
+    it says nothing of the frozen modules below it, which under LoRA are most of the model.
+    """
+
+    def __init__(self, keep_eval: Sequence[str]) -> None:
+        self._patterns = keep_eval
+        self._seen: WeakSet[nn.Module] = WeakSet()
+        self._held: WeakSet[nn.Module] = WeakSet()
+
+    def check_patterns(self, root: nn.Module) -> None:
+        names = list(dict.fromkeys(name for name, _ in named_paths(root) if name))
+        for pattern in self._patterns:
+            if not any(fnmatchcase(name, pattern) for name in names):
+                raise ConfigurationError(
+                    f"keep_eval: {pattern!r} matches no module of {type(unwrapped(root)).__name__}. "
+                    + suggestion(pattern, names)
+                )
+
+    def read(
+        self, root: nn.Module, owned: Mapping[nn.Module, Sequence[Tensor]], learning: set[Tensor]
+    ) -> tuple[set[nn.Module], set[nn.Module]]:
+        """Returns the modules to hold in eval, and the modules that contain something to train."""
+        paths = list(named_paths(root))
+        trainable: set[nn.Module] = set()
+        weighted: set[nn.Module] = set()
+        for _, module in reversed(paths):
+            inside = [child for _, child in children(module)]
+            if not learning.isdisjoint(owned[module]) or not trainable.isdisjoint(inside):
+                trainable.add(module)
+            if owned[module] or not weighted.isdisjoint(inside):
+                weighted.add(module)
+        named = {
+            inner
+            for name, module in paths
+            if name and any(fnmatchcase(name, pattern) for pattern in self._patterns)
+            for inner in module.modules()
+        }
+        visited: set[nn.Module] = set()
+
+        def visit(name: str, module: nn.Module, blanket: bool, beside_model: bool, in_pretrained: bool) -> None:
+            if module in visited or module in named:
+                return
+            visited.add(module)
+            if module in trainable:
+                self._held.discard(module)
+                blanket |= not module.training
+                in_pretrained |= _is_pretrained(module)
+                is_top = not name or (beside_model and isinstance(module, nn.ModuleDict | nn.ModuleList))
+                for key, child in children(module):
+                    # PEFT's shell starts in train mode, whatever the mode of the model inside it.
+                    in_shell = key == "base_model" and hasattr(type(module), "get_base_model")
+                    visit(key, unwrapped(child), blanket or in_shell, is_top and not in_pretrained, in_pretrained)
+                return
+            if module not in weighted and not any(map(_keeps_statistics, module.modules())):
+                for inner in module.modules():  # such as the dropout of a block that was unfrozen
+                    self._held.discard(inner)
+                return
+            is_model = beside_model or _TEACHER_NAME.search(name) or (_is_pretrained(module) and not in_pretrained)
+            for inner in module.modules():
+                is_frozen_norm = _keeps_statistics(inner) and inner in weighted
+                stands_alone = inner not in self._seen and (is_model or is_frozen_norm)
+                if not inner.training and (stands_alone or not blanket):
+                    self._held.add(inner)
+
+        visit("", unwrapped(root), False, False, False)
+        self._seen.update(owned)
+        held = named | set(self._held)
+        return {module for module in owned if unwrapped(module) in held}, trainable
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "from_pretrained") and not isinstance(module, nn.Embedding | nn.EmbeddingBag)
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    return bool(vars(module).get("track_running_stats"))

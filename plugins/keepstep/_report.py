@@ -1,0 +1,37 @@
+"""Messages to the user: repairs go to the `keepstep` logger, risks to `warnings`."""
+
+import difflib
+import logging
+import warnings
+from collections.abc import Iterable, Sequence
+
+import torch.distributed as dist
+
+logger = logging.getLogger("keepstep")
+
+
+def _is_first_rank() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+
+def say(message: str) -> None:
+    """Tells what a guard changed. At WARNING on rank 0, so that it shows with no logging set-up."""
+    logger.log(logging.WARNING if _is_first_rank() else logging.DEBUG, "keepstep: %s", message)
+
+
+def warn(message: str) -> None:
+    """Tells of something that the user should look at, on every rank that sees it."""
+    warnings.warn(f"keepstep: {message}", stacklevel=2)
+
+
+def listing(names: Sequence[str], limit: int = 8) -> str:
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the names nearest to `wrong`."""
+    names = list(known)
+    nested = [name for name in names if name.endswith(f".{wrong}")]
+    near = nested or difflib.get_close_matches(wrong, names, cutoff=0.5)
+    return f"Did you mean {listing([repr(n) for n in near], 3)}?" if near else f"Known: {listing(names)}."

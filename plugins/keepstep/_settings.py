@@ -1,0 +1,130 @@
+"""The arguments of each callback, shared by both trainers, and which request for a guard wins.
+
+Discovery imports this module inside `Trainer()`, so it stays light.
+"""
+
+import enum
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from keepstep._errors import ConfigurationError
+from keepstep._report import suggestion
+
+Option = bool | dict[str, Any]
+
+
+class Origin(enum.IntEnum):
+    """How a guard was asked for. The highest wins."""
+
+    INSTALLED = enum.auto()  # discovery's default: must not change the numbers of a run that works
+    ENVIRONMENT = enum.auto()
+    BUNDLE = enum.auto()
+    NAMED = enum.auto()
+
+
+class Request(NamedTuple):
+    name: str
+    options: dict[str, Any] | None  # None turns the guard off
+    origin: Origin
+
+
+class Settings:
+    """Something in a trainer's callback list that asks for guards."""
+
+    _requests: Sequence[Request] = ()
+
+
+class GuardSettings(Settings):
+    _guard_name: ClassVar[str]
+
+    def __init__(self) -> None:
+        self._ask()
+
+    def _ask(self, **options: Any) -> None:
+        self._requests = [Request(self._guard_name, options, Origin.NAMED)]
+
+
+class TrainModeSettings(GuardSettings):
+    _guard_name = "TrainMode"
+
+    def __init__(self, *, keep_eval: str | Sequence[str] = ()) -> None:
+        """
+        Args:
+            keep_eval: Names or shell-style patterns of modules to hold in eval mode, with their contents.
+        """
+        self._ask(keep_eval=_patterns("keep_eval", keep_eval))
+
+
+class LossCycleGuardSettings(GuardSettings):
+    _guard_name = "LossCycleGuard"
+
+
+class SyncHooksSettings(GuardSettings):
+    _guard_name = "SyncHooks"
+
+
+class AutoMicrobatchSettings(GuardSettings):
+    _guard_name = "AutoMicrobatch"
+
+
+_BY_OPTION: dict[str, type[GuardSettings]] = {
+    "loss_cycle_guard": LossCycleGuardSettings,
+    "train_mode": TrainModeSettings,
+    "auto_microbatch": AutoMicrobatchSettings,
+    "sync_hooks": SyncHooksSettings,
+}
+
+
+class KeepStepSettings(Settings):
+    def __init__(self, *, train_mode: Option = True, loss_cycle_guard: Option = True) -> None:
+        """Each option is True, False, or a dict of that guard's arguments.
+
+        Args:
+            train_mode: See `TrainMode`.
+            loss_cycle_guard: See `LossCycleGuard`.
+        """
+        self._requests = bundle(train_mode=train_mode, loss_cycle_guard=loss_cycle_guard)
+
+
+def bundle(**options: object) -> list[Request]:
+    requests = []
+    for option, value in options.items():
+        kind = _BY_OPTION[option]
+        if not isinstance(value, bool | Mapping):
+            raise ConfigurationError(
+                f"{option}= takes True, False or a dict of {kind._guard_name}'s arguments, not {value!r}."
+            )
+        arguments = dict(value) if isinstance(value, Mapping) else {}
+        known = list(inspect.signature(kind).parameters)
+        for key in arguments:
+            if key not in known:
+                hint = suggestion(str(key), known) if known else "It takes none."
+                raise ConfigurationError(f"{kind._guard_name} has no argument {key!r}. {hint}")
+        checked = kind(**arguments)._requests[0].options
+        requests.append(Request(kind._guard_name, None if value is False else checked, Origin.BUNDLE))
+    return requests
+
+
+def winning_requests(callbacks: Iterable[object]) -> dict[str, Request]:
+    """One request for each guard that is on."""
+    requests = [request for c in callbacks if isinstance(c, Settings) for request in c._requests]
+    winners: dict[str, Request] = {}
+    for request in sorted(requests, key=lambda request: -request.origin):
+        winner = winners.setdefault(request.name, request)
+        if winner.origin is request.origin and winner.options != request.options:
+            raise ConfigurationError(
+                f"{request.name} is set up twice, with {winner.options} and with {request.options}. "
+                "Keep one of the two callbacks."
+            )
+    return {name: request for name, request in winners.items() if request.options is not None}
+
+
+def _patterns(argument: str, value: object) -> tuple[str, ...]:
+    patterns = (value,) if isinstance(value, str) else value
+    if isinstance(patterns, Sequence | set | frozenset) and all(p and isinstance(p, str) for p in patterns):
+        return tuple(patterns)
+    raise ConfigurationError(
+        f"{argument}= takes names or patterns, such as ['teacher', 'encoder.layers.*.norm'], "
+        f"not a {type(value).__name__}: {value!r:.80}"
+    )

@@ -1,0 +1,60 @@
+"""Walks over module trees, with the names that the user wrote."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from keepstep.engines import wrapped_by
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, lists a module once for each name that it has."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := wrapped_by(module)) is not None:
+        module = inner
+    return module
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def named_paths(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every path through the tree, parents first. A wrapper has the name of what it wraps."""
+    ancestors: set[nn.Module] = set()
+
+    def walk(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+        yield name, module
+        ancestors.add(module)
+        inner = wrapped_by(module)
+        for key, child in children(module):
+            if child not in ancestors:
+                yield from walk(child, name if child is inner else join(name, key))
+        ancestors.remove(module)
+
+    return walk(module, name)
+
+
+class ModuleTree:
+    """A snapshot of a model's modules that can tell cheaply whether it is out of date."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.names: dict[nn.Module, str] = {}
+        for name, module in named_paths(root):
+            self.names.setdefault(module, name)
+        self.modules = list(self.names)
+        self._registries = [module._modules for module in self.modules]
+        self._links = self._read_links()
+
+    def _read_links(self) -> list[nn.Module | None]:
+        return [child for registry in self._registries if registry for child in registry.values()]
+
+    def is_stale(self) -> bool:
+        return self._read_links() != self._links
+
+    def label(self, module: nn.Module) -> str:
+        return self.names.get(module) or type(unwrapped(module)).__name__

@@ -1,0 +1,40 @@
+"""Runs ruff, mypy and pytest in both environments. Unknown arguments go to pytest."""
+
+import argparse
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from environments import REQUIREMENTS, prepare, run
+
+# Each package is type-checked once, where its framework is installed.
+MYPY = {
+    "current": ["-p", "keepstep", "-p", "keepstep_lightning"],
+    "composer": ["-p", "keepstep_composer", "--follow-imports=silent"],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=list(REQUIREMENTS), help="use one environment")
+    options, for_pytest = parser.parse_known_args()
+    names = [options.only] if options.only else list(REQUIREMENTS)
+    with ThreadPoolExecutor() as pool:
+        interpreters = list(pool.map(prepare, names))
+    failed = []
+    for name, python in zip(names, interpreters, strict=True):
+        for command in (
+            ["ruff", "check"],
+            ["ruff", "format", "--check"],
+            ["mypy", f"--cache-dir=.mypy_cache/{name}", *MYPY[name]],
+            ["pytest", "-q", f"--environment={name}", *for_pytest],
+        ):
+            label = f"{name}: {' '.join(command)}"
+            print(f"== {label}", flush=True)
+            if run(python, "-m", *command):
+                failed.append(label)
+    if failed:
+        sys.exit("Failed:\n  " + "\n  ".join(failed))
+
+
+if __name__ == "__main__":
+    main()

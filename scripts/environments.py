@@ -1,0 +1,44 @@
+"""Builds the project's virtual environments under .venvs/, with only the standard library and pip."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CHECKS = ["hypothesis", "jsonargparse[signatures]", "mypy", "pytest", "ruff"]
+HUGGING_FACE = ["accelerate", "datasets", "peft", "sentence-transformers", "transformers"]
+REQUIREMENTS = {
+    "current": ["--editable", ".[lightning,deepspeed]", *HUGGING_FACE, *CHECKS],
+    "composer": ["--editable", ".[lightning,composer]", *CHECKS],
+}
+
+
+def prepare(name: str) -> Path:
+    """Creates or updates an environment, and returns its interpreter."""
+    if sys.version_info < (3, 10):  # noqa: UP036 (this runs before pip can check the version)
+        sys.exit("keepstep needs Python 3.10 or newer.")
+    folder = ROOT / ".venvs" / name
+    python, stamp = folder / "bin" / "python", folder / "installed"
+    constraints = ROOT / "constraints" / f"{name}.txt"
+    inputs = [str(ROOT), constraints.read_text(), (ROOT / "pyproject.toml").read_text(), *REQUIREMENTS[name]]
+    digest = hashlib.sha256("\n".join(inputs).encode()).hexdigest()
+    if stamp.exists() and stamp.read_text() == digest:
+        return python
+    print(f"Installing the '{name}' environment. The first time takes a few minutes.", flush=True)
+    if not (folder / "bin" / "pip").exists():
+        venv.create(folder, with_pip=True, symlinks=True)
+    install = [python, "-m", "pip", "install", "--no-compile", "--constraint", constraints]
+    result = subprocess.run([*install, *REQUIREMENTS[name]], cwd=ROOT, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{result.stdout}{result.stderr}\nCould not install the '{name}' environment.")
+    stamp.write_text(digest)
+    return python
+
+
+def run(python: Path, *arguments: str) -> int:
+    """Runs the environment's interpreter in the checkout, as if the environment were activated."""
+    path = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+    return subprocess.run([python, *arguments], cwd=ROOT, env={**os.environ, "PATH": path}).returncode

@@ -1,0 +1,56 @@
+import pytest
+from composer.checkpoint.load import load_resumption_checkpoint
+from composer.checkpoint.save import save_resumption_state_to_disk
+from composer.utils import dist
+
+from keepstep_composer import AutoMicrobatch, KeepStep
+from support import composer_runs, ranks, toy
+from support.composer_runs import CHECKPOINTS, Model
+
+
+def first_run(kind, callbacks):
+    """Finds a size of 4, and saves after two batches."""
+    model = Model(toy.Fault("forward", 0, ranks=(0, 1)))
+    options = {"fsdp": CHECKPOINTS[kind], "save_folder": "saved", "save_interval": "2ba"}
+    trainer = composer_runs.trainer(callbacks=callbacks, model=model, steps=2, **options)
+    trainer.fit()
+    trainer.close()
+    return options | {"autoresume": True}
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize(("saves", "resumes", "size"), [(False, True, 4), (True, True, 4), (True, False, 8)])
+def test_adding_or_removing_keepstep_resumes_and_only_keepstep_keeps_the_size(kind, saves, resumes, size):
+    def case():
+        options = first_run(kind, [KeepStep()] * saves)
+        trainer = composer_runs.trainer(callbacks=[KeepStep()] * resumes, **options)
+        assert int(trainer.state.timestamp.batch) == 2
+        trainer.fit()
+        assert trainer.state.device_train_microbatch_size == size
+        return composer_runs.weights(trainer)
+
+    toy.assert_same(ranks.run(case), composer_runs.reference())
+
+
+@pytest.mark.parametrize(("given_to_fit", "size"), [("auto", 4), (None, 8)])
+def test_the_size_is_restored_only_under_auto(given_to_fit, size):
+    def case():
+        options = first_run("sharded", []) | {"device_train_microbatch_size": 8}
+        trainer = composer_runs.trainer(callbacks=[AutoMicrobatch()], **options)
+        trainer.fit(device_train_microbatch_size=given_to_fit)
+        return trainer.state.device_train_microbatch_size
+
+    assert ranks.run(case) == [size, size]
+
+
+def test_a_resumption_file_written_without_keepstep_loads():
+    def case():
+        first = composer_runs.trainer(steps=2)
+        first.fit()
+        save_resumption_state_to_disk(first.state, "saved/resumption.pkl")
+        dist.barrier()
+        second = composer_runs.trainer(callbacks=[KeepStep()])
+        load_resumption_checkpoint(second.state, "saved/resumption.pkl")
+        return int(second.state.timestamp.batch)
+
+    assert ranks.run(case) == [2, 2]

@@ -1,0 +1,52 @@
+import gc
+import importlib
+import os
+import threading
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+
+import pytest
+import torch
+
+FRAMEWORKS = {
+    "current": ["lightning", "pytorch_lightning", "deepspeed", "peft", "transformers", "sentence_transformers"],
+    "composer": ["lightning", "pytorch_lightning", "composer"],
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--environment", choices=list(FRAMEWORKS), default="current")
+
+
+def pytest_configure(config):
+    """Imports everything once, so that forked ranks start fast and a missing framework is an error."""
+    if config.getoption("--environment") == "current":
+        importlib.import_module("on_cpu").import_deepspeed()
+        importlib.import_module("torch._inductor.compile_fx")  # deepspeed.initialize would, on each rank
+    for name in FRAMEWORKS[config.getoption("--environment")]:
+        importlib.import_module(name)
+
+
+def pytest_ignore_collect(collection_path, config):
+    only_for = {"composer_adapter": "composer", "hugging_face": "current"}.get(collection_path.name)
+    return True if only_for not in (None, config.getoption("--environment")) else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--environment") != "current":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("current")])
+        items[:] = [item for item in items if not item.get_closest_marker("current")]
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.device_count():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+    gc.freeze()  # keeps collections in the forked ranks short
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """Discovery is off, so that controls really run without keepstep. Nothing may leak."""
+    monkeypatch.setenv("KEEPSTEP", "off")
+    monkeypatch.chdir(tmp_path)
+    yield
+    assert not torch.nn.modules.module._global_module_registration_hooks
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("keepstep")]

@@ -1,0 +1,87 @@
+import pytest
+import torch
+from torch import nn
+
+import keepstep
+from keepstep_lightning import TrainMode
+from support import engines, lightning_runs, ranks, toy
+
+
+class Distilling(lightning_runs.Module):
+    """Starts in eval as a pretrained model does, and forgets to leave eval after each batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.net.norm = nn.BatchNorm1d(toy.WIDTH).requires_grad_(False)
+        self.net.drop = nn.Dropout(1.0)
+        self.teacher = nn.Sequential(toy.Block(), nn.Dropout()).requires_grad_(False)
+        self.eval()
+
+    def training_step(self, x):
+        return (self.net(x + self.net.drop(x)) - self.teacher(x)).square().mean() + self.normed(x)
+
+    def normed(self, x):
+        if hasattr(self.net, "unshard"):  # FSDP2 has gathered weights only inside the unit's forward
+            return 0 if not self.net.norm.training else 1 / 0
+        return self.net.norm(x).mean() * 0
+
+    def validation_step(self, x):
+        assert not self.net.training
+
+    def on_train_batch_end(self, *_):
+        self.eval() if self.global_step % 2 else self.train()
+
+
+def reference():
+    module = Distilling()
+    module.net.train().norm.eval()
+    return toy.reference(4, model=module, loss=Distilling.training_step)
+
+
+def fit(engine, *callbacks):
+    module = Distilling()
+    trainer = lightning_runs.trainer(engine, callbacks, val_check_interval=2, num_sanity_val_steps=1)
+    trainer.fit(module, toy.loader(4), toy.loader(1))
+    return module.weights, module.net.norm.running_mean
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
+def test_the_student_trains_and_what_is_frozen_stays_in_eval(engine):
+    results = ranks.run(lambda: fit(engine, TrainMode()))
+    toy.assert_same([weights for weights, _ in results], reference())
+    assert not results[0][1].any()
+
+
+def test_control_the_weights_are_wrong_without_it():
+    weights, running_mean = ranks.run(lambda: fit("ddp"))[0]
+    assert not torch.allclose(weights["net.head.weight"], reference()["net.head.weight"], atol=1e-3)
+    assert running_mean.any()
+
+
+def test_flat_parameters_are_traced_back_to_their_modules():
+    def case():
+        module = lightning_runs.Module().eval()
+        module.teacher = toy.Block().requires_grad_(False).eval()
+        strategy = lightning_runs.strategy("fsdp1", use_orig_params=False)
+        lightning_runs.fit(module, strategy, [TrainMode(keep_eval="net.blocks.2.up")])
+        return {engines.plain_name(n + ".") for n, m in module.named_modules() if not m.training}
+
+    assert ranks.run(case)[0] == {"teacher.", "teacher.up.", "teacher.down.", "net.blocks.2.up."}
+
+
+def test_patterns_see_modules_from_configure_model_and_fail_before_training():
+    class Late(lightning_runs.Module):
+        def configure_model(self):
+            self.probe = nn.Dropout()
+
+    module = Late()
+    lightning_runs.fit(module, callbacks=[TrainMode(keep_eval=["probe"])])
+    assert not module.probe.training
+    for error in ranks.errors(lambda: lightning_runs.fit(Late(), "ddp", [TrainMode(keep_eval=["prob"])])):
+        assert "Did you mean 'probe'" in error
+
+
+@pytest.mark.parametrize("value", [3, None, [nn.Dropout()], [""], {"a": 1}])
+def test_wrong_patterns_fail_at_construction(value):
+    with pytest.raises(keepstep.ConfigurationError, match="keep_eval= takes names or patterns"):
+        TrainMode(keep_eval=value)

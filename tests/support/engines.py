@@ -1,0 +1,82 @@
+"""The real engines, on CPU ranks."""
+
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+from support import toy
+from support.ranks import world_size
+
+
+def cases(*names):
+    """Engine names as test parameters. Only the current environment has DeepSpeed."""
+    return [pytest.param(name, marks=[pytest.mark.current] * name.startswith("zero")) for name in names]
+
+
+def zero_config(stage, **options):
+    # With the default sizes a toy model would never be partitioned, and buckets would take gigabytes.
+    sizes = {"reduce_bucket_size": 200, "allgather_bucket_size": 1000, "stage3_prefetch_bucket_size": 200}
+    sizes |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    return {
+        "train_micro_batch_size_per_gpu": toy.BATCH,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "gradient_clipping": 0.0,
+        "zero_optimization": {"stage": stage, **sizes, **options},
+    }
+
+
+def join():
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+
+
+def shard(model, units=(toy.Block,), mesh=None, **options):
+    mesh = init_device_mesh("cpu", (world_size(),)) if mesh is None else mesh
+    for module in reversed(list(model.modules())):
+        if isinstance(module, units) or module is model:
+            fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def wrap(engine, model, units=(toy.Block,), optimizer=toy.sgd, **options):
+    """For plain loops. Returns the wrapped model and the object to call `step()` on."""
+    join()
+    if engine.startswith("zero"):
+        import deepspeed
+
+        config = zero_config(int(engine[-1]), **options)
+        wrapped = deepspeed.initialize(model=model, optimizer=optimizer(model.parameters()), config=config)[0]
+        return wrapped, wrapped
+    if engine == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model, **options)
+    elif engine == "fsdp1":
+        policy, options = ModuleWrapPolicy(set(units)), {"use_orig_params": True} | options
+        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+    elif engine == "fsdp2":
+        shard(model, units, **options)
+    return model, optimizer(model.parameters())
+
+
+def plain_name(name):
+    return re.sub(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod|^module)\.", "", name)
+
+
+def full_weights(model):
+    """Whole copies of all parameters, under the unwrapped names. Collective."""
+
+    def whole(parameter):
+        if hasattr(parameter, "ds_id"):
+            import deepspeed
+
+            with deepspeed.zero.GatheredParameters([parameter]):
+                return parameter.detach().clone()
+        return (parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter).detach().clone()
+
+    with FullyShardedDataParallel.summon_full_params(model, writeback=False):
+        return {plain_name(name): whole(parameter) for name, parameter in model.named_parameters()}

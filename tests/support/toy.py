@@ -1,0 +1,112 @@
+"""A small model, its data, declared faults, and the unsharded run that everything is compared with."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from support.ranks import rank
+
+WIDTH, BATCH, BLOCKS = 8, 8, 3
+
+
+@dataclass
+class Fault:
+    """Raises once, when `ranks` reach `place` of `block` at `step`, after letting `skip` visits pass."""
+
+    place: str = "nowhere"
+    step: int = 0
+    block: int = 1
+    ranks: tuple = (1,)
+    skip: int = 0
+    error: type = torch.OutOfMemoryError
+    message: str = "CUDA out of memory. (injected)"
+    now: int = -1
+    fired: bool = False
+
+    def visit(self, place, block=None):
+        is_here = place == self.place and block in (None, self.block) and self.now == self.step
+        if is_here and rank() in self.ranks and not self.fired:
+            self.skip -= 1
+            if self.skip < 0:
+                self.fired = True
+                raise self.error(self.message)
+
+
+class Block(nn.Module):
+    _fsdp_wrap = True  # Composer's mark
+
+    def __init__(self, index=0, fault=None):
+        super().__init__()
+        self.index, self.fault = index, fault or Fault()
+        self.up, self.down = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        self.fault.visit("forward" if self.training else "eval", self.index)
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: self.fault.visit("backward", self.index))
+        return x + self.down(hidden)
+
+
+class Net(nn.Module):
+    def __init__(self, fault=None, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.blocks = nn.ModuleList(Block(index, fault) for index in range(BLOCKS))
+        self.head = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+class HoldingLoss(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return error(self.model(x), x)
+
+
+def error(output, x):
+    return (output - x.flip(-1)).square().mean()
+
+
+def batch(step, of_rank=None, size=BATCH):
+    seed = 1000 * step + (rank() if of_rank is None else of_rank)
+    return torch.randn(size, WIDTH, generator=torch.Generator().manual_seed(seed))
+
+
+def loader(steps, size=BATCH):
+    rows = torch.cat([batch(step, size=size) for step in range(steps)])
+    return torch.utils.data.DataLoader(rows, batch_size=size)
+
+
+def sgd(parameters):
+    """Unlike Adam, SGD shows a gradient of the wrong scale."""
+    return torch.optim.SGD([p for p in parameters if p.requires_grad], lr=0.05, momentum=0.9)
+
+
+def reference(steps, world=2, model=None, loss=None, data=batch, accumulate=1, clip=None, optimizer=sgd):
+    """The weights of one process that averages the ranks' gradients."""
+    model = model or Net()
+    loss = loss or (lambda model, x: error(model(x), x))
+    optimizer = optimizer(model.parameters())
+    for step in range(steps):
+        for of_rank in range(world):
+            (loss(model, data(step, of_rank)) / world / accumulate).backward()
+        if (step + 1) % accumulate == 0 or step + 1 == steps:
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            optimizer.zero_grad()
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+
+def assert_same(results, expected, prefix="", tolerance=1e-6):
+    for weights in results:
+        found = {name.removeprefix(prefix): value for name, value in weights.items()}
+        torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
