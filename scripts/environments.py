@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKS = ["hypothesis", "jsonargparse[signatures]", "mypy", "pytest", "ruff"]
+CHECKS = ["hatchling", "hypothesis", "jsonargparse[signatures]", "mypy", "pytest", "ruff"]
 HUGGING_FACE = ["accelerate", "datasets", "peft", "sentence-transformers", "transformers"]
 REQUIREMENTS = {
     "current": ["--editable", ".[lightning,deepspeed]", *HUGGING_FACE, *CHECKS],
@@ -41,4 +41,6 @@ def prepare(name: str) -> Path:
 def run(python: Path, *arguments: str) -> int:
     """Runs the environment's interpreter in the checkout, as if the environment were activated."""
     path = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
-    return subprocess.run([python, *arguments], cwd=ROOT, env={**os.environ, "PATH": path}).returncode
+    # Nothing was compiled at installation, so the modules in use must be cached as they are imported.
+    variables = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": ""}
+    return subprocess.run([python, *arguments], cwd=ROOT, env=variables).returncode

@@ -2,6 +2,7 @@ import gc
 import importlib
 import os
 import threading
+import warnings
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 
@@ -20,6 +21,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Imports everything once, so that forked ranks start fast and a missing framework is an error."""
+    warnings.filterwarnings("ignore", "`torch.jit.script", DeprecationWarning)
     if config.getoption("--environment") == "current":
         importlib.import_module("on_cpu").import_deepspeed()
         importlib.import_module("torch._inductor.compile_fx")  # deepspeed.initialize would, on each rank

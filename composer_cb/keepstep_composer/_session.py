@@ -49,6 +49,9 @@ class Session:
             suite.before_forward()
         elif event is Event.AFTER_BACKWARD:
             suite.after_backward()
+        elif event is Event.INIT:
+            if self.state.fsdp_config is not None and (cycles := suite.find(LossCycleGuard)):
+                cycles.cut_aliases()
         elif event in (Event.BEFORE_LOAD, Event.FIT_START, Event.EVAL_STANDALONE_START):
             suite.model_ready()
         if train_mode := suite.find(TrainMode):

@@ -17,6 +17,7 @@ class Discovered(Hooks):
     _package: str
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._before_pickling()
         return _build, (self._package, self._requests)
 
 

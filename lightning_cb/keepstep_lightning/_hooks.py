@@ -1,8 +1,10 @@
 """Lightning's hooks, sent on to the guards. Imports neither distribution."""
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
-from keepstep._settings import Settings
+from keepstep import break_cycles
+from keepstep._settings import Settings, winning_requests
 
 if TYPE_CHECKING:
     from keepstep_lightning._session import Session
@@ -14,7 +16,18 @@ class Hooks(Settings):
     _session: "Session | None" = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_session"}
+        self._before_pickling()
+        # Lightning lends each callback the module's log methods, which would drag the model along.
+        return {key: value for key, value in vars(self).items() if key not in ("_session", "log", "log_dict")}
+
+    def _before_pickling(self) -> None:
+        """The process that spawns the ranks runs no hook, yet it loads their weights at the end."""
+        frame = inspect.currentframe()
+        while frame and not frame.f_globals.get("__name__", "").endswith("launchers.multiprocessing"):
+            frame = frame.f_back
+        trainer = frame.f_locals.get("trainer") if frame and frame.f_code.co_name == "launch" else None
+        if trainer and "LossCycleGuard" in winning_requests(trainer.callbacks):
+            break_cycles(trainer.lightning_module)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close()

@@ -56,10 +56,10 @@ class BypassWatch:
                 self._traps.enter_context(parameter.register_post_accumulate_grad_hook(self._on_gradient))
 
     def _caller(self) -> str:
-        """The nearest code outside torch and keepstep. For a loss's child hook, that is who called it."""
+        """The loss that is being called, or else the nearest code outside torch and keepstep."""
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "keepstep"):
-            if frame.f_code.co_name == "_call_impl" and (loss := self._as_loss(frame.f_locals.get("self"))):
+            if frame.f_code.co_name == "_call_impl" and (loss := self._name_if_loss(frame.f_locals.get("self"))):
                 return loss
             frame = frame.f_back
         if frame is None:
@@ -68,7 +68,7 @@ class BypassWatch:
         name = frame.f_code.co_name if owner is None else f"{type(owner).__name__}.{frame.f_code.co_name}"
         return f"{name} ({frame.f_code.co_filename}:{frame.f_lineno})"
 
-    def _as_loss(self, module: object) -> str | None:
+    def _name_if_loss(self, module: object) -> str | None:
         """Names a submodule that holds the model."""
         if isinstance(module, nn.Module) and any(v is self._ddp.module for v in vars(module).values()):
             return f"{self._tree.label(module)} ({type(module).__name__})"

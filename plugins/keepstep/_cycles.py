@@ -74,6 +74,28 @@ def cut_cycles(root: nn.Module) -> list[Link]:
     return cut
 
 
+def cut_aliases(root: nn.Module) -> list[Link]:
+    """Cuts the links from losses to weights that the model also reaches with no loss on the way."""
+    owned, losses, pending = {root}, [], list(_links(root, ""))
+    while pending:
+        link = pending.pop()
+        if is_loss(link):
+            losses.append(link)
+        elif link.target not in owned:
+            owned.add(link.target)
+            pending += _links(link.target, link.path)
+    cut = []
+    while losses:
+        outer = losses.pop()
+        for link in _links(outer.target, outer.path) if outer.target not in owned else ():
+            if link.target not in owned:
+                losses.append(link)
+            elif next(link.target.parameters(), None) is not None:
+                link.cut()
+                cut.append(link)
+    return cut
+
+
 def find_cycle(root: nn.Module) -> list[Link]:
     """The links of one cycle, in order from its module nearest the root. Empty if there is none."""
     trail: list[Link] = []

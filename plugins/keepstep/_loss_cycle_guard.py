@@ -6,12 +6,12 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from keepstep._bypass import BypassWatch
-from keepstep._cycles import Link, Reference, cut_cycles, find_cycle
-from keepstep._patching import ModuleHook
+from keepstep._cycles import Link, Reference, cut_aliases, cut_cycles, find_cycle
+from keepstep._patching import ModuleHook, replaced
 from keepstep._report import say
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
-from keepstep._tree import ModuleTree, unwrapped
+from keepstep._tree import ModuleTree, children, unwrapped
 
 
 class LossCycleGuard(Guard):
@@ -45,6 +45,11 @@ class LossCycleGuard(Guard):
     def after_backward(self) -> None:
         for watch in self._watches.values():
             watch.backward_ended()
+
+    def cut_aliases(self) -> None:
+        """For a trainer that shards each child of the model on its own, and so refuses shared ones."""
+        for link in cut_aliases(self.run.model):
+            say(f"LossCycleGuard: {link.path} still works, but is no longer a submodule, so that it is sharded once.")
 
     def _cut(self) -> list[Link]:
         links = cut_cycles(self.run.model)
@@ -82,12 +87,13 @@ class LossCycleGuard(Guard):
         self._placeholders.clear()
 
     def _route_through_fsdp(self, tree: ModuleTree) -> None:
-        """FSDP1 swaps registered children for wrappers, and misses links that are plain attributes."""
+        """FSDP1 swaps registered children for wrappers, and misses the other links to them."""
         wrappers = {unwrapped(m): m for m in tree.modules if isinstance(m, FullyShardedDataParallel)}
         for holder in tree.modules if wrappers else ():
             if unwrapped(holder) is not holder:
                 continue
-            for name, value in list(vars(holder).items()):
+            aliases = [(name, child) for name, child in children(holder) if child in wrappers]
+            for name, value in [*vars(holder).items(), *aliases]:
                 if isinstance(value, nn.Module) and (holder, name) not in self._routed:
                     wrapper = wrappers.get(unwrapped(value))
                     if wrapper is not None and (isinstance(holder, Reference) or not name.startswith("_")):
@@ -96,6 +102,8 @@ class LossCycleGuard(Guard):
     def _route(self, holder: nn.Module, name: str, wrapper: FullyShardedDataParallel) -> None:
         """Outside its forward, only the wrapper has the weights. Inside, it cannot be entered again."""
         attributes = vars(holder)
+        if name not in attributes:  # FSDP wraps a module at only one of the places that hold it
+            self.cleanup.enter_context(replaced(holder, name, holder._modules[name]))
         original, bare = attributes[name], unwrapped(wrapper)
 
         def point_at(target: nn.Module) -> None:

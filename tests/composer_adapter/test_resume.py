@@ -50,6 +50,7 @@ def test_a_resumption_file_written_without_keepstep_loads():
         save_resumption_state_to_disk(first.state, "saved/resumption.pkl")
         dist.barrier()
         second = composer_runs.trainer(callbacks=[KeepStep()])
+        second.state.callbacks[:] = [c for c in second.state.callbacks if isinstance(c, KeepStep)]
         load_resumption_checkpoint(second.state, "saved/resumption.pkl")
         return int(second.state.timestamp.batch)
 

@@ -94,10 +94,20 @@ class LossBelowAUnit(lightning_runs.Module):
         return self.net.criterion(x)
 
 
-def test_a_link_to_a_module_that_fsdp_wraps_goes_through_the_wrapper():
+class LossBesideAUnit(lightning_runs.Module):
+    def __init__(self):
+        super().__init__()
+        self.criterion = toy.HoldingLoss(self.net)
+
+    def training_step(self, x):
+        return self.criterion(x)
+
+
+@pytest.mark.parametrize("kind", [LossBelowAUnit, LossBesideAUnit])
+def test_a_link_to_a_module_that_fsdp_wraps_goes_through_the_wrapper(kind):
     def case():
         strategy = lightning_runs.strategy("fsdp1", units=(toy.Net, toy.Block))
-        return lightning_runs.fit(LossBelowAUnit(), strategy, [LossCycleGuard()])
+        return lightning_runs.fit(kind(), strategy, [LossCycleGuard()])
 
     toy.assert_same(ranks.run(case), toy.reference(4), "net.")
 

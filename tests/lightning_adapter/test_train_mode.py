@@ -12,18 +12,13 @@ class Distilling(lightning_runs.Module):
 
     def __init__(self):
         super().__init__()
-        self.net.norm = nn.BatchNorm1d(toy.WIDTH).requires_grad_(False)
+        self.net.head = nn.Sequential(nn.BatchNorm1d(toy.WIDTH).requires_grad_(False), self.net.head)
         self.net.drop = nn.Dropout(1.0)
         self.teacher = nn.Sequential(toy.Block(), nn.Dropout()).requires_grad_(False)
         self.eval()
 
     def training_step(self, x):
-        return (self.net(x + self.net.drop(x)) - self.teacher(x)).square().mean() + self.normed(x)
-
-    def normed(self, x):
-        if hasattr(self.net, "unshard"):  # FSDP2 has gathered weights only inside the unit's forward
-            return 0 if not self.net.norm.training else 1 / 0
-        return self.net.norm(x).mean() * 0
+        return (self.net(x + self.net.drop(x)) - self.teacher(x)).square().mean()
 
     def validation_step(self, x):
         assert not self.net.training
@@ -34,7 +29,7 @@ class Distilling(lightning_runs.Module):
 
 def reference():
     module = Distilling()
-    module.net.train().norm.eval()
+    module.net.train().head[0].eval()
     return toy.reference(4, model=module, loss=Distilling.training_step)
 
 
@@ -42,7 +37,7 @@ def fit(engine, *callbacks):
     module = Distilling()
     trainer = lightning_runs.trainer(engine, callbacks, val_check_interval=2, num_sanity_val_steps=1)
     trainer.fit(module, toy.loader(4), toy.loader(1))
-    return module.weights, module.net.norm.running_mean
+    return module.weights, module.net.head[0].running_mean
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
@@ -54,7 +49,7 @@ def test_the_student_trains_and_what_is_frozen_stays_in_eval(engine):
 
 def test_control_the_weights_are_wrong_without_it():
     weights, running_mean = ranks.run(lambda: fit("ddp"))[0]
-    assert not torch.allclose(weights["net.head.weight"], reference()["net.head.weight"], atol=1e-3)
+    assert not torch.allclose(weights["net.head.1.weight"], reference()["net.head.1.weight"], atol=1e-3)
     assert running_mean.any()
 
 

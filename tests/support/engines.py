@@ -12,6 +12,11 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from support import toy
 from support.ranks import world_size
 
+if torch.__version__ < "2.8":  # its gloo sums where FSDP2 asks for an average
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1.0, float(world_size()))
+
 
 def cases(*names):
     """Engine names as test parameters. Only the current environment has DeepSpeed."""
@@ -72,10 +77,9 @@ def full_weights(model):
 
     def whole(parameter):
         if hasattr(parameter, "ds_id"):
-            import deepspeed
-
-            with deepspeed.zero.GatheredParameters([parameter]):
-                return parameter.detach().clone()
+            parts = [torch.empty_like(parameter.ds_tensor) for _ in range(world_size())]
+            dist.all_gather(parts, parameter.ds_tensor.detach())
+            return torch.cat(parts)[: parameter.ds_numel].view(parameter.ds_shape)
         return (parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter).detach().clone()
 
     with FullyShardedDataParallel.summon_full_params(model, writeback=False):

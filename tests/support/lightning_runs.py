@@ -22,7 +22,7 @@ class Module(lightning.LightningModule):
         self.net = toy.Net(self.fault)
 
     def configure_model(self):
-        if isinstance(self.trainer.strategy, ModelParallelStrategy) and not hasattr(self.net, "unshard"):
+        if self._device_mesh is not None and not hasattr(self.net, "unshard"):
             engines.shard(self.net, self.units, self.device_mesh["data_parallel"])
 
     def forward(self, x):

@@ -23,12 +23,15 @@ class Outcome:
     output: str = ""
 
 
+_PLACE = {"rank": 0, "world": 1}  # Lightning removes WORLD_SIZE from the environment after a fit
+
+
 def rank():
-    return int(os.environ.get("RANK", 0))
+    return _PLACE["rank"]
 
 
 def world_size():
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return _PLACE["world"]
 
 
 def free_port():
@@ -38,6 +41,7 @@ def free_port():
 
 
 def _rank_main(function, index, world, port, folder):
+    _PLACE.update(rank=index, world=world)
     for name, value in {
         **dict.fromkeys(["RANK", "LOCAL_RANK"], index),
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], world),

@@ -1,0 +1,77 @@
+"""Fine-tunes distilgpt2 with LoRA on two ranks under DeepSpeed ZeRO-3: without keepstep, then with it."""
+
+import logging
+import os
+import sys
+import warnings
+
+os.environ.update(KEEPSTEP="off", TOKENIZERS_PARALLELISM="false")  # only the callback below turns it on
+
+import lightning
+import transformers
+from huggingface_hub import snapshot_download
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.strategies import DeepSpeedStrategy
+
+import on_cpu
+from demo_model import PRETRAINED, FineTune, loader
+from keepstep_lightning import KeepStep
+from launch import ON_GPUS, launch
+
+STEPS = 12
+ZERO = {
+    "train_micro_batch_size_per_gpu": 4,
+    "zero_allow_untested_optimizer": True,
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": 1_000_000},
+}
+
+
+def train(callbacks):
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("default", "keepstep")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero", "DeepSpeed"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    lightning.seed_everything(0, verbose=False)
+    model = FineTune()
+    trainer = lightning.Trainer(
+        accelerator="cuda" if ON_GPUS else "cpu",
+        devices=2,
+        strategy=DeepSpeedStrategy(config=ZERO) if ON_GPUS else on_cpu.DeepSpeedOnCPU(2, config=ZERO),
+        callbacks=[*callbacks, TQDMProgressBar()],
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+    )
+    trainer.fit(model, loader(trainer.global_rank, STEPS))
+    return model.losses
+
+
+def show(endings):
+    for rank, (finished, result) in enumerate(endings):
+        print(f"  rank {rank}: {'finished' if finished else result.splitlines()[0][:110]}")
+
+
+def main():
+    if not ON_GPUS:
+        on_cpu.import_deepspeed()
+    snapshot_download(PRETRAINED, allow_patterns=["config.json", "model.safetensors", "tokenizer*", "*.txt"])
+    print(f"LoRA on {PRETRAINED}, ZeRO-3, two {'GPUs' if ON_GPUS else 'CPU ranks'}.")
+
+    print("\nWithout keepstep, a loss that holds its model:", flush=True)
+    show(launch(train, []))
+
+    print("\nWith callbacks=[KeepStep()]:", flush=True)
+    endings = launch(train, [KeepStep()])
+    show(endings)
+    if not all(finished for finished, _ in endings):
+        sys.exit("The guarded run failed.")
+    losses = [sum(pair) / 2 for pair in zip(*(result for _, result in endings), strict=True)]
+    print("  loss:", " ".join(f"{loss:.2f}" for loss in losses))
+
+
+if __name__ == "__main__":
+    main()
