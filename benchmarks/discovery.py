@@ -16,6 +16,8 @@ print(middle - start, time.perf_counter() - middle)
 
 if __name__ == "__main__":
     command = [sys.executable, "-c", ONE_PROCESS]
-    runs = [subprocess.run(command, capture_output=True, text=True, check=True).stdout.split() for _ in range(5)]
+    runs = [
+        subprocess.run(command, capture_output=True, text=True, check=True).stdout.split() for _ in range(5)
+    ]
     factory, trainer = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
     print(f"factory, imports included: {factory * 1000:.1f} ms, {factory / trainer:.2f} of Trainer() itself")

@@ -31,8 +31,7 @@ def train(callbacks):
     warnings.filterwarnings("default", "keepstep")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero", "DeepSpeed"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     lightning.seed_everything(0, verbose=False)
     model = FineTune()
     trainer = lightning.Trainer(

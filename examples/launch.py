@@ -13,7 +13,9 @@ ON_GPUS = torch.cuda.device_count() >= 2
 
 def _rank_main(function, arguments, rank, world, port, endings):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_SIZE=str(world))
-    os.environ.update(LOCAL_WORLD_SIZE=str(world), NODE_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(
+        LOCAL_WORLD_SIZE=str(world), NODE_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // world))
     try:
         endings.put((rank, True, function(*arguments)))

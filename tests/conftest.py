@@ -10,7 +10,14 @@ import pytest
 import torch
 
 FRAMEWORKS = {
-    "current": ["lightning", "pytorch_lightning", "deepspeed", "peft", "transformers", "sentence_transformers"],
+    "current": [
+        "lightning",
+        "pytorch_lightning",
+        "deepspeed",
+        "peft",
+        "transformers",
+        "sentence_transformers",
+    ],
     "composer": ["lightning", "pytorch_lightning", "composer"],
 }
 

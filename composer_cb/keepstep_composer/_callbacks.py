@@ -8,7 +8,9 @@ from typing import Any
 try:
     from composer import Callback, Event, Logger, State
 except ModuleNotFoundError as error:
-    raise ImportError("keepstep_composer needs Composer. Install keepstep with its `composer` extra.") from error
+    raise ImportError(
+        "keepstep_composer needs Composer. Install keepstep with its `composer` extra."
+    ) from error
 
 from keepstep._settings import (
     AutoMicrobatchSettings,

@@ -54,7 +54,9 @@ def _requests_from_environment() -> list[Request]:
             chosen.add(name)
         else:
             valid = ", ".join(request.name for request in known.values())
-            warn(f"Ignoring {word!r} in KEEPSTEP. Valid under Lightning: all, off, or a comma list of {valid}.")
+            warn(
+                f"Ignoring {word!r} in KEEPSTEP. Valid under Lightning: all, off, or a comma list of {valid}."
+            )
     if chosen:
         return [known[name]._replace(origin=Origin.ENVIRONMENT) for name in sorted(chosen)]
     return [known[name.lower()]._replace(origin=Origin.INSTALLED) for name in _WHEN_INSTALLED]

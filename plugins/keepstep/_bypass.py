@@ -59,7 +59,9 @@ class BypassWatch:
         """The loss that is being called, or else the nearest code outside torch and keepstep."""
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "keepstep"):
-            if frame.f_code.co_name == "_call_impl" and (loss := self._name_if_loss(frame.f_locals.get("self"))):
+            if frame.f_code.co_name == "_call_impl" and (
+                loss := self._name_if_loss(frame.f_locals.get("self"))
+            ):
                 return loss
             frame = frame.f_back
         if frame is None:

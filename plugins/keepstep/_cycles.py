@@ -124,7 +124,9 @@ def is_loss(link: Link) -> bool:
 def _links(holder: nn.Module, path: str) -> Iterator[Link]:
     """Losses come last: where a model and a loss hold each other, the model is the owner."""
     inner = wrapped_by(holder)
-    links = [Link(holder, n, child, path if child is inner else join(path, n)) for n, child in children(holder)]
+    links = [
+        Link(holder, n, child, path if child is inner else join(path, n)) for n, child in children(holder)
+    ]
     return iter(sorted(links, key=is_loss))
 
 
@@ -194,7 +196,7 @@ def _rebind(holder: object, wrapped: nn.Module, bare: nn.Module, seen: set[int])
         if isinstance(holder, tuple):
             raise ConfigurationError("The loss holds its model in a tuple, which cannot change. Use a list.")
         if isinstance(holder, _CONTAINERS):
-            reference = holder._modules[key] = Reference(wrapped)
+            reference = holder._modules[str(key)] = Reference(wrapped)
             reference._modules.update(children(value))  # so that the container keeps its keys
             reference._parameters.update(value._parameters)
             reference._buffers.update(value._buffers)

@@ -56,7 +56,9 @@ class EvalIntent:
         }
         visited: set[nn.Module] = set()
 
-        def visit(name: str, module: nn.Module, blanket: bool, beside_model: bool, in_pretrained: bool) -> None:
+        def visit(
+            name: str, module: nn.Module, blanket: bool, beside_model: bool, in_pretrained: bool
+        ) -> None:
             if module in visited or module in named:
                 return
             visited.add(module)
@@ -68,13 +70,21 @@ class EvalIntent:
                 for key, child in children(module):
                     # PEFT's shell starts in train mode, whatever the mode of the model inside it.
                     in_shell = key == "base_model" and hasattr(type(module), "get_base_model")
-                    visit(key, unwrapped(child), blanket or in_shell, is_top and not in_pretrained, in_pretrained)
+                    visit(
+                        key,
+                        unwrapped(child),
+                        blanket or in_shell,
+                        is_top and not in_pretrained,
+                        in_pretrained,
+                    )
                 return
             if module not in weighted and not any(map(_keeps_statistics, module.modules())):
                 for inner in module.modules():  # such as the dropout of a block that was unfrozen
                     self._held.discard(inner)
                 return
-            is_model = beside_model or _TEACHER_NAME.search(name) or (_is_pretrained(module) and not in_pretrained)
+            is_model = (
+                beside_model or _TEACHER_NAME.search(name) or (_is_pretrained(module) and not in_pretrained)
+            )
             for inner in module.modules():
                 is_frozen_norm = _keeps_statistics(inner) and inner in weighted
                 stands_alone = inner not in self._seen and (is_model or is_frozen_norm)

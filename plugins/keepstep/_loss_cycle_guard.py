@@ -1,5 +1,7 @@
 """LossCycleGuard: cuts cycles as they form, and sees that losses go through the engine's wrapper."""
 
+from typing import Any
+
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -24,7 +26,8 @@ class LossCycleGuard(Guard):
         self._tree: ModuleTree | None = None
         self._cut()
         # Trainers walk the tree at times when no callback runs, so a cycle must never exist at all.
-        self.cleanup.enter_context(register_module_module_registration_hook(self._on_assignment))
+        hook: Any = self._on_assignment  # torch uses the result, though its annotation says None
+        self.cleanup.enter_context(register_module_module_registration_hook(hook))
         self.cleanup.callback(self._drop_placeholders)
 
     def model_ready(self) -> None:
@@ -49,7 +52,7 @@ class LossCycleGuard(Guard):
     def cut_aliases(self) -> None:
         """For a trainer that shards each child of the model on its own, and so refuses shared ones."""
         for link in cut_aliases(self.run.model):
-            say(f"LossCycleGuard: {link.path} still works, but is no longer a submodule, so that it is sharded once.")
+            say(f"LossCycleGuard: {link.path} still works, but is no longer a submodule: it is sharded once.")
 
     def _cut(self) -> list[Link]:
         links = cut_cycles(self.run.model)

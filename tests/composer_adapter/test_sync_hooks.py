@@ -63,7 +63,9 @@ def test_after_eval(place, children):
 def test_auto_given_only_to_fit():
     def case():
         fault = toy.Fault("forward", 0)
-        trainer = composer_runs.trainer(callbacks=[SyncHooks()], model=Model(fault), device_train_microbatch_size=8)
+        trainer = composer_runs.trainer(
+            callbacks=[SyncHooks()], model=Model(fault), device_train_microbatch_size=8
+        )
         return finish(trainer, fault, device_train_microbatch_size="auto")
 
     toy.assert_same(ranks.run(case), composer_runs.reference())

@@ -71,7 +71,9 @@ def test_a_teacher_that_is_only_left_out_of_the_optimizer_stays():
 
 
 def test_only_frozen_batch_norm_stays():
-    net = nn.Sequential(nn.BatchNorm1d(2).requires_grad_(False), nn.BatchNorm1d(2), nn.BatchNorm1d(2, affine=False))
+    net = nn.Sequential(
+        nn.BatchNorm1d(2).requires_grad_(False), nn.BatchNorm1d(2), nn.BatchNorm1d(2, affine=False)
+    )
     assert asleep_in_step(holder(net=net.eval())) == {"net.0"}
 
 
@@ -111,7 +113,9 @@ def test_keep_eval_takes_patterns():
 
 
 def test_a_pattern_that_matches_nothing_suggests_near_names():
-    with pytest.raises(keepstep.ConfigurationError, match=r"'techer' matches no module.*Did you mean 'teacher'"):
+    with pytest.raises(
+        keepstep.ConfigurationError, match=r"'techer' matches no module.*Did you mean 'teacher'"
+    ):
         asleep_in_step(holder(net=block(), teacher=block()), train_mode={"keep_eval": "techer"})
 
 

@@ -57,7 +57,9 @@ def train(engine, bind=True):
     if engine.startswith("zero"):
         # On CPU this trainer does not start DeepSpeed, so its compute_loss is driven from here.
         config = engines.zero_config(int(engine[-1]))
-        trainer.model_wrapped = wrapped = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        trainer.model_wrapped = wrapped = deepspeed.initialize(
+            model=model, optimizer=optimizer, config=config
+        )[0]
         for _ in range(STEPS):
             wrapped.train()
             batch = trainer.data_collator([data[2 * ranks.rank()], data[2 * ranks.rank() + 1]])
@@ -78,4 +80,6 @@ def test_it_trains_to_the_weights_and_keys_of_one_process(engine):
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2"])
 def test_control_it_ends_in_a_recursion_error(engine):
-    assert all(error.startswith("RecursionError") for error in ranks.errors(lambda: train(engine, bind=False)))
+    assert all(
+        error.startswith("RecursionError") for error in ranks.errors(lambda: train(engine, bind=False))
+    )

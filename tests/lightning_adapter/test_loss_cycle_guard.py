@@ -52,7 +52,9 @@ def test_a_cycle_made_in_any_hook_trains_and_saves_like_the_model_without_it(eng
     expected = toy.reference(4)
     for results in ranks.run(case):
         toy.assert_same([weights for weights, _ in results], expected, "net.")
-        assert [sorted(keys) for _, keys in results] == [sorted(f"net.{key}" for key in expected)] * len(HOOKS)
+        assert [sorted(keys) for _, keys in results] == [sorted(f"net.{key}" for key in expected)] * len(
+            HOOKS
+        )
 
 
 @pytest.mark.parametrize("when", HOOKS)

@@ -56,7 +56,13 @@ def test_by_default_discovery_repairs_a_crash_and_only_warns_of_eval_mode(packag
 
 @pytest.mark.parametrize(
     ("value", "wakes"),
-    [("all", True), ("ALL", True), ("trainmode", True), (" LossCycleGuard , TRAINMODE", True), ("LossCycleGuard", False)],
+    [
+        ("all", True),
+        ("ALL", True),
+        ("trainmode", True),
+        (" LossCycleGuard , TRAINMODE", True),
+        ("LossCycleGuard", False),
+    ],
 )
 def test_the_variable_sets_what_is_on(package, monkeypatch, value, wakes):
     monkeypatch.setenv("KEEPSTEP", value)
@@ -135,7 +141,12 @@ def test_callbacks_pickle_even_in_the_middle_of_a_run(package):
 def test_nothing_is_left_installed(fails):
     def installed(module, trainer):
         hooks = [len(m._forward_pre_hooks) + len(m._forward_hooks) for m in module.modules()]
-        patches = [name for owner in (trainer.strategy, module) for name in ("training_step", "log") if name in vars(owner)]
+        patches = [
+            name
+            for owner in (trainer.strategy, module)
+            for name in ("training_step", "log")
+            if name in vars(owner)
+        ]
         return sum(hooks), patches, len(nn.modules.module._global_module_registration_hooks)
 
     def case():

@@ -62,7 +62,9 @@ def wrap(engine, model, units=(toy.Block,), optimizer=toy.sgd, **options):
         model = torch.nn.parallel.DistributedDataParallel(model, **options)
     elif engine == "fsdp1":
         policy, options = ModuleWrapPolicy(set(units)), {"use_orig_params": True} | options
-        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+        model = FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options
+        )
     elif engine == "fsdp2":
         shard(model, units, **options)
     return model, optimizer(model.parameters())

@@ -45,7 +45,9 @@ def _rank_main(function, index, world, port, folder):
     for name, value in {
         **dict.fromkeys(["RANK", "LOCAL_RANK"], index),
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], world),
-        **{"NODE_RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port},
+        "NODE_RANK": 0,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
     }.items():
         os.environ[name] = str(value)
     with open(folder / f"output{index}", "w", buffering=1) as output:
@@ -69,7 +71,9 @@ def outcomes(function, world=2, deadline=90, grace=5):
     """What each rank did. Once a rank has failed, its peers get `grace` more seconds."""
     with tempfile.TemporaryDirectory() as name:
         folder, port, fork = Path(name), free_port(), multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=_rank_main, args=(function, i, world, port, folder)) for i in range(world)]
+        ranks = [
+            fork.Process(target=_rank_main, args=(function, i, world, port, folder)) for i in range(world)
+        ]
         results, end = {}, time.monotonic() + deadline
         try:
             for process in ranks:
