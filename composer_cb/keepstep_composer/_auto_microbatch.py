@@ -1,5 +1,8 @@
 """AutoMicrobatch under Composer: a resumed run starts at the size that it had found."""
 
+import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from composer import Event, State
@@ -9,6 +12,7 @@ from keepstep._patching import replaced
 from keepstep._report import say
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
+from keepstep_composer import _upstream
 
 
 class AutoMicrobatch(Guard):
@@ -24,7 +28,12 @@ class AutoMicrobatch(Guard):
             self._saved = dict(loaded.get("metadata") or {})
             load(loaded, *args, **kwargs)
 
+        def on_resumption_file(path: Path, _: object) -> None:
+            with suppress(OSError, ValueError):
+                self._saved = json.loads(path.with_name("composer_metadata.json").read_text())
+
         self.cleanup.enter_context(replaced(state, "load_state_dict", load_state_dict))
+        self.cleanup.enter_context(_upstream.on_resumption_file(on_resumption_file))
 
     def on_event(self, event: Event) -> None:
         # FIT_START too, because 'auto' or the dataloader may be given to fit().

@@ -3,7 +3,8 @@
 import importlib
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
 
@@ -14,6 +15,7 @@ from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced
 
 _trainer: Any = importlib.import_module("composer.trainer.trainer")
+_notices: list[Callable[[Path, Any], None]] = []
 
 
 def _require(*names: str) -> None:
@@ -58,20 +60,30 @@ def sync_hooks(state: State) -> Iterator[None]:
 
 
 @contextmanager
-def optional_in_resumption_files(callbacks: Sequence[Callback]) -> Iterator[None]:
-    """`composer.checkpoint.load` raises KeyError for a callback that its file does not list."""
+def on_resumption_file(notice: Callable[[Path, Any], None]) -> Iterator[None]:
+    """Shows `notice` each file that `composer.checkpoint.load` unpickles. That loader fires no event."""
 
     def load(file: IO[bytes]) -> Any:
         loaded = pickle.load(file)
+        for each in _notices:
+            each(Path(file.name), loaded)
+        return loaded
+
+    with ExitStack() as stack:
+        with suppress(ImportError):
+            loader = importlib.import_module("composer.checkpoint.load")
+            stack.enter_context(replaced(loader, "pickle", SimpleNamespace(load=load)))
+        _notices.append(notice)
+        stack.callback(_notices.remove, notice)
+        yield
+
+
+def optional_in_resumption_files(callbacks: Sequence[Callback]) -> AbstractContextManager[None]:
+    """`composer.checkpoint.load` raises KeyError for a callback that its file does not list."""
+
+    def add_blanks(_: Path, loaded: Any) -> None:
         if isinstance(loaded, dict) and "callbacks" in loaded:
             blanks: dict[str, Any] = {type(callback).__qualname__: {} for callback in callbacks}
             loaded["callbacks"] = list((blanks | dict(loaded["callbacks"])).items())
-        return loaded
 
-    try:
-        loader = importlib.import_module("composer.checkpoint.load")
-    except ImportError:
-        yield
-        return
-    with replaced(loader, "pickle", SimpleNamespace(load=load)):
-        yield
+    return on_resumption_file(add_blanks)

@@ -20,6 +20,15 @@ class Hooks(Settings):
         # Lightning lends each callback the module's log methods, which would drag the model along.
         return {key: value for key, value in vars(self).items() if key not in ("_session", "log", "log_dict")}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Being lent `log` is the only notice of the model before other callbacks walk it in `setup`.
+        module = getattr(value, "__self__", None) if name == "log" else None
+        if module is not None and "LossCycleGuard" in winning_requests(module.trainer.callbacks):
+            from keepstep._loss_cycle_guard import cut_and_tell
+
+            cut_and_tell(module, set())
+
     def _before_pickling(self) -> None:
         """The process that spawns the ranks runs no hook, yet it loads their weights at the end."""
         frame = inspect.currentframe()

@@ -25,9 +25,13 @@ class BypassWatch:
         self._hooks, self._traps = ExitStack(), ExitStack()
         self._hooks.enter_context(ddp.register_forward_pre_hook(ModuleHook(self._enter)))
         self._hooks.enter_context(ddp.register_forward_hook(ModuleHook(self._leave), always_call=True))
-        for module in (ddp.module, *ddp.module.children()):
-            if not isinstance(module, torch.jit.ScriptModule):
-                self._hooks.enter_context(module.register_forward_pre_hook(ModuleHook(self._called)))
+        # Hooks on every layer would slow each step, so those last only for the first backward pass.
+        self._inner_hooks = self._hooks.enter_context(ExitStack())
+        outer = {id(module) for module in (ddp.module, *ddp.module.children())}
+        for module in ddp.module.modules():
+            hooks = self._hooks if id(module) in outer else self._inner_hooks
+            if (id(module) in outer or module._parameters) and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(ModuleHook(self._called)))
 
     def close(self) -> None:
         self._hooks.close()
@@ -35,6 +39,7 @@ class BypassWatch:
 
     def backward_ended(self) -> None:
         self._will_sync = self._inside
+        self._inner_hooks.close()
 
     def _enter(self, *_: object) -> None:
         self._inside = True

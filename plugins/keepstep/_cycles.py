@@ -36,6 +36,31 @@ class Reference(nn.Module):
         return getattr(self.referent, name)
 
 
+class _Items(dict[str, nn.Module]):
+    """A container's children. Indexing and iterating give the real module; torch's walks use `items()`."""
+
+    def __getitem__(self, name: str) -> nn.Module:
+        item = super().__getitem__(name)
+        return item.referent if isinstance(item, Reference) else item
+
+    def values(self) -> Any:
+        return [self[name] for name in self]
+
+    def resolved(self) -> list[tuple[str, nn.Module]]:
+        return [(name, self[name]) for name in self]
+
+    def copy(self) -> "_Items":
+        return _Items(self.items())
+
+
+def _refer(container: nn.Module, name: str, target: nn.Module) -> Reference:
+    items = vars(container)["_modules"] = _Items(children(container))
+    reference = items[name] = Reference(target)
+    if isinstance(container, nn.ModuleDict):
+        vars(container)["items"] = items.resolved
+    return reference
+
+
 class Link(NamedTuple):
     """`holder.name` is `target`. `path` is how the user would write that."""
 
@@ -47,7 +72,7 @@ class Link(NamedTuple):
     def cut(self) -> None:
         """Keeps the link usable, but out of sight of `to()`, `train()` and `state_dict()`."""
         if isinstance(self.holder, _CONTAINERS):
-            self.holder._modules[self.name] = Reference(self.target)
+            _refer(self.holder, self.name, self.target)
         else:
             del self.holder._modules[self.name]
             vars(self.holder)[self.name] = self.target
@@ -196,7 +221,7 @@ def _rebind(holder: object, wrapped: nn.Module, bare: nn.Module, seen: set[int])
         if isinstance(holder, tuple):
             raise ConfigurationError("The loss holds its model in a tuple, which cannot change. Use a list.")
         if isinstance(holder, _CONTAINERS):
-            reference = holder._modules[str(key)] = Reference(wrapped)
+            reference = _refer(holder, str(key), wrapped)
             reference._modules.update(children(value))  # so that the container keeps its keys
             reference._parameters.update(value._parameters)
             reference._buffers.update(value._buffers)

@@ -25,6 +25,7 @@ class EvalIntent:
         self._patterns = keep_eval
         self._seen: WeakSet[nn.Module] = WeakSet()
         self._held: WeakSet[nn.Module] = WeakSet()
+        self._teachers: WeakSet[nn.Module] = WeakSet()
 
     def check_patterns(self, root: nn.Module) -> None:
         names = list(dict.fromkeys(name for name, _ in named_paths(root) if name))
@@ -54,6 +55,7 @@ class EvalIntent:
             if name and any(fnmatchcase(name, pattern) for pattern in self._patterns)
             for inner in module.modules()
         }
+        named |= self._tied_teachers(paths, owned, learning, trainable)
         visited: set[nn.Module] = set()
 
         def visit(
@@ -95,6 +97,27 @@ class EvalIntent:
         self._seen.update(owned)
         held = named | set(self._held)
         return {module for module in owned if unwrapped(module) in held}, trainable
+
+    def _tied_teachers(
+        self,
+        paths: Sequence[tuple[str, nn.Module]],
+        owned: Mapping[nn.Module, Sequence[Tensor]],
+        learning: set[Tensor],
+        trainable: set[nn.Module],
+    ) -> set[nn.Module]:
+        """The unshared modules of a teacher in eval whose only learning weights are the student's."""
+        held: set[nn.Module] = set()
+        for name, teacher in paths:
+            if teacher not in trainable or not _TEACHER_NAME.search(name.rpartition(".")[2]):
+                continue
+            outside = {module for path, module in paths if not f"{path}.".startswith(f"{name}.")}
+            own = set(teacher.modules()) - outside
+            shared = {parameter for module in outside for parameter in owned[module]}
+            is_tied = all(p in shared or p not in learning for module in own for p in owned[module])
+            if is_tied and own and (not teacher.training or teacher in self._teachers):
+                self._teachers.add(teacher)
+                held |= own
+        return held
 
 
 def _is_pretrained(module: nn.Module) -> bool:

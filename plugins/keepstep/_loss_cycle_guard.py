@@ -16,6 +16,18 @@ from keepstep._suite import Guard, Run
 from keepstep._tree import ModuleTree, children, unwrapped
 
 
+def cut_and_tell(model: nn.Module, told: set[str]) -> list[Link]:
+    links = cut_cycles(model)
+    for link in links:
+        if link.path not in told:
+            told.add(link.path)
+            say(
+                f"LossCycleGuard: {link.path} leads back to the {type(unwrapped(link.target)).__name__} "
+                "that contains it. It still works, but is no longer a submodule."
+            )
+    return links
+
+
 class LossCycleGuard(Guard):
     def __init__(self, run: Run, origin: Origin) -> None:
         super().__init__(run, origin)
@@ -54,17 +66,9 @@ class LossCycleGuard(Guard):
         for link in cut_aliases(self.run.model):
             say(f"LossCycleGuard: {link.path} still works, but is no longer a submodule: it is sharded once.")
 
-    def _cut(self) -> list[Link]:
-        links = cut_cycles(self.run.model)
-        for link in links:
+    def _cut(self) -> None:
+        if cut_and_tell(self.run.model, self._told):
             self._tree = None
-            if link.path not in self._told:
-                self._told.add(link.path)
-                say(
-                    f"LossCycleGuard: {link.path} leads back to the {type(unwrapped(link.target)).__name__} "
-                    "that contains it. It still works, but is no longer a submodule."
-                )
-        return links
 
     def _on_assignment(self, holder: nn.Module, name: str, value: nn.Module | None) -> nn.Module | None:
         """Runs before any module in the process takes a child. Returns what to register in its place."""
@@ -76,7 +80,7 @@ class LossCycleGuard(Guard):
             return None
         self._cut()
         if name in holder._modules:
-            return holder._modules[name]
+            return holder._modules.get(name)  # unlike indexing, gives a container's Reference
         # Keeping the previous child keeps the checkpoint's keys those of a freshly built model.
         if previous is None:
             previous = nn.Module()  # torch insists on registering something

@@ -7,21 +7,25 @@ from contextlib import contextmanager
 from typing import Any
 
 _ABSENT = object()
+# For each replaced attribute, its original value and then the replacements, newest last.
+_layers: dict[tuple[int, str], dict[object, object]] = {}
 
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Shadows an attribute of one instance or Python module."""
-    attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
-    attributes[name] = value
+    """Shadows an attribute of one instance or Python module. Replacements may end in any order."""
+    attributes, key, token = vars(owner), (id(owner), name), object()
+    layers = _layers.setdefault(key, {None: attributes.get(name, _ABSENT)})
+    attributes[name] = layers[token] = value
     try:
         yield
     finally:
-        if before is _ABSENT:
-            attributes.pop(name, None)
-        else:
-            attributes[name] = before
+        del layers[token]
+        attributes[name] = next(reversed(layers.values()))
+        if attributes[name] is _ABSENT:
+            del attributes[name]
+        if len(layers) == 1:
+            del _layers[key]
 
 
 class ModuleHook:

@@ -1,6 +1,6 @@
 """TrainMode: before each training forward, what trains is in train mode and what is held is in eval."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -24,9 +24,11 @@ class TrainMode(Guard):
         self._parameters: list[Tensor] = []
         self._held: set[nn.Module] = set()
         self._settled: tuple[list[bool], object] | None = None
-        self._told: set[tuple[nn.Module, bool]] = set()
+        self._told: set[tuple[int, bool]] = set()  # by id: the hash of a torchmetrics Metric changes
         self._in_step = self._generated = self._warned = False
+        self._trainable: set[nn.Module] = set()
         self._hooks = self.cleanup.enter_context(ExitStack())
+        self._hooks_after_generation = self.cleanup.enter_context(ExitStack())
 
     def model_ready(self) -> None:
         self._intent.check_patterns(self.run.model)
@@ -60,6 +62,7 @@ class TrainMode(Guard):
 
     def after_backward(self) -> None:
         self._in_step = False
+        self._hooks_after_generation.close()
 
     def _modes(self) -> list[bool]:
         return [module.training for module in self._tree.modules]
@@ -101,11 +104,18 @@ class TrainMode(Guard):
 
     def _watch_generation(self, trainable: set[nn.Module]) -> None:
         self._hooks.close()
+        self._trainable = trainable
         models = {child for _, child in children(unwrapped(self.run.model))}
         for module in self._tree.modules:
-            is_model = module in models or hasattr(type(module), "generate")
-            if is_model and module in trainable and not isinstance(module, torch.jit.ScriptModule):
-                self._hooks.enter_context(module.register_forward_pre_hook(ModuleHook(self._on_forward)))
+            if module in trainable and (module in models or hasattr(type(module), "generate")):
+                _hook(self._hooks, module, self._on_forward)
+        for module in _outermost([module for module in self._tree.modules if module in self._held]):
+            _hook(self._hooks, module, self._on_held_forward)
+
+    def _on_held_forward(self, module: nn.Module, _: object) -> None:
+        """Catches the user's own `train()` in the middle of a step."""
+        if module.training and self._in_step:
+            torch.compiler.disable(self.hold)()
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
         """Catches `eval()`, `generate()` and then the loss, all in one step."""
@@ -114,34 +124,47 @@ class TrainMode(Guard):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_eval_forward(self) -> None:
-        if not torch.is_grad_enabled():
-            self._generated = self._in_step
-        elif self._generated and self._in_step:
-            self._generated = False
+        if not self._in_step or torch.is_grad_enabled() != self._generated:
+            return
+        self._generated = not self._generated
+        self._hooks_after_generation.close()
+        if self._generated:
+            for module in self._trainable:  # the loss may enter the model anywhere
+                _hook(self._hooks_after_generation, module, self._on_forward)
+        else:
             self._repair(rehook=False)
 
-    def _outermost(self, modules: Sequence[nn.Module]) -> list[str]:
-        inside = {inner for module in modules for inner in module.modules() if inner is not module}
-        return [self._tree.label(module) for module in modules if module not in inside]
+    def _labels(self, modules: Sequence[nn.Module]) -> list[str]:
+        return [self._tree.label(module) for module in _outermost(modules)]
 
     def _tell(self, before: list[bool]) -> None:
         changed = [m for m, was in zip(self._tree.modules, before, strict=True) if m.training != was]
-        changed = [m for m in changed if (m, m.training) not in self._told and unwrapped(m) is m]
-        self._told.update((module, module.training) for module in changed)
+        changed = [m for m in changed if (id(m), m.training) not in self._told and unwrapped(m) is m]
+        self._told.update((id(module), module.training) for module in changed)
         if woken := [module for module in changed if module.training]:
-            held = self._outermost([module for module in self._tree.modules if module in self._held])
+            held = self._labels([module for module in self._tree.modules if module in self._held])
             say(
-                f"TrainMode: put {listing(self._outermost(woken))} in train mode. "
+                f"TrainMode: put {listing(self._labels(woken))} in train mode. "
                 + (f"Left in eval: {listing(held)}. " if held else "")
                 + "To hold a module in eval, name it in keep_eval=."
             )
         if slept := [module for module in changed if not module.training]:
-            say(f"TrainMode: put {listing(self._outermost(slept))} back in eval mode.")
+            say(f"TrainMode: put {listing(self._labels(slept))} back in eval mode.")
 
     def _warn(self, asleep: Sequence[nn.Module], trainable: set[nn.Module]) -> None:
-        if names := self._outermost([module for module in asleep if module in trainable]):
+        if names := self._labels([module for module in asleep if module in trainable]):
             self._warned = True
             warn(
                 f"Training in eval mode, so with no dropout and no gradient checkpointing: {listing(names)}. "
                 "Nothing was changed. To repair it, add the TrainMode() callback or set KEEPSTEP=all."
             )
+
+
+def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    inside = {inner for module in modules for inner in module.modules() if inner is not module}
+    return [module for module in modules if module not in inside]
+
+
+def _hook(hooks: ExitStack, module: nn.Module, function: Callable[..., None]) -> None:
+    if not isinstance(module, torch.jit.ScriptModule):
+        hooks.enter_context(module.register_forward_pre_hook(ModuleHook(function)))

@@ -51,7 +51,7 @@ class ModuleTree:
         self._links = self._read_links()
 
     def _read_links(self) -> list[nn.Module | None]:
-        return [child for registry in self._registries if registry for child in registry.values()]
+        return [child for registry in self._registries if registry for child in dict.values(registry)]
 
     def is_stale(self) -> bool:
         return self._read_links() != self._links

@@ -1,6 +1,8 @@
+import glob
+
 import pytest
 from composer.checkpoint.load import load_resumption_checkpoint
-from composer.checkpoint.save import save_resumption_state_to_disk
+from composer.checkpoint.save import save_checkpoint_to_disk, save_resumption_state_to_disk
 from composer.utils import dist
 
 from keepstep_composer import AutoMicrobatch, KeepStep
@@ -55,3 +57,19 @@ def test_a_resumption_file_written_without_keepstep_loads():
         return int(second.state.timestamp.batch)
 
     assert ranks.run(case) == [2, 2]
+
+
+def test_the_size_survives_composer_checkpoint_load_also_after_an_older_trainer_closes():
+    def case():
+        first = composer_runs.trainer("ddp", [KeepStep()], Model(toy.Fault("forward", ranks=(0,))), steps=2)
+        first.fit()
+        save_checkpoint_to_disk("saved", first.state, {"save_resumption_state": True})
+        second = composer_runs.trainer("ddp", [KeepStep()])
+        first.close()
+        second.state.callbacks[:] = [c for c in second.state.callbacks if isinstance(c, KeepStep)]
+        (folder,) = glob.glob("saved/*")
+        load_resumption_checkpoint(second.state, f"{folder}/resumption.pkl")
+        second.fit()
+        return second.state.device_train_microbatch_size
+
+    assert ranks.run(case, world=1) == [4]

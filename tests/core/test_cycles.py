@@ -27,7 +27,7 @@ def test_links_back_up_a_random_tree_leave_no_trace_and_still_resolve(shape, dat
 
     assert list(keepstep.break_cycles(nodes[0]).state_dict()) == keys
     for holder, target in links:
-        assert (holder["back"].referent if isinstance(holder, nn.ModuleDict) else holder.back) is target
+        assert holder.back is target
 
 
 def test_a_model_in_a_container_is_still_callable_and_the_container_keeps_its_other_items():
@@ -35,7 +35,9 @@ def test_a_model_in_a_container_is_still_callable_and_the_container_keeps_its_ot
     net.models = nn.ModuleList([net, nn.Linear(2, 2)])
     keepstep.break_cycles(net)
     assert torch.equal(net.models[0](toy.batch(0)), net(toy.batch(0)))
-    assert net.models[0].head is net.head
+    assert net.models[0] is net and next(iter(net.models)) is net
+    for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
+        assert twin.models[0] is twin and list(twin.state_dict()) == list(net.state_dict())
     assert [key for key in net.state_dict() if "models" in key] == ["models.1.weight", "models.1.bias"]
 
 
@@ -79,7 +81,7 @@ def test_bind_model_reaches_nested_losses_and_keeps_their_keys():
     loss.teacher = teacher = toy.Net()
     keys, wrapper = list(loss.state_dict()), nn.DataParallel(net)
     assert keepstep.bind_model(loss, wrapper) is loss
-    assert loss.inner.model is loss.plain[0] is loss.listed[0].referent is wrapper
+    assert loss.inner.model is loss.plain[0] is loss.listed[0] is wrapper
     assert loss.teacher is teacher
     assert list(loss.state_dict()) == keys
     assert keepstep.bind_model(loss, wrapper).inner.model is wrapper

@@ -153,3 +153,28 @@ def test_a_copy_made_during_the_run_holds_nothing_of_keepstep():
         assert copy.deepcopy(model).net.eval()(torch.ones(2)).shape == (2,)
     assert not any("keepstep" in str(argument) for _, argument, _ in pickletools.genops(file.getvalue()))
     assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_a_teacher_with_a_tied_head_is_held():
+    head = nn.Linear(2, 2)
+    model = holder(student=holder(body=block(), head=head), teacher=holder(body=block(True), head=head))
+    model.teacher.eval()
+    assert asleep_in_step(model) == {"teacher", *whole("teacher.body")}
+
+
+@pytest.mark.parametrize("calls_train", [False, True])
+def test_after_generating_inner_layers_train_and_the_teacher_does_not(calls_train):
+    model, modes = holder(student=block(), teacher=block(True).eval()), []
+
+    def loss(x):
+        with torch.no_grad():
+            model.eval().student(x)
+        if calls_train:
+            model.train()
+        output = model.student[0](x) + model.teacher(x)
+        modes.append((model.student[1].training, model.teacher[1].training))
+        return output.sum()
+
+    with Guarded(model) as guarded:
+        guarded.backward(loss, torch.zeros(1, 2))
+    assert modes == [(True, False)]

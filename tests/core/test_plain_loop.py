@@ -63,3 +63,13 @@ def test_direct_calls_that_need_no_averaging_are_allowed():
             return train(model, optimizer, toy.HoldingLoss(model), guarded)
 
     toy.assert_same(ranks.run(case), toy.reference(4))
+
+
+def test_a_call_of_an_inner_layer_is_a_bypass_too():
+    def case():
+        net = toy.Net()
+        model, optimizer = engines.wrap("ddp", net)
+        with Guarded(model, optimizer) as guarded:
+            guarded.backward(lambda x: net.blocks[0](x).sum(), toy.batch(0))
+
+    assert all("BypassedWrapperError" in error for error in ranks.errors(case))

@@ -1,3 +1,4 @@
+import lightning
 import pytest
 import torch
 from torch import nn
@@ -145,3 +146,12 @@ def test_the_checkpoint_loads_into_a_model_without_the_cycle():
     assert module.losses["main"][0].model is module
     plain = lightning_runs.Module.load_from_checkpoint("setup.ckpt")
     assert torch.equal(plain.net.head.weight, module.net.head.weight)
+
+
+def test_the_cycle_is_cut_before_an_earlier_callback_walks_the_model():
+    class Walker(lightning.Callback):
+        def setup(self, trainer, module, stage):
+            module.state_dict()
+
+    weights = lightning_runs.fit(Cyclic("init"), callbacks=[Walker(), KeepStep()])
+    toy.assert_same([weights], toy.reference(4, world=1), "net.")
