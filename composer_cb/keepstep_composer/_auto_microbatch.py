@@ -47,7 +47,7 @@ class AutoMicrobatch(Guard):
         if not (state.auto_microbatching and isinstance(size, int) and state.device_train_microbatch_size):
             return
         never_split = size == self._saved.get("train_dataloader_batch_size")
-        if never_split or self._saved.get("world_size") != dist.get_world_size():
+        if never_split or self._saved.get("world_size", dist.get_world_size()) != dist.get_world_size():
             return
         if 0 < size < state.device_train_microbatch_size:
             state.device_train_microbatch_size = size
