@@ -1,4 +1,4 @@
-"""AutoMicrobatch under Composer: a resumed run starts at the size that it had found."""
+"""AutoMicrobatch under Composer, which keeps the size in its own state: a resume reads it back."""
 
 import json
 from contextlib import suppress
@@ -8,18 +8,20 @@ from typing import Any
 from composer import Event, State
 from composer.utils import dist
 
+from keepstep._auto_microbatch import AutoMicrobatch
 from keepstep._patching import replaced
 from keepstep._report import say
 from keepstep._settings import Origin
-from keepstep._suite import Guard, Run
+from keepstep._suite import Run
+from keepstep.engines.inspection import fsdp2_groups
 from keepstep_composer import _upstream
 
 
-class AutoMicrobatch(Guard):
+class ComposerMicrobatch(AutoMicrobatch):
     """Composer writes the size to each checkpoint's metadata, and never reads it back."""
 
-    def __init__(self, state: State, run: Run, origin: Origin) -> None:
-        super().__init__(run, origin)
+    def __init__(self, state: State, run: Run, origin: Origin, **options: Any) -> None:
+        super().__init__(run, origin, **options)
         self._state = state
         self._saved: dict[str, Any] = {}
         load = state.load_state_dict
@@ -44,11 +46,14 @@ class AutoMicrobatch(Guard):
 
     def _resume_size(self) -> None:
         state, size = self._state, self._saved.get("device_train_microbatch_size")
-        if not (state.auto_microbatching and isinstance(size, int) and state.device_train_microbatch_size):
+        # A fixed size is the user's choice, except under FSDP2, where Composer refuses 'auto'.
+        is_free = state.auto_microbatching or any(map(fsdp2_groups, state.model.modules()))
+        if not (is_free and isinstance(size, int) and state.device_train_microbatch_size):
             return
         never_split = size == self._saved.get("train_dataloader_batch_size")
         if never_split or self._saved.get("world_size", dist.get_world_size()) != dist.get_world_size():
             return
         if 0 < size < state.device_train_microbatch_size:
+            self.sizes["train"].limit = int(state.device_train_microbatch_size)
             state.device_train_microbatch_size = size
             say(f"AutoMicrobatch: resuming at the checkpoint's microbatch size, {size}.")

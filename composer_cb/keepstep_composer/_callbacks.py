@@ -85,4 +85,4 @@ class SyncHooks(SyncHooksSettings, _Events):
 
 
 class AutoMicrobatch(AutoMicrobatchSettings, _Events):
-    """Resumes at the microbatch size that the run had found."""
+    """When any rank runs out of memory, all ranks redo the batch in smaller parts."""

@@ -6,13 +6,15 @@ from functools import partial
 
 from composer import Callback, Event, State
 
+from keepstep._guards import GUARDS
 from keepstep._loss_cycle_guard import LossCycleGuard
 from keepstep._settings import winning_requests
 from keepstep._suite import Run, Suite
 from keepstep._train_mode import TrainMode
 from keepstep._tree import unwrapped
 from keepstep_composer import _upstream
-from keepstep_composer._auto_microbatch import AutoMicrobatch
+from keepstep_composer._auto_microbatch import ComposerMicrobatch
+from keepstep_composer._loops import Loops
 from keepstep_composer._sync_hooks import SyncHooks
 
 # Composer calls train() on the whole model after, or between, these events.
@@ -32,16 +34,13 @@ class Session:
         self._suite = Suite(
             run,
             winning_requests(callbacks),
-            {
-                "LossCycleGuard": LossCycleGuard,
-                "TrainMode": TrainMode,
-                "AutoMicrobatch": partial(AutoMicrobatch, state),
-                "SyncHooks": partial(SyncHooks, state),
-            },
+            GUARDS
+            | {"AutoMicrobatch": partial(ComposerMicrobatch, state), "SyncHooks": partial(SyncHooks, state)},
         )
         self._cleanup = ExitStack()
         self._cleanup.callback(self._suite.close)
         self._cleanup.enter_context(_upstream.optional_in_resumption_files(callbacks))
+        self._loops = Loops(state, self._suite, self._cleanup)
 
     def on_event(self, event: Event) -> None:
         suite = self._suite
@@ -59,7 +58,7 @@ class Session:
                 train_mode.observe()
             elif event in _AFTER_BLANKET_TRAIN:
                 train_mode.hold()
-        for guard in (suite.find(AutoMicrobatch), suite.find(SyncHooks)):
+        for guard in (suite.find(ComposerMicrobatch), suite.find(SyncHooks)):
             if guard:
                 guard.on_event(event)
 

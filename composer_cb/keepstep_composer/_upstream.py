@@ -1,4 +1,4 @@
-"""Every private name of Composer that keepstep uses."""
+"""Private names of Composer's modules. Those of its Trainer object are in `_loops`."""
 
 import importlib
 import pickle

@@ -4,7 +4,12 @@ import contextlib
 import importlib
 from typing import TYPE_CHECKING
 
-from keepstep._settings import KeepStepSettings, LossCycleGuardSettings, TrainModeSettings
+from keepstep._settings import (
+    AutoMicrobatchSettings,
+    KeepStepSettings,
+    LossCycleGuardSettings,
+    TrainModeSettings,
+)
 from keepstep_lightning._hooks import Hooks
 
 
@@ -36,5 +41,9 @@ class LossCycleGuard(LossCycleGuardSettings, Hooks, _Callback):
     """Repairs a loss that holds its own model, and stops a loss that bypasses DDP."""
 
 
-for _name in ("KeepStep", "TrainMode", "LossCycleGuard"):
-    globals()[_name].__module__ = __package__  # the path that pickles and LightningCLI's YAML store
+class AutoMicrobatch(AutoMicrobatchSettings, Hooks, _Callback):
+    """When any rank runs out of memory, all ranks redo the batch in smaller parts."""
+
+
+for _callback in _Callback.__subclasses__():
+    _callback.__module__ = __package__  # the path that pickles and LightningCLI's YAML store

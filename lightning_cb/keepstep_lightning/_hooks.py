@@ -38,9 +38,12 @@ class Hooks(Settings):
         if trainer and "LossCycleGuard" in winning_requests(trainer.callbacks):
             break_cycles(trainer.lightning_module)
 
+    def _is_first(self, trainer: Any) -> bool:
+        return self is next((callback for callback in trainer.callbacks if isinstance(callback, Hooks)), None)
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close()
-        if self is next((callback for callback in trainer.callbacks if isinstance(callback, Hooks)), None):
+        if self._is_first(trainer):
             from keepstep_lightning._session import Session
 
             self._session = Session(trainer, pl_module)
@@ -52,6 +55,24 @@ class Hooks(Settings):
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if self._session:
             self._session.suite.after_backward()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._session:
+            self._session.evaluation_started()
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self.on_validation_start(trainer, pl_module)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # Not `state_dict`: Lightning refuses two callbacks of one class that have one.
+        if self._is_first(trainer):
+            from keepstep_lightning._session import save
+
+            save(self._session, pl_module, checkpoint)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._session:
+            self._session.load(checkpoint)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close()

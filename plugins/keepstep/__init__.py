@@ -1,12 +1,25 @@
 """Keeps sharded training in step. The callbacks are in `keepstep_lightning` and `keepstep_composer`."""
 
 from keepstep._cycles import bind_model, break_cycles
-from keepstep._errors import BypassedWrapperError, ConfigurationError, KeepStepError, UnsupportedError
+from keepstep._errors import (
+    BatchError,
+    BypassedWrapperError,
+    ConfigurationError,
+    KeepStepError,
+    OutOfMemoryError,
+    RankFailedError,
+    UnsupportedError,
+)
+from keepstep._weights import TokenCount
 
 __all__ = [
+    "BatchError",
     "BypassedWrapperError",
     "ConfigurationError",
     "KeepStepError",
+    "OutOfMemoryError",
+    "RankFailedError",
+    "TokenCount",
     "UnsupportedError",
     "bind_model",
     "break_cycles",

@@ -1,5 +1,7 @@
 """The exception family."""
 
+import torch
+
 
 class KeepStepError(Exception):
     """Base class of every error that keepstep raises.
@@ -18,3 +20,15 @@ class UnsupportedError(KeepStepError):
 
 class BypassedWrapperError(KeepStepError):
     """A gradient was computed around the DDP wrapper, so the ranks would have drifted apart."""
+
+
+class BatchError(KeepStepError):
+    """A batch cannot be split or replayed safely."""
+
+
+class OutOfMemoryError(KeepStepError, torch.OutOfMemoryError):
+    """A rank ran out of memory where a smaller microbatch cannot help."""
+
+
+class RankFailedError(KeepStepError):
+    """One rank's exception, raised on all ranks. Where possible it is also of the original's type."""

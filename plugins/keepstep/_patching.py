@@ -4,7 +4,11 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
+
+import torch
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _ABSENT = object()
 # For each replaced attribute, its original value and then the replacements, newest last.
@@ -44,3 +48,14 @@ class ModuleHook:
     def __reduce__(self) -> tuple[Any, ...]:
         # Logging at NOTSET takes any arguments, is never enabled and returns None.
         return functools.partial, (logging.log, logging.NOTSET, "")
+
+
+def never_compiled(function: FunctionT) -> FunctionT:
+    """Keeps `torch.compile` out of a function that C++ calls, at no cost per call."""
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    try:
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return cast(FunctionT, torch.compiler.disable(function))
+    return function

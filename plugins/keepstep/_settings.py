@@ -5,7 +5,7 @@ Discovery imports this module inside `Trainer()`, so it stays light.
 
 import enum
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from keepstep._errors import ConfigurationError
@@ -67,6 +67,28 @@ class SyncHooksSettings(GuardSettings):
 class AutoMicrobatchSettings(GuardSettings):
     _guard_name = "AutoMicrobatch"
 
+    def __init__(
+        self,
+        *,
+        split: Callable[[Any, int], Sequence[Any]] | None = None,
+        weight: Callable[[Any], Any] | None = None,
+        grow_after: int | None = None,
+        vote_each_collective: bool = False,
+    ) -> None:
+        """
+        Args:
+            split: `split(batch, size)` returns the batch in parts of at most `size` samples.
+            weight: `weight(part)` says how much a part counts. By default, its number of samples.
+            grow_after: Doubles the size after this many batches with no failure. By default it never grows.
+            vote_each_collective: Slower, but no rank ever computes on a failed peer's zeros.
+        """
+        self._ask(
+            split=_function("split", split),
+            weight=_function("weight", weight),
+            grow_after=_positive("grow_after", grow_after, int),
+            vote_each_collective=_flag("vote_each_collective", vote_each_collective),
+        )
+
 
 _BY_OPTION: dict[str, type[GuardSettings]] = {
     "loss_cycle_guard": LossCycleGuardSettings,
@@ -77,14 +99,19 @@ _BY_OPTION: dict[str, type[GuardSettings]] = {
 
 
 class KeepStepSettings(Settings):
-    def __init__(self, *, train_mode: Option = True, loss_cycle_guard: Option = True) -> None:
+    def __init__(
+        self, *, train_mode: Option = True, loss_cycle_guard: Option = True, auto_microbatch: Option = True
+    ) -> None:
         """Each option is True, False, or a dict of that guard's arguments.
 
         Args:
             train_mode: See `TrainMode`.
             loss_cycle_guard: See `LossCycleGuard`.
+            auto_microbatch: See `AutoMicrobatch`.
         """
-        self._requests = bundle(train_mode=train_mode, loss_cycle_guard=loss_cycle_guard)
+        self._requests = bundle(
+            train_mode=train_mode, loss_cycle_guard=loss_cycle_guard, auto_microbatch=auto_microbatch
+        )
 
 
 def bundle(**options: object) -> list[Request]:
@@ -128,3 +155,23 @@ def _patterns(argument: str, value: object) -> tuple[str, ...]:
         f"{argument}= takes names or patterns, such as ['teacher', 'encoder.layers.*.norm'], "
         f"not a {type(value).__name__}: {value!r:.80}"
     )
+
+
+def _function(argument: str, value: object) -> object:
+    if value is not None and (not callable(value) or isinstance(value, type)):
+        raise ConfigurationError(f"{argument}= takes a function or a callable instance, not {value!r:.80}.")
+    return value
+
+
+def _positive(argument: str, value: Any, *kinds: type) -> object:
+    if value is not None and not (type(value) in kinds and value > 0):
+        raise ConfigurationError(
+            f"{argument}= takes a positive {kinds[0].__name__} or None, not {value!r:.80}."
+        )
+    return value
+
+
+def _flag(argument: str, value: object) -> object:
+    if not isinstance(value, bool):
+        raise ConfigurationError(f"{argument}= takes True or False, not {value!r:.80}.")
+    return value

@@ -1,15 +1,21 @@
 """The guards of one run, and the events that adapters send them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from keepstep._errors import UnsupportedError
 from keepstep._report import warn
 from keepstep._settings import Origin, Request
+from keepstep.engines.base import Engine
+from keepstep.engines.choice import find_engine
+from keepstep.protocol.team import Team, assembled
+from keepstep.stepping.stepper import Stepper
 
 
 @dataclass
@@ -21,8 +27,21 @@ class Run:
     optimizers: Callable[[], Sequence[Any]]
 
 
+@dataclass
+class Stage:
+    """One run of a trainer's loop, with the ranks assembled and the model wrapped."""
+
+    team: Team
+    engine: Engine
+    stepper: Stepper
+    training: bool
+    cleanup: ExitStack
+
+
 class Guard:
-    """One protection. All that it installs goes on `cleanup`."""
+    """One protection. All that it installs goes on `cleanup`, or on the stage's."""
+
+    needs_team = False
 
     def __init__(self, run: Run, origin: Origin) -> None:
         self.run = run
@@ -31,6 +50,12 @@ class Guard:
 
     def model_ready(self) -> None:
         """The model is complete and has its optimizers. Sent before the first step."""
+
+    def check(self, engine: Engine, training: bool) -> None:
+        """Raises UnsupportedError if the guard cannot work in the stage that is about to start."""
+
+    def stage_started(self, stage: Stage) -> None:
+        """Sent on all ranks, to guards that need a team."""
 
     def before_forward(self) -> None:
         """A training forward pass is next."""
@@ -48,6 +73,7 @@ class Suite:
     def __init__(
         self, run: Run, requests: Mapping[str, Request], factories: Mapping[str, Callable[..., Guard]]
     ) -> None:
+        self.run = run
         self._guards: dict[str, Guard] = {}
         try:
             for name, factory in factories.items():
@@ -65,12 +91,34 @@ class Suite:
         return next((guard for guard in self._guards.values() if isinstance(guard, kind)), None)
 
     def model_ready(self) -> None:
+        self.check(lambda guard: guard.model_ready())
+
+    def check(self, probe: Callable[[Guard], object]) -> None:
+        """Turns away each guard for which `probe` raises UnsupportedError."""
         for name, guard in list(self._guards.items()):
             try:
-                guard.model_ready()
+                probe(guard)
             except UnsupportedError as error:
                 self._guards.pop(name).cleanup.close()
                 _refuse(name, guard.origin, error)
+
+    def needs_team(self) -> bool:
+        return any(guard.needs_team for guard in self._guards.values())
+
+    @contextmanager
+    def stage(self, device: torch.device, world: int, training: bool) -> Iterator[Stage | None]:
+        """Around a trainer's loop, on all ranks. Gives None if no guard needs the ranks to work together."""
+        engine = functools.cache(lambda: find_engine(self.run.wrapped()))
+        self.check(lambda guard: guard.needs_team and guard.check(engine(), training))
+        guards = [guard for guard in self._guards.values() if guard.needs_team]
+        if not guards:
+            yield None
+            return
+        with assembled(device, world) as team, ExitStack() as cleanup:
+            stage = Stage(team, engine(), Stepper(team, engine(), self.run.model), training, cleanup)
+            for guard in guards:
+                guard.stage_started(stage)
+            yield stage
 
     def before_forward(self) -> None:
         for guard in self._guards.values():

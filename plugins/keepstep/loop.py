@@ -1,18 +1,26 @@
 """keepstep in a plain PyTorch loop."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from keepstep._auto_microbatch import AutoMicrobatch
 from keepstep._errors import ConfigurationError
-from keepstep._loss_cycle_guard import LossCycleGuard
+from keepstep._guards import GUARDS
 from keepstep._settings import KeepStepSettings, winning_requests
-from keepstep._suite import Run, Suite
-from keepstep._train_mode import TrainMode
+from keepstep._suite import Run, Stage, Suite
 from keepstep._tree import unwrapped
+from keepstep.engines.choice import is_distributed
+from keepstep.stepping.merging import merged
+from keepstep.stepping.stepper import Pass, Task
 
 __all__ = ["Guarded"]
+
+_UNANNOUNCED = "earlier gradients were waiting. Pass accumulate=True for each batch but the last of a step."
 
 
 class Guarded:
@@ -29,34 +37,100 @@ class Guarded:
         if not isinstance(model, nn.Module):
             raise ConfigurationError(f"Guarded takes the wrapped model, not a {type(model).__name__}.")
         self._requests = winning_requests([KeepStepSettings(**options)])
-        self._run = Run(unwrapped(model), lambda: model, lambda: [] if optimizer is None else [optimizer])
+        self._model, self._optimizer = model, optimizer
         self._suite: Suite | None = None
+        self._stage: Stage | None = None
+        self._cleanup = ExitStack()
+        self._is_accumulating = self._has_stepped = False
 
     def __enter__(self) -> "Guarded":
-        factories = {"LossCycleGuard": LossCycleGuard, "TrainMode": TrainMode}
-        self._suite = Suite(self._run, self._requests, factories)
-        try:
-            self._suite.model_ready()
-        except BaseException:
-            self.__exit__()
-            raise
+        model, optimizers = self._model, [] if self._optimizer is None else [self._optimizer]
+        with ExitStack() as cleanup:
+            suite = Suite(Run(unwrapped(model), lambda: model, lambda: optimizers), self._requests, GUARDS)
+            cleanup.callback(suite.close)
+            suite.model_ready()
+            if isinstance(self._optimizer, torch.optim.Optimizer):
+                cleanup.enter_context(self._optimizer.register_step_post_hook(self._on_step))
+            world = dist.get_world_size() if is_distributed(model) else 1
+            self._stage = cleanup.enter_context(suite.stage(_device_of(model), world, training=True))
+            self._suite, self._cleanup = suite, cleanup.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._suite is not None:
-            self._suite.close()
-            self._suite = None
+    def __exit__(self, *exception: Any) -> None:
+        self._suite = self._stage = None
+        self._cleanup.__exit__(*exception)
 
-    def backward(self, compute_loss: Callable[[Any], Tensor], batch: Any) -> Tensor:
-        """Runs `compute_loss(batch)` and its backward pass. Returns the loss, detached."""
+    def backward(
+        self, compute_loss: Callable[[Any], Tensor], batch: Any, *, accumulate: bool = False
+    ) -> Tensor:
+        """Runs `compute_loss` and its backward pass, on the batch or on parts of it. Collective.
+
+        Pass `accumulate=True` if another batch follows before the optimizer steps; DeepSpeed needs no telling.
+        Returns the loss, detached.
+        """
+        suite, stage = self._entered(), self._stage
+
+        def run(step: Pass) -> Tensor:
+            suite.before_forward()
+            loss = compute_loss(step.batch)
+            self._backward(loss if step.share == 1 else loss * step.share)
+            suite.after_backward()
+            return loss.detach()
+
+        if stage is None or not (sizes := suite.find(AutoMicrobatch)):
+            return run(Pass(batch, 1.0, True))
+        engine, task = stage.engine, Task(batch, run, _merge, sizes.sizes["train"], sizes.splitter)
+        if engine.closes_window() is None:
+            opens, closes = not self._is_accumulating, not accumulate
+            waiting = (
+                opens and not self._has_stepped and any(p.grad is not None for p in self._model.parameters())
+            )
+        else:
+            opens, closes, waiting, accumulate = (
+                not engine.is_mid_window(),
+                bool(engine.closes_window()),
+                False,
+                False,
+            )
+        self._is_accumulating, self._has_stepped = accumulate, False
+        with engine.accumulating() if accumulate else nullcontext():
+            loss: Tensor = stage.stepper.train(
+                task, opens=opens, closes=closes, lost_gradients=_UNANNOUNCED if waiting else None
+            )
+        return loss
+
+    def evaluate(self, compute: Callable[[Any], Any], batch: Any) -> Any:
+        """Runs `compute` with no gradients, on the batch or on parts of it. Collective."""
+        sizes = self._entered().find(AutoMicrobatch)
+        with torch.no_grad():
+            if self._stage is None or sizes is None:
+                return compute(batch)
+            task = Task(batch, lambda step: compute(step.batch), _merge, sizes.sizes["eval"], sizes.splitter)
+            return self._stage.stepper.evaluate(task)
+
+    def _entered(self) -> Suite:
         if self._suite is None:
-            raise ConfigurationError("Call backward() inside `with Guarded(model) as guarded:`.")
-        self._suite.before_forward()
-        loss = compute_loss(batch)
-        model: Any = self._run.wrapped()
+            raise ConfigurationError("Call it inside `with Guarded(model) as guarded:`.")
+        return self._suite
+
+    def _on_step(self, *_: object) -> None:
+        self._has_stepped = True
+
+    def _backward(self, loss: Tensor) -> None:
+        model: Any = self._model
         if hasattr(type(model), "zero_optimization_stage"):
             model.backward(loss)
         else:
             loss.backward()
-        self._suite.after_backward()
-        return loss.detach()
+
+
+def _merge(outcomes: Any, _: object) -> Any:
+    return merged(outcomes)
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    """Where the model computes. Offloaded parameters lie on the CPU all the same."""
+    devices = [parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"]
+    if not devices and is_distributed(model) and "nccl" in dist.get_backend():
+        return torch.device("cuda", torch.cuda.current_device())
+    return devices[0] if devices else torch.device("cpu")

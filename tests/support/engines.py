@@ -18,6 +18,9 @@ if torch.__version__ < "2.8":  # its gloo sums where FSDP2 asks for an average
     _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1.0, float(world_size()))
 
 
+NO_TEAM = {"auto_microbatch": False}  # the options that leave each rank to itself
+
+
 def cases(*names):
     """Engine names as test parameters. Only the current environment has DeepSpeed."""
     return [pytest.param(name, marks=[pytest.mark.current] * name.startswith("zero")) for name in names]
@@ -86,3 +89,9 @@ def full_weights(model):
 
     with FullyShardedDataParallel.summon_full_params(model, writeback=False):
         return {plain_name(name): whole(parameter) for name, parameter in model.named_parameters()}
+
+
+def rebuild_buckets(model):
+    """DDP does this once, before its second step. No smaller batch would help a failure there."""
+    if hasattr(model, "reducer"):
+        model.reducer._rebuild_buckets()

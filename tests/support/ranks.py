@@ -23,6 +23,7 @@ class Outcome:
     output: str = ""
 
 
+DEADLINE = float(os.environ.get("TEST_DEADLINE", 120))
 _PLACE = {"rank": 0, "world": 1}  # Lightning removes WORLD_SIZE from the environment after a fit
 
 
@@ -67,7 +68,7 @@ def _rank_main(function, index, world, port, folder):
             time.sleep(60)
 
 
-def outcomes(function, world=2, deadline=90, grace=5):
+def outcomes(function, world=2, deadline=DEADLINE, grace=5):
     """What each rank did. Once a rank has failed, its peers get `grace` more seconds."""
     with tempfile.TemporaryDirectory() as name:
         folder, port, fork = Path(name), free_port(), multiprocessing.get_context("fork")

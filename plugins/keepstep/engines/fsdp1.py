@@ -4,50 +4,69 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
+from keepstep._errors import UnsupportedError
+from keepstep.engines.base import Engine, require
 
-def roots(model: nn.Module) -> list[FullyShardedDataParallel]:
+
+def _roots(model: nn.Module) -> list[FullyShardedDataParallel]:
     """The outermost wrappers. Composer makes one for each child of the model."""
     if isinstance(model, FullyShardedDataParallel):
         return [model]
-    return list(dict.fromkeys(root for child in model.children() for root in roots(child)))
+    return list(dict.fromkeys(root for child in model.children() for root in _roots(child)))
 
 
-def _units(root: nn.Module) -> list[Any]:
-    return list(FullyShardedDataParallel.fsdp_modules(root))
+class FSDP1(Engine):
+    name = "FSDP1"
+    gathers = True
 
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.roots = _roots(model)
+        self.units: list[Any] = list(FullyShardedDataParallel.fsdp_modules(model))
+        self.handles = [unit._handle for unit in self.units if unit._handle is not None]
+        private = ["_training_state", "_needs_pre_backward_unshard", "_prefetched", "_post_forward_index"]
+        for handle in self.handles[:1]:
+            require(handle, private, f"torch {torch.__version__}")
 
-@contextmanager
-def before_each_reduction(root: FullyShardedDataParallel, call: Callable[[], None]) -> Iterator[None]:
-    """Calls `call` when a unit's gradient is complete, and before FSDP reduces it."""
-    with ExitStack() as hooks:
-        for unit in _units(root):
-            if unit._handle is not None and unit._handle.flat_param.requires_grad:
-                hooks.enter_context(unit._handle.flat_param.register_hook(lambda _: call()))
-        yield
+    def check_splitting(self) -> None:
+        if any(unit.cpu_offload.offload_params for unit in self.units):
+            raise UnsupportedError("FSDP1 cannot accumulate gradients with cpu_offload. FSDP2 can.")
 
+    def prepare(self, training: bool) -> None:
+        for root in self.roots:
+            root.check_is_root()
 
-def reset(root: FullyShardedDataParallel) -> None:
-    """Returns to "between steps, no gradients" from any point of a step. Issues no collective."""
-    root.check_is_root()
-    for unit in _units(root):
-        unit.training_state = TrainingState.IDLE
-        unit._post_backward_callback_queued = False
-        unit._exec_order_data.handles_post_forward_order.clear()
-        if unit._handle is not None:
-            _reset_handle(unit._handle)
-    root.zero_grad(set_to_none=True)
+    def reset(self, training: bool) -> None:
+        for unit in self.units:
+            unit.training_state = TrainingState.IDLE
+            unit._post_backward_callback_queued = False
+            unit._exec_order_data.handles_post_forward_order.clear()
+        for handle in self.handles:
+            if training:
+                vars(handle.flat_param).pop("_saved_grad_shard", None)
+                handle.flat_param.grad = None
+            _reset_handle(handle)
+        super().reset(training)
+
+    @contextmanager
+    def before_each_reduction(self, call: Callable[[], None]) -> Iterator[None]:
+        """Calls `call` when a unit's gradient is complete, and before FSDP reduces it."""
+        with ExitStack() as hooks:
+            for handle in self.handles:
+                if handle.flat_param.requires_grad:
+                    hooks.enter_context(handle.flat_param.register_hook(lambda _: call()))
+            yield
 
 
 def _reset_handle(handle: Any) -> None:
     flat = handle.flat_param
     if hook_state := vars(flat).pop("_post_backward_hook_state", None):
         hook_state[-1].remove()
-    vars(flat).pop("_saved_grad_shard", None)
-    flat.grad = None
     flat._post_backward_called = False
     handle._training_state = HandleTrainingState.IDLE
     handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
@@ -55,3 +74,8 @@ def _reset_handle(handle: Any) -> None:
     # FSDP takes an allocated buffer for gathered weights, even if the gather never ran.
     handle.reshard(free_unsharded_flat_param=handle.uses_sharded_strategy)
     handle.post_reshard()
+    if handle._uses_param_mixed_precision:
+        buffers = [flat._mp_shard, getattr(flat, "_full_param_padded", None)]
+        for buffer in (*buffers, getattr(flat, "_full_prec_full_param_padded", None)):
+            if buffer is not None and buffer.untyped_storage().size():
+                buffer.untyped_storage().resize_(0)

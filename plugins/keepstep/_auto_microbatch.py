@@ -1,0 +1,137 @@
+"""AutoMicrobatch: the sizes of a run, what is said of them, and how they are saved."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from keepstep._errors import OutOfMemoryError, UnsupportedError
+from keepstep._report import listing, say, warn
+from keepstep._settings import Origin
+from keepstep._suite import Guard, Run, Stage
+from keepstep._tree import named_paths
+from keepstep.engines.base import Engine
+from keepstep.protocol.failures import is_out_of_memory
+from keepstep.protocol.team import Ranks
+from keepstep.stepping.fields import tensors
+from keepstep.stepping.sizing import Size, Split, Splitter, Weight
+from keepstep.stepping.stepper import Task
+
+CHECKPOINT_KEY = "keepstep"
+_FORMAT = 1
+_LOOPS = ("train", "eval")
+
+
+class AutoMicrobatch(Guard):
+    needs_team = True
+
+    def __init__(
+        self,
+        run: Run,
+        origin: Origin,
+        split: Split | None = None,
+        weight: Weight | None = None,
+        grow_after: int | None = None,
+        vote_each_collective: bool = False,
+    ) -> None:
+        super().__init__(run, origin)
+        self.splitter = Splitter(split, weight)
+        self.grow_after = grow_after
+        self.sizes = {loop: Size(grow_after=grow_after) for loop in _LOOPS}
+        self._vote_each_collective = vote_each_collective
+        self._loaded: object = None
+        self._hardware: dict[str, int] = {}
+        self._has_warned = False
+
+    def check(self, engine: Engine, training: bool) -> None:
+        if training:
+            engine.check_splitting()
+            if any(
+                hasattr(parameter, "_in_backward_optimizers") for parameter in self.run.model.parameters()
+            ):
+                raise UnsupportedError("an optimizer that steps during backward cannot be undone.")
+
+    def stage_started(self, stage: Stage) -> None:
+        team = stage.team
+        if isinstance(team, Ranks):
+            team.votes_before_collectives = self._vote_each_collective
+        stage.stepper.on_shrink = self._on_shrink
+        memory = min(team.exchange([_device_memory(team.device)]))[0]
+        self._hardware = {"world_size": team.size, "device_memory_gib": memory}
+        saved = zip(*team.exchange(self._saved_sizes()), strict=True)
+        for loop, values in zip(_LOOPS, saved, strict=True):
+            if any(values):
+                size = self.sizes[loop].value = min(filter(None, values))
+                say(f"AutoMicrobatch: resuming at a microbatch size of {size} for {loop}.")
+
+    def state(self) -> dict[str, Any] | None:
+        """The checkpoint's entry, in plain types that load anywhere. None before the run has started."""
+        if not self._hardware:
+            return None
+        sizes = {loop: size.value for loop, size in self.sizes.items()}
+        return {"version": _FORMAT, "microbatch": sizes | self._hardware}
+
+    def load(self, state: object) -> None:
+        self._loaded = state
+
+    def _saved_sizes(self) -> list[int]:
+        """0 for a size that is unknown, unreadable, or was found on other hardware."""
+        state, self._loaded = self._loaded, None
+        saved = (
+            state.get("microbatch")
+            if isinstance(state, Mapping) and state.get("version") == _FORMAT
+            else None
+        )
+        if not isinstance(saved, Mapping) or any(
+            saved.get(key) != value for key, value in self._hardware.items()
+        ):
+            return [0] * len(_LOOPS)
+        return [size if type(size := saved.get(loop)) is int and 0 < size < 2**62 else 0 for loop in _LOOPS]
+
+    def _on_shrink(self, task: Task, training: bool, batch: Any) -> None:
+        loop = "training" if training else "evaluation"
+        say(f"AutoMicrobatch: out of memory in {loop}. Redoing the batch in parts of {task.size.value}.")
+        if training and not self._has_warned:
+            self._has_warned = True
+            self._warn_of_differences(task, batch)
+
+    def _warn_of_differences(self, task: Task, batch: Any) -> None:
+        integers = (torch.int16, torch.int32, torch.int64)
+        ignoring = [path for path, t in tensors(batch) if t.dtype in integers and bool((t == -100).any())]
+        if ignoring and task.splitter.weight is None:
+            warn(
+                f"{listing(ignoring)} has ignored labels (-100), but the parts of a split batch are weighted by "
+                "samples. For a loss that is a mean over tokens, pass weight=keepstep.TokenCount(...)."
+            )
+        paths = named_paths(self.run.model)
+        if norms := [name for name, module in paths if isinstance(module, _BatchNorm) and module.training]:
+            warn(f"BatchNorm now sees smaller batches, so results will differ: {listing(norms)}.")
+
+
+@contextmanager
+def optimizer_step() -> Iterator[None]:
+    """Around the update of the weights, which can be neither undone nor split."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemoryError(
+            "Out of memory in optimizer.step, or in the hooks around it. A smaller microbatch cannot help, and "
+            f"the weights may be partly updated: resume from a checkpoint. {error}"
+        ) from error
+
+
+def _device_memory(device: torch.device) -> int:
+    """In whole GiB, because equal machines differ in what they reserve."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        return round(float(total * torch.cuda.get_per_process_memory_fraction(device)) / 2**30)
+    return (
+        round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30)
+        if hasattr(os, "sysconf")
+        else 0
+    )

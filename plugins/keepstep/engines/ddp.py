@@ -1,0 +1,44 @@
+"""DistributedDataParallel."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from keepstep._errors import UnsupportedError
+from keepstep.engines.base import Engine, require
+
+
+class DDP(Engine):
+    name = "DDP"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.ddp = model
+        require(model.reducer, ["_reset_state", "_rebuild_buckets"], f"torch {torch.__version__}")
+        self._broadcasts_buffers = True
+
+    def check_splitting(self) -> None:
+        if self.ddp.static_graph:
+            raise UnsupportedError("DDP's static_graph cannot recover from an abandoned step. Turn it off.")
+        if self.ddp._delay_all_reduce_params or self.ddp.mixed_precision:
+            raise UnsupportedError("DDP's delayed all-reduce and its own mixed precision cannot be reset.")
+
+    def prepare(self, training: bool) -> None:
+        if training and self.ddp.reducer._rebuild_buckets():  # keeps zeros out of the bucket order
+            self.ddp._has_rebuilt_buckets = True
+        self._broadcasts_buffers = self.ddp.require_forward_param_sync
+
+    def accumulating(self) -> AbstractContextManager[object]:
+        no_sync: AbstractContextManager[object] = self.ddp.no_sync()
+        return no_sync
+
+    def reset(self, training: bool) -> None:
+        self.ddp.require_forward_param_sync = training or self._broadcasts_buffers
+        if training:
+            self.ddp.reducer._reset_state()  # also forgets a half-recorded bucket order
+            self.ddp._has_rebuilt_buckets = False
+        super().reset(training)
+
+    def reset_alone(self) -> None:
+        self.ddp.require_forward_param_sync = False  # the peers have had their broadcast

@@ -1,0 +1,90 @@
+"""Describes one rank's exception so that every rank can raise it."""
+
+import re
+import sys
+import traceback
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from keepstep._errors import KeepStepError, RankFailedError
+
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|DefaultCPUAllocator|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+    r"|std::bad_alloc"
+)
+_LOST_PEER = re.compile(
+    r"gloo[/\\]transport|pair closure|Connection (closed|reset) by peer|NCCL communicator"
+)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether a smaller batch may help. False for keepstep's own verdict that it will not."""
+    if isinstance(error, KeepStepError):
+        return False
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    )
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether the transport failed, which is the effect of a fault elsewhere."""
+    if isinstance(error, KeepStepError) or not isinstance(error, RuntimeError):
+        return False
+    return isinstance(error, dist.DistError) or _LOST_PEER.search(str(error)) is not None
+
+
+def release_frames(error: BaseException | None) -> None:
+    """A traceback keeps the activations of its frames alive."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+class Failure(NamedTuple):
+    module: str
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int | None = None) -> "Failure":
+        """Without a rank, the message is one that speaks for all ranks."""
+        kind, message = getattr(error, "_original_kind", type(error)), str(error)
+        if rank is not None and not isinstance(error, RankFailedError):
+            frames = traceback.extract_tb(error.__traceback__)
+            where = f"\n(at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+            message = f"rank {rank} raised {kind.__name__}: {message}{where}"
+        return cls(kind.__module__, kind.__qualname__, message)
+
+    def exception(self, original: BaseException | None = None) -> BaseException:
+        """A RankFailedError that the user's `except` clause for the original type also catches."""
+        kind: Any = type(original) if original else sys.modules.get(self.module)
+        for name in () if original else self.kind.split("."):
+            kind = getattr(kind, name, None)
+        error = _build(kind, self.message)
+        if original is not None:
+            vars(error).update(vars(original))
+            error.__cause__ = original
+        return error
+
+
+def _build(kind: Any, message: str) -> BaseException:
+    if not (isinstance(kind, type) and issubclass(kind, Exception)) or issubclass(RankFailedError, kind):
+        return RankFailedError(message)
+    attributes = {
+        "__module__": kind.__module__,
+        "__str__": lambda _: message,
+        "__reduce__": lambda _: (_build, (kind, message)),
+        "_original_kind": kind,
+    }
+    try:
+        bases = (kind,) if issubclass(kind, RankFailedError) else (RankFailedError, kind)
+        both: Any = type(kind.__name__, bases, attributes)
+        error: BaseException = both.__new__(both)  # its own constructor may want other arguments
+    except TypeError:
+        return RankFailedError(message)
+    error.args = (message,)
+    return error

@@ -1,0 +1,125 @@
+"""Makes every rank raise when one has failed for good, wherever the others are.
+
+Peers may still issue what the failed rank had issued; their first collective beyond that raises. If a
+peer is already beyond it, the groups are severed. Feeding it zeros instead could put them in a checkpoint.
+"""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from keepstep._errors import RankFailedError
+from keepstep.protocol import collectives
+from keepstep.protocol.abandoning import Abandoned
+from keepstep.protocol.failures import Failure, is_lost_peer
+from keepstep.protocol.leveling import Lane
+from keepstep.protocol.mailbox import NO_ANSWER, Mailbox
+
+_GRACE_SECONDS = (
+    8.0  # how long a failed rank stays, so that the others can raise before a launcher kills them
+)
+
+
+class Stopped(Exception):
+    """Unwinds a rank whose peer has failed for good. `Stop.error_for` turns it into that failure."""
+
+
+class Stop:
+    def __init__(
+        self,
+        log: collectives.CollectiveLog,
+        mailbox: Mailbox,
+        device: torch.device,
+        any_gone: Callable[[Iterable[int]], bool],
+    ) -> None:
+        self.cause: Failure | None = None
+        self.is_severed = False
+        self._log, self._mailbox, self._device, self._any_gone = log, mailbox, device, any_gone
+        self._limits: dict[Lane, int] = {}
+        self._main_thread: int | None = threading.get_ident()  # None once it has unwound
+        self._question: tuple[int, int] | None = None
+        self._is_settled = False
+        mailbox.handlers |= {"stop": self._on_stop, "stopped": self._on_stopped}
+
+    def error_for(self, error: BaseException, failure: Failure | None = None) -> BaseException:
+        """Every rank calls it once, with what ended its run. Returns what to raise."""
+        with self._log.lock:
+            self._main_thread = None
+        try:
+            self._settle(failure or Failure.of(error, self._mailbox.rank))
+        except RuntimeError:  # the store is gone
+            self.sever()
+        if self.cause and (isinstance(error, Abandoned | Stopped) or is_lost_peer(error) or _is_loss(error)):
+            replacement = self.cause.exception()
+            replacement.__suppress_context__ = True
+            return replacement.with_traceback(error.__traceback__)
+        if isinstance(error, RankFailedError) or not isinstance(error, Exception):
+            return error
+        return failure.exception() if failure else Failure.of(error, self._mailbox.rank).exception(error)
+
+    def _settle(self, failure: Failure) -> None:
+        mailbox = self._mailbox
+        if self.cause is None and mailbox.is_first("stop"):
+            answers = mailbox.ask("stop", (failure, self._log.counts()), _GRACE_SECONDS, self._any_gone)
+            mailbox.send_all("stopped", len(answers) == mailbox.world and all(answers.values()))
+        elif mailbox.wait(lambda: self.cause, _GRACE_SECONDS) and self._question:
+            mailbox.answer(*self._question, self._is_level())
+        if not mailbox.wait(lambda: self._is_settled, _GRACE_SECONDS + 2):
+            self.sever()
+
+    def abort(self, cause: Failure) -> None:
+        """Ends this rank's run from another thread, with no hope of keeping the groups."""
+        with self._log.lock:
+            self.cause = self.cause or cause
+            self._log.gate = self._gate
+        self.sever()
+
+    def sever(self) -> None:
+        with self._log.lock:
+            if self.is_severed:
+                return
+            self.is_severed = True
+            # A host that waits in a device sync gets no error from an aborted collective, only garbage.
+            if self._device.type != "cpu" and self._main_thread is not None:
+                thread = ctypes.c_ulong(self._main_thread)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Stopped))
+        with contextlib.suppress(RuntimeError, ValueError):
+            collectives.sever_groups()
+
+    def _is_level(self) -> bool:
+        counts = self._log.counts()
+        return not self.is_severed and all(self._limits.get(lane, n) == n for lane, n in counts.items())
+
+    def _gate(self, local: Any, number: int) -> None:
+        lane = self._log.lane(local)
+        if self.is_severed or (
+            lane is not None and number > self._limits.get(lane, 0 if lane.pair else number)
+        ):
+            raise Stopped
+
+    def _on_stop(self, sender: int, question: int, content: tuple[Failure, dict[Lane, int]]) -> Any:
+        with self._log.lock:
+            self.cause, self._limits = self.cause or content[0], content[1]
+            self._log.gate = self._gate
+            is_ahead = any(
+                count > self._limits.get(lane, count) for lane, count in self._log.counts().items()
+            )
+            has_unwound = self._main_thread is None
+            self._question = None if has_unwound else (sender, question)
+        if is_ahead:
+            self.sever()
+        return self._is_level() if has_unwound else NO_ANSWER
+
+    def _on_stopped(self, _: int, __: int, is_level: bool) -> None:
+        if not is_level:
+            self.sever()
+        self._is_settled = True
+
+
+def _is_loss(error: BaseException) -> bool:
+    """keepstep's own notice that a peer is missing, which says less than the peer's failure does."""
+    return type(error) is RankFailedError and "was lost" in str(error)

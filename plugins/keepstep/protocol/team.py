@@ -1,0 +1,200 @@
+"""The step protocol: what the guards ask of all ranks together."""
+
+import array
+import gc
+import pickle
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from keepstep.protocol import collectives
+from keepstep.protocol.abandoning import Abandoned, Abandonment
+from keepstep.protocol.failures import Failure, is_lost_peer, is_out_of_memory, release_frames
+from keepstep.protocol.mailbox import Mailbox
+from keepstep.protocol.stopping import Stop, Stopped
+
+
+class Redo(Exception):
+    """Raise it in an attempt to have all ranks start over."""
+
+
+class Setback(NamedTuple):
+    """Why an attempt was abandoned."""
+
+    fatal: BaseException | None  # set on all ranks or on none
+    out_of_memory: BaseException | None  # this rank's own error
+
+
+def _is_fatal(error: BaseException | None) -> bool:
+    return error is not None and not (is_out_of_memory(error) or isinstance(error, Redo))
+
+
+class Team:
+    """The ranks of a job. This base class is a team of one."""
+
+    rank, size = 0, 1
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Each rank's numbers. Collective, on the host: all ranks pass equally many, at the same point."""
+        return [list(numbers)]
+
+    def share(self, value: Any, source: int) -> Any:
+        """One rank's picklable value. Collective, and two exchanges."""
+        return value
+
+    def commit(self) -> None:
+        """Lets the exchange just made stand as the attempt's closing vote. Nothing may fail after it."""
+
+    def attempt(self, body: Callable[[], None]) -> Setback | None:
+        """Runs `body`, which must not update weights. None if it finished on all ranks. Collective."""
+        try:
+            body()
+        except Exception as error:
+            return self._setback(error, error if _is_fatal(error) else None)
+        return None
+
+    def _setback(self, own: BaseException | None, fatal: BaseException | None) -> Setback:
+        if fatal is None:
+            release_frames(own)
+            gc.collect(1)
+        return Setback(fatal, own if is_out_of_memory(own) else None)
+
+
+class Ranks(Team):
+    """All ranks of the default process group."""
+
+    def __init__(self, device: torch.device, cleanup: ExitStack) -> None:
+        super().__init__(device)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.votes_before_collectives = False
+        # Runs before each collective of an attempt but the team's own. Takes the operator's name.
+        self.on_collective: Callable[[str], None] | None = None
+        self.log = collectives.CollectiveLog()
+        self._boxes: dict[int, tuple[array.array[int], Tensor, array.array[int], Tensor]] = {}
+        self._is_committed = False
+        self._outer_error: BaseException | None = None
+        timeout = collectives.default_timeout()
+        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._group_name = self._group.group_name
+        cleanup.callback(self._destroy_group)
+        cleanup.enter_context(self.log.installed())
+        # The store may outlive a restarted job, so each team has a name of its own.
+        token = torch.tensor([secrets.randbits(62)], device="cpu")
+        dist.broadcast(token, 0, self._group)
+        name = f"keepstep/{token.tolist()[0]}"
+        self.mailbox = Mailbox(collectives.default_store(), name, self.rank, self.size)
+        cleanup.callback(self.mailbox.close)
+        self.stop = Stop(self.log, self.mailbox, device, self.any_gone)
+        self._abandonment = Abandonment(self.log, self.mailbox, timeout.total_seconds(), self._is_hopeless)
+
+    def _destroy_group(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group(self._group)
+
+    def any_gone(self, ranks: Iterable[int]) -> bool:
+        return any(collectives.is_gone(self._group, rank) for rank in ranks if rank != self.rank)
+
+    def _is_hopeless(self, ranks: Iterable[int]) -> bool:
+        return self.stop.cause is not None or self.any_gone(ranks)
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        width = len(numbers)
+        if width not in self._boxes:
+            if len(self._boxes) > 16:
+                self._boxes.clear()
+            mine, all_ranks = (
+                array.array("q", bytes(8 * width)),
+                array.array("q", bytes(8 * width * self.size)),
+            )
+            with torch.inference_mode(False):
+                views = [torch.frombuffer(box, dtype=torch.int64) for box in (mine, all_ranks)]
+            self._boxes[width] = mine, views[0], all_ranks, views[1]
+        mine, source, all_ranks, output = self._boxes[width]
+        mine[:] = array.array("q", numbers)
+        collectives.all_gather(self._group, output, source)
+        if self._abandonment.is_frozen:  # some of the numbers may be blanks
+            raise Abandoned
+        flat = all_ranks.tolist()
+        return [flat[start : start + width] for start in range(0, len(flat), width)]
+
+    def share(self, value: Any, source: int) -> Any:
+        data = pickle.dumps(value) if source == self.rank else b""
+        length = self.exchange([len(data)])[source][0]
+        buffer = bytearray(data.ljust(length))
+        with torch.inference_mode(False):
+            dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, self._group)
+        if self._abandonment.is_frozen:
+            raise Abandoned
+        return pickle.loads(buffer)
+
+    def commit(self) -> None:
+        self._is_committed = True
+
+    def attempt(self, body: Callable[[], None]) -> Setback | None:
+        self._is_committed, self._outer_error = False, sys.exc_info()[1]
+        self._abandonment.begin_attempt()
+        self.log.before = self._before_collective
+        try:
+            body()
+            if not self._is_committed:
+                self.exchange([0])
+            return None
+        except Exception as error:
+            if self._is_committed or self.stop.cause or isinstance(error, Stopped) or is_lost_peer(error):
+                raise
+            # Once frozen, any other error may be the effect of a peer's zeros.
+            is_own = is_out_of_memory(error) or not self._abandonment.is_frozen
+            own = error if is_own else None
+            if not _is_fatal(own):
+                release_frames(error)
+        finally:
+            self.log.before = None
+        self._abandonment.level(self.device)
+        failed = [rank for rank, (fatal,) in enumerate(self.exchange([_is_fatal(own)])) if fatal]
+        if not failed:
+            return self._setback(own, None)
+        mine = Failure.of(own, self.rank) if own and self.rank in failed else None
+        first: Failure = self.share(mine, failed[0])
+        return self._setback(own, mine.exception(own) if mine else first.exception())
+
+    def _before_collective(self, operator: str, lane: Any) -> None:
+        if lane == self._group_name:
+            return
+        # A `finally` clause on the way out of a failure would issue what no peer expects.
+        error = sys.exc_info()[1]
+        if error is not None and error is not self._outer_error and is_out_of_memory(error):
+            raise error
+        if self.on_collective is not None:
+            self.on_collective(operator)
+        if self.votes_before_collectives:
+            self.exchange([0])
+
+
+@contextmanager
+def assembled(device: torch.device, world: int) -> Iterator[Team]:
+    """A team for one run. An exception that leaves the block on one rank leaves it on all. Collective."""
+    if world == 1:
+        yield Team(device)
+        return
+    with ExitStack() as cleanup:
+        team = Ranks(device, cleanup)
+        try:
+            team.exchange([0])  # every listener is ready
+            yield team
+            team.exchange([0])  # no rank leaves while another may still fail
+        except BaseException as error:
+            replacement = team.stop.error_for(error)
+            if replacement is error:
+                raise
+            raise replacement from replacement.__cause__
+        team.mailbox.close()
+        team.exchange([0])  # rank 0 may host the store, so it outlasts all listeners

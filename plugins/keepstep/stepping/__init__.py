@@ -1,0 +1,1 @@
+"""Runs a batch in parts, and again after a failure. Internal: nothing here is a public name."""

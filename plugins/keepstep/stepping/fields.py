@@ -1,0 +1,70 @@
+"""Takes apart and rebuilds the containers that batches and outputs are made of."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def fields(value: Any) -> dict[Any, Any] | None:
+    """The contents of a container. None for anything else."""
+    if isinstance(value, Tensor):
+        return None
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
+    """A container of the same type as `like`, which is left unchanged."""
+    kind = type(like)
+    if kind is dict:
+        return contents
+    if isinstance(like, list | tuple):
+        return like._make(contents.values()) if hasattr(like, "_make") else kind(contents.values())
+    if isinstance(like, UserDict):  # BatchEncoding's attributes come along
+        twin = kind.__new__(kind)
+        vars(twin).update(vars(like), data=contents)
+        return twin
+    if isinstance(like, Mapping) and not isinstance(like, dict):
+        return kind(contents)
+    twin = copy.copy(like)
+    for key, item in contents.items():
+        if isinstance(twin, MutableMapping):
+            twin[key] = item
+        else:
+            object.__setattr__(twin, key, item)  # a dataclass may be frozen
+    return twin
+
+
+def path_to(path: str, holder: Any, key: Any) -> str:
+    if hasattr(holder, "_fields"):
+        return f"{path}.{holder._fields[key]}"
+    return f"{path}[{key!r}]" if isinstance(holder, Mapping | list | tuple) else f"{path}.{key}"
+
+
+def tensors(value: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    for key, item in (fields(value) or {}).items():
+        if not isinstance(item, str | int | float):
+            yield from tensors(item, path_to(path, value, key))
+
+
+def mapped(value: Any, change: Any) -> Any:
+    """New containers around `change(tensor)` for each tensor."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (list, tuple) and value and isinstance(value[0], str) and isinstance(value[-1], str):
+        return value[:]
+    contents = fields(value)
+    if contents is None:
+        return value
+    return rebuilt(value, {key: mapped(item, change) for key, item in contents.items()})

@@ -1,0 +1,160 @@
+"""What a forward pass changes besides gradients, kept so that an abandoned attempt leaves no trace."""
+
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from keepstep.stepping.fields import tensors
+
+_LARGE = 4096  # elements. Smaller buffers are cheaper to copy than to reason about.
+
+
+def version(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+class RandomState:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._python, self._torch = random.getstate(), torch.get_rng_state()
+        self._numpy = sys.modules["numpy.random"].get_state() if "numpy.random" in sys.modules else None
+        self._accelerator = (
+            None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        )
+
+    def restore(self, unless_equal_to: "RandomState | None" = None) -> None:
+        other = unless_equal_to
+        if other is None or self._python != other._python:
+            random.setstate(self._python)
+        if other is None or not torch.equal(self._torch, other._torch):
+            torch.set_rng_state(self._torch)
+        if self._numpy and (other is None or repr(self._numpy) != repr(other._numpy)):
+            sys.modules["numpy.random"].set_state(self._numpy)
+        if self._accelerator is not None and (
+            other is None or not torch.equal(self._accelerator, other._accelerator)
+        ):
+            torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
+
+
+class _Copy(NamedTuple):
+    buffer: Tensor
+    values: Tensor
+    version: int
+    is_constant: bool
+
+
+class Mark(NamedTuple):
+    """The end of a batch. What differs from it at the next one's start was done between the two."""
+
+    random: RandomState
+    versions: dict[int, int]
+
+
+class Recorder:
+    """Takes snapshots. A large buffer that a batch leaves unchanged is copied once, to the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._large: dict[int, _Copy] = {}
+        self._changing: set[int] = set()
+
+    def mark(self, owners: Sequence[nn.Module]) -> Mark:
+        buffers = [buffer for owner in owners for buffer in owner._buffers.values() if buffer is not None]
+        return Mark(RandomState(self._device), {id(buffer): version(buffer) for buffer in buffers})
+
+    def snapshot(self, owners: Sequence[nn.Module], since: Mark | None) -> "Snapshot":
+        """With `since`, records only what has changed after that mark."""
+        slots, large = [], {}
+        for owner in owners:
+            for name, buffer in owner._buffers.items():
+                if buffer is None or buffer.is_meta:
+                    slots.append((owner, name, None))
+                elif since is None or since.versions.get(id(buffer)) != version(buffer):
+                    copy = self._copy(owner, buffer)
+                    slots.append((owner, name, copy))
+                    if buffer.numel() >= _LARGE:
+                        large[id(buffer)] = copy
+        if since is None:
+            self._large = large
+            self._changing &= large.keys()
+        return Snapshot(RandomState(self._device), since and since.random, slots)
+
+    def _copy(self, owner: nn.Module, buffer: Tensor) -> _Copy:
+        known = self._large.get(id(buffer))
+        # BatchNorm's kernels, and writes through `.data`, leave the version as it was.
+        if known and id(buffer) not in self._changing and not hasattr(owner, "track_running_stats"):
+            if known.version == version(buffer) and known.is_constant:
+                return known
+            if (
+                known.version == version(buffer)
+                and not buffer.is_sparse
+                and torch.equal(known.values, buffer)
+            ):
+                return known._replace(values=known.values.cpu(), is_constant=True)
+            self._changing.add(id(buffer))
+        return _Copy(buffer, buffer.detach().clone(), version(buffer), False)
+
+
+class Snapshot(NamedTuple):
+    random: RandomState
+    earlier_random: RandomState | None
+    slots: list[tuple[nn.Module, str, _Copy | None]]
+
+    def restore(self) -> None:
+        self.random.restore(self.earlier_random)
+        for owner, name, copy in self.slots:
+            if copy is None:
+                if self.earlier_random is None and not getattr(owner._buffers.get(name), "is_meta", False):
+                    owner._buffers[name] = None
+                continue
+            current = owner._buffers.get(name)
+            # A cache that has regrown keeps its size: the module may have noted that size elsewhere.
+            if current is not None and current.shape != copy.values.shape:
+                continue
+            owner._buffers[name] = copy.buffer
+            if not (copy.is_constant and version(copy.buffer) == copy.version):
+                with torch.inference_mode(copy.buffer.is_inference()), torch.no_grad():
+                    _overwrite(copy.buffer, copy.values)
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    if tensor.is_sparse or 0 not in tensor.stride():  # an expanded view cannot be written to
+        tensor.data.copy_(values)
+
+
+class Traces:
+    """What a step adds to the model for the user: torchmetrics states, collected outputs, and modes."""
+
+    def __init__(self, modules: Sequence[nn.Module], metrics: Sequence[Any]) -> None:
+        self._modules, self._modes = modules, [module.training for module in modules]
+        self._lists = [(value, len(value)) for value in vars(modules[0]).values() if type(value) is list]
+        self.metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
+
+    def restore(self) -> None:
+        for module, mode in zip(self._modules, self._modes, strict=True):
+            if module.training != mode:
+                module.training = mode
+        for outputs, length in self._lists:
+            if next(tensors(outputs[length:]), None):  # notes that hold no tensor are the user's own
+                del outputs[length:]
+        for metric, attributes, states in self.metrics:
+            vars(metric).update(attributes)
+            for name, saved in states.items():  # in place, because a MetricCollection shares states
+                if isinstance(saved, Tensor):
+                    with torch.inference_mode(attributes[name].is_inference()), torch.no_grad():
+                        attributes[name].copy_(saved)
+                else:
+                    attributes[name][:] = saved
+
+
+def is_metric(module: nn.Module) -> bool:
+    return "_defaults" in vars(module) and "_reductions" in vars(module)
+
+
+def _states(metric: Any) -> dict[str, Any]:
+    states = {name: getattr(metric, name) for name in metric._defaults}
+    return {name: s.detach().clone() if isinstance(s, Tensor) else list(s) for name, s in states.items()}

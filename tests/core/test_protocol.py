@@ -1,0 +1,141 @@
+"""The step protocol alone: random collectives on random groups, with delays and failures."""
+
+import random
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import keepstep
+from keepstep.protocol.team import assembled
+from support import engines, ranks
+
+CPU = torch.device("cpu")
+
+
+def issue(kind, group, members, seed, rank):
+    """Runs one collective whose sizes depend on the seed, and checks its result."""
+    place, size, n = members.index(rank), len(members), 1 + seed % 4
+    root, mine = members[seed % size], torch.full((n,), float(rank + 1))
+    each = [torch.full((n,), float(member + 1)) for member in members]
+    empty = [torch.zeros(n) for _ in members]
+    if kind in ("all_reduce", "async"):
+        work = dist.all_reduce(mine, group=group, async_op=True)
+        if kind == "async":
+            return lambda: work.wait() and torch.equal(mine, sum(each))
+        work.wait()
+        found, expected = mine, sum(each)
+    elif kind == "broadcast":
+        dist.broadcast(mine, root, group)
+        found, expected = mine, each[members.index(root)]
+    elif kind == "all_gather":
+        dist.all_gather(empty, mine, group)
+        found, expected = torch.cat(empty), torch.cat(each)
+    elif kind == "reduce_scatter":
+        dist.reduce_scatter_tensor(empty[0], mine.repeat(size), group=group)
+        found, expected = empty[0], sum(each)
+    elif kind == "gather":
+        dist.gather(mine, empty if rank == root else None, root, group)
+        found, expected = (torch.cat(empty), torch.cat(each)) if rank == root else (mine, mine)
+    elif kind == "scatter":
+        dist.scatter(empty[0], each if rank == root else None, root, group)
+        found, expected = empty[0], mine
+    elif kind == "all_to_all":
+        rows = [[(seed + 2 * a + b) % 3 if seed % 2 else 2 for b in range(size)] for a in range(size)]
+        sent, received = rows[place], [row[place] for row in rows]
+        found = torch.zeros(sum(received), 2)
+        splits = (received, sent) if seed % 2 else (None, None)
+        dist.all_to_all_single(found, torch.full((sum(sent), 2), rank + 1.0), *splits, group=group)
+        expected = torch.cat([torch.full((r, 2), m + 1.0) for r, m in zip(received, members, strict=True)])
+    elif kind == "send":
+        receiver = members[(seed + 1) % size]
+        if rank in (root, receiver):
+            dist.send(mine, receiver, group) if rank == root else dist.recv(mine, root, group)
+        found, expected = mine, each[members.index(root)] if rank == receiver else mine
+    else:
+        dist.barrier(group)
+        found = expected = mine
+    return lambda: torch.equal(found, expected)
+
+
+KINDS = "all_reduce async broadcast all_gather reduce_scatter gather scatter all_to_all send barrier".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize(("world", "votes"), [(2, False), (2, True), (3, False), (4, False)])
+def test_after_any_failure_all_ranks_agree_and_every_group_still_works(world, votes):
+    def case():
+        engines.join()
+        rank, everyone = ranks.rank(), list(range(world))
+        subsets = [everyone, everyone] + ([] if votes else [[0, 1], everyone[-2:]])
+        groups, setbacks = [dist.new_group(members) for members in subsets], 0
+        with assembled(CPU, world) as team:
+            team.votes_before_collectives = votes
+            for seed in range(60):
+                shared = random.Random(seed)
+                kinds = KINDS[:-2] if votes else KINDS
+                program = [
+                    (shared.choice(kinds), shared.randrange(len(groups)), shared.randrange(99))
+                    for _ in range(8)
+                ]
+                faults = {shared.randrange(world): shared.randrange(9) for _ in range(shared.randrange(3))}
+                delays, checks = random.Random(seed * 10 + rank), []
+
+                def body(program=program, faults=faults, delays=delays, checks=checks):
+                    checks.clear()
+                    for index, (kind, which, detail) in enumerate([*program, (None, 0, 0)]):
+                        time.sleep(delays.choice([0, 0, 0, 0.003]))
+                        if faults.get(rank) == index:
+                            raise torch.OutOfMemoryError("injected")
+                        if kind and rank in subsets[which]:
+                            checks.append(issue(kind, groups[which], subsets[which], detail, rank))
+
+                setback = team.attempt(body)
+                assert (setback is not None) == bool(faults)
+                if setback:
+                    assert setback.fatal is None, setback
+                    setbacks += 1
+                    faults.clear()
+                    assert team.attempt(body) is None
+                assert all(check() for check in checks), seed
+        return setbacks
+
+    assert min(ranks.run(case, world)) > 20
+
+
+class Custom(Exception):
+    def __init__(self, code, text):
+        super().__init__(text)
+        self.code = code
+
+
+@pytest.mark.parametrize("inside_attempt", [True, False])
+@pytest.mark.parametrize("peer_is", ["blocked", "behind"])
+def test_one_ranks_error_is_raised_on_all_with_its_type_message_and_rank(inside_attempt, peer_is):
+    def body():
+        time.sleep(0.3 * ((ranks.rank() == 1) == (peer_is == "blocked")))
+        if ranks.rank() == 1:
+            raise KeyError("no such field")
+        dist.all_reduce(torch.ones(1))
+
+    def case():
+        engines.join()
+        with pytest.raises(KeyError, match="rank 1 raised KeyError: 'no such field'") as caught:
+            with assembled(CPU, 3) as team:
+                raise team.attempt(body).fatal if inside_attempt else body()
+        if inside_attempt or peer_is == "behind":
+            dist.barrier()  # the group has survived
+        return isinstance(caught.value, keepstep.RankFailedError)
+
+    assert ranks.run(case, 3, deadline=7) == [True] * 3
+
+
+def test_an_error_on_all_ranks_keeps_its_attributes_and_the_group():
+    def case():
+        engines.join()
+        with pytest.raises(Custom) as caught, assembled(CPU, 2):
+            raise Custom(ranks.rank(), "text")
+        dist.barrier()
+        return caught.value.code
+
+    assert ranks.run(case, deadline=7) == [0, 1]
