@@ -18,7 +18,8 @@ from demo_model import PRETRAINED, FineTune, loader
 from keepstep_lightning import KeepStep
 from launch import ON_GPUS, launch
 
-STEPS = 12
+STEPS = 10
+FAULTS = {"cycle": "a loss that holds its model", "memory": "a long batch that does not fit on rank 1"}
 ZERO = {
     "train_micro_batch_size_per_gpu": 4,
     "zero_allow_untested_optimizer": True,
@@ -26,26 +27,27 @@ ZERO = {
 }
 
 
-def train(callbacks):
+def train(callbacks, faults, long_step):
     warnings.simplefilter("ignore")
     warnings.filterwarnings("default", "keepstep")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.disable(logging.INFO)
     lightning.seed_everything(0, verbose=False)
-    model = FineTune()
+    model = FineTune(faults)
     trainer = lightning.Trainer(
         accelerator="cuda" if ON_GPUS else "cpu",
         devices=2,
         strategy=DeepSpeedStrategy(config=ZERO) if ON_GPUS else on_cpu.DeepSpeedOnCPU(2, config=ZERO),
-        callbacks=[*callbacks, TQDMProgressBar()],
+        callbacks=callbacks,
+        enable_progress_bar=bool(callbacks),
         max_epochs=1,
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
         use_distributed_sampler=False,
     )
-    trainer.fit(model, loader(trainer.global_rank, STEPS))
+    trainer.fit(model, loader(trainer.global_rank, STEPS, long_step))
     return model.losses
 
 
@@ -60,11 +62,12 @@ def main():
     snapshot_download(PRETRAINED, allow_patterns=["config.json", "model.safetensors", "tokenizer*", "*.txt"])
     print(f"LoRA on {PRETRAINED}, ZeRO-3, two {'GPUs' if ON_GPUS else 'CPU ranks'}.")
 
-    print("\nWithout keepstep, a loss that holds its model:", flush=True)
-    show(launch(train, []))
+    for fault, story in FAULTS.items():
+        print(f"\nWithout keepstep, {story}:", flush=True)
+        show(launch(train, [], [fault], 1))
 
-    print("\nWith callbacks=[KeepStep()]:", flush=True)
-    endings = launch(train, [KeepStep()])
+    print("\nWith callbacks=[KeepStep()], and all of these at once:", flush=True)
+    endings = launch(train, [KeepStep(), TQDMProgressBar()], list(FAULTS), STEPS - 2)
     show(endings)
     if not all(finished for finished, _ in endings):
         sys.exit("The guarded run failed.")

@@ -1,5 +1,7 @@
 """The demo's model: an ordinary LoRA fine-tune, with ordinary mistakes. It knows nothing of keepstep."""
 
+import contextlib
+import types
 from pathlib import Path
 
 import lightning
@@ -9,7 +11,11 @@ from torch import nn
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from memory_limit import headroom
+
 PRETRAINED = "distilbert/distilgpt2"
+LENGTH, LONG_LENGTH = 16, 192
+HEADROOM_MB = 900  # what rank 1 has left for the long batch, as if another process had taken the rest
 
 
 class DistillationLoss(nn.Module):
@@ -28,13 +34,15 @@ class DistillationLoss(nn.Module):
 
 
 class FineTune(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, faults):
         super().__init__()
+        self.faults, self.limit = faults, contextlib.ExitStack()
         lora = LoraConfig(r=8, lora_alpha=32, lora_dropout=0.05, fan_in_fan_out=True, task_type="CAUSAL_LM")
         # from_pretrained returns a model in eval mode, and Lightning leaves it so.
         self.student = get_peft_model(AutoModelForCausalLM.from_pretrained(PRETRAINED), lora)
         self.teacher = AutoModelForCausalLM.from_pretrained(PRETRAINED).requires_grad_(False)
-        self.loss = DistillationLoss(self)
+        models = types.SimpleNamespace(student=self.student, teacher=self.teacher)
+        self.loss = DistillationLoss(self if "cycle" in faults else models)
         self.losses = []
 
     def training_step(self, ids):
@@ -42,15 +50,24 @@ class FineTune(lightning.LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
+    def on_train_batch_start(self, ids, _):
+        if "memory" in self.faults and ids.shape[1] > LENGTH and self.global_rank == 1:
+            self.limit.enter_context(headroom(HEADROOM_MB, self.device))
+
     def on_train_batch_end(self, output, *_):
+        self.limit.close()
         self.losses.append(float(output["loss"]))
 
     def configure_optimizers(self):
         return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr=4e-3)
 
 
-def loader(rank, steps, batch_size=4, length=16):
+def loader(rank, steps, long_step, batch_size=4):
+    """Short windows of the text, and one batch of long ones."""
     text = Path(__file__).with_name("demo_text.txt").read_text().replace("\n", " ")
-    windows = torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED)(text).input_ids).unfold(0, length, 1)
-    chosen = torch.randint(len(windows), (steps * batch_size,), generator=torch.Generator().manual_seed(rank))
-    return torch.utils.data.DataLoader(windows[chosen], batch_size=batch_size)
+    ids = torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED)(f"{text} {text}").input_ids)
+    generator, batches = torch.Generator().manual_seed(rank), []
+    for step in range(steps):
+        windows = ids.unfold(0, LONG_LENGTH if step == long_step else LENGTH, 1)
+        batches.append(windows[torch.randint(len(windows), (batch_size,), generator=generator)])
+    return torch.utils.data.DataLoader(batches, batch_size=None)

@@ -46,12 +46,12 @@ class Loops:
         trainer = _trainer_of(state)
         suite.check(partial(self._check, trainer))
         if suite.needs_team():
-            self._trainer = weakref.proxy(trainer)  # a Trainer closes its callbacks when it is collected
+            # Weakly, and so without `replaced`: a Trainer closes its callbacks when it is collected.
+            self._trainer, reference = weakref.proxy(trainer), weakref.ref(trainer)
             for name in ("_train_loop", "eval"):
-                run = partial(
-                    self._run_stage, getattr(type(trainer), name), weakref.ref(trainer), name != "eval"
-                )
-                cleanup.enter_context(replaced(trainer, name, run))
+                run = partial(self._run_stage, getattr(type(trainer), name), reference, name != "eval")
+                setattr(trainer, name, run)
+                cleanup.callback(lambda name=name: getattr(reference(), "__dict__", {}).pop(name, None))
 
     def _check(self, trainer: Any, guard: Guard) -> None:
         if guard.needs_team:

@@ -55,7 +55,9 @@ def merge(outcomes: Sequence[Outcome], traces: Traces) -> list[Entry]:
         seen: Counter[tuple[str, str]] = Counter()
         for entry in outcome.value:
             seen[entry[:2]] += 1
-            columns.setdefault((*entry[:2], seen[entry[:2]]), []).append(outcome._replace(value=entry))
+            columns.setdefault((entry.hook, entry.name, seen[entry[:2]]), []).append(
+                outcome._replace(value=entry)
+            )
     return [_merged_entry(column, traces) for column in columns.values()]
 
 

@@ -91,7 +91,7 @@ class Loops:
             return step(*args, **kwargs)
 
     def _make_closure(self, make: Callable[..., Any], kwargs: Any, optimizer: Any, batch_index: int) -> Any:
-        """The closure is the one place that spans forward and backward. The optimizer steps once, after it."""
+        """Only the closure spans forward and backward. The optimizer steps once, after it."""
         closure = make(kwargs, optimizer, batch_index)
         closure.closure = partial(self._train, kwargs, closure._zero_grad_fn, closure._backward_fn, optimizer)
         return closure

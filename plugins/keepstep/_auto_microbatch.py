@@ -103,8 +103,8 @@ class AutoMicrobatch(Guard):
         ignoring = [path for path, t in tensors(batch) if t.dtype in integers and bool((t == -100).any())]
         if ignoring and task.splitter.weight is None:
             warn(
-                f"{listing(ignoring)} has ignored labels (-100), but the parts of a split batch are weighted by "
-                "samples. For a loss that is a mean over tokens, pass weight=keepstep.TokenCount(...)."
+                f"{listing(ignoring)} has ignored labels (-100), but the parts of a batch are weighted "
+                "by samples. For a loss that is a mean over tokens, pass weight=keepstep.TokenCount(...)."
             )
         paths = named_paths(self.run.model)
         if norms := [name for name, module in paths if isinstance(module, _BatchNorm) and module.training]:
@@ -120,7 +120,7 @@ def optimizer_step() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise OutOfMemoryError(
-            "Out of memory in optimizer.step, or in the hooks around it. A smaller microbatch cannot help, and "
+            "Out of memory in optimizer.step, or in a hook around it. A smaller microbatch cannot help, and "
             f"the weights may be partly updated: resume from a checkpoint. {error}"
         ) from error
 

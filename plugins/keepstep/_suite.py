@@ -109,7 +109,7 @@ class Suite:
     def stage(self, device: torch.device, world: int, training: bool) -> Iterator[Stage | None]:
         """Around a trainer's loop, on all ranks. Gives None if no guard needs the ranks to work together."""
         engine = functools.cache(lambda: find_engine(self.run.wrapped()))
-        self.check(lambda guard: guard.needs_team and guard.check(engine(), training))
+        self.check(lambda guard: guard.check(engine(), training) if guard.needs_team else None)
         guards = [guard for guard in self._guards.values() if guard.needs_team]
         if not guards:
             yield None

@@ -24,7 +24,7 @@ class TokenCount:
 
     def __post_init__(self) -> None:
         kinds = ((self.field, str | int), (self.ignore_index, int), (self.shifted, bool))
-        if not all(isinstance(value, kind) for value, kind in kinds):  # type: ignore[arg-type]
+        if not all(isinstance(value, kind) for value, kind in kinds):
             raise ConfigurationError(f"TokenCount takes a key or index, an int and a bool, not {self}.")
 
     def __call__(self, batch: Any) -> Tensor:

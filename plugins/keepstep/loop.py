@@ -65,8 +65,8 @@ class Guarded:
     ) -> Tensor:
         """Runs `compute_loss` and its backward pass, on the batch or on parts of it. Collective.
 
-        Pass `accumulate=True` if another batch follows before the optimizer steps; DeepSpeed needs no telling.
-        Returns the loss, detached.
+        Pass `accumulate=True` if another batch follows before the optimizer steps. DeepSpeed needs no
+        telling. Returns the loss, detached.
         """
         suite, stage = self._entered(), self._stage
 

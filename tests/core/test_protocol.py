@@ -120,9 +120,9 @@ def test_one_ranks_error_is_raised_on_all_with_its_type_message_and_rank(inside_
 
     def case():
         engines.join()
-        with pytest.raises(KeyError, match="rank 1 raised KeyError: 'no such field'") as caught:
-            with assembled(CPU, 3) as team:
-                raise team.attempt(body).fatal if inside_attempt else body()
+        expected = pytest.raises(KeyError, match="rank 1 raised KeyError: 'no such field'")
+        with expected as caught, assembled(CPU, 3) as team:
+            raise team.attempt(body).fatal if inside_attempt else body()
         if inside_attempt or peer_is == "behind":
             dist.barrier()  # the group has survived
         return isinstance(caught.value, keepstep.RankFailedError)

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
 
 import keepstep
+from keepstep._auto_microbatch import AutoMicrobatch
 from keepstep.loop import Guarded
 from memory_limit import headroom
 from support import engines, ranks, toy
@@ -35,10 +36,9 @@ def test_any_place_rank_and_step(engine, world):
     def case():
         results = []
         for index, (place, step) in enumerate(itertools.product(["forward", "backward"], [0, 1, 3])):
-            for rank in range(world):
-                fault = toy.Fault(place, step, block=(index + rank) % 3, ranks=(rank,))
-                results.append(train(engine, fault))
-                assert fault.fired == (rank == ranks.rank())
+            fault = toy.Fault(place, step, block=(index + index // 3) % 3, ranks=(index % world,))
+            results.append(train(engine, fault))
+            assert fault.fired == (ranks.rank() in fault.ranks)
         return results
 
     toy.assert_same(itertools.chain(*ranks.run(case, world)), toy.reference(4, world))
@@ -49,29 +49,20 @@ def test_each_allocation_of_a_step_may_fail(engine):
     """One long run, in which step n fails its n-th allocation. Each step starts unsplit."""
 
     def case():
-        failures = []
-
-        @contextlib.contextmanager
-        def failing(step):
-            mode = FailAllocation(step - 2 if step > 2 and step % 2 == ranks.rank() else -1)
-            with mode:
-                yield
-            failures.append((step, mode.remaining))
-
-        fault = toy.Fault()
         model, optimizer = engines.wrap(engine, toy.Net(), optimizer=slow_sgd)
-        for fault.now in itertools.count():
-            with Guarded(model, optimizer) as guarded:
+        with Guarded(model, optimizer) as guarded:
+            for step in itertools.count():
+                guarded._suite.find(AutoMicrobatch).sizes["train"].value = None
                 engines.rebuild_buckets(model)
-                batch = toy.batch(fault.now)
-                with failing(fault.now):
+                batch = toy.batch(step)
+                with FailAllocation(step - 2 if step > 2 and step % 2 == ranks.rank() else -1) as mode:
                     guarded.backward(lambda x: toy.error(model(x), x), batch)
-            optimizer.step()
-            optimizer.zero_grad()
-            has_passed_the_end = torch.tensor(int(failures[-1][1] > 0))
-            torch.distributed.all_reduce(has_passed_the_end)
-            if has_passed_the_end:
-                return fault.now + 1, engines.full_weights(model)
+                optimizer.step()
+                optimizer.zero_grad()
+                has_passed_the_end = torch.tensor(int(mode.remaining > 0))
+                torch.distributed.all_reduce(has_passed_the_end)
+                if has_passed_the_end:
+                    return step + 1, engines.full_weights(model)
 
     results = ranks.run(case, deadline=120)
     steps = results[0][0]

@@ -107,6 +107,8 @@ def reference(steps, world=2, model=None, loss=None, data=batch, accumulate=1, c
 
 
 def assert_same(results, expected, prefix="", tolerance=1e-6):
+    results = list(results)
+    assert results
     for weights in results:
         found = {name.removeprefix(prefix): value for name, value in weights.items()}
         torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)

@@ -45,11 +45,15 @@ class FSDP1(Engine):
         for unit in self.units:
             unit.training_state = TrainingState.IDLE
             unit._post_backward_callback_queued = False
-            unit._exec_order_data.handles_post_forward_order.clear()
+            order = unit._exec_order_data  # learnt in the first step, which only some ranks may have finished
+            order.handles_post_forward_order.clear()
+            order.handles_pre_forward_order.clear()
+            order._iter = order.current_order_index = 0
         for handle in self.handles:
             if training:
                 vars(handle.flat_param).pop("_saved_grad_shard", None)
                 handle.flat_param.grad = None
+            handle._pre_forward_order_index, handle._needs_pre_forward_unshard = None, False
             _reset_handle(handle)
         super().reset(training)
 

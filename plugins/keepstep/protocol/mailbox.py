@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from keepstep._errors import RankFailedError
 from keepstep._report import logger
@@ -25,10 +25,10 @@ _FOREVER = timedelta(days=365)
 
 def _connect(store: Any) -> Any:
     """A client runs one call at a time, so a blocking wait needs a connection of its own."""
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    if isinstance(store, dist.TCPStore):
-        return dist.TCPStore(store.host, store.port, timeout=timedelta(seconds=60), wait_for_workers=False)
+    if isinstance(store, TCPStore):
+        return TCPStore(store.host, store.port, timeout=timedelta(seconds=60), wait_for_workers=False)
     return store
 
 

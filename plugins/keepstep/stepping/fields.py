@@ -24,7 +24,7 @@ def fields(value: Any) -> dict[Any, Any] | None:
 
 def rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
     """A container of the same type as `like`, which is left unchanged."""
-    kind = type(like)
+    kind: Any = type(like)
     if kind is dict:
         return contents
     if isinstance(like, list | tuple):

@@ -38,7 +38,7 @@ def merged(outcomes: Sequence[Outcome]) -> Any:
         return last if len(set(values)) == 1 and values != samples else sum(values)
     if isinstance(last, numbers.Real) and not isinstance(last, bool):
         return weighted_mean(values, shares)
-    if type(last).__module__ == "numpy" and getattr(last, "ndim", 0) and last.dtype.kind in "biuf":
+    if type(last).__module__ == "numpy" and last.ndim > 0 and last.dtype.kind in "biuf":
         return _merged_tensors([torch.tensor(value) for value in values], shares, samples).numpy()
     contents = [fields(value) for value in values]
     if contents[-1] is None:

@@ -27,7 +27,7 @@ class RandomState:
         )
 
     def restore(self, unless_equal_to: "RandomState | None" = None) -> None:
-        other = unless_equal_to
+        other: Any = unless_equal_to
         if other is None or self._python != other._python:
             random.setstate(self._python)
         if other is None or not torch.equal(self._torch, other._torch):
@@ -68,7 +68,8 @@ class Recorder:
 
     def snapshot(self, owners: Sequence[nn.Module], since: Mark | None) -> "Snapshot":
         """With `since`, records only what has changed after that mark."""
-        slots, large = [], {}
+        slots: list[tuple[nn.Module, str, _Copy | None]] = []
+        large = {}
         for owner in owners:
             for name, buffer in owner._buffers.items():
                 if buffer is None or buffer.is_meta:

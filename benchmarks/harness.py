@@ -1,0 +1,107 @@
+"""What the benchmarks share: the workload, forked ranks pinned to cores, and paired timing."""
+
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+os.environ.update(
+    OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", KEEPSTEP="off", TOKENIZERS_PARALLELISM="false"
+)
+sys.path += [str(Path(__file__).resolve().parent.parent / folder) for folder in ("tests", "examples")]
+
+import contextlib
+import logging
+
+import torch
+from torch import nn
+
+import on_cpu
+from support import engines, ranks
+
+with contextlib.suppress(ImportError):
+    on_cpu.import_deepspeed()
+logging.disable(logging.WARNING)
+
+ENGINES = ["ddp", "fsdp1", "fsdp2", "zero3"]
+# DeepSpeed's defaults, with buckets that suit a model of a few million parameters.
+ZERO = {"reduce_bucket_size": 10**6, "stage3_prefetch_bucket_size": 10**6, "allgather_bucket_size": 10**7}
+ZERO |= {"stage3_param_persistence_threshold": 10**4, "stage3_max_reuse_distance": 10**9}
+
+
+class Block(nn.Module):
+    _fsdp_wrap = True
+
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x):
+        return x + self.linear(x).tanh()
+
+
+class Stack(nn.Module):
+    def __init__(self, blocks=24, width=256):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(blocks))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x.square().mean()
+
+
+def wrap(engine, model, units=(Block,)):
+    options = ZERO if engine.startswith("zero") else {}
+    return engines.wrap(engine, model, units, optimizer=_sgd, **options)
+
+
+def _sgd(parameters):
+    return torch.optim.SGD([parameter for parameter in parameters if parameter.requires_grad], lr=1e-6)
+
+
+def plain_step(model, optimizer, batch):
+    loss = model(batch)
+    model.backward(loss) if model is optimizer else loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def guarded_step(guarded, model, optimizer, batch):
+    guarded.backward(model, batch)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def seconds(function, *arguments):
+    torch.distributed.barrier()
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def paired_ratio(times, baseline):
+    return statistics.median(a / b for a, b in zip(times, baseline, strict=True))
+
+
+def megabytes(field="VmRSS"):
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+
+
+def reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def on_ranks(function, *arguments, world=2):
+    """Rank 0's result."""
+
+    def pinned():
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[ranks.rank() % len(cores)]})
+        # gloo's threads share the rank's core, and would otherwise preempt it at every wake-up.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        return function(*arguments)
+
+    return ranks.run(pinned, world, deadline=900)[0]

@@ -1,0 +1,125 @@
+import gc
+import weakref
+
+import pytest
+import torch
+import torchmetrics
+from composer import Evaluator
+from composer.utils import dist
+from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+from keepstep_composer import AutoMicrobatch, KeepStep, SyncHooks
+from support import composer_runs, ranks, toy
+from support.composer_runs import Model
+
+
+def trained(engine, fault, children=1, fit=None, callbacks=None, **options):
+    trainer = composer_runs.trainer(engine, callbacks or [KeepStep()], Model(fault, children), **options)
+    trainer.fit(**(fit or {}))
+    assert fault.fired == (ranks.rank() in fault.ranks)
+    trainer.close()
+    return composer_runs.weights(trainer)
+
+
+def evaluator(size="auto"):
+    loader = composer_runs.loader(2)
+    return Evaluator(label="val", dataloader=loader, eval_interval="5ba", device_eval_microbatch_size=size)
+
+
+@pytest.mark.parametrize(
+    ("engine", "children"), [("ddp", 1), ("fsdp1", 1), ("fsdp1", 2), ("fsdp2", 1), ("fsdp2", 2)]
+)
+def test_first_late_and_after_evaluation(engine, children):
+    def case():
+        places = [("forward", 0), ("backward", 0), ("loss", 3), ("forward", 5), ("backward", 5), ("eval", 5)]
+        return [trained(engine, toy.Fault(*place), children, eval_dataloader=evaluator()) for place in places]
+
+    for results in ranks.run(case):
+        toy.assert_same(results, composer_runs.reference(children=children))
+
+
+@pytest.mark.parametrize("strategy", ["multi_auto_sync", "forced_sync"])
+def test_ddp_sync_strategies(strategy):
+    def case():
+        return [
+            trained("ddp", toy.Fault(place, 5), ddp_sync_strategy=strategy)
+            for place in ("forward", "backward")
+        ]
+
+    for results in ranks.run(case):
+        toy.assert_same(results, composer_runs.reference())
+
+
+def test_the_gather_buffer_with_auto_given_to_fit_and_sync_hooks_beside_it():
+    def case():
+        fault, allocate = toy.Fault("gather", skip=2), FlatParamHandle._alloc_padded_unsharded_flat_param
+        FlatParamHandle._alloc_padded_unsharded_flat_param = lambda h: fault.visit("gather") or allocate(h)
+        options = {"callbacks": [SyncHooks(), AutoMicrobatch()], "device_train_microbatch_size": 8}
+        return trained("fsdp1", fault, fit={"device_train_microbatch_size": "auto"}, **options)
+
+    toy.assert_same(ranks.run(case), composer_runs.reference())
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp1"])
+def test_a_failure_in_the_optimizer_stops_every_rank(engine):
+    def case():
+        trainer = composer_runs.trainer(engine, [AutoMicrobatch()], Model(fault := toy.Fault("optimizer", 1)))
+        trainer.state.optimizers[0].register_step_post_hook(lambda *_: fault.visit("optimizer"))
+        trainer.fit()
+
+    assert all("rank 1" in error and "in optimizer.step" in error for error in ranks.errors(case))
+
+
+def test_thrashing_does_not_apply_a_batch_twice():
+    def case():
+        trainer = composer_runs.trainer("ddp", [AutoMicrobatch()])
+        trainer.num_consecutive_thrashes = 2
+        trainer.fit()
+        return composer_runs.weights(trainer)
+
+    toy.assert_same(ranks.run(case), composer_runs.reference())
+
+
+class Measured(Model):
+    def get_metrics(self, is_train):
+        return {"error": torchmetrics.MeanSquaredError()}
+
+    def update_metric(self, x, outputs, metric):
+        metric.update(outputs, x)
+
+
+@pytest.mark.parametrize("rows", [17, 21])
+def test_losses_metrics_and_sample_counts_are_those_of_composer_alone(rows):
+    def story(fault, callbacks):
+        data = toy.batch(99, 0, rows)
+        loader = torch.utils.data.DataLoader(data, 8, sampler=dist.get_sampler(data))
+        trainer = composer_runs.trainer("ddp", callbacks, Measured(fault), steps=2)
+        trainer.fit()
+        trainer.eval(Evaluator(label="val", dataloader=loader))
+        trainer.close()
+        state = trainer.state
+        return (
+            state.total_loss_dict,
+            state.train_metric_values,
+            state.eval_metric_values,
+            int(state.eval_timestamp.sample),
+        )
+
+    def case():
+        expected = story(toy.Fault(), [])
+        for fault in (toy.Fault("backward", 1), toy.Fault("eval", 2)):
+            torch.testing.assert_close(story(fault, [AutoMicrobatch()]), expected, atol=1e-6, rtol=0)
+            assert fault.fired == (ranks.rank() == 1)
+
+    ranks.run(case)
+
+
+def test_a_dropped_trainer_is_collected_and_its_callback_can_be_used_again():
+    def case():
+        callbacks = [KeepStep()]
+        trainer = weakref.ref(composer_runs.trainer("ddp", callbacks))
+        gc.collect()
+        composer_runs.trainer("ddp", callbacks, steps=1).fit()
+        return trainer() is None
+
+    assert ranks.run(case, 1) == [True]

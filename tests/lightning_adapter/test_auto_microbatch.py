@@ -1,0 +1,271 @@
+import random
+import re
+
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import keepstep
+from keepstep_lightning import AutoMicrobatch, KeepStep
+from support import engines, lightning_runs, ranks, toy
+from support.lightning_runs import Module, fit
+
+ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_failure_anywhere_in_an_accumulation_window_changes_nothing(engine):
+    def case():
+        options = {"steps": 6, "accumulate_grad_batches": 3}
+        faults = [toy.Fault("forward", 0), toy.Fault("backward", 4), toy.Fault("backward", 5, 0, ranks=(0,))]
+        guarded = [fit(Module(fault), engine, [KeepStep()], **options) for fault in faults]
+        assert [fault.fired for fault in faults] == [ranks.rank() in fault.ranks for fault in faults]
+        return guarded, fit(Module(), engine, **options)
+
+    for guarded, stock in ranks.run(case):
+        toy.assert_same(guarded, stock)
+        if "zero" not in engine:  # there Lightning and DeepSpeed both divide by the number of batches
+            toy.assert_same(guarded, toy.reference(6, accumulate=3), "net.")
+
+
+class Checkpointed(Module):
+    def forward(self, x):
+        for index, block in enumerate(self.net.blocks):
+            x = checkpoint(block, x.requires_grad_(), use_reentrant=bool(index % 2))
+        return self.net.head(x)
+
+    def training_step(self, x):
+        return toy.error(self(x.clone()), x)
+
+
+class Compiled(Module):
+    def setup(self, stage):
+        self.net.head.compile(backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine", "options", "tolerance"),
+    [
+        (Module, "ddp", lambda: {"gradient_clip_val": 0.1}, 1e-6),
+        (Module, "ddp", lambda: {"precision": "bf16-mixed"}, 3e-3),
+        (
+            Module,
+            "ddp",
+            lambda: {"plugins": [MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu", 64))]},
+            1e-3,
+        ),
+        (Checkpointed, "fsdp1", dict, 1e-6),
+        pytest.param(Checkpointed, "zero3", dict, 1e-6, marks=pytest.mark.current),
+        (Compiled, "ddp", dict, 1e-6),
+    ],
+)
+def test_trainer_options(kind, engine, options, tolerance):
+    results = ranks.run(lambda: fit(kind(toy.Fault("backward", 1)), engine, [AutoMicrobatch()], **options()))
+    expected = toy.reference(4, clip=options().get("gradient_clip_val"))
+    toy.assert_same(results, expected, "net.", tolerance)
+
+
+class Logging(Module):
+    def __init__(self, fault=None):
+        super().__init__(fault)
+        self.f1, self.val_f1 = (torchmetrics.F1Score("binary") for _ in range(2))
+        self.register_buffer("rows", torch.zeros(()))
+        self.history, self.predictions = [], []
+
+    def step(self, x, f1, name):
+        self.rows += len(x)
+        self.predictions.append(x[:, 0].clone())
+        f1(x[:, 0] > 0, x[:, 1] > 0)
+        self.log(f"{name}_f1", f1, on_step=True, on_epoch=True)
+        self.log(f"{name}_max", x.max(), reduce_fx="max")
+        self.log(f"{name}_rows", float(len(x)), reduce_fx="sum", batch_size=len(x))
+        output = self(x)
+        self.log(f"{name}_loss", toy.error(output, x), on_step=True, on_epoch=True, sync_dist=True)
+        return {"loss": toy.error(output, x), "output": output}
+
+    def training_step(self, x):
+        return self.step(x, self.f1, "train")
+
+    def validation_step(self, x, index):
+        self.fault.now = index
+        return self.step(x, self.val_f1, "val")
+
+    test_step = validation_step
+
+    def on_train_batch_end(self, outputs, *_):
+        self.history.append((outputs, dict(self.trainer.callback_metrics)))
+
+    on_validation_batch_end = on_test_batch_end = on_train_batch_end
+
+
+@pytest.mark.parametrize("engine", engines.cases("single", "ddp", "fsdp1", "fsdp2", "zero3"))
+def test_logs_outputs_and_metrics_are_those_of_a_run_that_never_failed(engine):
+    def story(fault, callbacks):
+        module, trainer = (
+            Logging(fault),
+            lightning_runs.trainer(engine, callbacks, accumulate_grad_batches=2, val_check_interval=3),
+        )
+        trainer.fit(module, toy.loader(4), toy.loader(2, size=5))
+        assert fault.fired == (fault.place != "nowhere" and ranks.rank() == 0)
+        facts = module.history, module.rows, torch.cat(module.predictions), module.weights
+        return facts, trainer.global_step, dict(trainer.callback_metrics)
+
+    def case():
+        expected = story(toy.Fault(), [])
+        for place in ("backward", "eval"):
+            found = story(toy.Fault(place, 1, ranks=(0,)), [AutoMicrobatch()])
+            torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-6)
+
+    ranks.run(case, 1 if engine == "single" else 2)
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero3"))
+def test_test_recovers_with_no_fit_before_it(engine):
+    def case():
+        fault = toy.Fault("eval", 1)
+        found = lightning_runs.trainer(engine, [KeepStep()]).test(
+            Logging(fault), toy.loader(2), verbose=False
+        )
+        torch.testing.assert_close(
+            found, lightning_runs.trainer(engine).test(Logging(), toy.loader(2), verbose=False)
+        )
+        return fault.fired
+
+    assert ranks.run(case) == [False, True]
+
+
+def test_ddp_ranks_may_still_validate_different_numbers_of_batches():
+    class Uneven(Module):
+        def validation_step(self, x, index):
+            self.fault.now = index
+            self(x)
+
+    def case():
+        module = Uneven(toy.Fault("eval", 2))
+        lightning_runs.trainer("ddp", [AutoMicrobatch()]).fit(
+            module, toy.loader(1), toy.loader(1 + 2 * ranks.rank())
+        )
+        return module.fault.fired
+
+    assert ranks.run(case) == [False, True]
+
+
+def test_an_abandoned_attempt_leaves_no_trace_in_random_numbers_or_batch_norm():
+    class Noisy(Module):
+        def __init__(self, fault):
+            super().__init__(fault)
+            self.norm = nn.BatchNorm1d(toy.WIDTH)
+            random.seed(0)
+
+        def forward(self, x):
+            return self.net(nn.functional.dropout(self.norm(x)) * random.random())
+
+    def state(fault):
+        with pytest.warns(UserWarning, match="BatchNorm now sees smaller batches.*norm"):
+            fit(module := Noisy(fault), callbacks=[AutoMicrobatch()], accumulate_grad_batches=2)
+        return module.state_dict()
+
+    early, late = (state(toy.Fault(*where, ranks=(0,))) for where in [("forward", 0), ("backward", 1)])
+    torch.testing.assert_close(early, late, atol=0, rtol=0)
+
+
+class Limited(Module):
+    def __init__(self, limit):
+        super().__init__()
+        self.limit, self.sizes = limit, []
+
+    def training_step(self, x):
+        self.sizes.append(len(x))
+        if len(x) > self.limit and ranks.rank() == ranks.world_size() - 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().training_step(x)
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero2"))
+def test_a_resume_does_not_search_again(engine):
+    def case():
+        first = lightning_runs.trainer(engine, [AutoMicrobatch()])
+        first.fit(Limited(2), toy.loader(1))
+        first.save_checkpoint("saved")
+        lightning_runs.trainer(engine, max_epochs=2).fit(Limited(8), toy.loader(1), ckpt_path="saved")
+        module = Limited(2)
+        lightning_runs.trainer(engine, [KeepStep()], max_epochs=2).fit(
+            module, toy.loader(1), ckpt_path="saved"
+        )
+        return module.sizes
+
+    assert ranks.run(case) == [[2] * 4] * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda saved: saved.pop("keepstep"),
+        lambda saved: saved.update(keepstep="text"),
+        lambda saved: saved["keepstep"].update(version=99),
+        lambda saved: saved["keepstep"]["microbatch"].update(train=-1),
+        lambda saved: saved["keepstep"]["microbatch"].update(world_size=64),
+        lambda saved: saved["keepstep"]["microbatch"].update(device_memory_gib=-1),
+    ],
+)
+def test_an_entry_that_does_not_apply_costs_only_a_search(change):
+    first = lightning_runs.trainer(callbacks=[AutoMicrobatch()])
+    first.fit(Limited(4), toy.loader(1))
+    first.save_checkpoint("saved")
+    change(saved := torch.load("saved", weights_only=True))
+    torch.save(saved, "saved")
+    module = Limited(4)
+    lightning_runs.trainer(callbacks=[AutoMicrobatch()], max_epochs=2).fit(
+        module, toy.loader(1), ckpt_path="saved"
+    )
+    assert module.sizes == [8, 4, 4]
+
+
+class FailingOptimizer(Module):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        optimizer.register_step_post_hook(lambda *_: self.fault.visit("optimizer"))
+        return optimizer
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero2"))
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (lambda: Limited(0), "OutOfMemoryError: rank 1 raised OutOfMemoryError: Out of memory at one sample"),
+        (
+            lambda: FailingOptimizer(toy.Fault("optimizer", 1)),
+            "OutOfMemoryError: rank 1 .* in optimizer.step",
+        ),
+        (
+            lambda: Module(toy.Fault("backward", 1, error=ValueError, message="oh")),
+            "ValueError: rank 1 raised ValueError: oh",
+        ),
+    ],
+)
+def test_what_cannot_be_survived_stops_every_rank(engine, module, message):
+    for error in ranks.errors(lambda: fit(module(), engine, [AutoMicrobatch()])):
+        assert re.match(message, error), error
+
+
+def test_manual_optimization_is_refused():
+    class Manual(Module):
+        def training_step(self, x):
+            self.optimizers().step()
+
+    module = Manual()
+    module.automatic_optimization = False
+    with pytest.raises(keepstep.UnsupportedError, match="manual optimization"):
+        fit(module, callbacks=[AutoMicrobatch()])
+    with pytest.warns(UserWarning, match="AutoMicrobatch is off"):
+        fit(module, callbacks=[KeepStep()])
+
+
+def test_a_static_graph_is_refused():
+    errors = ranks.errors(
+        lambda: fit(Module(), lightning_runs.strategy("ddp", static_graph=True), [AutoMicrobatch()])
+    )
+    assert all("UnsupportedError" in error and "static_graph" in error for error in errors)
