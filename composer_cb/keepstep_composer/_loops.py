@@ -51,7 +51,7 @@ class Loops:
             for name in ("_train_loop", "eval"):
                 run = partial(self._run_stage, getattr(type(trainer), name), reference, name != "eval")
                 setattr(trainer, name, run)
-                cleanup.callback(lambda name=name: getattr(reference(), "__dict__", {}).pop(name, None))
+                cleanup.callback(_forget, reference, name)
 
     def _check(self, trainer: Any, guard: Guard) -> None:
         if guard.needs_team:
@@ -226,6 +226,10 @@ class Loops:
         with get_precision_context(state.precision, state.precision_config):
             for metric in metrics.values():
                 state.metric_outputs = model.update_metric(state.batch, state.outputs, metric) or {}
+
+
+def _forget(trainer: Callable[[], Any], name: str) -> None:
+    getattr(trainer(), "__dict__", {}).pop(name, None)
 
 
 def _release(state: Any) -> None:

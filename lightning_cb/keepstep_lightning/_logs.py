@@ -1,5 +1,6 @@
 """Holds back `self.log` during a pass, so that each value is logged once, and only if its batch counts."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from keepstep.stepping.merging import Outcome, batch_value, weighted_mean
 from keepstep.stepping.snapshot import Traces
+
+_LOSS_NAME = re.compile("loss|nll|entropy", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -46,7 +49,7 @@ def release(results: Any, entries: Sequence[Entry]) -> None:
         results.log(entry.hook, entry.name, entry.value, **entry.options)
 
 
-def merge(outcomes: Sequence[Outcome], traces: Traces) -> list[Entry]:
+def merge(outcomes: Sequence[Outcome], traces: Traces, loader_size: int | None) -> list[Entry]:
     """What the unsplit batch would have logged. Each outcome's value is the entries of one pass."""
     if len(outcomes) == 1:
         return list(outcomes[0].value)
@@ -58,10 +61,10 @@ def merge(outcomes: Sequence[Outcome], traces: Traces) -> list[Entry]:
             columns.setdefault((entry.hook, entry.name, seen[entry[:2]]), []).append(
                 outcome._replace(value=entry)
             )
-    return [_merged_entry(column, traces) for column in columns.values()]
+    return [_merged_entry(column, traces, loader_size) for column in columns.values()]
 
 
-def _merged_entry(column: Sequence[Outcome], traces: Traces) -> Entry:
+def _merged_entry(column: Sequence[Outcome], traces: Traces, loader_size: int | None) -> Entry:
     entries: list[Entry] = [outcome.value for outcome in column]
     last, weights, samples = entries[-1], [o.share for o in column], [o.samples for o in column]
     if not isinstance(last.value, Tensor):
@@ -72,10 +75,12 @@ def _merged_entry(column: Sequence[Outcome], traces: Traces) -> Entry:
             step_value=weighted_mean([e.step_value for e in entries], weights) if exact is None else exact
         )
     options, sizes = dict(last.options), [entry.options.get("batch_size") for entry in entries]
-    is_fixed = len(set(sizes)) == 1 and sizes != samples and sizes[0] in (None, 1, sum(samples))
+    is_fixed = len(set(sizes)) == 1 and sizes != samples and sizes[0] in (None, 1, sum(samples), loader_size)
     if not is_fixed and None not in sizes:
         options["batch_size"] = sum(size or 0 for size in sizes)
-        weights = weights if sizes == samples else [size or 0 for size in sizes]
+        weights = (
+            weights if sizes == samples and _LOSS_NAME.search(last.name) else [size or 0 for size in sizes]
+        )
     reduction, values = options.get("reduce_fx", "mean"), [entry.value for entry in entries]
     reduction = getattr(reduction, "__name__", reduction).lower()
     is_mean = reduction not in ("sum", "min", "max")

@@ -114,8 +114,11 @@ class Loops:
                     [o._replace(value=o.value[0].loss) for o in outcomes]
                 )
                 result.extra = merged([o._replace(value=o.value[0].extra) for o in outcomes])
-            return result, _logs.merge([o._replace(value=o.value[1]) for o in outcomes], traces)
+            return result, _logs.merge(
+                [o._replace(value=o.value[1]) for o in outcomes], traces, sizes.splitter.loader_size
+            )
 
+        sizes.splitter.loader_size = getattr(self._trainer.train_dataloader, "batch_size", None)
         task = Task(kwargs["batch"], run, finish, sizes.sizes["train"], sizes.splitter)
         if zero_grad:
             zero_grad()
@@ -152,9 +155,15 @@ class Loops:
         def finish(outcomes: list[Outcome], traces: Traces) -> Any:
             output = merged([outcome._replace(value=outcome.value[0]) for outcome in outcomes])
             return output, _logs.merge(
-                [outcome._replace(value=outcome.value[1]) for outcome in outcomes], traces
+                [outcome._replace(value=outcome.value[1]) for outcome in outcomes],
+                traces,
+                sizes.splitter.loader_size,
             )
 
+        loaders = self._trainer._active_loop._combined_loader.flattened
+        sizes.splitter.loader_size = getattr(
+            loaders[self._trainer._results.dataloader_idx or 0], "batch_size", None
+        )
         task = Task(batch, run, finish, sizes.sizes["eval"], sizes.splitter)
         output, logs = stage.stepper.evaluate(task, alone=self._evaluates_alone)
         _logs.release(self._trainer._results, logs)

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import os
 import warnings
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +12,9 @@ logger = logging.getLogger("keepstep")
 
 
 def _is_first_rank() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
 
 
 def say(message: str) -> None:

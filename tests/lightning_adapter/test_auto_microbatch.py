@@ -269,3 +269,31 @@ def test_a_static_graph_is_refused():
         lambda: fit(Module(), lightning_runs.strategy("ddp", static_graph=True), [AutoMicrobatch()])
     )
     assert all("UnsupportedError" in error and "static_graph" in error for error in errors)
+
+
+def test_a_replayed_batch_sees_the_settings_that_it_first_ran_with():
+    class Annealed(Module):
+        def on_train_batch_start(self, batch, index):
+            self.fault.now, self.beta = index, 1.0 + index
+
+        def training_step(self, x):
+            return self.beta * super().training_step(x)
+
+    guarded = fit(
+        Annealed(toy.Fault("backward", 3, ranks=(0,))), callbacks=[KeepStep()], accumulate_grad_batches=4
+    )
+    toy.assert_same([guarded], fit(Annealed(), accumulate_grad_batches=4))
+
+
+def test_a_list_of_samples_is_not_taken_for_a_list_of_fields():
+    class Listed(Module):
+        def training_step(self, samples):
+            assert all(sample.shape == (toy.WIDTH,) for sample in samples)
+            return super().training_step(torch.stack(samples))
+
+    def weights(module, callbacks):
+        loader = torch.utils.data.DataLoader(toy.batch(0), 4, collate_fn=list)
+        lightning_runs.trainer(callbacks=callbacks).fit(module, loader)
+        return module.weights
+
+    toy.assert_same([weights(Listed(toy.Fault("forward", ranks=(0,))), [KeepStep()])], weights(Listed(), []))

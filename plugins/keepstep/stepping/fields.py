@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from keepstep._errors import BatchError
+
 
 def fields(value: Any) -> dict[Any, Any] | None:
     """The contents of a container. None for anything else."""
@@ -24,6 +26,15 @@ def fields(value: Any) -> dict[Any, Any] | None:
 
 def rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
     """A container of the same type as `like`, which is left unchanged."""
+    try:
+        return _rebuilt(like, contents)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise BatchError(
+            f"Cannot build a {type(like).__name__} from its fields. Give AutoMicrobatch a split= function."
+        ) from error
+
+
+def _rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
     kind: Any = type(like)
     if kind is dict:
         return contents
@@ -67,4 +78,8 @@ def mapped(value: Any, change: Any) -> Any:
     contents = fields(value)
     if contents is None:
         return value
-    return rebuilt(value, {key: mapped(item, change) for key, item in contents.items()})
+    contents = {key: mapped(item, change) for key, item in contents.items()}
+    try:
+        return rebuilt(value, contents)
+    except BatchError:  # which matters only if the batch has to be split
+        return value

@@ -43,4 +43,8 @@ class KeptBatch:
             return True
         # Inference tensors have no version.
         pairs = zip(self._versions, tensors(self._kept), strict=False) if self._copies else ()
-        return any(before < 0 and not torch.equal(a, b) for (a, before), (_, b) in pairs)
+        return any(before < 0 and _differ(a, b) for (a, before), (_, b) in pairs)
+
+
+def _differ(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.layout is torch.strided and not a.is_nested and not torch.equal(a, b)

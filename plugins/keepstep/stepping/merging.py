@@ -2,6 +2,7 @@
 
 import copy
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from keepstep.stepping.fields import fields, rebuilt
 from keepstep.stepping.snapshot import Traces
+
+_INDEX_NAME = re.compile(r"(^|_)(id|idx|index|step|epoch|rank|task|version)$")
 
 
 class Outcome(NamedTuple):
@@ -25,7 +28,7 @@ def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     return sum(terms[1:], terms[0]) if terms else values[-1]
 
 
-def merged(outcomes: Sequence[Outcome]) -> Any:
+def merged(outcomes: Sequence[Outcome], name: object = "") -> Any:
     """Rows are concatenated, fractions averaged and counts summed. Of anything else the last is kept."""
     values = [outcome.value for outcome in outcomes]
     last = values[-1]
@@ -35,7 +38,7 @@ def merged(outcomes: Sequence[Outcome]) -> Any:
     if isinstance(last, Tensor):
         return _merged_tensors([value.detach() for value in values], shares, samples)
     if isinstance(last, int) and not isinstance(last, bool):
-        return last if len(set(values)) == 1 and values != samples else sum(values)
+        return last if len(set(values)) == 1 and _INDEX_NAME.search(str(name)) else sum(values)
     if isinstance(last, numbers.Real) and not isinstance(last, bool):
         return weighted_mean(values, shares)
     if type(last).__module__ == "numpy" and last.ndim > 0 and last.dtype.kind in "biuf":
@@ -44,16 +47,16 @@ def merged(outcomes: Sequence[Outcome]) -> Any:
     if contents[-1] is None:
         return last
     if type(last) in (list, tuple) and [len(value) for value in values] == samples:
-        # A pair of batched tensors is two fields, also when a part happens to have two samples.
-        is_batched = [isinstance(item, Tensor) and item.shape[:1] in ((), (len(last),)) for item in last]
-        if (type(last) is list and not all(is_batched)) or len(set(samples)) > 1 or isinstance(last[0], str):
+        # A pair of tensors is two fields, also when a part happens to have two samples.
+        is_pair = len(last) == 2 and all(isinstance(i, Tensor) and i.shape[:1] in ((), (2,)) for i in last)
+        if (type(last) is list and not is_pair) or len(set(samples)) > 1 or isinstance(last[0], str):
             return type(last)(item for value in values for item in value)
     keys = dict.fromkeys(key for content in contents for key in content or ())
     columns = {
         key: [o._replace(value=c[key]) for o, c in zip(outcomes, contents, strict=True) if c and key in c]
         for key in keys
     }
-    return rebuilt(last, {key: merged(column) for key, column in columns.items()})
+    return rebuilt(last, {key: merged(column, key) for key, column in columns.items()})
 
 
 def _merged_tensors(values: list[Tensor], shares: list[float], samples: list[int]) -> Tensor:

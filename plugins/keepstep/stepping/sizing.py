@@ -48,11 +48,32 @@ class Splitter:
     split: Split | None = None
     weight: Weight | None = None
     count: Callable[[Any], Any] | None = None  # saves asking `split` for parts of one sample
+    loader_size: int | None = None  # the loader's batch size, which tells samples from fields
+    _lists_are_samples: bool | None = None
+
+    def _unambiguous(self, batch: Any) -> Any:
+        if type(batch) is not list:
+            return batch
+        answer = splitting.is_list_of_samples(batch, self.loader_size, self._lists_are_samples)
+        if answer is None:
+            raise BatchError(
+                f"Cannot split batch: it may be {len(batch)} samples or {len(batch)} fields. "
+                "Make it a tuple if it holds fields, or give AutoMicrobatch a split= function."
+            )
+        self._lists_are_samples = answer
+        return list(range(len(batch))) if answer else batch
+
+    def _evenly(self, batch: Any, count: int, parts: int) -> list[tuple[Any, int]]:
+        readable = self._unambiguous(batch)
+        pieces = splitting.split(readable, count, parts)
+        return pieces if readable is batch else [([batch[i] for i in rows], n) for rows, n in pieces]
 
     def samples(self, batch: Any) -> int:
         if self.count:
             return int(self.count(batch))
-        return len(self._custom(batch, 1)) if self.split else splitting.count_samples(batch)
+        return (
+            len(self._custom(batch, 1)) if self.split else splitting.count_samples(self._unambiguous(batch))
+        )
 
     def cut(self, batch: Any, size: int, agree: Callable[[int], int]) -> list[Part]:
         """`agree` takes the number of passes that this rank needs, and returns the number that all make."""
@@ -63,7 +84,7 @@ class Splitter:
             count = self.samples(batch)
             passes = agree(max(1, -(-count // size)))
             pieces = (
-                splitting.split(batch, count, min(count, passes)) if count > 1 < passes else [(batch, count)]
+                self._evenly(batch, count, min(count, passes)) if count > 1 < passes else [(batch, count)]
             )
         shares = self._shares(pieces)
         parts = [Part(piece, share, samples) for (piece, samples), share in zip(pieces, shares, strict=True)]

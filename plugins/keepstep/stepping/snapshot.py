@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -132,7 +133,11 @@ class Traces:
 
     def __init__(self, modules: Sequence[nn.Module], metrics: Sequence[Any]) -> None:
         self._modules, self._modes = modules, [module.training for module in modules]
-        self._lists = [(value, len(value)) for value in vars(modules[0]).values() if type(value) is list]
+        attributes = [value for name, value in vars(modules[0]).items() if not name.startswith("__")]
+        attributes += [
+            item for value in attributes if type(value) in (dict, defaultdict) for item in value.values()
+        ]
+        self._lists = [(value, len(value)) for value in attributes if type(value) is list]
         self.metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
 
     def restore(self) -> None:
@@ -150,6 +155,16 @@ class Traces:
                         attributes[name].copy_(saved)
                 else:
                     attributes[name][:] = saved
+
+
+def settings(model: nn.Module) -> dict[tuple[int, str], tuple[nn.Module, Any]]:
+    """The plain attributes of the model and its children, such as a loss weight that a schedule sets."""
+    return {
+        (id(module), name): (module, value)
+        for module in (model, *model.children())
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | Tensor) and name != "training" and not is_metric(module)
+    }
 
 
 def is_metric(module: nn.Module) -> bool:

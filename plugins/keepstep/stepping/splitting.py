@@ -29,6 +29,18 @@ def count_samples(batch: Any) -> int:
     return next(iter(counts))
 
 
+def is_list_of_samples(batch: Any, loader_size: int | None, last_answer: bool | None) -> bool | None:
+    """Whether a list of like items is samples, as from `collate_fn=list`, or fields. None if unclear."""
+    if type(batch) is not list or not _may_be_samples(batch, False) or _may_be_samples(batch, True):
+        return False
+    as_fields = _counts_if_fields(batch, "batch")
+    if (len(batch) == loader_size) != (loader_size in as_fields):
+        return len(batch) == loader_size
+    if last_answer is not None:
+        return last_answer
+    return False if len(batch) <= 3 or (loader_size and len(batch) > loader_size) else None
+
+
 def split(batch: Any, count: int, parts: int) -> list[tuple[Any, int]]:
     """Cuts `count` samples into `parts` of near equal length. Returns each with its length."""
     bounds = [-(-count * index // parts) for index in range(parts + 1)]

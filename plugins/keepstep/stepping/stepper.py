@@ -2,22 +2,23 @@
 
 import gc
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from keepstep._errors import BatchError, OutOfMemoryError
+from keepstep._patching import replaced
 from keepstep._tree import ModuleTree
 from keepstep.engines.base import Engine
 from keepstep.protocol.team import Setback, Team
 from keepstep.stepping.kept_batch import KeptBatch
 from keepstep.stepping.merging import Outcome
 from keepstep.stepping.sizing import Part, Size, Splitter, trainable
-from keepstep.stepping.snapshot import Mark, Recorder, Snapshot, Traces, is_metric
+from keepstep.stepping.snapshot import Mark, Recorder, Snapshot, Traces, is_metric, settings
 
 
 class Pass(NamedTuple):
@@ -53,6 +54,7 @@ class _Entry:
     kept: KeptBatch | None = None
     start: Snapshot | None = None
     end: Mark | None = None
+    settings: dict[tuple[int, str], tuple[nn.Module, Any]] = field(default_factory=dict)  # as it left them
 
 
 class Stepper:
@@ -61,8 +63,9 @@ class Stepper:
         self.retries = 0
         self.on_shrink: Callable[[Task, bool, Any], None] | None = None
         self._model = model
-        self._recorder = Recorder(team.device)
+        self._recorders = {training: Recorder(team.device) for training in (True, False)}
         self._window: list[_Entry] = []
+        self._scheduled: set[tuple[int, str]] = set()  # settings that were changed between batches
         self._lost_gradients: str | None = None
         self._copies_batches = {True: True, False: True}  # by whether it is training
         self._read_tree()
@@ -85,6 +88,13 @@ class Stepper:
         """
         if opens:
             self._window, self._lost_gradients = [], lost_gradients
+        if self._window:
+            now = settings(self._model)
+            self._scheduled |= {
+                key
+                for key, (_, value) in self._window[-1].settings.items()
+                if now.get(key, (0, 0))[1] is not value
+            }
         self._window.append(_Entry(task))
         try:
             return self._run(self.team, self._window, training=True, closes=closes)
@@ -143,7 +153,9 @@ class Stepper:
                 current.task.batch, self._copies_batches[training] and current.task.size.can_shrink
             )
         if current.start is None:
-            current.start = self._recorder.snapshot(owners, window[-2].end if len(window) > 1 else None)
+            current.start = self._recorders[training].snapshot(
+                owners, window[-2].end if len(window) > 1 else None
+            )
         if self._traces is None:
             self._traces = Traces(self._tree.modules, [*self._metrics, *current.task.metrics])
         for entry in todo:
@@ -153,10 +165,21 @@ class Stepper:
                     entry.start.restore()
                     if entry.task.before_replay:
                         entry.task.before_replay()
-            outcomes = self._run_passes(team, entry, training, entry is current, owners)
+            with nullcontext() if entry is current else self._settings_of(entry):
+                outcomes = self._run_passes(team, entry, training, entry is current, owners)
         self._result = current.task.finish(outcomes, self._traces)
         if not closes:
-            current.end = self._recorder.mark(owners)
+            current.end = self._recorders[training].mark(owners)
+            current.settings = settings(self._model)
+
+    @contextmanager
+    def _settings_of(self, entry: _Entry) -> Iterator[None]:
+        """An earlier batch is replayed under the settings that it first ran with."""
+        with ExitStack() as stack:
+            for key in self._scheduled.intersection(entry.settings):
+                module, value = entry.settings[key]
+                stack.enter_context(replaced(module, key[1], value))
+            yield
 
     def _run_passes(
         self, team: Team, entry: _Entry, training: bool, is_current: bool, owners: list[nn.Module]
@@ -185,7 +208,7 @@ class Stepper:
                         Outcome(task.run(Pass(part.batch, part.share, is_last, rank_share)), *part[1:3])
                     )
                     continue
-                state = self._recorder.snapshot(owners, None)
+                state = self._recorders[training].snapshot(owners, None)
                 traces = Traces(self._tree.modules, [*self._metrics, *task.metrics])
                 task.run(Pass(kept.again(part.batch), 0.0, is_last))
                 state.restore()
