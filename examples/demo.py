@@ -23,7 +23,12 @@ FAULTS = {"cycle": "a loss that holds its model", "memory": "a long batch that d
 ZERO = {
     "train_micro_batch_size_per_gpu": 4,
     "zero_allow_untested_optimizer": True,
-    "zero_optimization": {"stage": 3, "reduce_bucket_size": 1_000_000},
+    "zero_optimization": {
+        "stage": 3,
+        "reduce_bucket_size": 1_000_000,
+        "stage3_prefetch_bucket_size": 5_000_000,
+        "stage3_max_reuse_distance": 0,
+    },
 }
 
 

@@ -15,7 +15,7 @@ from memory_limit import headroom
 
 PRETRAINED = "distilbert/distilgpt2"
 LENGTH, LONG_LENGTH = 16, 192
-HEADROOM_MB = 900  # what rank 1 has left for the long batch, as if another process had taken the rest
+HEADROOM_MB = 1000  # what rank 1 has left for the long batch, as if another process had taken the rest
 
 
 class DistillationLoss(nn.Module):

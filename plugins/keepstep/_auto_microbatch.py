@@ -120,8 +120,8 @@ def optimizer_step() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise OutOfMemoryError(
-            "Out of memory in optimizer.step, or in a hook around it. A smaller microbatch cannot help, and "
-            f"the weights may be partly updated: resume from a checkpoint. {error}"
+            "Out of memory in optimizer.step, or elsewhere past the point of no return. A smaller microbatch "
+            f"cannot help, and the weights may be partly updated: resume from a checkpoint. {error}"
         ) from error
 
 

@@ -71,6 +71,13 @@ def _describe(value: Any) -> Any:
     return value.shape, value.dtype, value.is_cpu, value.sparse_dim() if value.is_sparse else 0
 
 
+def _try_staging(output: Any) -> None:
+    """gloo allocates a copy of a gather's output after it has numbered the gather. Better to fail before."""
+    first, count = (output[0][0], len(output[0])) if type(output) is list else (output, 1)
+    if first.is_cpu and (size := first.nbytes * count) >= 2**20:
+        torch.UntypedStorage(size, device="cpu")
+
+
 def _portable(described: Any) -> Any:
     if isinstance(described, list):
         return [_portable(item) for item in described]
@@ -111,6 +118,7 @@ class CollectiveLog:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.total = 0
+        self.is_skewed = False  # a group has lost count, and no blank can mend it
         # Runs before a collective is noted, and may issue others. Takes the operator and the group's name.
         self.before: Callable[[str, Any], None] | None = None
         # Runs under the lock, and raises to keep a collective from being issued. Takes lane and number.
@@ -140,6 +148,7 @@ class CollectiveLog:
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         at = _argument_names(name).index("process_group")
         is_paired, unbox = OPERATORS[name].options is None, dist.ProcessGroup.unbox
+        is_gather = name in ("allgather_", "_allgather_base_")
         counts, records, lock, thread_id = self._counts, self._records, self.lock, threading.get_ident
 
         @never_compiled
@@ -155,6 +164,8 @@ class CollectiveLog:
             if self.before is not None:
                 self.before(name, lane)
             specs = [_describe(value) for value in args[:at]]
+            if is_gather:
+                _try_staging(args[0])
             with lock:  # noted first and issued unlocked, because issuing may block
                 number = counts.get(lane, 0) + 1
                 if self.gate is not None:
@@ -164,7 +175,8 @@ class CollectiveLog:
                 self.total += 1
             try:
                 return redispatch(keys & below, *args)
-            except BaseException:
+            except BaseException as error:
+                self.is_skewed |= is_gather and "DefaultCPUAllocator" in str(error)
                 self._take_back(record)
                 raise
 

@@ -92,7 +92,9 @@ class Stop:
 
     def _is_level(self) -> bool:
         counts = self._log.counts()
-        return not self.is_severed and all(self._limits.get(lane, n) == n for lane, n in counts.items())
+        return not (self.is_severed or self._log.is_skewed) and all(
+            self._limits.get(lane, n) == n for lane, n in counts.items()
+        )
 
     def _gate(self, local: Any, number: int) -> None:
         lane = self._log.lane(local)

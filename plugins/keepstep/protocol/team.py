@@ -149,7 +149,13 @@ class Ranks(Team):
                 self.exchange([0])
             return None
         except Exception as error:
-            if self._is_committed or self.stop.cause or isinstance(error, Stopped) or is_lost_peer(error):
+            if (
+                self._is_committed
+                or self.log.is_skewed
+                or self.stop.cause
+                or isinstance(error, Stopped)
+                or is_lost_peer(error)
+            ):
                 raise
             # Once frozen, any other error may be the effect of a peer's zeros.
             is_own = is_out_of_memory(error) or not self._abandonment.is_frozen
