@@ -29,7 +29,7 @@ def fail_once(block):
 
 def exchanges(engine, blocks):
     model, optimizer = harness.wrap(engine, harness.Stack(blocks, 8))
-    with Guarded(model, optimizer) as guarded:
+    with Guarded(model, optimizer, lockstep=False) as guarded:
         team, counts = guarded._stage.team, []
         for _ in range(6):
             harness.guarded_step(guarded, model, optimizer, torch.ones(4, 8))
@@ -41,7 +41,7 @@ def recovery(engine):
     stack, batch = harness.Stack(), torch.randn(ROWS, 256)
     armed, (model, optimizer) = fail_once(stack.blocks[0]), harness.wrap(engine, stack)
     healthy, failing = [], []
-    with Guarded(model, optimizer) as guarded:
+    with Guarded(model, optimizer, lockstep=False) as guarded:
         for _ in range(5):
             guarded._suite.find(AutoMicrobatch).sizes["train"].value = None
             healthy.append(
@@ -56,7 +56,7 @@ def memory_after(engine, fails):
     return_large_blocks()
     stack, batch = harness.Stack(), torch.randn(ROWS, 256)
     armed, (model, optimizer) = fail_once(stack.blocks[0]), harness.wrap(engine, stack)
-    with Guarded(model, optimizer) as guarded:
+    with Guarded(model, optimizer, lockstep=False) as guarded:
         armed.append(fails)
         guarded._suite.find(AutoMicrobatch).sizes["train"].value = None if fails else ROWS // 2
         for _ in range(4):
@@ -67,7 +67,7 @@ def memory_after(engine, fails):
 
 def growth(engine):
     model, optimizer = harness.wrap(engine, harness.Stack(2, 8))
-    with Guarded(model, optimizer) as guarded:
+    with Guarded(model, optimizer, lockstep=False) as guarded:
         for step in range(2000):
             if step == 1000:
                 before = harness.megabytes("RssAnon")

@@ -14,6 +14,7 @@ except ModuleNotFoundError as error:
 
 from keepstep._settings import (
     AutoMicrobatchSettings,
+    LockstepSettings,
     LossCycleGuardSettings,
     Option,
     Settings,
@@ -62,12 +63,14 @@ class KeepStep(_Events):
         train_mode: Option = True,
         loss_cycle_guard: Option = True,
         auto_microbatch: Option = True,
+        lockstep: Option = True,
         sync_hooks: Option = True,
     ) -> None:
         self._requests = bundle(
             train_mode=train_mode,
             loss_cycle_guard=loss_cycle_guard,
             auto_microbatch=auto_microbatch,
+            lockstep=lockstep,
             sync_hooks=sync_hooks,
         )
 
@@ -86,3 +89,7 @@ class SyncHooks(SyncHooksSettings, _Events):
 
 class AutoMicrobatch(AutoMicrobatchSettings, _Events):
     """When any rank runs out of memory, all ranks redo the batch in smaller parts."""
+
+
+class Lockstep(LockstepSettings, _Events):
+    """Lets ranks skip layers, call them in any order, have no loss, or run out of data."""

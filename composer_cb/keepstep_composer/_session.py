@@ -14,7 +14,7 @@ from keepstep._train_mode import TrainMode
 from keepstep._tree import unwrapped
 from keepstep_composer import _upstream
 from keepstep_composer._auto_microbatch import ComposerMicrobatch
-from keepstep_composer._loops import Loops
+from keepstep_composer._loops.stage import Loops
 from keepstep_composer._sync_hooks import SyncHooks
 
 # Composer calls train() on the whole model after, or between, these events.
@@ -46,6 +46,8 @@ class Session:
         suite = self._suite
         if event is Event.BEFORE_FORWARD:
             suite.before_forward()
+        elif event is Event.BEFORE_BACKWARD and self._loops.training:
+            self._loops.training.before_backward()
         elif event is Event.AFTER_BACKWARD:
             suite.after_backward()
         elif event is Event.INIT:

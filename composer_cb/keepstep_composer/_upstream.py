@@ -1,4 +1,4 @@
-"""Private names of Composer's modules. Those of its Trainer object are in `_loops`."""
+"""Private names of Composer's modules. Those of its Trainer object are in `_loops/`."""
 
 import importlib
 import pickle

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from keepstep_lightning._callbacks import AutoMicrobatch, KeepStep, LossCycleGuard, TrainMode
+    from keepstep_lightning._callbacks import AutoMicrobatch, KeepStep, Lockstep, LossCycleGuard, TrainMode
 
-__all__ = ["AutoMicrobatch", "KeepStep", "LossCycleGuard", "TrainMode"]
+__all__ = ["AutoMicrobatch", "KeepStep", "Lockstep", "LossCycleGuard", "TrainMode"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from keepstep._settings import (
     AutoMicrobatchSettings,
     KeepStepSettings,
+    LockstepSettings,
     LossCycleGuardSettings,
     TrainModeSettings,
 )
@@ -43,6 +44,10 @@ class LossCycleGuard(LossCycleGuardSettings, Hooks, _Callback):
 
 class AutoMicrobatch(AutoMicrobatchSettings, Hooks, _Callback):
     """When any rank runs out of memory, all ranks redo the batch in smaller parts."""
+
+
+class Lockstep(LockstepSettings, Hooks, _Callback):
+    """Lets ranks skip layers, call them in any order, have no loss, or run out of data."""
 
 
 for _callback in _Callback.__subclasses__():

@@ -10,7 +10,7 @@ from keepstep._patching import replaced
 from keepstep._settings import winning_requests
 from keepstep._suite import Run, Suite
 from keepstep_lightning._discovery import without_stale_discoveries
-from keepstep_lightning._loops import Loops
+from keepstep_lightning._loops.stage import Loops
 
 # Sizes outlast a session, for a later `fit` or `save_checkpoint` with the same module.
 _found: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -36,7 +36,8 @@ class Session:
             self._cleanup = cleanup.pop_all()
 
     def evaluation_started(self) -> None:
-        self._loops.evaluation_started()
+        if self._loops.evaluation:
+            self._loops.evaluation.started()
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         if sizes := self.suite.find(AutoMicrobatch):

@@ -1,6 +1,7 @@
 """AutoMicrobatch: the sizes of a run, what is said of them, and how they are saved."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,7 @@ from keepstep.protocol.failures import is_out_of_memory
 from keepstep.protocol.team import Ranks
 from keepstep.stepping.fields import tensors
 from keepstep.stepping.sizing import Size, Split, Splitter, Weight
-from keepstep.stepping.stepper import Task
+from keepstep.stepping.tasks import Task
 
 CHECKPOINT_KEY = "keepstep"
 _FORMAT = 1
@@ -39,8 +40,7 @@ class AutoMicrobatch(Guard):
     ) -> None:
         super().__init__(run, origin)
         self.splitter = Splitter(split, weight)
-        self.grow_after = grow_after
-        self.sizes = {loop: Size(grow_after=grow_after) for loop in _LOOPS}
+        self.sizes: dict[str, Size] = defaultdict(lambda: Size(grow_after=grow_after))
         self._vote_each_collective = vote_each_collective
         self._loaded: object = None
         self._hardware: dict[str, int] = {}
@@ -58,6 +58,7 @@ class AutoMicrobatch(Guard):
         team = stage.team
         if isinstance(team, Ranks):
             team.votes_before_collectives = self._vote_each_collective
+        stage.splitter, stage.sizes, stage.runs_steps = self.splitter, self.sizes, True
         stage.stepper.on_shrink = self._on_shrink
         memory = min(team.exchange([_device_memory(team.device)]))[0]
         self._hardware = {"world_size": team.size, "device_memory_gib": memory}
@@ -71,7 +72,7 @@ class AutoMicrobatch(Guard):
         """The checkpoint's entry, in plain types that load anywhere. None before the run has started."""
         if not self._hardware:
             return None
-        sizes = {loop: size.value for loop, size in self.sizes.items()}
+        sizes = {loop: self.sizes[loop].value for loop in _LOOPS}
         return {"version": _FORMAT, "microbatch": sizes | self._hardware}
 
     def load(self, state: object) -> None:

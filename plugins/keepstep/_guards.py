@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from keepstep._auto_microbatch import AutoMicrobatch
+from keepstep._lockstep import Lockstep
 from keepstep._loss_cycle_guard import LossCycleGuard
 from keepstep._suite import Guard
 from keepstep._train_mode import TrainMode
@@ -11,4 +12,5 @@ GUARDS: dict[str, Callable[..., Guard]] = {
     "LossCycleGuard": LossCycleGuard,
     "TrainMode": TrainMode,
     "AutoMicrobatch": AutoMicrobatch,
+    "Lockstep": Lockstep,
 }

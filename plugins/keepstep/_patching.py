@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,19 +17,32 @@ _layers: dict[tuple[int, str], dict[object, object]] = {}
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Shadows an attribute of one instance or Python module. Replacements may end in any order."""
-    attributes, key, token = vars(owner), (id(owner), name), object()
-    layers = _layers.setdefault(key, {None: attributes.get(name, _ABSENT)})
-    attributes[name] = layers[token] = value
+    """Shadows an attribute of an instance, class or module. Replacements may end in any order."""
+    key, token = (id(owner), name), object()
+    layers = _layers.setdefault(key, {None: vars(owner).get(name, _ABSENT)})
+    layers[token] = value
+    _put(owner, name, value)
     try:
         yield
     finally:
         del layers[token]
-        attributes[name] = next(reversed(layers.values()))
-        if attributes[name] is _ABSENT:
-            del attributes[name]
+        _put(owner, name, next(reversed(layers.values())))
         if len(layers) == 1:
             del _layers[key]
+
+
+def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Makes `owner.name(...)` call `wrapper(original, ...)`."""
+    return replaced(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+
+def _put(owner: object, name: str, value: object) -> None:
+    if isinstance(owner, type):
+        delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+    elif value is _ABSENT:
+        vars(owner).pop(name, None)
+    else:
+        vars(owner)[name] = value  # past `nn.Module.__setattr__`, which would register it
 
 
 class ModuleHook:

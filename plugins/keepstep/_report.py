@@ -1,6 +1,7 @@
 """Messages to the user: repairs go to the `keepstep` logger, risks to `warnings`."""
 
 import difflib
+import itertools
 import logging
 import os
 import warnings
@@ -38,3 +39,13 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     nested = [name for name in names if name.endswith(f".{wrong}")]
     near = nested or difflib.get_close_matches(wrong, names, cutoff=0.5)
     return f"Did you mean {listing([repr(n) for n in near], 3)}?" if near else f"Known: {listing(names)}."
+
+
+def rank_ranges(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 0, 4-7"."""
+    ordered = sorted(ranks)
+    runs = [
+        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])
+    ]
+    spans = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    return f"rank{'s' * (len(ordered) > 1)} {listing(spans)}"

@@ -90,17 +90,34 @@ class AutoMicrobatchSettings(GuardSettings):
         )
 
 
+class LockstepSettings(GuardSettings):
+    _guard_name = "Lockstep"
+
+    def __init__(self, *, skip_non_finite: bool = False) -> None:
+        """
+        Args:
+            skip_non_finite: Treats a NaN or infinite loss as no loss. Costs a device sync on each pass.
+        """
+        self._ask(skip_non_finite=_flag("skip_non_finite", skip_non_finite))
+
+
 _BY_OPTION: dict[str, type[GuardSettings]] = {
     "loss_cycle_guard": LossCycleGuardSettings,
     "train_mode": TrainModeSettings,
     "auto_microbatch": AutoMicrobatchSettings,
+    "lockstep": LockstepSettings,
     "sync_hooks": SyncHooksSettings,
 }
 
 
 class KeepStepSettings(Settings):
     def __init__(
-        self, *, train_mode: Option = True, loss_cycle_guard: Option = True, auto_microbatch: Option = True
+        self,
+        *,
+        train_mode: Option = True,
+        loss_cycle_guard: Option = True,
+        auto_microbatch: Option = True,
+        lockstep: Option = True,
     ) -> None:
         """Each option is True, False, or a dict of that guard's arguments.
 
@@ -108,9 +125,13 @@ class KeepStepSettings(Settings):
             train_mode: See `TrainMode`.
             loss_cycle_guard: See `LossCycleGuard`.
             auto_microbatch: See `AutoMicrobatch`.
+            lockstep: See `Lockstep`.
         """
         self._requests = bundle(
-            train_mode=train_mode, loss_cycle_guard=loss_cycle_guard, auto_microbatch=auto_microbatch
+            train_mode=train_mode,
+            loss_cycle_guard=loss_cycle_guard,
+            auto_microbatch=auto_microbatch,
+            lockstep=lockstep,
         )
 
 

@@ -1,9 +1,10 @@
 """The guards of one run, and the events that adapters send them."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from keepstep._settings import Origin, Request
 from keepstep.engines.base import Engine
 from keepstep.engines.choice import find_engine
 from keepstep.protocol.team import Team, assembled
+from keepstep.stepping.sizing import Size, Splitter
 from keepstep.stepping.stepper import Stepper
 
 
@@ -36,6 +38,10 @@ class Stage:
     stepper: Stepper
     training: bool
     cleanup: ExitStack
+    # AutoMicrobatch replaces these. Without it, batches stay whole.
+    splitter: Splitter = field(default_factory=Splitter)
+    sizes: dict[str, Size] = field(default_factory=lambda: defaultdict(lambda: Size(can_shrink=False)))
+    runs_steps: bool = False  # whether the adapter is to put its steps on the stepper
 
 
 class Guard:
@@ -55,7 +61,7 @@ class Guard:
         """Raises UnsupportedError if the guard cannot work in the stage that is about to start."""
 
     def stage_started(self, stage: Stage) -> None:
-        """Sent on all ranks, to guards that need a team."""
+        """Sent on all ranks, if any guard needs a team. It may still raise UnsupportedError."""
 
     def before_forward(self) -> None:
         """A training forward pass is next."""
@@ -110,14 +116,12 @@ class Suite:
         """Around a trainer's loop, on all ranks. Gives None if no guard needs the ranks to work together."""
         engine = functools.cache(lambda: find_engine(self.run.wrapped()))
         self.check(lambda guard: guard.check(engine(), training) if guard.needs_team else None)
-        guards = [guard for guard in self._guards.values() if guard.needs_team]
-        if not guards:
+        if not self.needs_team():
             yield None
             return
         with assembled(device, world) as team, ExitStack() as cleanup:
             stage = Stage(team, engine(), Stepper(team, engine(), self.run.model), training, cleanup)
-            for guard in guards:
-                guard.stage_started(stage)
+            self.check(lambda guard: guard.stage_started(stage))
             yield stage
 
     def before_forward(self) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from keepstep._auto_microbatch import AutoMicrobatch
+from keepstep._auto_microbatch import optimizer_step
 from keepstep._errors import ConfigurationError
 from keepstep._guards import GUARDS
 from keepstep._settings import KeepStepSettings, winning_requests
@@ -16,7 +16,8 @@ from keepstep._suite import Run, Stage, Suite
 from keepstep._tree import unwrapped
 from keepstep.engines.choice import is_distributed
 from keepstep.stepping.merging import merged
-from keepstep.stepping.stepper import Pass, Task
+from keepstep.stepping.rules import Rules
+from keepstep.stepping.tasks import Pass, Task
 
 __all__ = ["Guarded"]
 
@@ -29,8 +30,7 @@ class Guarded:
     with Guarded(model, optimizer) as guarded:
         for batch in loader:
             guarded.backward(compute_loss, batch)
-            optimizer.step()
-            optimizer.zero_grad()
+            guarded.step()
     """
 
     def __init__(self, model: nn.Module, optimizer: Any = None, **options: Any) -> None:
@@ -61,52 +61,61 @@ class Guarded:
         self._cleanup.__exit__(*exception)
 
     def backward(
-        self, compute_loss: Callable[[Any], Tensor], batch: Any, *, accumulate: bool = False
-    ) -> Tensor:
+        self, compute_loss: Callable[[Any], Tensor | None], batch: Any, *, accumulate: bool = False
+    ) -> Tensor | None:
         """Runs `compute_loss` and its backward pass, on the batch or on parts of it. Collective.
 
         Pass `accumulate=True` if another batch follows before the optimizer steps. DeepSpeed needs no
-        telling. Returns the loss, detached.
+        telling. Under Lockstep `compute_loss` may return None. Returns the loss, detached.
         """
         suite, stage = self._entered(), self._stage
+        rules = stage.stepper.rules if stage else Rules()
 
-        def run(step: Pass) -> Tensor:
+        def run(step: Pass) -> Tensor | None:
             suite.before_forward()
             loss = compute_loss(step.batch)
-            self._backward(loss if step.share == 1 else loss * step.share)
+            if (target := rules.backward_target(loss, step.share)) is not None:
+                self._backward(target)
             suite.after_backward()
-            return loss.detach()
+            return None if loss is None else loss.detach()
 
-        if stage is None or not (sizes := suite.find(AutoMicrobatch)):
+        if stage is None or not stage.runs_steps:
             return run(Pass(batch, 1.0, True))
-        engine, task = stage.engine, Task(batch, run, _merge, sizes.sizes["train"], sizes.splitter)
-        if engine.closes_window() is None:
-            opens, closes = not self._is_accumulating, not accumulate
-            waiting = (
-                opens and not self._has_stepped and any(p.grad is not None for p in self._model.parameters())
-            )
-        else:
-            opens, closes, waiting, accumulate = (
-                not engine.is_mid_window(),
-                bool(engine.closes_window()),
-                False,
-                False,
-            )
+        opens, counts_itself = not self._is_accumulating, stage.engine.closes_window() is not None
+        is_unannounced = opens and not (self._has_stepped or counts_itself) and _has_gradients(self._model)
         self._is_accumulating, self._has_stepped = accumulate, False
-        with engine.accumulating() if accumulate else nullcontext():
-            loss: Tensor = stage.stepper.train(
-                task, opens=opens, closes=closes, lost_gradients=_UNANNOUNCED if waiting else None
+        task = Task(batch, run, _merge, stage.sizes["train"], stage.splitter)
+        with stage.engine.accumulating() if accumulate and not counts_itself else nullcontext():
+            reason = _UNANNOUNCED if is_unannounced else None
+            result: Tensor | None = stage.stepper.train(
+                task, opens=opens, closes=not accumulate, lost_gradients=reason
             )
-        return loss
+        return result
+
+    def step(self) -> None:
+        """Steps the optimizer and clears the gradients, unless no rank has had a loss since the last step."""
+        stage, optimizer = self._stage, self._optimizer
+        self._entered()
+        if optimizer is None:
+            raise ConfigurationError(
+                "step() needs Guarded(model, optimizer). For DeepSpeed, give the engine twice."
+            )
+        if stage and stage.stepper.closes_window and not stage.stepper.rules.has_gradient:
+            stage.engine.skip_step()
+            return
+        with optimizer_step():
+            optimizer.step()
+        if optimizer is not self._model:
+            optimizer.zero_grad()
 
     def evaluate(self, compute: Callable[[Any], Any], batch: Any) -> Any:
         """Runs `compute` with no gradients, on the batch or on parts of it. Collective."""
-        sizes = self._entered().find(AutoMicrobatch)
+        self._entered()
         with torch.no_grad():
-            if self._stage is None or sizes is None:
+            if (stage := self._stage) is None or not stage.runs_steps:
                 return compute(batch)
-            task = Task(batch, lambda step: compute(step.batch), _merge, sizes.sizes["eval"], sizes.splitter)
-            return self._stage.stepper.evaluate(task)
+            task = Task(batch, lambda step: compute(step.batch), _merge, stage.sizes["eval"], stage.splitter)
+            return stage.stepper.evaluate(task)
 
     def _entered(self) -> Suite:
         if self._suite is None:
@@ -122,6 +131,10 @@ class Guarded:
             model.backward(loss)
         else:
             loss.backward()
+
+
+def _has_gradients(model: nn.Module) -> bool:
+    return any(parameter.grad is not None for parameter in model.parameters())
 
 
 def _merge(outcomes: Any, _: object) -> Any:

@@ -18,7 +18,7 @@ if torch.__version__ < "2.8":  # its gloo sums where FSDP2 asks for an average
     _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1.0, float(world_size()))
 
 
-NO_TEAM = {"auto_microbatch": False}  # the options that leave each rank to itself
+NO_TEAM = {"auto_microbatch": False, "lockstep": False}  # the options that leave each rank to itself
 
 
 def cases(*names):
@@ -52,13 +52,13 @@ def shard(model, units=(toy.Block,), mesh=None, **options):
     return model
 
 
-def wrap(engine, model, units=(toy.Block,), optimizer=toy.sgd, **options):
+def wrap(engine, model, units=(toy.Block,), optimizer=toy.sgd, accumulate=1, **options):
     """For plain loops. Returns the wrapped model and the object to call `step()` on."""
     join()
     if engine.startswith("zero"):
         import deepspeed
 
-        config = zero_config(int(engine[-1]), **options)
+        config = zero_config(int(engine[-1]), **options) | {"gradient_accumulation_steps": accumulate}
         wrapped = deepspeed.initialize(model=model, optimizer=optimizer(model.parameters()), config=config)[0]
         return wrapped, wrapped
     if engine == "ddp":

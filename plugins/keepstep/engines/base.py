@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
+import torch.distributed as dist
 from torch import nn
 
 from keepstep._errors import UnsupportedError
@@ -36,6 +37,9 @@ class Engine:
     def reset_alone(self) -> None:
         """Like `reset` after an evaluation step, while the other ranks go on. Only if nothing `gathers`."""
 
+    def skip_step(self) -> None:
+        """In place of an optimizer step for which no rank has a gradient."""
+
     def is_mid_window(self) -> bool | None:
         """Whether gradients of earlier batches await a step. None unless the engine counts batches."""
         return None
@@ -49,3 +53,10 @@ def require(owner: object, names: Iterable[str], library: str) -> None:
     if missing := [name for name in names if not hasattr(owner, name)]:
         kind = getattr(owner, "__name__", type(owner).__name__)
         raise UnsupportedError(f"{kind} has no {', '.join(missing)} in {library}. See the tested versions.")
+
+
+def require_whole_world(ranks: int, engine: str) -> None:
+    if ranks != dist.get_world_size():
+        raise UnsupportedError(
+            f"{engine} spans {ranks} of {dist.get_world_size()} ranks, as under tensor or pipeline parallelism."
+        )

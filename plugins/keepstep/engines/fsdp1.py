@@ -57,6 +57,21 @@ class FSDP1(Engine):
             _reset_handle(handle)
         super().reset(training)
 
+    def settle(self) -> None:
+        """Reshards the units that this rank left gathered, as after a forward with no backward."""
+        for unit in self.units:
+            unit.training_state = TrainingState.IDLE
+            unit._exec_order_data.handles_post_forward_order.clear()
+        for handle in self.handles:
+            flat = handle.flat_param
+            is_gathered = handle.uses_sharded_strategy and not handle.needs_unshard()
+            if (
+                is_gathered
+                or handle._post_forward_index is not None
+                or hasattr(flat, "_post_backward_hook_state")
+            ):
+                _reset_handle(handle)
+
     @contextmanager
     def before_each_reduction(self, call: Callable[[], None]) -> Iterator[None]:
         """Calls `call` when a unit's gradient is complete, and before FSDP reduces it."""

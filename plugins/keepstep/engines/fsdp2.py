@@ -33,7 +33,7 @@ class FSDP2(Engine):
         super().__init__(model)
         self.roots = _roots(model)
         units: list[Any] = [module for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]
-        self._states = list(dict.fromkeys(unit._get_fsdp_state() for unit in units))
+        self.states = list(dict.fromkeys(unit._get_fsdp_state() for unit in units))
         self.groups = list(dict.fromkeys(g for module in model.modules() for g in fsdp2_groups(module)))
         for group in self.groups[:1]:
             require(
@@ -53,7 +53,7 @@ class FSDP2(Engine):
         return [group for module in root.modules() for group in fsdp2_groups(module)]
 
     def root_states(self) -> list[Any]:
-        return [state for state in self._states if state._is_root]
+        return [state for state in self.states if state._is_root]
 
     def reset(self, training: bool) -> None:
         for state in self.root_states():

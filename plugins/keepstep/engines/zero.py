@@ -42,6 +42,10 @@ class Zero(Engine):
         if self.engine.zenflow or not self.engine.managed_gradient_accumulation():
             raise UnsupportedError("ZenFlow and unmanaged gradient accumulation count backward passes.")
 
+    def skip_step(self) -> None:
+        self.reset(training=True)
+        self.engine.micro_steps += 1
+
     def is_mid_window(self) -> bool:
         return bool(self.engine.micro_steps % self.engine.gradient_accumulation_steps())
 

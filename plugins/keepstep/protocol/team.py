@@ -51,6 +51,13 @@ class Team:
         """One rank's picklable value. Collective, and two exchanges."""
         return value
 
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's picklable value, which must be small. Collective, and two exchanges."""
+        data = pickle.dumps(value)
+        words = -(-max(self.exchange([len(data)]))[0] // 8)
+        rows = self.exchange(array.array("q", data.ljust(8 * words)))
+        return [pickle.loads(array.array("q", row).tobytes()) for row in rows]
+
     def commit(self) -> None:
         """Lets the exchange just made stand as the attempt's closing vote. Nothing may fail after it."""
 

@@ -106,8 +106,9 @@ class Snapshot(NamedTuple):
     earlier_random: RandomState | None
     slots: list[tuple[nn.Module, str, _Copy | None]]
 
-    def restore(self) -> None:
-        self.random.restore(self.earlier_random)
+    def restore(self, with_random: bool = True) -> None:
+        if with_random:
+            self.random.restore(self.earlier_random)
         for owner, name, copy in self.slots:
             if copy is None:
                 if self.earlier_random is None and not getattr(owner._buffers.get(name), "is_meta", False):

@@ -2,48 +2,26 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from keepstep._errors import BatchError, OutOfMemoryError
 from keepstep._patching import replaced
+from keepstep._report import warn
 from keepstep._tree import ModuleTree
 from keepstep.engines.base import Engine
-from keepstep.protocol.team import Setback, Team
+from keepstep.protocol.team import Redo, Setback, Team
 from keepstep.stepping.kept_batch import KeptBatch
 from keepstep.stepping.merging import Outcome
-from keepstep.stepping.sizing import Part, Size, Splitter, trainable
+from keepstep.stepping.rules import Rules
+from keepstep.stepping.sizing import Part, trainable
 from keepstep.stepping.snapshot import Mark, Recorder, Snapshot, Traces, is_metric, settings
-
-
-class Pass(NamedTuple):
-    """One forward pass, and in training its backward pass, for an adapter to run."""
-
-    batch: Any
-    share: float  # the factor for the loss
-    is_last: bool
-    rank_share: float = 1.0  # the task's `rank_weight` over the mean of all ranks'
-
-
-@dataclass
-class Task:
-    """One batch. `run` makes a pass; `finish` turns the outcomes of the passes into the batch's result."""
-
-    batch: Any
-    run: Callable[[Pass], Any]
-    finish: Callable[[list[Outcome], Traces], Any]
-    size: Size
-    splitter: Splitter
-    metrics: Sequence[Any] = ()  # torchmetrics outside the model
-    counts: bool = True  # False if the batch is only there to keep this rank in step
-    rank_weight: int = 1  # for a trainer that weights ranks by their batches. Needs a size.
-    before_replay: Callable[[], None] | None = None
-    release: Callable[[], None] | None = None  # frees what an abandoned pass left with the trainer
+from keepstep.stepping.tasks import IDLE, Pass, Task
 
 
 @dataclass
@@ -54,13 +32,16 @@ class _Entry:
     kept: KeptBatch | None = None
     start: Snapshot | None = None
     end: Mark | None = None
+    has_no_loss: bool = False
     settings: dict[tuple[int, str], tuple[nn.Module, Any]] = field(default_factory=dict)  # as it left them
 
 
 class Stepper:
     def __init__(self, team: Team, engine: Engine, model: nn.Module) -> None:
         self.team, self.engine = team, engine
+        self.rules = Rules()
         self.retries = 0
+        self.closes_window = True  # whether the optimizer steps after the latest batch
         self.on_shrink: Callable[[Task, bool, Any], None] | None = None
         self._model = model
         self._recorders = {training: Recorder(team.device) for training in (True, False)}
@@ -85,9 +66,14 @@ class Stepper:
 
         A failure drops the gradients of the whole accumulation window, so its batches are kept from the
         one that `opens` it to the one that `closes` it. `lost_gradients` says why that is not enough.
+        An engine that counts batches itself overrules all three.
         """
+        if (is_mid_window := self.engine.is_mid_window()) is not None:
+            opens, closes, lost_gradients = not is_mid_window, bool(self.engine.closes_window()), None
+        self.closes_window = closes
         if opens:
             self._window, self._lost_gradients = [], lost_gradients
+            self.rules.open_window()
         if self._window:
             now = settings(self._model)
             self._scheduled |= {
@@ -99,7 +85,7 @@ class Stepper:
         try:
             return self._run(self.team, self._window, training=True, closes=closes)
         finally:
-            if closes or not task.size.can_shrink:
+            if closes or not (task.size.can_shrink or task.size.value):
                 self._window = []
 
     def evaluate(self, task: Task, *, alone: bool = False) -> Any:
@@ -128,6 +114,10 @@ class Stepper:
             self._traces = self._running = self._setback = self._result = None
 
     def _undo(self, team: Team, window: list[_Entry], training: bool, failures: int) -> None:
+        if team is self.team:
+            self.rules.abandon()
+        if training:
+            self.rules.open_window()
         self.engine.reset(training) if team is self.team else self.engine.reset_alone()
         if window[-1].task.release:
             window[-1].task.release()
@@ -181,13 +171,10 @@ class Stepper:
                 stack.enter_context(replaced(module, key[1], value))
             yield
 
-    def _run_passes(
-        self, team: Team, entry: _Entry, training: bool, is_current: bool, owners: list[nn.Module]
-    ) -> list[Outcome]:
-        task, kept = entry.task, entry.kept
-        assert kept is not None
-        self._running = entry, None
-        parts = [Part(kept.take(), 1.0, 0)]
+    def _cut(self, team: Team, task: Task, batch: Any, training: bool) -> tuple[list[Part], float]:
+        """The parts of a batch, equally many on all ranks, and this rank's share of the ranks' weight."""
+        if task.size.value is None:
+            return [Part(batch, 1.0, 0)], 1.0
         rank_share = 1.0
 
         def agree(passes: int) -> int:
@@ -196,29 +183,53 @@ class Stepper:
             rank_share = task.rank_weight * team.size / (sum(weights) or 1)
             return int(max(counts))
 
-        if task.size.value is not None:
-            parts = task.splitter.cut(parts[0].batch, task.size.value, agree)
-        parts = trainable(parts) if training and len(parts) > 1 else parts
-        self._passes, outcomes = len(parts), []
+        if batch is IDLE:
+            return [Part(IDLE, 1.0, 0)] * agree(1), 0.0
+        parts = task.splitter.cut(batch, task.size.value, agree)
+        return trainable(parts) if training and len(parts) > 1 else parts, rank_share
+
+    def _run_passes(
+        self, team: Team, entry: _Entry, training: bool, is_current: bool, owners: list[nn.Module]
+    ) -> list[Outcome]:
+        task, kept, rules = entry.task, entry.kept, self.rules if team is self.team else Rules()
+        assert kept is not None
+        self._running = entry, None
+        parts, rank_share = self._cut(team, task, kept.take(), training)
+        self._passes, outcomes, has_losses = len(parts), [], set()
         for index, part in enumerate(parts):
             self._running, is_last = (entry, part), is_current and index == len(parts) - 1
+            counts = part.counts and task.counts
+            state = (
+                self._recorders[training].snapshot(owners, None) if rules.may_discard or not counts else None
+            )
+            traces = None if counts else Traces(self._tree.modules, [*self._metrics, *task.metrics])
+            step = Pass(
+                part.batch if counts else kept.again(part.batch), part.share * counts, is_last, rank_share
+            )
             with self.engine.accumulating() if training and not is_last else nullcontext():
-                if part.counts and task.counts:
-                    outcomes.append(
-                        Outcome(task.run(Pass(part.batch, part.share, is_last, rank_share)), *part[1:3])
-                    )
-                    continue
-                state = self._recorders[training].snapshot(owners, None)
-                traces = Traces(self._tree.modules, [*self._metrics, *task.metrics])
-                task.run(Pass(kept.again(part.batch), 0.0, is_last))
-                state.restore()
-                traces.restore()
+                rules.begin(
+                    training, is_last and len(parts) == 1 and task.ends_with_backward, entry.has_no_loss
+                )
+                value = task.run(step)
+                rules.end()
+            if state and (rules.is_discarded or not counts):
+                state.restore(with_random=not counts)
+            traces.restore() if traces else outcomes.append(Outcome(value, part.share, part.samples))
+            has_losses.add(rules.has_loss)
+            if len(has_losses) > 1:
+                warn("Only some parts of a split batch gave a loss, so this rank skips the whole batch.")
+                entry.has_no_loss = True
+                raise Redo
         return outcomes
 
     def _shrink(self, team: Team, task: Task, training: bool) -> None:
         """Agrees on half the part that failed."""
         assert self._setback and self._running
-        error, (entry, part), wanted = self._setback.out_of_memory, self._running, sys.maxsize
+        error, (entry, part), wanted = (
+            self._setback.out_of_memory,
+            self._running,
+            task.size.value or sys.maxsize,
+        )
         if error is not None:
             if not task.size.can_shrink:
                 raise OutOfMemoryError(f"{error}\nAutoMicrobatch would split the batch and go on.") from error
@@ -226,6 +237,8 @@ class Stepper:
                 raise OutOfMemoryError(f"Cannot redo the step: {self._lost_gradients}\n{error}") from error
             batch = entry.kept.peek() if entry.kept else entry.task.batch
             try:
+                if batch is IDLE:  # it runs nothing of its own, so there is nothing to make smaller
+                    raise OutOfMemoryError(f"Out of memory while standing in: {error}") from error
                 samples = part.samples if part and part.samples else entry.task.splitter.samples(batch)
             except BatchError as unsplittable:
                 raise BatchError(f"Out of memory. {unsplittable}") from error
@@ -237,7 +250,7 @@ class Stepper:
             wanted = -(-samples // 2)
         agreed = min(team.exchange([wanted]))[0]
         self._setback = None
-        if agreed != sys.maxsize:
+        if agreed != (task.size.value or sys.maxsize):
             task.size.shrink(agreed)
             if self.on_shrink:
                 self.on_shrink(task, training, entry.kept.peek() if entry.kept else entry.task.batch)

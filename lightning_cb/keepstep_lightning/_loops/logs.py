@@ -9,9 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from keepstep._patching import replaced
+from keepstep._suite import Stage
 from keepstep.stepping.merging import Outcome, batch_value, weighted_mean
 from keepstep.stepping.snapshot import Traces
 
+_PORTABLE: tuple[str, ...] = (
+    "prog_bar",
+    "logger",
+    "on_step",
+    "on_epoch",
+    "reduce_fx",
+    "enable_graph",
+    "sync_dist",
+)
+_PORTABLE += ("add_dataloader_idx", "metric_attribute")
 _LOSS_NAME = re.compile("loss|nll|entropy", re.IGNORECASE)
 
 
@@ -31,22 +43,70 @@ class _Holder(list[Entry]):
 
 
 @contextmanager
-def held(results: Any) -> Iterator[list[Entry]]:
-    holder, before = _Holder(), vars(results).get("log")
-    results.log = holder.log
+def held(trainer: Any) -> Iterator[list[Entry]]:
+    """Around one pass. It also tidies what Lightning leaves on the module if the pass fails."""
+    holder, attributes = _Holder(), vars(trainer.lightning_module)
+    forward, hook_name = attributes.get("forward"), attributes["_current_fx_name"]
     try:
-        yield holder
-    finally:
-        del results.log
-        if before:
-            results.log = before
+        with replaced(trainer._results, "log", holder.log):
+            yield holder
+    except BaseException:
+        attributes.pop("forward", None)  # it points at the step until the engine's wrapper calls it
+        attributes.update({"forward": forward} if forward else {}, _current_fx_name=hook_name)
+        raise
 
 
-def release(results: Any, entries: Sequence[Entry]) -> None:
+def release(trainer: Any, entries: Sequence[Entry], stage: Stage) -> None:
+    """Logs a batch's entries. Collective."""
+    if not stage.stepper.rules.is_uneven:
+        _log(trainer, entries)
+        return
+    # A rank with no batch or no loss has logged less, yet must take part in what its peers sync.
+    own = {entry[:2]: entry for entry in entries if _is_shared(entry)}
+    _log(trainer, [entry for entry in entries if not _is_shared(entry)])
+    described = {
+        key: (float(e.value) if isinstance(e.value, Tensor) else None, {k: e.options[k] for k in _PORTABLE})
+        for key, e in own.items()
+    }
+    everyone = stage.team.gather(described)
+    for key in dict.fromkeys(key for logged in everyone for key in logged):
+        if key in own:
+            _log(trainer, [own[key]])
+        else:
+            _log_neutral(
+                trainer.lightning_module, *key, [logged[key] for logged in everyone if key in logged]
+            )
+
+
+def _log(trainer: Any, entries: Sequence[Entry]) -> None:
     for entry in entries:
         if entry.step_value is not None:
             entry.value._forward_cache = entry.step_value
-        results.log(entry.hook, entry.name, entry.value, **entry.options)
+        trainer._results.log(entry.hook, entry.name, entry.value, **entry.options)
+
+
+def _is_shared(entry: Entry) -> bool:
+    options = entry.options
+    is_synced = options["sync_dist"] and not options["rank_zero_only"] and options["sync_dist_group"] is None
+    return bool(is_synced or not isinstance(entry.value, Tensor))
+
+
+def _log_neutral(
+    module: Any, hook: str, name: str, peers: Sequence[tuple[float | None, dict[str, Any]]]
+) -> None:
+    """Logs the value that leaves the result over the other ranks as it is."""
+    values, options = [value for value, _ in peers if value is not None], peers[0][1]
+    if not values:
+        neutral = module.get_submodule(options["metric_attribute"])
+    else:
+        neutral = 0.0 if _reduction(options) == "sum" else sum(values) / len(values)
+    with replaced(module, "_current_fx_name", hook):
+        module.log(name, neutral, batch_size=0, **options)
+
+
+def _reduction(options: dict[str, Any]) -> str:
+    reduction = options.get("reduce_fx", "mean")
+    return str(getattr(reduction, "__name__", reduction)).lower()
 
 
 def merge(outcomes: Sequence[Outcome], traces: Traces, loader_size: int | None) -> list[Entry]:
@@ -81,8 +141,7 @@ def _merged_entry(column: Sequence[Outcome], traces: Traces, loader_size: int | 
         weights = (
             weights if sizes == samples and _LOSS_NAME.search(last.name) else [size or 0 for size in sizes]
         )
-    reduction, values = options.get("reduce_fx", "mean"), [entry.value for entry in entries]
-    reduction = getattr(reduction, "__name__", reduction).lower()
+    reduction, values = _reduction(options), [entry.value for entry in entries]
     is_mean = reduction not in ("sum", "min", "max")
     value = weighted_mean(values, weights) if is_mean else getattr(torch, reduction)(torch.stack(values))
     return last._replace(value=value, options=options)

@@ -1,0 +1,104 @@
+"""Gives every rank as many batches as the longest has, so that Lightning's counters agree on all."""
+
+import sys
+from collections.abc import Callable, Sized
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from keepstep._patching import replaced, wrapped
+from keepstep._suite import Stage
+from keepstep.lockstep.idling import Example
+from keepstep.protocol.team import Team
+from keepstep.stepping.tasks import IDLE
+
+
+def even_out_lengths(trainer: Any, cleanup: ExitStack) -> None:
+    """From `setup` on: `estimated_stepping_batches` reads the lengths before the run starts."""
+
+    def longest(length: int) -> int:
+        mine = torch.tensor(length, device=trainer.strategy.root_device)
+        return int(trainer.strategy.reduce(mine, reduce_op="max"))
+
+    def training_length(sized_len: Callable[[Any], int | None], loader: Any) -> int | None:
+        length = sized_len(loader)
+        return (
+            longest(length) if length is not None and loader is trainer.fit_loop._combined_loader else length
+        )
+
+    def evaluation_limit(parse: Callable[..., Any], *args: Any) -> Any:
+        limit = parse(*args)
+        # A rank with a limit of zero would skip the whole loop.
+        return limit if limit == float("inf") else max(limit, longest(min(limit, 1)))
+
+    fit_loop, evaluation_loop = (
+        sys.modules[type(loop).__module__] for loop in (trainer.fit_loop, trainer.test_loop)
+    )
+    cleanup.enter_context(wrapped(fit_loop, "sized_len", training_length))
+    cleanup.enter_context(wrapped(evaluation_loop, "_parse_num_batches", evaluation_limit))
+    cleanup.enter_context(
+        replaced(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
+    )
+
+
+def has_sure_length(combined_loader: Any) -> bool:
+    return all(
+        isinstance(loader, Sized) and not isinstance(getattr(loader, "dataset", loader), IterableDataset)
+        for loader in combined_loader.flattened
+    )
+
+
+class TrainingBatches:
+    """Stands in for Lightning's fetcher. The hooks around a batch that a rank lacks are shown an example."""
+
+    def __init__(self, trainer: Any, stage: Stage) -> None:
+        self.is_idle = self.done = False
+        self._trainer, self._team, self._example = trainer, stage.team, Example(stage.team)
+        self._fetcher: Any = None
+        stage.cleanup.enter_context(wrapped(trainer.fit_loop.epoch_loop, "advance", self._advance))
+
+    def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        self._fetcher = fetcher
+        advance(self)
+
+    def __next__(self) -> tuple[Any, int, int]:
+        fetcher = self._fetcher
+        is_past_end = fetcher.length is not None and fetcher.fetched >= fetcher.length  # as after a resume
+        item = None if is_past_end else next(fetcher, None)
+        if has_sure_length(fetcher.combined_loader):
+            remaining = (
+                self._trainer.num_training_batches
+                - self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            )
+        else:
+            remaining = max(self._team.exchange([0 if item is None else 2 - fetcher.done]))[0]
+        if remaining <= 0:
+            raise StopIteration
+        self.done, self.is_idle = remaining == 1, item is None or item[0] is None
+        return self._example.instead_of(None if self.is_idle or item is None else item[0]), 0, 0
+
+
+class EvaluationBatches:
+    """Stands in for Lightning's fetcher. No rank moves on to the next loader before all have."""
+
+    def __init__(self, fetcher: Any, team: Team) -> None:
+        self._fetcher, self._team = fetcher, team
+        self._item: Any = None
+        self.done = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetcher, name)
+
+    def __next__(self) -> tuple[Any, int, int]:
+        item = self._item = self._item or next(self._fetcher, None)
+        rows = self._team.exchange([item[2], not self._fetcher.done] if item else [sys.maxsize, 0])
+        loader = min(rows)[0]
+        if loader == sys.maxsize:
+            raise StopIteration
+        self.done = not any(has_more or loader < own < sys.maxsize for own, has_more in rows)
+        if not item or item[2] != loader:
+            return IDLE, 0, loader
+        self._item = None
+        return tuple(item)

@@ -1,0 +1,94 @@
+"""Runs each of a Trainer's stages with the ranks assembled."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from inspect import signature
+from typing import Any
+
+from keepstep._auto_microbatch import AutoMicrobatch
+from keepstep._errors import UnsupportedError
+from keepstep._lockstep import Lockstep
+from keepstep._patching import replaced, wrapped
+from keepstep._report import warn
+from keepstep._suite import Guard, Suite
+from keepstep.engines.base import require
+from keepstep.protocol.team import Ranks
+from keepstep_lightning._loops import data
+from keepstep_lightning._loops.evaluation import Evaluation
+from keepstep_lightning._loops.training import Training
+
+_STEPS = {
+    "fit": "training_step",
+    "validate": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
+
+
+class Loops:
+    def __init__(
+        self, trainer: Any, suite: Suite, cleanup: ExitStack, close_session: Callable[[], None]
+    ) -> None:
+        self._trainer, self._suite, self._close_session = trainer, suite, close_session
+        self.evaluation: Evaluation | None = None
+        suite.check(self._check)
+        if suite.needs_team():
+            cleanup.enter_context(wrapped(trainer, "_run_stage", self._run_stage))
+        if suite.find(Lockstep) and trainer.world_size > 1:
+            data.even_out_lengths(trainer, cleanup)
+
+    def _check(self, guard: Guard) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        if guard.needs_team:
+            require(trainer, ["_run_stage", "_results"], "this Lightning")
+        if not isinstance(guard, AutoMicrobatch | Lockstep):
+            return
+        require(
+            trainer.fit_loop.epoch_loop.automatic_optimization,
+            ["_make_closure", "_training_step"],
+            "this Lightning",
+        )
+        if trainer.state.fn == "fit" and not module.automatic_optimization:
+            raise UnsupportedError(
+                "with manual optimization, the step runs backward and the optimizer itself."
+            )
+        steps = [_STEPS[trainer.state.fn.value], *["validation_step"] * (trainer.state.fn == "fit")]
+        if any("dataloader_iter" in signature(getattr(module, step)).parameters for step in steps):
+            raise UnsupportedError("a step that takes dataloader_iter has no batch of its own.")
+
+    def _run_stage(self, run_stage: Callable[[], Any]) -> Any:
+        trainer, team = self._trainer, None
+        try:
+            device, training = trainer.strategy.root_device, trainer.state.fn == "fit"
+            with self._suite.stage(device, trainer.world_size, training) as stage:
+                team = stage.team if stage else None
+                if stage and stage.runs_steps:
+                    pads = self._suite.find(Lockstep) is not None and trainer.world_size > 1
+                    self.evaluation = Evaluation(trainer, stage, pads)
+                    if training:
+                        Training(trainer, stage, pads)
+                return run_stage()
+        except BaseException:
+            self._close_session()  # another callback's on_exception may raise before ours runs
+            if isinstance(team, Ranks) and team.stop.is_severed:
+                _survive_failed_saves(trainer)
+            raise
+        finally:
+            self.evaluation = None
+
+
+def _survive_failed_saves(trainer: Any) -> None:
+    """Until Lightning has handled the exception. A save on severed groups must not replace the real error."""
+    save, on_exception, patches = trainer.save_checkpoint, trainer.strategy.on_exception, ExitStack()
+
+    def try_to_save(path: Any, *args: Any, **kwargs: Any) -> None:
+        with suppress(RuntimeError):
+            return save(path, *args, **kwargs)  # type: ignore[no-any-return]
+        warn(f"The ranks could not finish saving {path} together. It may be missing or incomplete.")
+
+    def last_hook(exception: BaseException) -> None:
+        patches.close()
+        on_exception(exception)
+
+    patches.enter_context(replaced(trainer, "save_checkpoint", try_to_save))
+    patches.enter_context(replaced(trainer.strategy, "on_exception", last_hook))

@@ -1,0 +1,172 @@
+"""One pass under Lockstep: forward, a meeting to count the losses, backward, and a closing meeting."""
+
+import sys
+from collections import Counter
+from collections.abc import Hashable
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+from keepstep._report import listing, say, warn
+from keepstep.engines.stand_ins.base import StandIn, bits
+from keepstep.lockstep.losses import is_attached, placeholder
+from keepstep.lockstep.scheduler import Meeting, Scheduler, packed, some_and_all
+from keepstep.protocol.collectives import OPERATORS
+from keepstep.protocol.team import Team
+from keepstep.stepping.rules import Rules
+
+_CALM_PASSES = 100  # after which the engine gets its own prefetching back
+
+
+class Passes(Rules):
+    def __init__(self, team: Team, stand_in: StandIn, skip_non_finite: bool, is_wrapped: bool) -> None:
+        super().__init__()
+        self._always_runs_backward = is_wrapped
+        self.may_discard = skip_non_finite
+        self.scheduler = Scheduler(team, stand_in)
+        self.passes = self.divergent_passes = self.skipped_losses = 0
+        self.divergence: Counter[str] = Counter()
+        self._team, self._stand_in = team, stand_in
+        stand_in.need = self.scheduler.need
+        # For training and for evaluation: how many more regular passes end the managing of the engine.
+        self._managed_for = {True: 0, False: 0}
+        self._training = self._is_first = self._is_last = self._without_loss = False
+        self._phase: str | None = None
+        self._variant: Hashable = None
+        self._diverged, self._is_regular, self._has_warned = False, True, False
+
+    def open_window(self) -> None:
+        self.has_gradient, self._is_first = False, True
+
+    def begin(self, training: bool, is_last: bool, without_loss: bool) -> None:
+        stand_in, is_managed = self._stand_in, self._managed_for[training] > 0
+        if stand_in.is_managed != is_managed:
+            stand_in.manage(is_managed)
+        # What an unmanaged engine gathers also depends on what the last pass and the optimizer left.
+        history = None if is_managed else (self._training, training and self._is_first)
+        self._variant = stand_in.variant(), history
+        self._training, self._is_last, self._without_loss = training, is_last, without_loss
+        self._diverged, self._is_regular, self.has_loss, self.is_discarded = False, True, True, False
+        stand_in.begin(training)
+        self._enter("forward", None)
+
+    def _enter(self, phase: str, after: str | None) -> None:
+        self._phase, backward = phase, phase == "backward"
+        width = len(packed(0, len(self._stand_in.owners))) if backward else 2
+        self.scheduler.begin((self._training, phase, after), self._variant, backward, width)
+        self._stand_in.is_watching = True
+
+    def _meet(self, purpose: str, payload: list[int] | None = None) -> Meeting:
+        stand_in = self._stand_in
+        stand_in.is_watching = False
+        if self._phase == "backward":
+            meeting = self.scheduler.meet(purpose, lambda: packed(stand_in.absent(), len(stand_in.owners)))
+        else:
+            meeting = self.scheduler.meet(purpose, lambda: payload or [0, 0])
+        self._diverged |= meeting.diverged
+        self._is_regular &= meeting.is_regular
+        return meeting
+
+    def on_collective(self, operator: str) -> None:
+        """The user's own collectives cannot be served, so all ranks meet before each."""
+        stand_in, phase = self._stand_in, self._phase
+        if not (stand_in.is_watching and phase) or operator in ("send", "recv_"):
+            return
+        if phase == "backward" and not stand_in.has_events:  # there the engine's own cannot be told apart
+            return
+        purpose = f"{OPERATORS[operator].label} in {self._calling_module()}, {phase}"
+        self._meet(purpose)
+        self._enter(phase, purpose)
+
+    def _calling_module(self) -> str:
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            if frame.f_code.co_name == "_call_impl" and (
+                name := self._stand_in.names.get(frame.f_locals["self"])
+            ):
+                return name
+            frame = frame.f_back
+        return "the step"
+
+    def loss_factor(self, loss: Tensor | None, weight: int = 1) -> float:
+        self.has_loss = loss is not None and not self._without_loss and is_attached(loss)
+        if self.has_loss and self.may_discard and loss is not None and not torch.isfinite(loss).all():
+            self.has_loss, self.is_discarded = False, True
+        payloads = self._meet("the end of forward", [weight, self.has_loss]).payloads
+        total, ranks = map(sum, zip(*payloads, strict=True))
+        with_loss = sum(weight for weight, has_loss in payloads if has_loss)
+        self.has_gradient |= ranks > 0
+        self.skipped_losses += len(payloads) - ranks
+        self.is_uneven = ranks < len(payloads)
+        self._is_regular &= not self.is_uneven
+        if not ranks and not self._has_warned and loss is not None and not self.is_discarded:
+            self._has_warned = True
+            warn("No rank's loss is attached to the model, so this batch trains nothing.")
+        self._stand_in.begin_backward(self.has_loss)
+        self._enter("backward", None)
+        return (total / with_loss if with_loss else 1.0) if self.has_loss else 0.0
+
+    def backward_target(self, loss: Tensor | None, share: float) -> Tensor | None:
+        if factor := self.loss_factor(loss):
+            return super().backward_target(loss, share * factor)
+        return placeholder(self._team.device) if self._always_runs_backward else None
+
+    def sit_out(self) -> None:
+        self.has_loss = False
+
+    def backward_ended(self) -> None:
+        if self._phase != "backward":
+            return
+        self._stand_in.is_watching = False
+        self._stand_in.end_backward(self.has_loss)
+        some, every = some_and_all(self._meet("the end of backward").payloads)
+        self.scheduler.diverging.update(self._stand_in.owners[index] for index in bits(some & ~every))
+        if self._is_last and not self._diverged:
+            self._team.commit()
+        self._is_first = False
+        self._finish(every, some != every)
+
+    def end(self) -> None:
+        if self._phase == "forward":
+            payloads = self._meet("the end of forward", [1, self.has_loss]).payloads
+            self.is_uneven = not all(has_batch for _, has_batch in payloads)
+            self._finish(0, False)
+        self.backward_ended()
+
+    def _finish(self, absent_everywhere: int, gradients_diverged: bool) -> None:
+        stand_in, scheduler, training = self._stand_in, self.scheduler, self._training
+        self._phase = None
+        stand_in.finish(absent_everywhere, self._diverged or stand_in.is_managed or not self._is_regular)
+        if self._diverged or scheduler.is_unpredictable or (stand_in.is_managed and not self._is_regular):
+            self._managed_for[training] = _CALM_PASSES if stand_in.has_events else 0
+        elif stand_in.is_managed:
+            self._managed_for[training] -= 1
+        self.passes += 1
+        if self._diverged or gradients_diverged:
+            self._note_divergence(scheduler.diverging)
+        scheduler.diverging, scheduler.is_unpredictable = set(), False
+
+    def _note_divergence(self, names: set[str]) -> None:
+        self.divergent_passes += 1
+        for name in filter(None, names):  # only the outermost
+            if not any(name.rsplit(".", depth)[0] in names for depth in range(1, name.count(".") + 1)):
+                self.divergence[name] += 1
+        if str(self.divergent_passes).strip("0") == "1":  # the 1st, the 10th, the 100th...
+            say(f"Lockstep: {self.summary()}")
+
+    def summary(self) -> str:
+        modules = [
+            f"{name} ({count})"
+            for name, count in sorted(self.divergence.items(), key=lambda i: (-i[1], i[0]))
+        ]
+        where = f", at {listing(modules, 5)}" if modules else ""
+        return f"ranks took different paths in {self.divergent_passes} of {self.passes} passes{where}."
+
+    def abandon(self) -> None:
+        """Ranks may have learnt different things from the failed attempt, so all start afresh."""
+        self._phase, self._stand_in.is_watching = None, False
+        self._managed_for, self._training = {True: 0, False: 0}, False
+        self._stand_in.abandon()
+        self.scheduler.forget()
+        self.scheduler.diverging, self.scheduler.is_unpredictable = set(), False

@@ -1,0 +1,177 @@
+"""Divergent paths on each engine, in a plain loop."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import BackwardPrefetch, MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+from keepstep.loop import Guarded
+from support import engines, ranks, routes, toy
+from support.routes import Maze, Skipping, routed_batch
+
+ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
+STEPS = 8
+
+
+def train(engine, net, data=toy.batch, optimizer=routes.decaying_sgd, accumulate=1, guards=None, **options):
+    model, optimizer = engines.wrap(engine, net, (routes.Unit, toy.Block), optimizer, accumulate, **options)
+    fault = net.blocks[0].fault if isinstance(net, Skipping) else toy.Fault()
+    with Guarded(model, optimizer, **(guards or {})) as guarded:
+        for fault.now in range(STEPS):
+            is_last = (fault.now + 1) % accumulate == 0
+            guarded.backward(lambda x: toy.error(model(x), x), data(fault.now), accumulate=not is_last)
+            if fault.now == 4:
+                guarded.evaluate(model, data(99))
+            if is_last or model is optimizer:
+                guarded.step()
+    return engines.full_weights(model)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("world", "seeds"), [(2, range(4)), (3, range(4, 6))])
+def test_random_trees_and_random_routes(engine, world, seeds):
+    results = ranks.run(lambda: [train(engine, Maze(seed), accumulate=1 + seed % 2) for seed in seeds], world)
+    for seed, weights in zip(seeds, zip(*results, strict=True), strict=True):
+        toy.assert_same(weights, routes.reference(engine, Maze(seed), STEPS, world, accumulate=1 + seed % 2))
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
+def test_checkpointing_and_adamw(engine):
+    def adamw(parameters):
+        return torch.optim.AdamW([p for p in parameters if p.requires_grad], 1e-3, eps=1e-3, weight_decay=0.5)
+
+    def build():
+        # FSDP1 cannot recompute the same unit twice, and reentrant backward passes confuse DDP and ZeRO.
+        maze = Maze(0, checkpoints={"fsdp1": (), "fsdp2": (False, True)}.get(engine, (False,)))
+        return [maze, Recomputing(False), Recomputing(True)]
+
+    results = ranks.run(lambda: [train(engine, net, routed_batch, adamw) for net in build()])
+    for net, weights in zip(build(), zip(*results, strict=True), strict=True):
+        toy.assert_same(weights, routes.reference(engine, net, STEPS, 2, adamw, data=routed_batch))
+
+
+class Recomputing(toy.Net):
+    def __init__(self, is_reentrant):
+        super().__init__()
+        self.is_reentrant = is_reentrant
+
+    def forward(self, x):
+        hidden = self.head(x)
+        for index, block in enumerate(self.blocks):
+            if x[0, index] > 0:
+                hidden = torch.utils.checkpoint.checkpoint(block, hidden, use_reentrant=self.is_reentrant)
+        return hidden
+
+
+VARIANTS = [
+    ("ddp", {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.0005}),
+    ("ddp", {"find_unused_parameters": True}),
+    ("fsdp1", {"use_orig_params": False, "forward_prefetch": True}),
+    ("fsdp1", {"backward_prefetch": BackwardPrefetch.BACKWARD_POST}),
+    ("fsdp1", {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}),
+    ("fsdp1", {"sharding_strategy": ShardingStrategy.NO_SHARD}),
+    ("fsdp1", {"mixed_precision": MixedPrecision(torch.bfloat16)}),
+    ("fsdp2", {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}),
+    ("fsdp2", {"reshard_after_forward": False}),
+    *[
+        pytest.param(f"zero{stage}", options, marks=pytest.mark.current)
+        for stage in (1, 2, 3)
+        for options in ({"offload_optimizer": {"device": "cpu"}}, {"overlap_comm": True})
+    ],
+    pytest.param(
+        "zero3",
+        {"stage3_param_persistence_threshold": 10, "stage3_max_reuse_distance": 10**9},
+        marks=pytest.mark.current,
+    ),
+]
+
+
+@pytest.mark.parametrize(("engine", "options"), VARIANTS, ids=str)
+def test_engine_options_with_accumulation_and_a_failure_in_a_divergent_step(engine, options):
+    def case():
+        fault = toy.Fault("backward", 5, next(i for i in range(3) if routed_batch(5, 1)[0, i] > 0))
+        weights = train(engine, Skipping(fault), routed_batch, accumulate=2, **options)
+        assert fault.fired == (ranks.rank() == 1)
+        return weights
+
+    expected = routes.reference(engine, Skipping(), STEPS, data=routed_batch, accumulate=2)
+    toy.assert_same(ranks.run(case), expected, tolerance=1e-2 if "bfloat16" in str(options) else 1e-6)
+
+
+def test_a_two_by_two_mesh():
+    def case():
+        engines.join()
+        return train(
+            "fsdp2", Maze(1), mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        )
+
+    toy.assert_same(ranks.run(case, 4), routes.reference("fsdp2", Maze(1), STEPS, 4))
+
+
+def test_control_skipping_layers_of_one_size_gives_wrong_weights_and_no_error():
+    def data(step, rank=None):
+        x = toy.batch(step, rank)
+        x[:, : toy.BLOCKS] = 1 - 2 * torch.eye(toy.BLOCKS)[ranks.rank() if rank is None else rank]
+        return x
+
+    weights, _ = ranks.run(lambda: train("fsdp2", Skipping(), data, guards=engines.NO_TEAM))
+    with pytest.raises(AssertionError, match="not close"):
+        toy.assert_same([weights], routes.reference("fsdp2", Skipping(), STEPS, data=data), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
+def test_ranks_that_do_not_diverge_make_two_exchanges_a_pass(engine):
+    def case():
+        model, optimizer = engines.wrap(engine, toy.Net())
+        with Guarded(model, optimizer) as guarded:
+            team, counts = guarded._stage.team, []
+            for step in range(7):
+                guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step))
+                guarded.step()
+                counts.append(team.log._counts[team._group_name])
+        return counts[-1] - counts[-3]
+
+    assert ranks.run(case) == [4, 4]
+
+
+def test_a_stand_in_fires_no_hook_and_draws_no_random_number(caplog):
+    def case():
+        net, calls = Skipping(), []
+        for block in net.blocks:
+            block.register_forward_pre_hook(lambda block, _: calls.append(block.index))
+        state = torch.get_rng_state()
+        train("fsdp2", net, routed_batch)
+        assert torch.equal(state, torch.get_rng_state())
+        assert calls == [
+            i for s in [0, 1, 2, 3, 4, 99, 5, 6, 7] for i in range(3) if routed_batch(s)[0, i] > 0
+        ]
+        return caplog.text
+
+    assert "took different paths in 1 of" in ranks.run(case)[0]
+
+
+class Communicating(Skipping):
+    def __init__(self, where):
+        super().__init__()
+        self.get_submodule(where).register_forward_hook(lambda *_: dist.all_reduce(torch.ones(1)))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_a_users_collective_works_after_a_skipped_module_and_is_named_inside_one(engine):
+    results = ranks.run(lambda: train(engine, Communicating("head"), routed_batch))
+    toy.assert_same(results, routes.reference(engine, Skipping(), STEPS, data=routed_batch))
+    for error in ranks.errors(lambda: train(engine, Communicating("blocks.1"), routed_batch)):
+        assert error.startswith("UnsupportedError") and "all_reduce in blocks.1" in error
+
+
+def test_tensor_parallelism_is_named():
+    def case():
+        engines.join()
+        net = parallelize_module(toy.Net(), init_device_mesh("cpu", (2,)), {"head": ColwiseParallel()})
+        engines.shard(net.blocks[0])
+        with pytest.warns(UserWarning, match="Lockstep is off: head is tensor parallel"), Guarded(net):
+            pass
+
+    ranks.run(case)
