@@ -105,3 +105,14 @@ def on_ranks(function, *arguments, world=2):
         return function(*arguments)
 
     return ranks.run(pinned, world, deadline=900)[0]
+
+
+@contextlib.contextmanager
+def unobserved(guarded):
+    """Takes keepstep's kernels off the collectives, so that an unguarded step in the same process pays nothing."""
+    log = guarded._stage.team.log
+    log.uninstall()
+    try:
+        yield
+    finally:
+        log.install()

@@ -19,7 +19,11 @@ from keepstep_lightning import KeepStep
 from launch import ON_GPUS, launch
 
 STEPS = 10
-FAULTS = {"cycle": "a loss that holds its model", "memory": "a long batch that does not fit on rank 1"}
+FAULTS = {
+    "cycle": "a loss that holds its model",
+    "memory": "a long batch that does not fit on rank 1",
+    "layerdrop": "LayerDrop",
+}
 ZERO = {
     "train_micro_batch_size_per_gpu": 4,
     "zero_allow_untested_optimizer": True,
@@ -69,7 +73,7 @@ def main():
 
     for fault, story in FAULTS.items():
         print(f"\nWithout keepstep, {story}:", flush=True)
-        show(launch(train, [], [fault], 1))
+        show(launch(train, [], [fault], 1 if fault == "memory" else None, limit=15 * (fault == "layerdrop")))
 
     print("\nWith callbacks=[KeepStep()], and all of these at once:", flush=True)
     endings = launch(train, [KeepStep(), TQDMProgressBar()], list(FAULTS), STEPS - 2)

@@ -1,6 +1,7 @@
 """The demo's model: an ordinary LoRA fine-tune, with ordinary mistakes. It knows nothing of keepstep."""
 
 import contextlib
+import random
 import types
 from pathlib import Path
 
@@ -33,6 +34,16 @@ class DistillationLoss(nn.Module):
         return output.loss + 0.1 * drift.sum(-1).mean()
 
 
+class LayerDrop(nn.ModuleList):
+    """Skips the last block at random in training. Each rank draws for itself."""
+
+    def __iter__(self):
+        blocks = list(super().__iter__())
+        return iter(
+            blocks[:-1] if self.training and torch.is_grad_enabled() and random.random() < 0.25 else blocks
+        )
+
+
 class FineTune(lightning.LightningModule):
     def __init__(self, faults):
         super().__init__()
@@ -41,9 +52,15 @@ class FineTune(lightning.LightningModule):
         # from_pretrained returns a model in eval mode, and Lightning leaves it so.
         self.student = get_peft_model(AutoModelForCausalLM.from_pretrained(PRETRAINED), lora)
         self.teacher = AutoModelForCausalLM.from_pretrained(PRETRAINED).requires_grad_(False)
+        if "layerdrop" in faults:
+            blocks = self.student.base_model.model.transformer.h
+            self.student.base_model.model.transformer.h = LayerDrop(blocks)
         models = types.SimpleNamespace(student=self.student, teacher=self.teacher)
         self.loss = DistillationLoss(self if "cycle" in faults else models)
         self.losses = []
+
+    def on_train_start(self):
+        random.seed(self.global_rank)
 
     def training_step(self, ids):
         loss = self.loss(ids)

@@ -24,13 +24,16 @@ def _rank_main(function, arguments, rank, world, port, endings):
     time.sleep(3600)  # stays, so that a peer's hang shows as a hang
 
 
-def launch(function, *arguments, world=2, patience=5):
-    """Returns (finished, result or reason) for each rank. After a failure, peers get `patience` seconds."""
+def launch(function, *arguments, world=2, patience=5, limit=None):
+    """Returns (finished, result or reason) for each rank.
+
+    After a failure, peers get `patience` seconds. A job that outlasts `limit` seconds counts as hanging.
+    """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     context = multiprocessing.get_context("spawn" if ON_GPUS else "fork")
-    endings, ended, deadline = context.Queue(), {}, float("inf")
+    endings, ended, deadline = context.Queue(), {}, time.monotonic() + (limit or float("inf"))
     jobs = [(function, arguments, rank, world, port, endings) for rank in range(world)]
     ranks = [context.Process(target=_rank_main, args=job) for job in jobs]
     try:

@@ -18,10 +18,13 @@ STEPS = 8
 def train(engine, net, data=toy.batch, optimizer=routes.decaying_sgd, accumulate=1, guards=None, **options):
     model, optimizer = engines.wrap(engine, net, (routes.Unit, toy.Block), optimizer, accumulate, **options)
     fault = net.blocks[0].fault if isinstance(net, Skipping) else toy.Fault()
+    divisor = 1 if model is optimizer else accumulate  # DeepSpeed divides by itself
     with Guarded(model, optimizer, **(guards or {})) as guarded:
         for fault.now in range(STEPS):
             is_last = (fault.now + 1) % accumulate == 0
-            guarded.backward(lambda x: toy.error(model(x), x), data(fault.now), accumulate=not is_last)
+            guarded.backward(
+                lambda x: toy.error(model(x), x) / divisor, data(fault.now), accumulate=not is_last
+            )
             if fault.now == 4:
                 guarded.evaluate(model, data(99))
             if is_last or model is optimizer:

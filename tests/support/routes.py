@@ -84,11 +84,17 @@ def as_engine_would(engine, optimizer, units=(Unit, toy.Block)):
     def build_for(model):
         built = optimizer(model.parameters())
         groups = [[p] for p in model.parameters()] if engine != "fsdp1" else flat_groups(model, units)
+        trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+        if engine == "fsdp1":  # using a frozen part of a flat parameter gives the whole a gradient
+            model.requires_grad_(True)
 
         def fill(*_):
             for group in groups:
-                if engine.startswith("zero") or any(p.grad is not None for p in group):
-                    for parameter in (p for p in group if p.requires_grad and p.grad is None):
+                is_used = engine.startswith("zero") or any(p.grad is not None for p in group)
+                for parameter in group:
+                    if parameter not in trained:
+                        parameter.grad = None
+                    elif is_used and parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)
 
         built.register_step_pre_hook(fill)

@@ -35,7 +35,7 @@ class Evaluation:
         may_be_uneven = counts == -1 or any(other != counts for other, _ in rows)
         if self._pads and may_be_uneven:
             loop._data_fetcher = EvaluationBatches(loop._data_fetcher, stage.team)
-        # With replicated weights, uneven ranks work in Lightning alone. They must not start to wait for votes.
+        # With replicated weights, uneven ranks work without keepstep. They must not wait for votes.
         self._is_alone = may_be_uneven and not (self._pads or stage.engine.gathers)
 
     def _step_or_sit_out(

@@ -62,7 +62,7 @@ def release(trainer: Any, entries: Sequence[Entry], stage: Stage) -> None:
         _log(trainer, entries)
         return
     # A rank with no batch or no loss has logged less, yet must take part in what its peers sync.
-    own = {entry[:2]: entry for entry in entries if _is_shared(entry)}
+    own = {(entry.hook, entry.name): entry for entry in entries if _is_shared(entry)}
     _log(trainer, [entry for entry in entries if not _is_shared(entry)])
     described = {
         key: (float(e.value) if isinstance(e.value, Tensor) else None, {k: e.options[k] for k in _PORTABLE})
@@ -74,7 +74,10 @@ def release(trainer: Any, entries: Sequence[Entry], stage: Stage) -> None:
             _log(trainer, [own[key]])
         else:
             _log_neutral(
-                trainer.lightning_module, *key, [logged[key] for logged in everyone if key in logged]
+                trainer.lightning_module,
+                key[0],
+                key[1],
+                [logged[key] for logged in everyone if key in logged],
             )
 
 

@@ -1,4 +1,4 @@
-"""Lightning's training step. Only its closure spans forward and backward; the optimizer steps once, after it."""
+"""Lightning's training step. Only its closure spans forward and backward, and not the optimizer."""
 
 from collections.abc import Callable
 from functools import partial

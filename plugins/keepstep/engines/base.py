@@ -58,5 +58,5 @@ def require(owner: object, names: Iterable[str], library: str) -> None:
 def require_whole_world(ranks: int, engine: str) -> None:
     if ranks != dist.get_world_size():
         raise UnsupportedError(
-            f"{engine} spans {ranks} of {dist.get_world_size()} ranks, as under tensor or pipeline parallelism."
+            f"{engine} spans {ranks} of {dist.get_world_size()} ranks, as in tensor or pipeline parallelism."
         )

@@ -15,7 +15,7 @@ def placeholder(device: torch.device) -> Tensor:
 
 
 def is_attached(loss: Tensor) -> bool:
-    """False only for a loss that certainly cannot reach a weight, such as `tensor(0., requires_grad=True)`."""
+    """False only if it certainly reaches no weight, like `tensor(0., requires_grad=True)`."""
     if not loss.requires_grad:
         return False
     if loss._backward_hooks:  # losses that cache gradients do the real backward in a hook

@@ -49,6 +49,7 @@ class Scheduler:
         self._plans: dict[Hashable, Plan] = {}
         self._latest: dict[Hashable, Plan] = {}
         self._known: dict[int, Event] = {}  # the same on all ranks
+        self._fetched: dict[int, Any] = {}  # by position
         self.begin(None, None, backward=False, payload_width=0)
 
     def forget(self) -> None:
@@ -65,7 +66,7 @@ class Scheduler:
         self._backward, self._payload_width = backward, payload_width
         self._path: list[Event] = []
         self._needed: list[int] = []
-        self._fetched: dict[int, Any] = {}
+        self._fetched = {}
         self._has_deviated = self._was_asked = False
 
     def need(self, event: Event) -> Any:

@@ -7,7 +7,7 @@ import contextlib
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -128,20 +128,19 @@ class CollectiveLog:
         self._unissued: list[_Record] = []
         self._owner = threading.get_ident()
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        library = torch.library.Library("c10d", "IMPL")
+    def install(self) -> None:
+        self._library = torch.library.Library("c10d", "IMPL")
         try:
-            try:
-                for name in OPERATORS:
-                    library.impl(name, self._kernel(name), "BackendSelect", with_keyset=True)
-            except (AttributeError, RuntimeError, ValueError) as error:
-                raise UnsupportedError(
-                    f"cannot observe collectives in torch {torch.__version__}: {error}"
-                ) from error
-            yield
-        finally:
-            library._destroy()
+            for name in OPERATORS:
+                self._library.impl(name, self._kernel(name), "BackendSelect", with_keyset=True)
+        except (AttributeError, RuntimeError, ValueError) as error:
+            self.uninstall()
+            raise UnsupportedError(
+                f"cannot observe the collectives of torch {torch.__version__}: {error}"
+            ) from error
+
+    def uninstall(self) -> None:
+        self._library._destroy()
 
     def _kernel(self, name: str) -> Callable[..., Any]:
         redispatch = getattr(torch.ops.c10d, name).default._handle.redispatch_boxed

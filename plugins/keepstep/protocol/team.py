@@ -93,7 +93,8 @@ class Ranks(Team):
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._group_name = self._group.group_name
         cleanup.callback(self._destroy_group)
-        cleanup.enter_context(self.log.installed())
+        self.log.install()
+        cleanup.callback(self.log.uninstall)
         # The store may outlive a restarted job, so each team has a name of its own.
         token = torch.tensor([secrets.randbits(62)], device="cpu")
         dist.broadcast(token, 0, self._group)

@@ -89,7 +89,8 @@ class DDPStandIn(StandIn):
             for parameter in parameters:
                 if not parameter.requires_grad:  # frozen since DDP was built, which still waits for it
                     refreeze.callback(parameter.requires_grad_(True).requires_grad_, False)
-            token = _ZeroGradients.apply([self._sparse[index] for index in indices], *parameters)
+            sparse = [self._sparse[index] for index in indices]
+            token = _ZeroGradients.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
             if arm:
                 self._ddp.reducer.prepare_for_forward()
                 self._ddp.reducer.prepare_for_backward([token] if self._ddp.find_unused_parameters else [])

@@ -114,7 +114,9 @@ class FSDP1StandIn(StandIn):
             if handle.flat_param.grad is None:
                 handle.flat_param.grad = torch.zeros_like(handle.flat_param)
                 self._served[index] = None
-            _runtime_utils._reduce_grad_no_shard(unit, handle)
+            in_backward = replaced(unit, "training_state", type(unit.training_state).FORWARD_BACKWARD)
+            with in_backward, replaced(handle, "_training_state", type(handle._training_state).BACKWARD_POST):
+                _runtime_utils._reduce_grad_no_shard(unit, handle)
 
     def absent(self) -> int:
         return sum(1 << index for index in self._served.keys() - self._reduced)
@@ -134,7 +136,7 @@ class FSDP1StandIn(StandIn):
             is_lost = flat.grad is None and self._earlier and self._earlier[index] is not None
             if is_lost:
                 flat.grad = self._earlier[index]
-            elif shard is not None and index not in self._reduced:
+            elif index in self._served and index not in self._reduced and handle.uses_sharded_strategy:
                 _forget_zeroed_gradients(handle)
             if shard is not None:
                 shard = shard.to(flat.device)
@@ -185,5 +187,6 @@ def _forget_zeroed_gradients(handle: Any) -> None:
 
 def _show_gradients(handle: Any, is_new: bool) -> None:
     if is_new:
-        handle._reset_is_grad_none()
+        with replaced(handle, "_training_state", type(handle._training_state).BACKWARD_POST):
+            handle._reset_is_grad_none()
     handle._use_sharded_grad_views()

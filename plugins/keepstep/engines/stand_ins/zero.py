@@ -1,4 +1,4 @@
-"""ZeRO fills its buckets in the order in which gradients arrive, so that order must be the same everywhere."""
+"""ZeRO fills its buckets in the order in which gradients arrive, so all ranks need one order."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
