@@ -109,7 +109,7 @@ def on_ranks(function, *arguments, world=2):
 
 @contextlib.contextmanager
 def unobserved(guarded):
-    """Takes keepstep's kernels off the collectives, so that an unguarded step in the same process pays nothing."""
+    """Takes keepstep's kernels off the collectives, so that an unguarded step pays nothing."""
     log = guarded._stage.team.log
     log.uninstall()
     try:

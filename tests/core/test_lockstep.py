@@ -46,8 +46,13 @@ def test_checkpointing_and_adamw(engine):
         return torch.optim.AdamW([p for p in parameters if p.requires_grad], 1e-3, eps=1e-3, weight_decay=0.5)
 
     def build():
-        # FSDP1 cannot recompute the same unit twice, and reentrant backward passes confuse DDP and ZeRO.
-        maze = Maze(0, checkpoints={"fsdp1": (), "fsdp2": (False, True)}.get(engine, (False,)))
+        # Only a recent FSDP2 can recompute one unit twice in both ways, even if all ranks do.
+        maze = Maze(
+            0,
+            checkpoints={"fsdp1": (), "fsdp2": (False, True) * (torch.__version__ >= "2.13")}.get(
+                engine, (False,)
+            ),
+        )
         return [maze, Recomputing(False), Recomputing(True)]
 
     results = ranks.run(lambda: [train(engine, net, routed_batch, adamw) for net in build()])
@@ -74,7 +79,6 @@ VARIANTS = [
     ("fsdp1", {"use_orig_params": False, "forward_prefetch": True}),
     ("fsdp1", {"backward_prefetch": BackwardPrefetch.BACKWARD_POST}),
     ("fsdp1", {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}),
-    ("fsdp1", {"sharding_strategy": ShardingStrategy.NO_SHARD}),
     ("fsdp1", {"mixed_precision": MixedPrecision(torch.bfloat16)}),
     ("fsdp2", {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}),
     ("fsdp2", {"reshard_after_forward": False}),

@@ -89,6 +89,7 @@ VARIANTS = [
     ("ddp", {"find_unused_parameters": True}),
     ("fsdp1", {"use_orig_params": False, "forward_prefetch": True}),
     ("fsdp1", {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}),
+    ("fsdp1", {"sharding_strategy": ShardingStrategy.NO_SHARD}),
     ("fsdp1", {"mixed_precision": MixedPrecision(torch.bfloat16)}),
     ("fsdp2", {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}),
     ("fsdp2", {"reshard_after_forward": False}),
@@ -105,7 +106,7 @@ VARIANTS = [
 def test_engine_options(engine, options):
     def case():
         faults = [toy.Fault(place, step, 0) for place in ("forward", "backward") for step in (0, 2)]
-        return [train(engine, fault, **options) for fault in faults]
+        return [train(engine, fault, guards={"lockstep": fault.step == 2}, **options) for fault in faults]
 
     tolerance = 5e-3 if "bfloat16" in str(options) else 1e-6
     toy.assert_same(itertools.chain(*ranks.run(case)), toy.reference(4), tolerance=tolerance)

@@ -16,8 +16,6 @@ from keepstep.engines.base import require, require_whole_world
 from keepstep.engines.fsdp1 import FSDP1
 from keepstep.engines.stand_ins.base import GATHER, REDUCE, USE, Event, StandIn, bits
 
-_REDUCERS = ("_reduce_grad", "_reduce_grad_no_shard")
-
 
 class FSDP1StandIn(StandIn):
     has_events = True
@@ -29,23 +27,20 @@ class FSDP1StandIn(StandIn):
         self._index = {id(handle): index for index, handle in enumerate(self._handles)}
         self.owners = [names.get(unit, names.get(unit.module, "")) for unit in self._units]
         self._managing, self._syncing = ExitStack(), ExitStack()
-        self._served: dict[int, Tensor | None] = {}
+        self._served: dict[int, Tensor] = {}
         self._reduced: set[int] = set()
         self._earlier: list[Tensor | None] = []
 
     def install(self, cleanup: ExitStack) -> None:
-        require(_runtime_utils, _REDUCERS, f"torch {torch.__version__}")
+        require(_runtime_utils, ["_reduce_grad"], f"torch {torch.__version__}")
         for index, (unit, handle) in enumerate(zip(self._units, self._handles, strict=True)):
             require(handle, ["_all_gather_flat_param", "_force_full_precision"], f"torch {torch.__version__}")
             replicas = getattr(unit, "_inter_node_pg", None)
             require_whole_world(handle.world_size * (replicas.size() if replicas else 1), "FSDP")
-            if not handle.uses_sharded_strategy and (
-                handle._uses_reduce_mixed_precision or handle._offload_params
-            ):
-                raise UnsupportedError("FSDP1's NO_SHARD with mixed precision or offloading. Use DDP.")
+            if not handle.uses_sharded_strategy:
+                raise UnsupportedError("FSDP1's NO_SHARD reduces accumulated gradients in place. Use DDP.")
             self.intercept(cleanup, handle, "_all_gather_flat_param", partial(self._on_gather, index))
-        for name in _REDUCERS:
-            self.intercept(cleanup, _runtime_utils, name, self._on_reduce)
+        self.intercept(cleanup, _runtime_utils, "_reduce_grad", self._on_reduce)
         cleanup.push(self._managing)
         cleanup.push(self._syncing)
 
@@ -104,19 +99,8 @@ class FSDP1StandIn(StandIn):
             return
         unit, handle = self._units[index], self._handles[index]
         with unit._device_handle.stream(unit._post_backward_stream):
-            if handle.uses_sharded_strategy:
-                shard, earlier = _reduce_zeros(unit, handle), self._served.get(index)
-                self._served[index] = shard if earlier is None else earlier.add_(shard)
-                return
-            # Unsharded, the reduction also averages what earlier passes left, so that must go in too.
-            if index not in self._reduced and index not in self._served:
-                _forget_zeroed_gradients(handle)
-            if handle.flat_param.grad is None:
-                handle.flat_param.grad = torch.zeros_like(handle.flat_param)
-                self._served[index] = None
-            in_backward = replaced(unit, "training_state", type(unit.training_state).FORWARD_BACKWARD)
-            with in_backward, replaced(handle, "_training_state", type(handle._training_state).BACKWARD_POST):
-                _runtime_utils._reduce_grad_no_shard(unit, handle)
+            shard, earlier = _reduce_zeros(unit, handle), self._served.get(index)
+            self._served[index] = shard if earlier is None else earlier.add_(shard)
 
     def absent(self) -> int:
         return sum(1 << index for index in self._served.keys() - self._reduced)
@@ -136,13 +120,11 @@ class FSDP1StandIn(StandIn):
             is_lost = flat.grad is None and self._earlier and self._earlier[index] is not None
             if is_lost:
                 flat.grad = self._earlier[index]
-            elif index in self._served and index not in self._reduced and handle.uses_sharded_strategy:
+            elif index in self._served and index not in self._reduced:
                 _forget_zeroed_gradients(handle)
             if shard is not None:
                 shard = shard.to(flat.device)
                 flat.grad = shard if flat.grad is None else flat.grad.add_(shard)
-            elif index in unused and not handle.uses_sharded_strategy:
-                flat.grad = None
             if handle._use_orig_params and (is_lost or index in self._served):
                 _show_gradients(handle, is_new=shard is not None)
         self.abandon()
