@@ -42,8 +42,8 @@ def time_ratio(engine, rate):
 def peak_megabytes(engine, rate, discards):
     return_large_blocks()
     batch, (model, optimizer) = torch.randn(ROWS, 256), harness.wrap(engine, Dropping(rate, discards))
-    start = harness.megabytes()
     with Guarded(model, optimizer, **ONLY_LOCKSTEP, lockstep=not discards) as guarded:
+        start = harness.megabytes()
         harness.reset_peak()
         for _ in range(WARM_UP):
             harness.guarded_step(guarded, model, optimizer, batch)

@@ -1,7 +1,10 @@
 """Lockstep: lets ranks take different paths through a model."""
 
-from contextlib import ExitStack
+import sys
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
+from keepstep._patching import replaced
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run, Stage
 from keepstep._tree import ModuleTree
@@ -30,5 +33,19 @@ class Lockstep(Guard):
             team, stand_in, self._skip_non_finite, type(stage.engine) is not Engine
         )
         stage.runs_steps = True
+        stage.cleanup.enter_context(_generating_alone(stand_in))
         if isinstance(team, Ranks):
             team.on_collective = self.passes.on_collective
+
+
+def _generating_alone(stand_in: StandIn) -> AbstractContextManager[None]:
+    """Within a pass, turns off transformers' `synced_gpus`, which needs every rank to call `generate`."""
+    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
+    original = getattr(mixin, "_has_unfinished_sequences", None)
+    if original is None:
+        return nullcontext()
+
+    def has_unfinished(model: Any, is_finished: bool, synced_gpus: bool, *args: Any, **kwargs: Any) -> Any:
+        return original(model, is_finished, synced_gpus and not stand_in.is_watching, *args, **kwargs)
+
+    return replaced(mixin, "_has_unfinished_sequences", has_unfinished)

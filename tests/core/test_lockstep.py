@@ -117,15 +117,18 @@ def test_a_two_by_two_mesh():
     toy.assert_same(ranks.run(case, 4), routes.reference("fsdp2", Maze(1), STEPS, 4))
 
 
-def test_control_skipping_layers_of_one_size_gives_wrong_weights_and_no_error():
-    def data(step, rank=None):
-        x = toy.batch(step, rank)
-        x[:, : toy.BLOCKS] = 1 - 2 * torch.eye(toy.BLOCKS)[ranks.rank() if rank is None else rank]
-        return x
+def one_skipped_each(step, rank=None):
+    x = toy.batch(step, rank)
+    x[:, : toy.BLOCKS] = 1 - 2 * torch.eye(toy.BLOCKS)[ranks.rank() if rank is None else rank]
+    return x
 
-    weights, _ = ranks.run(lambda: train("fsdp2", Skipping(), data, guards=engines.NO_TEAM))
+
+def test_control_skipping_layers_of_one_size_gives_wrong_weights_and_no_error():
+    weights, _ = ranks.run(lambda: train("fsdp2", Skipping(), one_skipped_each, guards=engines.NO_TEAM))
     with pytest.raises(AssertionError, match="not close"):
-        toy.assert_same([weights], routes.reference("fsdp2", Skipping(), STEPS, data=data), tolerance=1e-3)
+        toy.assert_same(
+            [weights], routes.reference("fsdp2", Skipping(), STEPS, data=one_skipped_each), tolerance=1e-3
+        )
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
@@ -182,3 +185,58 @@ def test_tensor_parallelism_is_named():
             pass
 
     ranks.run(case)
+
+
+def in_backward(_, __, output):
+    if output.requires_grad:
+        output.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
+
+
+def with_the_peer(*_):
+    peer = 1 - ranks.rank()
+    for work in (dist.isend(torch.ones(1), peer), dist.irecv(torch.ones(1), peer)):
+        work.wait()
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize(
+    ("hook", "named"), [(in_backward, "all_reduce in backward"), (with_the_peer, "send or recv in blocks")]
+)
+def test_collectives_of_different_skipped_modules_are_never_paired(engine, hook, named):
+    def case(data):
+        net = Skipping()
+        for block in net.blocks:
+            block.up.register_forward_hook(hook)
+        train(engine, net, data)
+
+    ranks.run(lambda: case(lambda step: routed_batch(step, 0)))
+    assert all(named in error for error in ranks.errors(lambda: case(one_skipped_each)))
+
+
+def test_ddp_does_not_show_its_zeros_to_a_parameters_hook():
+    def build():
+        net = Skipping()
+        net.blocks[1].up.weight.register_hook(lambda gradient: 0.1 * gradient / gradient.norm())
+        return net
+
+    first, second = ranks.run(lambda: train("ddp", build(), one_skipped_each))
+    assert all(weight.isfinite().all() for weight in first.values())
+    toy.assert_same([first], second)
+
+
+def test_fsdp2_passes_that_do_not_sync():
+    def case():
+        model, optimizer = engines.wrap("fsdp2", Skipping(), optimizer=routes.decaying_sgd)
+        with Guarded(model, optimizer) as guarded:
+            for step in range(12):
+                model.set_requires_gradient_sync(bool(step % 2))
+                guarded.backward(
+                    lambda x: toy.error(model(x), x) / 2, routed_batch(step), accumulate=not step % 2
+                )
+                if step % 2:
+                    guarded.step()
+        return engines.full_weights(model)
+
+    toy.assert_same(
+        ranks.run(case), routes.reference("fsdp2", Skipping(), 12, data=routed_batch, accumulate=2)
+    )

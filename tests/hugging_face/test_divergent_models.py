@@ -149,7 +149,10 @@ def test_generating_to_different_lengths_inside_a_step(engine):
     def loss(model, wrapped, inputs):
         length = 1 + int(inputs["input_ids"][0, 0]) % 8
         text = model.eval().generate(
-            inputs["input_ids"], max_new_tokens=length, min_new_tokens=length, synced_gpus=False
+            inputs["input_ids"],
+            max_new_tokens=length,
+            min_new_tokens=length,
+            synced_gpus=wrapped is not model or hasattr(model, "unshard"),
         )
         model.train()
         return wrapped(input_ids=text, labels=text).loss

@@ -1,13 +1,13 @@
 """One pass under Lockstep: forward, a meeting to count the losses, backward, and a closing meeting."""
 
-import sys
 from collections import Counter
 from collections.abc import Hashable
-from types import FrameType
 
 import torch
 from torch import Tensor
 
+from keepstep._errors import UnsupportedError
+from keepstep._frames import calling_line, calling_module
 from keepstep._report import listing, say, warn
 from keepstep.engines.stand_ins.base import StandIn, bits
 from keepstep.lockstep.losses import is_attached, placeholder
@@ -34,6 +34,8 @@ class Passes(Rules):
         self._training = self._is_first = self._is_last = self._without_loss = False
         self._phase: str | None = None
         self._variant: Hashable = None
+        self._unpaired = 0  # the user's collectives in backward, less those in forward that vouch for them
+        self._last_purpose = self._backward_caller = ""
         self._diverged, self._is_regular, self._has_warned = False, True, False
 
     def open_window(self) -> None:
@@ -48,6 +50,7 @@ class Passes(Rules):
         self._variant = stand_in.variant(), history
         self._training, self._is_last, self._without_loss = training, is_last, without_loss
         self._diverged, self._is_regular, self.has_loss, self.is_discarded = False, True, True, False
+        self._unpaired, self._last_purpose = 0, ""
         stand_in.begin(training)
         self._enter("forward", None)
 
@@ -71,23 +74,22 @@ class Passes(Rules):
     def on_collective(self, operator: str) -> None:
         """The user's own collectives cannot be served, so all ranks meet before each."""
         stand_in, phase = self._stand_in, self._phase
-        if not (stand_in.is_watching and phase) or operator in ("send", "recv_"):
+        if not (stand_in.is_watching and phase) or stand_in.is_reducing():
             return
-        if phase == "backward" and not stand_in.has_events:  # there the engine's own cannot be told apart
+        is_paired = operator in ("send", "recv_")
+        label = "send or recv" if is_paired else OPERATORS[operator].label
+        if phase == "forward":
+            purpose = f"{label} in {calling_module(stand_in.names)}, forward"
+        else:  # which names no module
+            purpose = f"{label} in backward{stand_in.progress()}"
+        if is_paired and purpose == self._last_purpose:  # ranks differ in how many they make
             return
-        purpose = f"{OPERATORS[operator].label} in {self._calling_module()}, {phase}"
+        self._unpaired += 1 if phase == "backward" else -1
+        self._last_purpose = purpose
+        if phase == "backward" and self._unpaired > 0:
+            self._backward_caller = calling_line()
         self._meet(purpose)
         self._enter(phase, purpose)
-
-    def _calling_module(self) -> str:
-        frame: FrameType | None = sys._getframe()
-        while frame:
-            if frame.f_code.co_name == "_call_impl" and (
-                name := self._stand_in.names.get(frame.f_locals["self"])
-            ):
-                return name
-            frame = frame.f_back
-        return "the step"
 
     def loss_factor(self, loss: Tensor | None, weight: int = 1) -> float:
         self.has_loss = loss is not None and not self._without_loss and is_attached(loss)
@@ -122,6 +124,11 @@ class Passes(Rules):
         self._stand_in.end_backward(self.has_loss)
         some, every = some_and_all(self._meet("the end of backward").payloads)
         self.scheduler.diverging.update(self._stand_in.owners[index] for index in bits(some & ~every))
+        if self._unpaired > 0 and (self._diverged or some != every):
+            raise UnsupportedError(
+                f"Lockstep cannot tell whether the {self._last_purpose}, at {self._backward_caller}, belongs to the "
+                f"same module on all ranks: they took different paths at {listing(sorted(self.scheduler.diverging))}."
+            )
         if self._is_last and not self._diverged:
             self._team.commit()
         self._is_first = False

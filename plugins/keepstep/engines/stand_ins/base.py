@@ -69,6 +69,14 @@ class StandIn:
     def end_backward(self, has_loss: bool) -> None:
         """After this rank's own backward, while its peers may still be in theirs."""
 
+    def is_reducing(self) -> bool:
+        """Whether the collective being issued is the engine's own, though nothing intercepted it."""
+        return False
+
+    def progress(self) -> str:
+        """What else must be equal on all ranks before a collective of the user's in backward."""
+        return ""
+
     def absent(self) -> int:
         """A bit for each parameter to which this rank has given only zeros."""
         return 0

@@ -1,5 +1,7 @@
 """DDP reduces its buckets in a fixed order, so a rank only has to finish the ones that it left open."""
 
+import sys
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -37,7 +39,8 @@ class DDPStandIn(StandIn):
         self._hooks = ExitStack()
         self._arrived: list[Tensor] | None = None  # set once gradients cannot tell by being None
         self._had_gradient: set[int] = set()
-        self._absent = 0
+        self._absent = self._buckets = 0
+        self._thread = threading.current_thread()
         self._training = False
 
     def install(self, cleanup: ExitStack) -> None:
@@ -55,7 +58,7 @@ class DDPStandIn(StandIn):
         if self._ddp._check_sync_bufs_pre_fwd():
             self._ddp._sync_buffers()
         self._ddp.require_forward_param_sync = False  # a forward that arms the reducer sets it
-        self._absent, self._training = 0, training
+        self._absent, self._buckets, self._training = 0, 0, training
 
     def begin_backward(self, has_loss: bool) -> None:
         if not self._ddp.require_backward_grad_sync:
@@ -85,16 +88,35 @@ class DDPStandIn(StandIn):
 
     def _give_zeros(self, indices: Any, arm: bool) -> None:
         parameters = [self._parameters[index] for index in indices]
-        with ExitStack() as refreeze, torch.enable_grad():
+        with ExitStack() as undo, torch.enable_grad():
             for parameter in parameters:
+                for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+                    undo.callback(hooks.update, dict(hooks))  # the user's could turn zeros into anything
+                    hooks.clear()
                 if not parameter.requires_grad:  # frozen since DDP was built, which still waits for it
-                    refreeze.callback(parameter.requires_grad_(True).requires_grad_, False)
+                    undo.callback(parameter.requires_grad_(True).requires_grad_, False)
             sparse = [self._sparse[index] for index in indices]
             token = _ZeroGradients.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
             if arm:
                 self._ddp.reducer.prepare_for_forward()
                 self._ddp.reducer.prepare_for_backward([token] if self._ddp.find_unused_parameters else [])
             token.backward()
+
+    def is_reducing(self) -> bool:
+        """The reducer calls from C++. A communication hook calls from Python, like the user."""
+        if torch._C._current_graph_task_id() == -1 and threading.current_thread() is self._thread:
+            return False
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals["__name__"].startswith("keepstep."):
+            frame = frame.f_back
+        is_reducer = bool(self._ddp._comm_hooks) or not frame.f_globals["__name__"].startswith(
+            "torch.distributed"
+        )
+        self._buckets += is_reducer
+        return is_reducer
+
+    def progress(self) -> str:
+        return f", after {self._buckets} of DDP's buckets"
 
     def absent(self) -> int:
         return self._absent

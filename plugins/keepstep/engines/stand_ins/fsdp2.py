@@ -114,6 +114,8 @@ class FSDP2StandIn(StandIn):
         if kind == GATHER:
             self.drop(_gather_aside(group))
             return
+        if not group.reduce_grads:  # left over in the plan, so no rank needs it
+            return
         self._fill(index)
         before = group._training_state, group.reshard_after_backward
         try:
