@@ -18,7 +18,7 @@ from demo_model import PRETRAINED, FineTune, loader
 from keepstep_lightning import KeepStep
 from launch import ON_GPUS, launch
 
-STEPS = 10
+STEPS = 8
 FAULTS = {
     "cycle": "a loss that holds its model",
     "memory": "a long batch that does not fit on rank 1",

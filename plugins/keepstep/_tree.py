@@ -1,6 +1,6 @@
 """Walks over module trees, with the names that the user wrote."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
@@ -36,6 +36,23 @@ def named_paths(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Mod
         ancestors.remove(module)
 
     return walk(module, name)
+
+
+def outermost(counts: Mapping[str, int], names: Mapping[nn.Module, str]) -> dict[str, int]:
+    """Counts by module name, with a module in place of its contents if all of its weights are counted."""
+
+    def lineage(name: str) -> list[str]:
+        return [name.rsplit(".", depth)[0] for depth in range(name.count("."), -1, -1)]
+
+    owners = [name for module, name in names.items() if module._parameters]
+    partial = {outer for name in owners if counts.keys().isdisjoint(lineage(name)) for outer in lineage(name)}
+    lists = [name for module, name in names.items() if isinstance(module, nn.ModuleList)]
+    partial |= {outer for name in lists for outer in lineage(name)}  # layers are skipped one by one
+    merged: dict[str, int] = {}
+    for name, count in counts.items():
+        outer = next((outer for outer in lineage(name) if outer not in partial), name)
+        merged[outer] = max(count, merged.get(outer, 0))
+    return merged
 
 
 class ModuleTree:

@@ -9,6 +9,7 @@ from torch import Tensor
 from keepstep._errors import UnsupportedError
 from keepstep._frames import calling_line, calling_module
 from keepstep._report import listing, say, warn
+from keepstep._tree import outermost
 from keepstep.engines.stand_ins.base import StandIn, bits
 from keepstep.lockstep.losses import is_attached, placeholder
 from keepstep.lockstep.scheduler import Meeting, Scheduler, packed, some_and_all
@@ -126,8 +127,8 @@ class Passes(Rules):
         self.scheduler.diverging.update(self._stand_in.owners[index] for index in bits(some & ~every))
         if self._unpaired > 0 and (self._diverged or some != every):
             raise UnsupportedError(
-                f"Lockstep cannot tell whether the {self._last_purpose}, at {self._backward_caller}, belongs to the "
-                f"same module on all ranks: they took different paths at {listing(sorted(self.scheduler.diverging))}."
+                f"Lockstep cannot tell if the {self._last_purpose}, at {self._backward_caller}, is that of "
+                f"one module on all ranks. They diverged at {listing(sorted(self.scheduler.diverging))}."
             )
         if self._is_last and not self._diverged:
             self._team.commit()
@@ -156,17 +157,13 @@ class Passes(Rules):
 
     def _note_divergence(self, names: set[str]) -> None:
         self.divergent_passes += 1
-        for name in filter(None, names):  # only the outermost
-            if not any(name.rsplit(".", depth)[0] in names for depth in range(1, name.count(".") + 1)):
-                self.divergence[name] += 1
+        self.divergence.update(filter(None, names))
         if str(self.divergent_passes).strip("0") == "1":  # the 1st, the 10th, the 100th...
             say(f"Lockstep: {self.summary()}")
 
     def summary(self) -> str:
-        modules = [
-            f"{name} ({count})"
-            for name, count in sorted(self.divergence.items(), key=lambda i: (-i[1], i[0]))
-        ]
+        counts = outermost(self.divergence, self._stand_in.names)
+        modules = [f"{name} ({count})" for name, count in sorted(counts.items(), key=lambda i: (-i[1], i[0]))]
         where = f", at {listing(modules, 5)}" if modules else ""
         return f"ranks took different paths in {self.divergent_passes} of {self.passes} passes{where}."
 
