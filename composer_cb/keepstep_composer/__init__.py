@@ -2,11 +2,22 @@
 
 from keepstep_composer._callbacks import (
     AutoMicrobatch,
+    HangReport,
     KeepStep,
     Lockstep,
     LossCycleGuard,
+    ParameterGuard,
     SyncHooks,
     TrainMode,
 )
 
-__all__ = ["AutoMicrobatch", "KeepStep", "Lockstep", "LossCycleGuard", "SyncHooks", "TrainMode"]
+__all__ = [
+    "AutoMicrobatch",
+    "HangReport",
+    "KeepStep",
+    "Lockstep",
+    "LossCycleGuard",
+    "ParameterGuard",
+    "SyncHooks",
+    "TrainMode",
+]

@@ -14,9 +14,11 @@ except ModuleNotFoundError as error:
 
 from keepstep._settings import (
     AutoMicrobatchSettings,
+    HangReportSettings,
     LockstepSettings,
     LossCycleGuardSettings,
     Option,
+    ParameterGuardSettings,
     Settings,
     SyncHooksSettings,
     TrainModeSettings,
@@ -64,6 +66,8 @@ class KeepStep(_Events):
         loss_cycle_guard: Option = True,
         auto_microbatch: Option = True,
         lockstep: Option = True,
+        parameter_guard: Option = True,
+        hang_report: Option = True,
         sync_hooks: Option = True,
     ) -> None:
         self._requests = bundle(
@@ -71,6 +75,8 @@ class KeepStep(_Events):
             loss_cycle_guard=loss_cycle_guard,
             auto_microbatch=auto_microbatch,
             lockstep=lockstep,
+            parameter_guard=parameter_guard,
+            hang_report=hang_report,
             sync_hooks=sync_hooks,
         )
 
@@ -89,6 +95,14 @@ class SyncHooks(SyncHooksSettings, _Events):
 
 class AutoMicrobatch(AutoMicrobatchSettings, _Events):
     """When any rank runs out of memory, all ranks redo the batch in smaller parts."""
+
+
+class ParameterGuard(ParameterGuardSettings, _Events):
+    """Lets frozen tables regrow, and stops trainable parameters from being replaced unnoticed."""
+
+
+class HangReport(HangReportSettings, _Events):
+    """Turns a deadlock into an error, on every rank, that names its cause."""
 
 
 class Lockstep(LockstepSettings, _Events):

@@ -8,6 +8,7 @@ from composer import Callback, Event, State
 
 from keepstep._guards import GUARDS
 from keepstep._loss_cycle_guard import LossCycleGuard
+from keepstep._parameter_guard import ParameterGuard
 from keepstep._settings import winning_requests
 from keepstep._suite import Run, Suite
 from keepstep._train_mode import TrainMode
@@ -55,6 +56,10 @@ class Session:
                 cycles.cut_aliases()
         elif event in (Event.BEFORE_LOAD, Event.FIT_START, Event.EVAL_STANDALONE_START):
             suite.model_ready()
+            if event is not Event.BEFORE_LOAD:
+                suite.engine_ready()
+        elif event is Event.FIT_END and (parameters := suite.find(ParameterGuard)):
+            parameters.stop_watching()
         if train_mode := suite.find(TrainMode):
             if event in _BEFORE_BLANKET_TRAIN:
                 train_mode.observe()

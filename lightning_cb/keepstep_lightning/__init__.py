@@ -3,9 +3,27 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from keepstep_lightning._callbacks import AutoMicrobatch, KeepStep, Lockstep, LossCycleGuard, TrainMode
+    from keepstep_lightning._callbacks import (
+        AutoMicrobatch,
+        ElasticResume,
+        HangReport,
+        KeepStep,
+        Lockstep,
+        LossCycleGuard,
+        ParameterGuard,
+        TrainMode,
+    )
 
-__all__ = ["AutoMicrobatch", "KeepStep", "Lockstep", "LossCycleGuard", "TrainMode"]
+__all__ = [
+    "AutoMicrobatch",
+    "ElasticResume",
+    "HangReport",
+    "KeepStep",
+    "Lockstep",
+    "LossCycleGuard",
+    "ParameterGuard",
+    "TrainMode",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING
 
 from keepstep._settings import (
     AutoMicrobatchSettings,
+    ElasticResumeSettings,
+    HangReportSettings,
     KeepStepSettings,
     LockstepSettings,
     LossCycleGuardSettings,
+    ParameterGuardSettings,
     TrainModeSettings,
 )
 from keepstep_lightning._hooks import Hooks
@@ -44,6 +47,18 @@ class LossCycleGuard(LossCycleGuardSettings, Hooks, _Callback):
 
 class AutoMicrobatch(AutoMicrobatchSettings, Hooks, _Callback):
     """When any rank runs out of memory, all ranks redo the batch in smaller parts."""
+
+
+class ParameterGuard(ParameterGuardSettings, Hooks, _Callback):
+    """Lets frozen tables regrow, and stops trainable parameters from being replaced unnoticed."""
+
+
+class HangReport(HangReportSettings, Hooks, _Callback):
+    """Turns a deadlock into an error, on every rank, that names its cause."""
+
+
+class ElasticResume(ElasticResumeSettings, Hooks, _Callback):
+    """Loads DeepSpeed checkpoints at any world size, and in little memory."""
 
 
 class Lockstep(LockstepSettings, Hooks, _Callback):

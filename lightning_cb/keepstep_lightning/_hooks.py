@@ -56,6 +56,10 @@ class Hooks(Settings):
         if self._session:
             self._session.suite.after_backward()
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._session and self._session.resuming:
+            self._session.resuming.training_started()
+
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._session:
             self._session.evaluation_started()

@@ -1,18 +1,23 @@
 """The guards of one call of fit, validate, test or predict."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from keepstep._auto_microbatch import CHECKPOINT_KEY, AutoMicrobatch
+from keepstep._auto_microbatch import AutoMicrobatch
+from keepstep._elastic_resume import ElasticResume
 from keepstep._guards import GUARDS
-from keepstep._patching import replaced
+from keepstep._parameter_guard import ParameterGuard
+from keepstep._patching import replaced, wrapped
 from keepstep._settings import winning_requests
 from keepstep._suite import Run, Suite
 from keepstep_lightning._discovery import without_stale_discoveries
+from keepstep_lightning._loops.deepspeed import Resuming
 from keepstep_lightning._loops.stage import Loops
 
-# Sizes outlast a session, for a later `fit` or `save_checkpoint` with the same module.
+CHECKPOINT_KEY, _FORMAT = "keepstep", 1
+# The entry outlasts a session, for a later `fit` or `save_checkpoint` with the same module.
 _found: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
@@ -20,7 +25,11 @@ class Session:
     def __init__(self, trainer: Any, module: Any) -> None:
         strategy, self._module = trainer.strategy, module
         requests = winning_requests(without_stale_discoveries(trainer))
-        self.suite = Suite(Run(module, lambda: strategy.model, lambda: strategy.optimizers), requests, GUARDS)
+        self.suite = Suite(
+            Run(module, lambda: strategy.model, lambda: strategy.optimizers),
+            requests,
+            GUARDS | {"ElasticResume": ElasticResume},
+        )
         training_step = strategy.training_step
 
         def guarded_step(*args: Any, **kwargs: Any) -> Any:
@@ -31,21 +40,43 @@ class Session:
             cleanup.callback(self.suite.close)
             # No callback hook runs after the module's own on_train_batch_start.
             cleanup.enter_context(replaced(strategy, "training_step", guarded_step))
+            cleanup.enter_context(wrapped(strategy, "setup", self._setup_strategy))
+            elastic = self.suite.find(ElasticResume)
+            self.resuming = (
+                Resuming(trainer, elastic, cleanup) if elastic and hasattr(strategy, "zero_stage_3") else None
+            )
             self._loops = Loops(trainer, self.suite, cleanup, self.close)
             self.load({CHECKPOINT_KEY: _found.get(module)})
             self._cleanup = cleanup.pop_all()
+
+    def _setup_strategy(self, setup: Callable[[Any], None], trainer: Any) -> None:
+        setup(trainer)
+        self.suite.engine_ready()
 
     def evaluation_started(self) -> None:
         if self._loops.evaluation:
             self._loops.evaluation.started()
 
     def load(self, checkpoint: dict[str, Any]) -> None:
+        """An entry that is missing or of an unknown version costs a search, and never the resume."""
+        entry = checkpoint.get(CHECKPOINT_KEY)
+        entry = entry if isinstance(entry, dict) and entry.get("version") == _FORMAT else {}
         if sizes := self.suite.find(AutoMicrobatch):
-            sizes.load(checkpoint.get(CHECKPOINT_KEY))
+            sizes.load(entry.get("microbatch"))
+        if parameters := self.suite.find(ParameterGuard):
+            parameters.load(entry.get("tables"))
+        if self.resuming:
+            self.resuming.saved_batch_size = entry.get("global_batch_size")
 
     def remember(self) -> None:
-        if (sizes := self.suite.find(AutoMicrobatch)) and (state := sizes.state()):
-            _found[self._module] = state
+        sizes, parameters = self.suite.find(AutoMicrobatch), self.suite.find(ParameterGuard)
+        found = {
+            "microbatch": sizes and sizes.state(),
+            "tables": parameters and parameters.state(),
+            "global_batch_size": self.resuming and self.resuming.batch_size,
+        }
+        if found := {key: value for key, value in found.items() if value}:
+            _found[self._module] = {**_found.get(self._module, {}), "version": _FORMAT, **found}
 
     def close(self) -> None:
         self.remember()

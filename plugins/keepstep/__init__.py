@@ -4,9 +4,11 @@ from keepstep._cycles import bind_model, break_cycles
 from keepstep._errors import (
     BatchError,
     BypassedWrapperError,
+    CheckpointError,
     ConfigurationError,
     KeepStepError,
     OutOfMemoryError,
+    ParameterError,
     RankFailedError,
     UnsupportedError,
 )
@@ -15,9 +17,11 @@ from keepstep._weights import TokenCount
 __all__ = [
     "BatchError",
     "BypassedWrapperError",
+    "CheckpointError",
     "ConfigurationError",
     "KeepStepError",
     "OutOfMemoryError",
+    "ParameterError",
     "RankFailedError",
     "TokenCount",
     "UnsupportedError",

@@ -21,8 +21,6 @@ from keepstep.stepping.fields import tensors
 from keepstep.stepping.sizing import Size, Split, Splitter, Weight
 from keepstep.stepping.tasks import Task
 
-CHECKPOINT_KEY = "keepstep"
-_FORMAT = 1
 _LOOPS = ("train", "eval")
 
 
@@ -73,19 +71,14 @@ class AutoMicrobatch(Guard):
         if not self._hardware:
             return None
         sizes = {loop: self.sizes[loop].value for loop in _LOOPS}
-        return {"version": _FORMAT, "microbatch": sizes | self._hardware}
+        return sizes | self._hardware
 
     def load(self, state: object) -> None:
         self._loaded = state
 
     def _saved_sizes(self) -> list[int]:
         """0 for a size that is unknown, unreadable, or was found on other hardware."""
-        state, self._loaded = self._loaded, None
-        saved = (
-            state.get("microbatch")
-            if isinstance(state, Mapping) and state.get("version") == _FORMAT
-            else None
-        )
+        saved, self._loaded = self._loaded, None
         if not isinstance(saved, Mapping) or any(
             saved.get(key) != value for key, value in self._hardware.items()
         ):

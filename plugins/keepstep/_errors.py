@@ -32,3 +32,11 @@ class OutOfMemoryError(KeepStepError, torch.OutOfMemoryError):
 
 class RankFailedError(KeepStepError):
     """One rank's exception, raised on all ranks. Where possible it is also of the original's type."""
+
+
+class CheckpointError(KeepStepError):
+    """A checkpoint is damaged, or does not fit the model."""
+
+
+class ParameterError(KeepStepError):
+    """A trainable parameter was replaced or added after the engine took the model."""

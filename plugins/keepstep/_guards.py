@@ -5,12 +5,14 @@ from collections.abc import Callable
 from keepstep._auto_microbatch import AutoMicrobatch
 from keepstep._lockstep import Lockstep
 from keepstep._loss_cycle_guard import LossCycleGuard
+from keepstep._parameter_guard import ParameterGuard
 from keepstep._suite import Guard
 from keepstep._train_mode import TrainMode
 
 GUARDS: dict[str, Callable[..., Guard]] = {
     "LossCycleGuard": LossCycleGuard,
     "TrainMode": TrainMode,
+    "ParameterGuard": ParameterGuard,
     "AutoMicrobatch": AutoMicrobatch,
     "Lockstep": Lockstep,
 }

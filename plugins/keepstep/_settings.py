@@ -6,6 +6,7 @@ Discovery imports this module inside `Trainer()`, so it stays light.
 import enum
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from keepstep._errors import ConfigurationError
@@ -101,11 +102,65 @@ class LockstepSettings(GuardSettings):
         self._ask(skip_non_finite=_flag("skip_non_finite", skip_non_finite))
 
 
+class ParameterGuardSettings(GuardSettings):
+    _guard_name = "ParameterGuard"
+
+    def __init__(self, *, keep_unsharded: str | Sequence[str] = ()) -> None:
+        """
+        Args:
+            keep_unsharded: Names or patterns of parameters or modules that stay whole under ZeRO-3.
+        """
+        self._ask(keep_unsharded=_patterns("keep_unsharded", keep_unsharded))
+
+
+class ElasticResumeSettings(GuardSettings):
+    _guard_name = "ElasticResume"
+
+    def __init__(
+        self, *, convert_dir: str | Path | None = None, max_concurrent_loads: int | None = None
+    ) -> None:
+        """
+        Args:
+            convert_dir: Where converted copies go. By default `keepstep_converted` in the root directory.
+            max_concurrent_loads: How many ranks of a node read a single-file checkpoint at once.
+        """
+        self._ask(
+            convert_dir=_path("convert_dir", convert_dir),
+            max_concurrent_loads=_positive("max_concurrent_loads", max_concurrent_loads, int),
+        )
+
+
+class HangReportSettings(GuardSettings):
+    _guard_name = "HangReport"
+
+    def __init__(
+        self,
+        *,
+        report_dir: str | Path | None = None,
+        slow_after: float | None = 120,
+        check_drift_every: int | None = 500,
+    ) -> None:
+        """
+        Args:
+            report_dir: Where the report's file goes. By default, the trainer's own directory.
+            slow_after: After so many seconds of waiting for a rank, logs where it is. It is never stopped.
+            check_drift_every: Compares the replicated parameters of the ranks every so many batches.
+        """
+        self._ask(
+            report_dir=_path("report_dir", report_dir),
+            slow_after=_positive("slow_after", slow_after, float, int),
+            check_drift_every=_positive("check_drift_every", check_drift_every, int),
+        )
+
+
 _BY_OPTION: dict[str, type[GuardSettings]] = {
     "loss_cycle_guard": LossCycleGuardSettings,
     "train_mode": TrainModeSettings,
     "auto_microbatch": AutoMicrobatchSettings,
     "lockstep": LockstepSettings,
+    "parameter_guard": ParameterGuardSettings,
+    "elastic_resume": ElasticResumeSettings,
+    "hang_report": HangReportSettings,
     "sync_hooks": SyncHooksSettings,
 }
 
@@ -118,6 +173,9 @@ class KeepStepSettings(Settings):
         loss_cycle_guard: Option = True,
         auto_microbatch: Option = True,
         lockstep: Option = True,
+        parameter_guard: Option = True,
+        elastic_resume: Option = True,
+        hang_report: Option = True,
     ) -> None:
         """Each option is True, False, or a dict of that guard's arguments.
 
@@ -126,12 +184,18 @@ class KeepStepSettings(Settings):
             loss_cycle_guard: See `LossCycleGuard`.
             auto_microbatch: See `AutoMicrobatch`.
             lockstep: See `Lockstep`.
+            parameter_guard: See `ParameterGuard`.
+            elastic_resume: See `ElasticResume`.
+            hang_report: See `HangReport`.
         """
         self._requests = bundle(
             train_mode=train_mode,
             loss_cycle_guard=loss_cycle_guard,
             auto_microbatch=auto_microbatch,
             lockstep=lockstep,
+            parameter_guard=parameter_guard,
+            elastic_resume=elastic_resume,
+            hang_report=hang_report,
         )
 
 
@@ -196,3 +260,9 @@ def _flag(argument: str, value: object) -> object:
     if not isinstance(value, bool):
         raise ConfigurationError(f"{argument}= takes True or False, not {value!r:.80}.")
     return value
+
+
+def _path(argument: str, value: object) -> str | None:
+    if value is not None and not (value and isinstance(value, str | Path)):
+        raise ConfigurationError(f"{argument}= takes the path of a directory, not {value!r:.80}.")
+    return None if value is None else str(value)

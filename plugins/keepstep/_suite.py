@@ -57,6 +57,9 @@ class Guard:
     def model_ready(self) -> None:
         """The model is complete and has its optimizers. Sent before the first step."""
 
+    def engine_ready(self) -> None:
+        """The engine has taken the model, for training or evaluation."""
+
     def check(self, engine: Engine, training: bool) -> None:
         """Raises UnsupportedError if the guard cannot work in the stage that is about to start."""
 
@@ -98,6 +101,9 @@ class Suite:
 
     def model_ready(self) -> None:
         self.check(lambda guard: guard.model_ready())
+
+    def engine_ready(self) -> None:
+        self.check(lambda guard: guard.engine_ready())
 
     def check(self, probe: Callable[[Guard], object]) -> None:
         """Turns away each guard for which `probe` raises UnsupportedError."""

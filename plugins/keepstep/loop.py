@@ -49,6 +49,7 @@ class Guarded:
             suite = Suite(Run(unwrapped(model), lambda: model, lambda: optimizers), self._requests, GUARDS)
             cleanup.callback(suite.close)
             suite.model_ready()
+            suite.engine_ready()
             if isinstance(self._optimizer, torch.optim.Optimizer):
                 cleanup.enter_context(self._optimizer.register_step_post_hook(self._on_step))
             world = dist.get_world_size() if is_distributed(model) else 1

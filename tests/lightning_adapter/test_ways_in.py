@@ -72,7 +72,8 @@ def test_the_variable_sets_what_is_on(package, monkeypatch, value, wakes):
 def test_an_unknown_name_lists_the_valid_ones_and_never_breaks_the_trainer(package, monkeypatch, caplog):
     monkeypatch.setenv("KEEPSTEP", "TrainMod,TrainMode")
     with pytest.warns(
-        UserWarning, match="'TrainMod'.*all, off.*TrainMode, LossCycleGuard, AutoMicrobatch, Lockstep"
+        UserWarning,
+        match="'TrainMod'.*all, off.*TrainMode, LossCycleGuard, AutoMicrobatch, Lockstep, ParameterGuard",
     ):
         assert fit(package).net.training
     with warnings.catch_warnings():

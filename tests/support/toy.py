@@ -112,3 +112,30 @@ def assert_same(results, expected, prefix="", tolerance=1e-6):
     for weights in results:
         found = {name.removeprefix(prefix): value for name, value in weights.items()}
         torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+
+
+class Positions(nn.Module):
+    """A frozen table that regrows in forward, as sinusoidal positions do."""
+
+    def __init__(self):
+        super().__init__()
+        self.grow(4)
+
+    def grow(self, rows):
+        self.table = nn.Parameter(torch.arange(rows * WIDTH).view(rows, WIDTH).float().sin())
+        self.table.requires_grad = False
+
+    def forward(self, x):
+        if len(x) > len(self.table):
+            self.grow(len(x))
+        return x + self.table[: len(x)]
+
+
+def growing_batch(step, of_rank=None):
+    """Only rank 1's get longer."""
+    return batch(step, of_rank, 4 + step * ((rank() if of_rank is None else of_rank) == 1))
+
+
+def with_positions(net):
+    net.blocks[1].up = nn.Sequential(Positions(), net.blocks[1].up)
+    return net

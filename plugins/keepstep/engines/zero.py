@@ -1,11 +1,12 @@
 """DeepSpeed ZeRO, stages 1 to 3."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from keepstep._errors import UnsupportedError
+from keepstep._patching import wrapped
 from keepstep.engines.base import Engine, require
 
 PRIVATE = "_PartitionedParameterCoordinator__"
@@ -128,6 +129,38 @@ class Zero3(Zero):
             module._parameters._in_forward = False
         stack = sys.modules["deepspeed.runtime.zero.parameter_offload"].FWD_MODULE_STACK
         del stack[next(i for i, module in enumerate(stack) if module is self.engine.module) + 1 :]
+
+    @contextmanager
+    def keeping_whole(self, parameters: list[Any]) -> Iterator[None]:
+        """Collective."""
+        persistent, kept = self.offload.persistent_parameters, set(parameters)
+        added = [parameter for parameter in parameters if not parameter.ds_persist]
+
+        def release(original: Callable[..., None], parameter: Any, *args: Any) -> None:
+            if parameter not in kept:  # until its trace is complete, DeepSpeed ignores `ds_persist`
+                original(parameter, *args)
+
+        def release_all(original: Callable[..., None], *args: Any) -> None:
+            kept.clear()  # the optimizer's step gathers them anew
+            try:
+                original(*args)
+            finally:
+                kept.update(parameters)
+
+        for parameter in added:
+            parameter.ds_persist = True
+        persistent.extend(added)
+        try:
+            with (
+                wrapped(self.coordinator, f"{PRIVATE}release_param", release),
+                wrapped(self.coordinator, "release_and_reset_all", release_all),
+            ):
+                parameters[0].all_gather(parameters)
+                yield
+        finally:
+            for parameter in added:
+                parameter.ds_persist = False
+            persistent[:] = [parameter for parameter in persistent if parameter.ds_persist]
 
     def _drop_reductions(self) -> None:
         zero = self.optimizer

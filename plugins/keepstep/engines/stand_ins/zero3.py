@@ -67,7 +67,11 @@ class Zero3StandIn(ZeroStandIn):
         return self._coordinator.is_complete_trace(), self._coordinator.is_record_trace()
 
     def begin(self, training: bool) -> None:
-        persistent = self._offload.persistent_parameters if self.is_managed else []
+        if self.is_managed:
+            self._gather_persistent()
+
+    def _gather_persistent(self) -> None:
+        persistent = self._offload.persistent_parameters
         if any(map(self._is_partitioned, persistent)):
             persistent[0].all_gather(persistent)
 
@@ -154,6 +158,7 @@ class Zero3StandIn(ZeroStandIn):
                 parameter.ds_active_sub_modules.clear()
                 if not (self.is_managed and parameter.ds_persist):
                     parameter.partition()
+        self._gather_persistent()
 
     def size(self, key: Any) -> int:
         return sum(int(self._parameters[index].ds_numel) for index in key)

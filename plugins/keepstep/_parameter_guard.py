@@ -1,0 +1,197 @@
+"""ParameterGuard: notices parameters that change hands after the engine has taken the model."""
+
+import itertools
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as registration
+
+from keepstep._errors import ConfigurationError, ParameterError
+from keepstep._frames import calling_line, outwards
+from keepstep._report import say, suggestion, warn
+from keepstep._settings import Origin
+from keepstep._shadows import Shadows
+from keepstep._suite import Guard, Run
+from keepstep._tree import ModuleTree, join
+from keepstep.engines import slots
+from keepstep.engines.base import Engine
+from keepstep.engines.choice import find_engine
+from keepstep.engines.zero import Zero3
+
+_ENGINES = ("torch.distributed.", "deepspeed.")
+_FIX = (
+    "Create it before training starts, in __init__ or configure_model, and change its values in place. "
+    "If it is not meant to train, make it a buffer or pass requires_grad=False."
+)
+
+
+class ParameterGuard(Guard):
+    def __init__(self, run: Run, origin: Origin, keep_unsharded: Sequence[str] = ()) -> None:
+        super().__init__(run, origin)
+        self._patterns = keep_unsharded
+        self._watching = self.cleanup.enter_context(ExitStack())
+        self._engine = Engine(run.model)
+        self._names: dict[nn.Module, str] = {}
+        self._slots: dict[slots.Slot, tuple[Any, Any]] = {}
+        self._known: set[int] = set()
+        self._shadows = Shadows()
+        self._unsettled: list[tuple[Tensor, str]] = []  # new tables that their module has yet to freeze
+        self._registries: list[Any] = []
+        self._count = 0
+        self._has_moved = False
+
+    def engine_ready(self) -> None:
+        self.stop_watching()
+        self._engine = engine = find_engine(self.run.wrapped())
+        self._names = ModuleTree(self.run.model).names
+        self._slots = slots.slots(engine, self._names)
+        kept = self._kept()
+        if type(engine) is Engine:
+            return
+        if kept and isinstance(engine, Zero3):
+            self._watching.enter_context(engine.keeping_whole(kept))
+        self._known = {id(parameter) for parameter, _ in self._slots.values()}
+        self._shadows = self._watching.enter_context(Shadows(reapplies=engine.name == "FSDP1"))
+        self._shadows.adopt(self._slots)
+        # FSDP puts parameters in and out all the time, and restores one that was deleted.
+        self._registries = (
+            [] if engine.name.startswith("FSDP") else [m._parameters for m in self._names if m._parameters]
+        )
+        self._count = self._count_parameters()
+        hooks: Any = registration
+        self._watching.enter_context(hooks.register_module_parameter_registration_hook(self._on_parameter))
+        self._watching.enter_context(hooks.register_module_module_registration_hook(self._on_module))
+
+    def stop_watching(self) -> None:
+        self._watching.close()
+        self._registries, self._count = [], 0
+
+    def _kept(self) -> list[Any]:
+        named = {join(self._names.get(module, ""), name): p for (module, name), (p, _) in self._slots.items()}
+        kept = {}
+        for pattern in self._patterns:
+            found = [
+                p
+                for name, p in named.items()
+                if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+            ]
+            if not found:
+                raise ConfigurationError(
+                    f"keep_unsharded: {pattern!r} matches no parameter. {suggestion(pattern, named)}"
+                )
+            kept.update({id(parameter): parameter for parameter in found})
+        return list(kept.values())
+
+    def _on_parameter(self, module: nn.Module, name: str, new: nn.Parameter) -> None:
+        """Runs before any module in the process registers a parameter."""
+        old, shape = self._slots.get((module, name), (None, None))
+        if new is old or module not in self._names or _is_the_engines_doing():
+            return
+        if id(new) in self._known:
+            self._has_moved = True
+            return
+        path = join(self._names[module], name)
+        message = (
+            f"{type(module).__name__} {'adds' if old is None else 'replaces'} the trainable parameter {path} "
+            f"at {calling_line()}, after {self._engine.name} has taken the model. The new one would be "
+            f"unknown to the optimizer and to the other ranks. {_FIX}"
+        )
+        if new.requires_grad if old is None else old.requires_grad:
+            raise ParameterError(message)
+        if new.shape == shape and not slots.overwrite(self._engine, old, new):
+            raise ParameterError(
+                f"{path} gets new values at {calling_line()}, which FSDP1 would not save. Make it a buffer."
+            )
+        self._unsettled.append((new, message))
+        if self._shadows.put(module, name, new):
+            say(
+                f"ParameterGuard: {path} was set at {calling_line()}. It is frozen, so each rank keeps its own."
+            )
+
+    def _on_module(self, holder: nn.Module, name: str, added: nn.Module | None) -> None:
+        if added is None or added in self._names or holder not in self._names or _is_the_engines_doing():
+            return
+        owners = [module for module in added.modules() if module not in self._names]
+        new = [
+            (m, key, p)
+            for m in owners
+            for key, p in m._parameters.items()
+            if p is not None and id(p) not in self._known
+        ]
+        message = (
+            f"{type(holder).__name__} adds {join(self._names[holder], name)}, which has trainable parameters, at "
+            f"{calling_line()}, after {self._engine.name} has taken the model. They would never train. {_FIX}"
+        )
+        is_zero3 = isinstance(self._engine, Zero3)
+        is_called = any(frame.f_code.co_name == "_call_impl" for frame in outwards(sys._getframe()))
+        for module, key, parameter in new:
+            if parameter.requires_grad and (is_called or is_zero3):
+                raise ParameterError(message)
+            if parameter.requires_grad:  # an average or a teacher may never be asked for a gradient
+                self._watching.enter_context(parameter.register_hook(lambda _: _raise(message)))
+            elif is_zero3 and not hasattr(parameter, "ds_id"):  # it takes every parameter for one of its own
+                del module._parameters[key]
+                module.register_buffer(key, parameter.data)
+
+    def _count_parameters(self) -> int:
+        values = itertools.chain.from_iterable(map(dict.values, self._registries))
+        return len([None for value in values if value is not None])
+
+    def after_backward(self) -> None:
+        unsettled, self._unsettled = self._unsettled, []
+        for table, message in unsettled:
+            if table.requires_grad:
+                raise ParameterError(message)
+        if self._has_moved or self._count_parameters() != self._count:
+            self._has_moved = False
+            self._report_moves()
+
+    def _report_moves(self) -> None:
+        before, self._slots = self._slots, slots.slots(self._engine, self._names)
+        now = {
+            id(p): join(self._names.get(module, ""), name)
+            for (module, name), (p, _) in reversed(self._slots.items())
+        }
+        for (module, name), (parameter, _) in before.items():
+            path = join(self._names.get(module, ""), name)
+            if id(parameter) not in now:
+                warn(f"ParameterGuard: {path} was removed from the model, and no longer trains.")
+                slots.forget(self._engine, parameter)
+            elif self._slots.get((module, name), (None,))[0] is not parameter:
+                warn(f"ParameterGuard: {path} is now {now[id(parameter)]}, and is saved under that name.")
+                slots.rename(self._engine, parameter, now[id(parameter)])
+        if self._registries:
+            self._registries = [module._parameters for module in self._names if module._parameters]
+        self._count = self._count_parameters()
+
+    def state(self) -> dict[str, Tensor]:
+        """The tables that have regrown or were added. The engine saves only what it was given at the start."""
+        return {
+            join(self._names[module], name): table.detach().cpu()
+            for (module, name), table in self._shadows.tables.items()
+            if table.shape != self._slots.get((module, name), (None, None))[1]
+        }
+
+    def load(self, state: object) -> None:
+        """Also before the engine is ready."""
+        modules = {name: module for module, name in ModuleTree(self.run.model).names.items()} if state else {}
+        for path, table in state.items() if isinstance(state, Mapping) else ():
+            owner, _, name = path.rpartition(".")
+            if owner in modules and isinstance(table, Tensor):
+                self._shadows.restore(modules[owner], name, nn.Parameter(table.clone(), requires_grad=False))
+
+
+def _is_the_engines_doing() -> bool:
+    """Whether the code that assigns, past torch.nn and keepstep, belongs to an engine."""
+    callers = (frame.f_globals.get("__name__", "") for frame in outwards(sys._getframe(2)))
+    return str(
+        next((name for name in callers if not name.startswith(("torch.nn.", "keepstep."))), "")
+    ).startswith(_ENGINES)
+
+
+def _raise(message: str) -> None:
+    raise ParameterError(message)

@@ -1,0 +1,112 @@
+"""Writes whole parameters and optimizer states into this rank's share of a DeepSpeed engine. No collective."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Fragment(NamedTuple):
+    """`parameter.flatten()[start:stop]` lies at `offset` of a flat tensor."""
+
+    parameter: Any
+    start: int
+    stop: int
+    offset: int
+
+
+def shape_of(parameter: Any) -> torch.Size:
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def _own_range(parameter: Any) -> tuple[int, int]:
+    length, total = int(parameter.ds_tensor.ds_numel), int(parameter.ds_numel)
+    start = min(dist.get_rank(parameter.ds_process_group) * length, total)
+    return start, min(start + length, total)
+
+
+@torch.no_grad()
+def write_weights(parameter: Any, read: Callable[[int, int], Tensor]) -> None:
+    """`read(start, stop)` gives a range of the flattened values."""
+    if hasattr(parameter, "ds_tensor"):
+        start, stop = _own_range(parameter)
+        parameter.ds_tensor.data[: stop - start].copy_(read(start, stop))
+    else:
+        parameter.data.copy_(read(0, math.prod(parameter.shape)).view(parameter.shape))
+
+
+class ZeroState:
+    def __init__(self, engine: Any) -> None:
+        self.engine, self._zero = engine, engine.optimizer
+        self.stage = int(engine.zero_optimization_stage())
+        self.trains = hasattr(self._zero, "ipg_buckets")
+
+    def is_plain(self) -> bool:
+        """Whether data parallelism is all there is, and the state lies in memory as floats."""
+        engine, config = self.engine, self.engine._config.zero_config
+        offloads = [
+            getattr(offload, "device", None) for offload in (config.offload_param, config.offload_optimizer)
+        ]
+        is_quantized = config.zero_quantized_weights or config.zero_quantized_nontrainable_weights
+        is_parallel = engine.mp_world_size > 1 or engine.has_moe_layers or engine.pipeline_parallelism
+        return not (is_parallel or is_quantized or "nvme" in offloads or engine.load_universal_checkpoint())
+
+    def before_writing(self) -> None:
+        if self.stage == 3:
+            getattr(self._zero, "parameter_offload", self._zero).partition_all_parameters()
+
+    def after_writing(self) -> None:
+        """Collective."""
+        if self.stage == 3:
+            for parameter in self.engine.module.parameters():
+                if hasattr(parameter, "ds_secondary_tensor"):
+                    parameter.ds_secondary_tensor = None
+            if persistent := self._zero.persistent_parameters:
+                persistent[0].all_gather(persistent)
+
+    def copy_weights_to_optimizer(self) -> None:
+        if self.trains:
+            self._zero.refresh_fp32_params()
+
+    def flats(self) -> Iterator[tuple[Tensor, int, list[Any], list[Fragment]]]:
+        """Each of the optimizer's flat tensors, with its group's number, its parameters and their places."""
+        zero = self._zero
+        for index, flat in enumerate(zero.fp32_partitioned_groups_flat if self.stage == 3 else ()):
+            fragments, offset = [], 0
+            for parameter in zero.fp16_groups[index]:
+                fragments.append(Fragment(parameter, *_own_range(parameter), offset))
+                offset += int(parameter.ds_tensor.ds_numel)
+            yield flat, zero.sub_group_to_group_id[index], zero.fp16_groups[index], fragments
+        for index, flat in enumerate(zero.single_partition_of_fp32_groups if self.stage < 3 else ()):
+            fragments = []
+            for parameter in zero.bit16_groups[index]:
+                if mapping := parameter._hp_mapping:
+                    own, place = mapping.lp_fragment_address, mapping.hp_fragment_address
+                    fragments.append(Fragment(parameter, own.start, own.start + own.numel, place.start))
+            yield flat, index, zero.bit16_groups[index], fragments
+
+    def load_optimizer(
+        self, states: dict[int, Any], settings: dict[int, Any], loss_scale: dict[str, Any]
+    ) -> None:
+        """`states` is by flat tensor, and `settings` by parameter group."""
+        zero, inner = self._zero, self._zero.optimizer
+        if self.stage == 3:
+            zero._set_fp32_optimizer_param_groups()
+        groups = inner.state_dict()["param_groups"]
+        groups = [
+            group | settings.get(index, {}) | {"params": group["params"]}
+            for index, group in enumerate(groups)
+        ]
+        inner.load_state_dict({"state": states, "param_groups": groups})
+        if self.stage == 3:
+            zero._clear_fp32_optimizer_param_groups()
+            zero._move_state_to_backup_optimizer()
+        else:
+            zero._link_all_hp_params()
+            zero._relink_hp_params_optimizer_state()
+        if loss_scale["dynamic_loss_scale"] == zero.dynamic_loss_scale:  # the precision may have changed
+            for name, value in loss_scale.items():
+                setattr(zero, name, value)

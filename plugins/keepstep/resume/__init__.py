@@ -1,0 +1,1 @@
+"""Reads ZeRO checkpoints at any world size. Internal: nothing here is a public name."""

@@ -1,0 +1,73 @@
+"""Opens checkpoint files without reading them into private memory, and without running their code."""
+
+import importlib
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from keepstep._errors import CheckpointError
+from keepstep._report import listing, logger
+
+T = TypeVar("T")
+
+# Plain data classes that DeepSpeed pickles beside the tensors.
+_HARMLESS: tuple[str, ...] = (
+    "deepspeed.runtime.fp16.loss_scaler.",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+)
+_HARMLESS += ("deepspeed.utils.tensor_fragment.fragment_address",)
+
+
+def check(path: Path) -> None:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing.")
+    if not zipfile.is_zipfile(path):  # the index is at the end of the file
+        raise CheckpointError(f"{path} is truncated or damaged ({path.stat().st_size} bytes).")
+
+
+def mapped(path: Path, trusted: bool = True) -> Any:
+    """Ranks on one node share the pages of the file. Only a `trusted` one may hold arbitrary objects."""
+    check(path)
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        if others := [name for name in names if not name.startswith(_HARMLESS)]:
+            if not trusted:
+                raise ValueError(f"it holds {listing(others)}, which weights_only does not allow.")
+            logger.info("keepstep: %s holds %s, so it is unpickled in full.", path, listing(others))
+            return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
+        classes = [
+            getattr(importlib.import_module(n.rpartition(".")[0]), n.rpartition(".")[2]) for n in names
+        ]
+        with torch.serialization.safe_globals([kind for kind in classes if isinstance(kind, type)]):
+            return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+    except Exception as error:
+        raise CheckpointError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
+
+
+def on_every_rank(work: Callable[[], T]) -> T:
+    """Runs `work`, which issues no collective. If it fails on any rank, all raise. Collective."""
+    failure: Exception | None = None
+    try:
+        result = work()
+    except Exception as error:
+        failure = error
+    messages: list[Any] = [None] * dist.get_world_size()
+    text = str(failure) if isinstance(failure, CheckpointError) else f"{type(failure).__name__}: {failure}"
+    dist.all_gather_object(messages, failure and text)
+    if any(messages):
+        raise CheckpointError(" ".join(list(dict.fromkeys(filter(None, messages)))[:4])) from failure
+    return result
+
+
+def in_turns(work: Callable[[], T], local_rank: int, at_once: int | None) -> T:
+    """Like `on_every_rank`, with at most `at_once` ranks of a node at work. Collective."""
+    turn = local_rank // at_once if at_once else 0
+    turns: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(turns, turn)
+    return [on_every_rank(lambda now=now: [work()] if now == turn else []) for now in range(max(turns) + 1)][
+        turn
+    ][0]  # type: ignore[misc]

@@ -1,0 +1,160 @@
+"""A ZeRO checkpoint as DeepSpeed wrote it, seen as whole parameters with their optimizer states."""
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from keepstep._errors import CheckpointError
+from keepstep.resume import files
+
+WEIGHTS = "fp32"  # the name of the weights among a parameter's states, as in a universal checkpoint
+_ENGINE_KEYS = ("module", "skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler")
+
+
+class _Piece(NamedTuple):
+    rank: int
+    flat: int  # which of the rank's flat tensors
+    start: int
+    length: int
+
+
+class Shards:
+    """Opens files only as they are needed, and never writes."""
+
+    def __init__(self, path: Path, rank: int) -> None:
+        tag = (path / "latest").read_text().strip() if (path / "latest").is_file() else "checkpoint"
+        self.folder = path / tag
+        self.is_stage3 = (
+            any(self.folder.glob("zero_pp_rank_*_model_states.pt")) and not self._stage12_is_newer()
+        )
+        self._model = functools.cache(lambda rank: files.mapped(self.model_file(rank)))
+        self._optimizer = functools.cache(
+            lambda rank: files.mapped(self.optimizer_file(rank))["optimizer_state_dict"]
+        )
+        # With node-local storage a rank has only its own files.
+        self.header = self._model(
+            0 if self.model_file(0).exists() or not self.model_file(rank).exists() else rank
+        )
+        self.world = int(self.header["dp_world_size"])
+        self.stage = int(self.header["ds_config"].get("zero_optimization", {}).get("stage", 0))
+        self.trained = {
+            name: shape for group in self.header["param_shapes"] or () for name, shape in group.items()
+        }
+
+    def _stage12_is_newer(self) -> bool:
+        """For a folder that was saved to at more than one stage."""
+        whole, first = (
+            self.folder / f"{prefix}mp_rank_00_model_states.pt" for prefix in ("", "zero_pp_rank_0_")
+        )
+        return whole.exists() and first.exists() and whole.stat().st_mtime > first.stat().st_mtime
+
+    def model_file(self, rank: int) -> Path:
+        prefix = f"zero_pp_rank_{rank}_" if self.is_stage3 else ""
+        return self.folder / f"{prefix}mp_rank_00_model_states.pt"
+
+    def optimizer_file(self, rank: int) -> Path:
+        plain = self.folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+        bf16 = plain.with_name(f"bf16_{plain.name}")
+        is_bf16 = self.header["ds_config"].get("bf16", {}).get("enabled")
+        expected, other = (bf16, plain) if is_bf16 else (plain, bf16)
+        return other if other.exists() and not expected.exists() else expected
+
+    def files_of(self, ranks: Sequence[int], with_optimizer: bool = True) -> list[Path]:
+        optimizers = [self.optimizer_file(rank) for rank in ranks if self.trained and with_optimizer]
+        return list(dict.fromkeys([*map(self.model_file, ranks), *optimizers]))
+
+    def client_state(self, rank: int) -> dict[str, Any]:
+        """What the trainer saved."""
+        state = self._model(rank % self.world)
+        return {
+            key: value
+            for key, value in state.items()
+            if key not in _ENGINE_KEYS and "frozen_param" not in key
+        }
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of every parameter whose values are sharded. The rest lie whole in `module_state`."""
+        return {**((self.header["frozen_param_shapes"] or {}) if self.is_stage3 else {}), **self.trained}
+
+    def module_state(self, rank: int) -> dict[str, Any]:
+        return dict(self._model(rank % self.world)["module"])
+
+    def read(self, name: str, state: str, start: int, stop: int) -> Tensor:
+        """A range of a flattened parameter's weights, or of one of its optimizer states."""
+        if name in self.trained:
+            pieces = [
+                self._flat(p.rank, p.flat, state).narrow(0, p.start, p.length) for p in self._pieces[name]
+            ]
+        else:
+            pieces = [
+                self._model(rank)["frozen_param_fragments"][name].flatten() for rank in range(self.world)
+            ]
+        wanted, offset = [], 0
+        for piece in pieces:
+            wanted.append(piece.detach()[max(start - offset, 0) : max(stop - offset, 0)])
+            offset += len(piece)
+        if offset < stop:
+            raise CheckpointError(f"{self.folder} holds only {offset} of the {stop} values of {name}.")
+        return torch.cat(wanted)
+
+    @functools.cached_property
+    def _pieces(self) -> dict[str, list[_Piece]]:
+        pieces: dict[str, list[_Piece]] = {name: [] for name in self.trained}
+        for rank in range(self.world):
+            for flat, shapes in enumerate(self.header["param_shapes"]):
+                if not self.is_stage3:
+                    for name, fragment in self._optimizer(rank)["param_slice_mappings"][flat].items():
+                        pieces[name].append(_Piece(rank, flat, fragment.start, fragment.numel))
+                    continue
+                start = 0
+                for name, shape in shapes.items():  # each rank has an equal, padded share of each parameter
+                    pieces[name].append(
+                        _Piece(rank, flat, start, length := -(-math.prod(shape) // self.world))
+                    )
+                    start += length
+        return pieces
+
+    def _flat(self, rank: int, flat: int, state: str) -> Tensor:
+        weights = "fp32_flat_groups" if self.is_stage3 else "single_partition_of_fp32_groups"
+        found: Tensor = (
+            self._optimizer(rank)[weights][flat]
+            if state == WEIGHTS
+            else self._inner(rank)["state"][flat][state]
+        )
+        return found.view(-1)
+
+    def _inner(self, rank: int) -> dict[str, Any]:
+        inner = self._optimizer(rank)["optimizer_state_dict" if self.is_stage3 else "base_optimizer_state"]
+        if not isinstance(inner, dict):
+            raise CheckpointError(f"{self.folder} has DeepSpeed's deprecated elastic_checkpoint format.")
+        return inner
+
+    def states(self, name: str) -> tuple[list[str], dict[str, Any]]:
+        """A parameter's states that have a value for each element, and those that are one for all."""
+        flat = self._pieces[name][0].flat
+        saved = self._inner(0)["state"].get(flat, {})
+        elementwise = [
+            key for key, value in saved.items() if isinstance(value, Tensor) and value.ndim and key != "step"
+        ]
+        for key in elementwise:
+            if (
+                saved[key].numel() < self._flat(0, flat, WEIGHTS).numel()
+                or not saved[key].is_floating_point()
+            ):
+                raise CheckpointError(
+                    f"The optimizer's {key!r} is not one float for each weight: it cannot be resharded."
+                )
+        return elementwise, {key: value for key, value in saved.items() if key not in elementwise}
+
+    def group_of(self, name: str) -> dict[str, Any]:
+        flat = self._pieces[name][0].flat
+        return next(group for group in self._inner(0)["param_groups"] if flat in group["params"])
+
+    def loss_scale(self) -> dict[str, Any]:
+        return {key: self._optimizer(0)[key] for key in ("loss_scaler", "dynamic_loss_scale", "overflow")}
