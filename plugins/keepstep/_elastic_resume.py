@@ -75,7 +75,8 @@ class ElasticResume(Guard):
         target.after_writing()
         if fitting:
             say(
-                f"ElasticResume: resumed ZeRO-{shards.stage} on {shards.world} ranks as ZeRO-{target.stage} on {dist.get_world_size()}."
+                f"ElasticResume: resumed ZeRO-{shards.stage} on {shards.world} ranks "
+                f"as ZeRO-{target.stage} on {dist.get_world_size()}."
             )
         return state
 
@@ -126,9 +127,7 @@ class ElasticResume(Guard):
         if isinstance(saved, int) and saved != now:
             say(f"ElasticResume: the global batch size changes from {saved} to {now}.")
         elif not isinstance(saved, int) and world != dist.get_world_size():
-            say(
-                f"ElasticResume: the global batch size is now {now}. The checkpoint does not tell what it was."
-            )
+            say(f"ElasticResume: the global batch size is now {now}. The checkpoint does not tell its own.")
 
     def global_batch_size(self, per_rank: int | None) -> int:
         engine: Any = self.run.wrapped()

@@ -108,9 +108,7 @@ class ParameterGuard(Guard):
             )
         self._unsettled.append((new, message))
         if self._shadows.put(module, name, new):
-            say(
-                f"ParameterGuard: {path} was set at {calling_line()}. It is frozen, so each rank keeps its own."
-            )
+            say(f"ParameterGuard: {path} was set at {calling_line()}. Each rank keeps its own.")
 
     def _on_module(self, holder: nn.Module, name: str, added: nn.Module | None) -> None:
         if added is None or added in self._names or holder not in self._names or _is_the_engines_doing():
@@ -123,7 +121,7 @@ class ParameterGuard(Guard):
             if p is not None and id(p) not in self._known
         ]
         message = (
-            f"{type(holder).__name__} adds {join(self._names[holder], name)}, which has trainable parameters, at "
+            f"{type(holder).__name__} adds {join(self._names[holder], name)}, with trainable parameters, at "
             f"{calling_line()}, after {self._engine.name} has taken the model. They would never train. {_FIX}"
         )
         is_zero3 = isinstance(self._engine, Zero3)
@@ -169,7 +167,7 @@ class ParameterGuard(Guard):
         self._count = self._count_parameters()
 
     def state(self) -> dict[str, Tensor]:
-        """The tables that have regrown or were added. The engine saves only what it was given at the start."""
+        """The tables that have regrown or were added. The engine saves only what it was first given."""
         return {
             join(self._names[module], name): table.detach().cpu()
             for (module, name), table in self._shadows.tables.items()

@@ -27,7 +27,7 @@ class _DropsOneWrite(dict[str, Any]):
 
 
 class Shadows(ExitStack):
-    """If it `reapplies`, a table is in place only during its module's forward: FSDP1 uses that attribute too."""
+    """If it `reapplies`, a table is in place only during its module's forward, as FSDP1 needs."""
 
     def __init__(self, reapplies: bool = False) -> None:
         super().__init__()

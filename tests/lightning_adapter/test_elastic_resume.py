@@ -15,7 +15,7 @@ ROWS = 12  # of a global batch
 
 
 class Rich(lightning_runs.Module):
-    """Frozen and tied weights, a buffer, two groups and a schedule. What is not restored depends on the seed."""
+    """Frozen and tied weights, a buffer, two groups and a schedule. All depend on the seed."""
 
     def __init__(self, seed=0, optimizer="adamw"):
         super().__init__()

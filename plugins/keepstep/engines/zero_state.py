@@ -1,4 +1,4 @@
-"""Writes whole parameters and optimizer states into this rank's share of a DeepSpeed engine. No collective."""
+"""Writes whole parameters and optimizer states into this rank's share of a DeepSpeed engine."""
 
 import math
 from collections.abc import Callable, Iterator

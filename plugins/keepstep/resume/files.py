@@ -22,11 +22,12 @@ _HARMLESS: tuple[str, ...] = (
 _HARMLESS += ("deepspeed.utils.tensor_fragment.fragment_address",)
 
 
-def check(path: Path) -> None:
+def check(path: Path) -> Path:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing.")
     if not zipfile.is_zipfile(path):  # the index is at the end of the file
         raise CheckpointError(f"{path} is truncated or damaged ({path.stat().st_size} bytes).")
+    return path
 
 
 def mapped(path: Path, trusted: bool = True) -> Any:
@@ -68,6 +69,7 @@ def in_turns(work: Callable[[], T], local_rank: int, at_once: int | None) -> T:
     turn = local_rank // at_once if at_once else 0
     turns: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(turns, turn)
-    return [on_every_rank(lambda now=now: [work()] if now == turn else []) for now in range(max(turns) + 1)][
-        turn
-    ][0]  # type: ignore[misc]
+    results: list[T] = []
+    for now in range(max(turns) + 1):
+        on_every_rank((lambda: results.append(work())) if now == turn else lambda: None)
+    return results[0]

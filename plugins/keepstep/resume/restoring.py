@@ -38,13 +38,8 @@ def restore_model(
     sources: list[tuple[nn.Parameter, Callable[[int, int], Tensor]]] = []
     for parameter, names in aliases.items():
         # Under ZeRO-3, `whole` has an empty tensor for each parameter.
-        is_whole = [
-            name in whole and (whole[name].numel() or not shape_of(parameter).numel()) for name in names
-        ]
-        name = next(
-            (name for name in names if name in sharded),
-            names[is_whole.index(True)] if any(is_whole) else None,
-        )
+        in_whole = [n for n in names if n in whole and (whole[n].numel() or not shape_of(parameter).numel())]
+        name = next(iter([name for name in names if name in sharded] + in_whole), None)
         if name is None:
             missing.append(names[0])
             continue

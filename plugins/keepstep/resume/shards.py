@@ -154,7 +154,8 @@ class Shards:
 
     def group_of(self, name: str) -> dict[str, Any]:
         flat = self._pieces[name][0].flat
-        return next(group for group in self._inner(0)["param_groups"] if flat in group["params"])
+        groups: list[dict[str, Any]] = self._inner(0)["param_groups"]
+        return next(group for group in groups if flat in group["params"])
 
     def loss_scale(self) -> dict[str, Any]:
         return {key: self._optimizer(0)[key] for key in ("loss_scaler", "dynamic_loss_scale", "overflow")}

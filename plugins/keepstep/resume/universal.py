@@ -43,9 +43,7 @@ def converted(shards: Shards, parent: Path) -> Read:
         try:
             files.on_every_rank(lambda: _write_share(shards, partial))
             files.on_every_rank(lambda: _publish(shards, partial, target) if dist.get_rank() == 0 else None)
-            say(
-                f"ElasticResume: converted the checkpoint into {target}. It is only a copy, and safe to delete."
-            )
+            say(f"ElasticResume: converted the checkpoint into {target}. That copy is safe to delete.")
         except CheckpointError as error:
             shutil.rmtree(partial, ignore_errors=True)
             warn(f"ElasticResume could not convert into {parent}, so it reads the shards themselves. {error}")
