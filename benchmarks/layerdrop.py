@@ -11,7 +11,13 @@ from memory_limit import return_large_blocks
 from support import ranks
 
 ROWS, WARM_UP, STEPS = 512, 8, 20
-ONLY_LOCKSTEP = {"train_mode": False, "loss_cycle_guard": False, "auto_microbatch": False}
+ONLY_LOCKSTEP = {
+    "train_mode": False,
+    "loss_cycle_guard": False,
+    "auto_microbatch": False,
+    "parameter_guard": False,
+    "hang_report": False,
+}
 
 
 class Dropping(harness.Stack):

@@ -44,7 +44,7 @@ class _Events(Settings, Callback):
                 state.callbacks[:] = [*(c for c in state.callbacks if c is not self), self]
         if self._session:
             try:
-                self._session.on_event(event)
+                self._session.on_event(event, logger)
             except BaseException:
                 if event in (Event.INIT, Event.BEFORE_LOAD):  # the user gets no Trainer to close
                     self.close(state, logger)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from composer import Callback, Event, State
+from composer import Callback, Event, Logger, State
+from composer.utils import dist
 
 from keepstep._guards import GUARDS
 from keepstep._loss_cycle_guard import LossCycleGuard
@@ -31,7 +32,13 @@ _AFTER_BLANKET_TRAIN = {Event.EVAL_AFTER_ALL, Event.EVAL_STANDALONE_END, Event.F
 class Session:
     def __init__(self, state: State, callbacks: Sequence[Callback]) -> None:
         self.state = state
-        run = Run(unwrapped(state.model), lambda: state.model, lambda: state.optimizers)
+        run = Run(
+            unwrapped(state.model),
+            lambda: state.model,
+            lambda: state.optimizers,
+            dist.get_world_size(),
+            lambda: int(state.timestamp.batch),
+        )
         self._suite = Suite(
             run,
             winning_requests(callbacks),
@@ -43,7 +50,7 @@ class Session:
         self._cleanup.enter_context(_upstream.optional_in_resumption_files(callbacks))
         self._loops = Loops(state, self._suite, self._cleanup)
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: Event, logger: Logger) -> None:
         suite = self._suite
         if event is Event.BEFORE_FORWARD:
             suite.before_forward()
@@ -51,6 +58,11 @@ class Session:
             self._loops.training.before_backward()
         elif event is Event.AFTER_BACKWARD:
             suite.after_backward()
+        elif event in (Event.BATCH_END, Event.EVAL_END):
+            if event is Event.BATCH_END:
+                suite.batch_ended()
+            if metrics := suite.new_metrics():
+                logger.log_metrics(metrics)
         elif event is Event.INIT:
             if self.state.fsdp_config is not None and (cycles := suite.find(LossCycleGuard)):
                 cycles.cut_aliases()

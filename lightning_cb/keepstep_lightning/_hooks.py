@@ -56,6 +56,10 @@ class Hooks(Settings):
         if self._session:
             self._session.suite.after_backward()
 
+    def on_train_batch_end(self, *_: Any) -> None:
+        if self._session:
+            self._session.batch_ended()
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._session and self._session.resuming:
             self._session.resuming.training_started()
@@ -79,12 +83,18 @@ class Hooks(Settings):
             self._session.load(checkpoint)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close()
+        try:
+            self._close(exception)
+        except BaseException as shared:
+            if (
+                shared.__cause__ is not exception
+            ):  # raising here skips the other callbacks, so only if need be
+                raise
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close()
 
-    def _close(self) -> None:
+    def _close(self, error: BaseException | None = None) -> None:
         session, self._session = self._session, None
         if session:
-            session.close()
+            session.close(error)

@@ -25,11 +25,9 @@ class Session:
     def __init__(self, trainer: Any, module: Any) -> None:
         strategy, self._module = trainer.strategy, module
         requests = winning_requests(without_stale_discoveries(trainer))
-        self.suite = Suite(
-            Run(module, lambda: strategy.model, lambda: strategy.optimizers),
-            requests,
-            GUARDS | {"ElasticResume": ElasticResume},
-        )
+        run = Run(module, lambda: strategy.model, lambda: strategy.optimizers, trainer.world_size)
+        run.step, run.directory = lambda: trainer.global_step, trainer.default_root_dir
+        self.suite = Suite(run, requests, GUARDS | {"ElasticResume": ElasticResume})
         training_step = strategy.training_step
 
         def guarded_step(*args: Any, **kwargs: Any) -> Any:
@@ -78,9 +76,16 @@ class Session:
         if found := {key: value for key, value in found.items() if value}:
             _found[self._module] = {**_found.get(self._module, {}), "version": _FORMAT, **found}
 
-    def close(self) -> None:
-        self.remember()
-        self._cleanup.close()
+    def batch_ended(self) -> None:
+        self._loops.batch_ended()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """With an error, every rank gets to know it. Raises it in the form that all ranks share."""
+        try:
+            self._loops.disband(error)
+        finally:
+            with self._cleanup:
+                self.remember()
 
 
 def save(session: Session | None, module: Any, checkpoint: dict[str, Any]) -> None:

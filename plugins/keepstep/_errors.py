@@ -40,3 +40,11 @@ class CheckpointError(KeepStepError):
 
 class ParameterError(KeepStepError):
     """A trainable parameter was replaced or added after the engine took the model."""
+
+
+class HangError(KeepStepError):
+    """The ranks wait for each other in ways that can never match, or one of them has died."""
+
+
+class DriftError(KeepStepError):
+    """A parameter that should be equal on all ranks is not."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from keepstep._auto_microbatch import AutoMicrobatch
+from keepstep._hang_report import HangReport
 from keepstep._lockstep import Lockstep
 from keepstep._loss_cycle_guard import LossCycleGuard
 from keepstep._parameter_guard import ParameterGuard
@@ -15,4 +16,5 @@ GUARDS: dict[str, Callable[..., Guard]] = {
     "ParameterGuard": ParameterGuard,
     "AutoMicrobatch": AutoMicrobatch,
     "Lockstep": Lockstep,
+    "HangReport": HangReport,
 }

@@ -35,7 +35,7 @@ class Lockstep(Guard):
         stage.runs_steps = True
         stage.cleanup.enter_context(_generating_alone(stand_in))
         if isinstance(team, Ranks):
-            team.on_collective = self.passes.on_collective
+            stage.cleanup.enter_context(replaced(team, "on_collective", self.passes.on_collective))
 
 
 def _generating_alone(stand_in: StandIn) -> AbstractContextManager[None]:

@@ -1,11 +1,12 @@
 """Messages to the user: repairs go to the `keepstep` logger, risks to `warnings`."""
 
 import difflib
+import hashlib
 import itertools
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch.distributed as dist
 
@@ -49,3 +50,17 @@ def rank_ranges(ranks: Iterable[int]) -> str:
     ]
     spans = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
     return f"rank{'s' * (len(ordered) > 1)} {listing(spans)}"
+
+
+def rank_table(doing: Mapping[int, str]) -> str:
+    """One line for each group of ranks that are doing the same."""
+    groups: dict[str, list[int]] = {}
+    for rank in sorted(doing):
+        groups.setdefault(doing[rank], []).append(rank)
+    width = max(12, *(len(rank_ranges(ranks)) + 3 for ranks in groups.values()))
+    return "\n".join(f"  {rank_ranges(ranks):{width}}{text}".rstrip() for text, ranks in groups.items())
+
+
+def fingerprint(value: object) -> int:
+    """Positive, and the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big") + 1

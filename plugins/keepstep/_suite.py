@@ -11,22 +11,28 @@ import torch
 from torch import nn
 
 from keepstep._errors import UnsupportedError
-from keepstep._report import warn
+from keepstep._patching import replaced
+from keepstep._report import say, warn
 from keepstep._settings import Origin, Request
 from keepstep.engines.base import Engine
 from keepstep.engines.choice import find_engine
-from keepstep.protocol.team import Team, assembled
+from keepstep.protocol.handshake import Handshake
+from keepstep.protocol.team import Ranks, Team, assembled
+from keepstep.stepping import statistics
 from keepstep.stepping.sizing import Size, Splitter
 from keepstep.stepping.stepper import Stepper
 
 
 @dataclass
 class Run:
-    """What a guard may know of the job. Engines wrap the model late, so two fields are getters."""
+    """What a guard may know of the job. Engines wrap the model late, so some fields are getters."""
 
     model: nn.Module
     wrapped: Callable[[], nn.Module]
     optimizers: Callable[[], Sequence[Any]]
+    world: int = 1
+    step: Callable[[], int] = int
+    directory: str = "."
 
 
 @dataclass
@@ -57,6 +63,9 @@ class Guard:
     def model_ready(self) -> None:
         """The model is complete and has its optimizers. Sent before the first step."""
 
+    def team_assembled(self, team: Ranks, cleanup: ExitStack) -> None:
+        """Sent if there are several ranks, and any guard needs a team."""
+
     def engine_ready(self) -> None:
         """The engine has taken the model, for training or evaluation."""
 
@@ -72,6 +81,9 @@ class Guard:
     def after_backward(self) -> None:
         """A backward pass has ended."""
 
+    def batch_ended(self) -> None:
+        """Sent on all ranks after each training batch, also on one that had none."""
+
 
 GuardT = TypeVar("GuardT", bound=Guard)
 
@@ -83,7 +95,10 @@ class Suite:
         self, run: Run, requests: Mapping[str, Request], factories: Mapping[str, Callable[..., Guard]]
     ) -> None:
         self.run = run
+        self.team: Team | None = None
         self._guards: dict[str, Guard] = {}
+        self._stage: Stage | None = None
+        self._logged: dict[str, float] = {}
         try:
             for name, factory in factories.items():
                 if (request := requests.get(name)) is None:
@@ -92,6 +107,7 @@ class Suite:
                     self._guards[name] = factory(run, request.origin, **(request.options or {}))
                 except UnsupportedError as error:
                     _refuse(name, request.origin, error)
+            self._handshake = Handshake(requests) if run.world > 1 and self.needs_team() else None
         except BaseException:
             self.close()
             raise
@@ -118,17 +134,47 @@ class Suite:
         return any(guard.needs_team for guard in self._guards.values())
 
     @contextmanager
-    def stage(self, device: torch.device, world: int, training: bool) -> Iterator[Stage | None]:
-        """Around a trainer's loop, on all ranks. Gives None if no guard needs the ranks to work together."""
+    def assembled(self, device: torch.device, patience: float) -> Iterator[None]:
+        """Around all that the ranks do together. Peers get `patience` seconds to show that they have keepstep."""
+        handshake, self._handshake = self._handshake, None
+        if handshake:
+            handshake.verify(patience)
+        if not self.needs_team():
+            yield
+            return
+        with ExitStack() as cleanup, assembled(device, self.run.world) as team:
+            cleanup.enter_context(replaced(self, "team", team))
+            if isinstance(team, Ranks):
+                self.check(lambda guard: guard.team_assembled(team, cleanup))
+            yield
+
+    @contextmanager
+    def stage(self, training: bool) -> Iterator[Stage | None]:
+        """Around a trainer's loop, inside `assembled`. Gives None if no guard needs the ranks to work together."""
         engine = functools.cache(lambda: find_engine(self.run.wrapped()))
         self.check(lambda guard: guard.check(engine(), training) if guard.needs_team else None)
-        if not self.needs_team():
+        if not (self.team and self.needs_team()):
             yield None
             return
-        with assembled(device, world) as team, ExitStack() as cleanup:
-            stage = Stage(team, engine(), Stepper(team, engine(), self.run.model), training, cleanup)
+        with ExitStack() as cleanup:
+            stage = Stage(
+                self.team, engine(), Stepper(self.team, engine(), self.run.model), training, cleanup
+            )
+            cleanup.enter_context(replaced(self, "_stage", stage))
             self.check(lambda guard: guard.stage_started(stage))
             yield stage
+        if lines := statistics.summary(stage.stepper, stage.sizes):
+            say("\n  ".join(["In this run:", *lines]))
+
+    def batch_ended(self) -> None:
+        for guard in self._guards.values():
+            guard.batch_ended()
+
+    def new_metrics(self) -> dict[str, float]:
+        """What the guards have done, for the trainer's logger. Empty if that has not changed."""
+        found = statistics.metrics(self._stage.stepper, self._stage.sizes) if self._stage else {}
+        is_new, self._logged = found != self._logged, found
+        return found if is_new else {}
 
     def before_forward(self) -> None:
         for guard in self._guards.values():

@@ -41,19 +41,22 @@ class Guarded:
         self._suite: Suite | None = None
         self._stage: Stage | None = None
         self._cleanup = ExitStack()
+        self._batches = 0
         self._is_accumulating = self._has_stepped = False
 
     def __enter__(self) -> "Guarded":
         model, optimizers = self._model, [] if self._optimizer is None else [self._optimizer]
         with ExitStack() as cleanup:
-            suite = Suite(Run(unwrapped(model), lambda: model, lambda: optimizers), self._requests, GUARDS)
+            world = dist.get_world_size() if is_distributed(model) else 1
+            run = Run(unwrapped(model), lambda: model, lambda: optimizers, world, lambda: self._batches)
+            suite = Suite(run, self._requests, GUARDS)
             cleanup.callback(suite.close)
             suite.model_ready()
             suite.engine_ready()
             if isinstance(self._optimizer, torch.optim.Optimizer):
                 cleanup.enter_context(self._optimizer.register_step_post_hook(self._on_step))
-            world = dist.get_world_size() if is_distributed(model) else 1
-            self._stage = cleanup.enter_context(suite.stage(_device_of(model), world, training=True))
+            cleanup.enter_context(suite.assembled(_device_of(model), patience=120))
+            self._stage = cleanup.enter_context(suite.stage(training=True))
             self._suite, self._cleanup = suite, cleanup.pop_all()
         return self
 
@@ -71,6 +74,9 @@ class Guarded:
         """
         suite, stage = self._entered(), self._stage
         rules = stage.stepper.rules if stage else Rules()
+        if self._batches:
+            suite.batch_ended()  # only now is the last one's optimizer step sure to be over
+        self._batches += 1
 
         def run(step: Pass) -> Tensor | None:
             suite.before_forward()

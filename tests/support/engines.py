@@ -18,7 +18,11 @@ if torch.__version__ < "2.8":  # its gloo sums where FSDP2 asks for an average
     _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1.0, float(world_size()))
 
 
-NO_TEAM = {"auto_microbatch": False, "lockstep": False}  # the options that leave each rank to itself
+NO_TEAM = {
+    "auto_microbatch": False,
+    "lockstep": False,
+    "hang_report": False,
+}  # the options that leave each rank to itself
 
 
 def cases(*names):

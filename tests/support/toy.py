@@ -139,3 +139,16 @@ def growing_batch(step, of_rank=None):
 def with_positions(net):
     net.blocks[1].up = nn.Sequential(Positions(), net.blocks[1].up)
     return net
+
+
+def uneven_reference(steps, optimizer=sgd, accumulate=1, divisor=1):
+    """`steps` lists the batches of the ranks that have a loss. A window with none takes no step."""
+    model = Net()
+    optimizer = optimizer(model.parameters())
+    for index, batches in enumerate(steps):
+        for x in batches:
+            (error(model(x), x) / len(batches) / divisor).backward()
+        if (index + 1) % accumulate == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from composer import State, Trainer
-from composer.utils import dist
 
 from keepstep._auto_microbatch import AutoMicrobatch
 from keepstep._errors import UnsupportedError
@@ -65,12 +64,12 @@ class Loops:
     def _run_stage(
         self, loop: Callable[..., Any], trainer: Any, training: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._stage:
+        if self._suite.team:
             return loop(trainer(), *args, **kwargs)
         self._suite.check(self._check_stage)
         device = self._state.device.tensor_to_device(torch.empty(0)).device
         try:
-            with self._suite.stage(device, dist.get_world_size(), training) as self._stage:
+            with self._suite.assembled(device, patience=30), self._suite.stage(training) as self._stage:
                 if self._stage and self._stage.runs_steps:
                     self._take_over(self._stage)
                 return loop(trainer(), *args, **kwargs)

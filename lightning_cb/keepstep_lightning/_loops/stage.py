@@ -1,12 +1,15 @@
 """Runs each of a Trainer's stages with the ranks assembled."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from inspect import signature
 from typing import Any
 
 from keepstep._auto_microbatch import AutoMicrobatch
 from keepstep._errors import UnsupportedError
+from keepstep._hang_report import HangReport
 from keepstep._lockstep import Lockstep
 from keepstep._patching import replaced, wrapped
 from keepstep._report import warn
@@ -27,15 +30,19 @@ _STEPS = {
 
 class Loops:
     def __init__(
-        self, trainer: Any, suite: Suite, cleanup: ExitStack, close_session: Callable[[], None]
+        self, trainer: Any, suite: Suite, cleanup: ExitStack, close_session: Callable[[BaseException], None]
     ) -> None:
         self._trainer, self._suite, self._close_session = trainer, suite, close_session
         self.evaluation: Evaluation | None = None
+        self._together = ExitStack()
         suite.check(self._check)
         if suite.needs_team():
+            cleanup.enter_context(wrapped(trainer.strategy, "barrier", self._barrier))
             cleanup.enter_context(wrapped(trainer, "_run_stage", self._run_stage))
         if suite.find(Lockstep) and trainer.world_size > 1:
             data.even_out_lengths(trainer, cleanup)
+        if (report := suite.find(HangReport)) and trainer.world_size > 1:
+            cleanup.enter_context(wrapped(trainer.strategy, "reduce", partial(_reduce, report)))
 
     def _check(self, guard: Guard) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -56,25 +63,58 @@ class Loops:
         if any("dataloader_iter" in signature(getattr(module, step)).parameters for step in steps):
             raise UnsupportedError("a step that takes dataloader_iter has no batch of its own.")
 
-    def _run_stage(self, run_stage: Callable[[], Any]) -> Any:
-        trainer, team = self._trainer, None
+    def _barrier(self, barrier: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        barrier(*args, **kwargs)
+        if args == ("post_setup",):  # every rank that has keepstep has announced it by now
+            self._together.enter_context(
+                self._suite.assembled(self._trainer.strategy.root_device, patience=2)
+            )
+
+    def disband(self, error: BaseException | None) -> None:
+        team = self._suite.team
         try:
-            device, training = trainer.strategy.root_device, trainer.state.fn == "fit"
-            with self._suite.stage(device, trainer.world_size, training) as stage:
-                team = stage.team if stage else None
+            self._together.__exit__(error and type(error), error, error and error.__traceback__)
+        finally:
+            if isinstance(team, Ranks) and team.stop.is_severed and error:
+                _survive_failed_saves(self._trainer)
+
+    def _run_stage(self, run_stage: Callable[[], Any]) -> Any:
+        trainer, training = self._trainer, self._trainer.state.fn == "fit"
+        try:
+            with self._suite.stage(training) as stage:
                 if stage and stage.runs_steps:
                     pads = self._suite.find(Lockstep) is not None and trainer.world_size > 1
                     self.evaluation = Evaluation(trainer, stage, pads)
                     if training:
                         Training(trainer, stage, pads)
-                return run_stage()
-        except BaseException:
-            self._close_session()  # another callback's on_exception may raise before ours runs
-            if isinstance(team, Ranks) and team.stop.is_severed:
-                _survive_failed_saves(trainer)
+                result = run_stage()
+                self._log_metrics()
+                return result
+        except BaseException as error:
+            if type(error).__name__ != "_TunerExitException":
+                self._close_session(error)  # before another callback's on_exception waits for the peers
             raise
         finally:
             self.evaluation = None
+
+    def batch_ended(self) -> None:
+        self._suite.batch_ended()
+        if self._trainer._logger_connector.should_update_logs:
+            self._log_metrics()
+
+    def _log_metrics(self) -> None:
+        loggers, step = self._trainer.loggers, self._trainer.fit_loop.epoch_loop._batches_that_stepped
+        if loggers and (metrics := self._suite.new_metrics()):
+            for logger in loggers:
+                logger.log_metrics(metrics, step=step)
+
+
+def _reduce(report: HangReport, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Lightning reduces logged values in turn, whatever their keys."""
+    logged = getattr(sys._getframe(1).f_locals.get("self"), "meta", None)
+    if logged is not None and kwargs.get("group") is None:
+        report.before_syncing(logged.name)
+    return reduce(*args, **kwargs)
 
 
 def _survive_failed_saves(trainer: Any) -> None:

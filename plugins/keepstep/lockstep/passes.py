@@ -26,7 +26,7 @@ class Passes(Rules):
         self._always_runs_backward = is_wrapped
         self.may_discard = skip_non_finite
         self.scheduler = Scheduler(team, stand_in)
-        self.passes = self.divergent_passes = self.skipped_losses = 0
+        self.passes = self.divergent_passes = 0
         self.divergence: Counter[str] = Counter()
         self._team, self._stand_in = team, stand_in
         stand_in.need = self.scheduler.need
@@ -100,7 +100,6 @@ class Passes(Rules):
         total, ranks = map(sum, zip(*payloads, strict=True))
         with_loss = sum(weight for weight, has_loss in payloads if has_loss)
         self.has_gradient |= ranks > 0
-        self.skipped_losses += len(payloads) - ranks
         self.is_uneven = ranks < len(payloads)
         self._is_regular &= not self.is_uneven
         if not ranks and not self._has_warned and loss is not None and not self.is_discarded:

@@ -1,20 +1,15 @@
 """The order of events that all ranks follow between two meetings, and how it is learnt. No communication."""
 
-import hashlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from keepstep._report import fingerprint
 from keepstep.engines.stand_ins.base import Event
 
 # A loop that runs longer, as in generation, goes through the plan again instead of making it grow.
 _MOST_REPEATS = 4
 _FORGET_AFTER = 64  # passes in which no rank needed an event
-
-
-def fingerprint(value: object) -> int:
-    """Positive, and the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big") + 1
 
 
 class Plan:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from keepstep._errors import UnsupportedError
-from keepstep._report import rank_ranges
+from keepstep._report import fingerprint, rank_table
 from keepstep.engines.stand_ins.base import REDUCE, USE, Event, StandIn, bits
-from keepstep.lockstep.plan import Plan, fingerprint
+from keepstep.lockstep.plan import Plan
 from keepstep.protocol.team import Team
 
 _WORD = 62
@@ -166,7 +166,7 @@ class Scheduler:
                 break
             self._grant(rows, None)
         if len({row[2] for row in rows}) > 1:
-            raise self._disagreement(purpose, rows)
+            raise self._disagreement(purpose)
         end = 4 + self._payload_width
         diverged, is_regular = self._learn([row[3] for row in rows], [row[end:] for row in rows])
         return Meeting([row[4:end] for row in rows], diverged, is_regular)
@@ -202,14 +202,10 @@ class Scheduler:
             plan.replace(plan.with_path(self._team.share(self._path, rank), self._order))
         return some != every or len(teachers) > 1, is_regular
 
-    def _disagreement(self, purpose: str, rows: list[list[int]]) -> UnsupportedError:
-        ranks = {row[2]: [rank for rank, other in enumerate(rows) if other[2] == row[2]] for row in rows}
-        lines = [
-            f"  {rank_ranges(group):12}{self._team.share(purpose, group[0])}" for group in ranks.values()
-        ]
+    def _disagreement(self, purpose: str) -> UnsupportedError:
         return UnsupportedError(
             "Lockstep cannot stand in for a collective that the model or the loss issues itself.\n"
-            + "\n".join(lines)
+            + rank_table(dict(enumerate(self._team.gather(purpose))))
             + "\nEvery rank must reach it: move it out of the module or branch that some ranks skip."
         )
 

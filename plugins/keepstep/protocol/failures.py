@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from keepstep._errors import KeepStepError, RankFailedError
+from keepstep._errors import DriftError, HangError, KeepStepError, RankFailedError
 
 _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|DefaultCPUAllocator|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
@@ -53,7 +53,7 @@ class Failure(NamedTuple):
     def of(cls, error: BaseException, rank: int | None = None) -> "Failure":
         """Without a rank, the message is one that speaks for all ranks."""
         kind, message = getattr(error, "_original_kind", type(error)), str(error)
-        if rank is not None and not isinstance(error, RankFailedError):
+        if rank is not None and not isinstance(error, RankFailedError | DriftError | HangError):
             frames = traceback.extract_tb(error.__traceback__)
             where = f"\n(at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
             message = f"rank {rank} raised {kind.__name__}: {message}{where}"
@@ -64,7 +64,9 @@ class Failure(NamedTuple):
         kind: Any = type(original) if original else sys.modules.get(self.module)
         for name in () if original else self.kind.split("."):
             kind = getattr(kind, name, None)
-        error = _build(kind, self.message)
+        error: BaseException = (
+            kind(self.message) if kind in (DriftError, HangError) else _build(kind, self.message)
+        )
         if original is not None:
             vars(error).update(vars(original))
             error.__cause__ = original

@@ -38,7 +38,7 @@ class Mailbox:
         self.handlers: dict[str, Handler] = {"answer": self._on_answer}
         self.changed = threading.Condition()  # notified after each message
         self.is_cut_off = False
-        self._name = name
+        self.name = name
         self._outgoing, self._incoming = _connect(store), _connect(store)
         self._questions = itertools.count(1)
         self._answers: dict[int, dict[int, Any]] = {}
@@ -53,12 +53,12 @@ class Mailbox:
 
     def is_first(self, deed: str) -> bool:
         """True on exactly one of the ranks that ask."""
-        return bool(self._outgoing.add(f"{self._name}/first/{deed}", 1) == 1)
+        return bool(self._outgoing.add(f"{self.name}/first/{deed}", 1) == 1)
 
     def send(self, rank: int, topic: str, content: Any = None, question: int = 0) -> None:
-        number = self._outgoing.add(f"{self._name}/{rank}", 1)
+        number = self._outgoing.add(f"{self.name}/{rank}", 1)
         self._outgoing.set(
-            f"{self._name}/{rank}/{number}", pickle.dumps((topic, self.rank, question, content))
+            f"{self.name}/{rank}/{number}", pickle.dumps((topic, self.rank, question, content))
         )
 
     def send_all(self, topic: str, content: Any = None, question: int = 0) -> None:
@@ -114,7 +114,7 @@ class Mailbox:
     def _listen(self) -> None:
         try:
             for number in itertools.count(1):
-                key = f"{self._name}/{self.rank}/{number}"
+                key = f"{self.name}/{self.rank}/{number}"
                 self._incoming.wait([key], _FOREVER)
                 topic, sender, question, content = pickle.loads(self._incoming.get(key))
                 self._incoming.delete_key(key)

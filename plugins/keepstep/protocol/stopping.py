@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from keepstep._errors import RankFailedError
+from keepstep._errors import DriftError, HangError, RankFailedError
+from keepstep._report import rank_ranges
 from keepstep.protocol import collectives
 from keepstep.protocol.abandoning import Abandoned
 from keepstep.protocol.failures import Failure, is_lost_peer
@@ -22,6 +23,9 @@ from keepstep.protocol.mailbox import NO_ANSWER, Mailbox
 _GRACE_SECONDS = (
     8.0  # how long a failed rank stays, so that the others can raise before a launcher kills them
 )
+
+
+_COMMON = (DriftError, HangError)  # no one rank's doing
 
 
 class Stopped(Exception):
@@ -34,49 +38,85 @@ class Stop:
         log: collectives.CollectiveLog,
         mailbox: Mailbox,
         device: torch.device,
-        any_gone: Callable[[Iterable[int]], bool],
+        gone: Callable[[Iterable[int]], list[int]],
     ) -> None:
         self.cause: Failure | None = None
-        self.is_severed = False
-        self._log, self._mailbox, self._device, self._any_gone = log, mailbox, device, any_gone
+        self.is_severed = self.is_over = False
+        self.on_cause: Callable[[Failure], None] = lambda _: None  # called on one rank
+        self._log, self._mailbox, self._device, self._gone = log, mailbox, device, gone
         self._limits: dict[Lane, int] = {}
         self._main_thread: int | None = threading.get_ident()  # None once it has unwound
         self._question: tuple[int, int] | None = None
-        self._is_settled = False
-        mailbox.handlers |= {"stop": self._on_stop, "stopped": self._on_stopped}
+        self._is_settled = self._is_doomed = False
+        mailbox.handlers |= {"stop": self._on_stop, "stopped": self._on_stopped, "doom": self._on_doom}
 
-    def error_for(self, error: BaseException, failure: Failure | None = None) -> BaseException:
+    def error_for(self, error: BaseException) -> BaseException:
         """Every rank calls it once, with what ended its run. Returns what to raise."""
         with self._log.lock:
             self._main_thread = None
+        is_effect = isinstance(error, Abandoned | Stopped) or is_lost_peer(error) or _is_loss(error)
+        failure = Failure.of(error, self._mailbox.rank)
+        # A peer that has severed its groups looks dead too, but its reason is on its way.
+        if is_effect and (loss := self.loss_of_ranks()) and not self._mailbox.wait(lambda: self.cause, 1.0):
+            self.abort_all(loss)
         try:
-            self._settle(failure or Failure.of(error, self._mailbox.rank))
+            self._settle(failure, isinstance(error, Exception))
         except RuntimeError:  # the store is gone
             self.sever()
-        if self.cause and (isinstance(error, Abandoned | Stopped) or is_lost_peer(error) or _is_loss(error)):
-            replacement = self.cause.exception()
-            replacement.__suppress_context__ = True
-            return replacement.with_traceback(error.__traceback__)
-        if isinstance(error, RankFailedError) or not isinstance(error, Exception):
+        if self.cause and is_effect:
+            return self.cause.exception().with_traceback(error.__traceback__)
+        if isinstance(error, (RankFailedError, *_COMMON)) or not isinstance(error, Exception):
             return error
-        return failure.exception() if failure else Failure.of(error, self._mailbox.rank).exception(error)
+        return failure.exception(error)
 
-    def _settle(self, failure: Failure) -> None:
+    def _settle(self, failure: Failure, is_error: bool) -> None:
         mailbox = self._mailbox
+        if self._is_settled:
+            return
         if self.cause is None and mailbox.is_first("stop"):
-            answers = mailbox.ask("stop", (failure, self._log.counts()), _GRACE_SECONDS, self._any_gone)
+            self.on_cause(failure) if is_error else None
+            answers = mailbox.ask(
+                "stop", (failure, self._log.counts()), _GRACE_SECONDS, lambda late: bool(self._gone(late))
+            )
             mailbox.send_all("stopped", len(answers) == mailbox.world and all(answers.values()))
         elif mailbox.wait(lambda: self.cause, _GRACE_SECONDS) and self._question:
             mailbox.answer(*self._question, self._is_level())
-        if not mailbox.wait(lambda: self._is_settled, _GRACE_SECONDS + 2):
+        if not mailbox.wait(lambda: self._is_settled, _GRACE_SECONDS + 2) or self._is_doomed:
             self.sever()
 
+    def loss_of_ranks(self) -> Failure | None:
+        gone = [] if self.is_severed or self.is_over else self._gone(range(self._mailbox.world))
+        message = (
+            f"{rank_ranges(gone).capitalize()} died without raising an exception. That happens when the host runs out of memory "
+            "(see dmesg), when a scheduler or a user kills the process, and when native code crashes."
+        )
+        return Failure.of(HangError(message)) if gone else None
+
+    def abort_all(self, cause: Failure) -> None:
+        """Ends every rank's run, with no hope of keeping the groups. Any thread may call it."""
+        mailbox = self._mailbox
+        try:
+            if not mailbox.is_first("doom"):
+                return
+            self.on_cause(cause)
+            # All must know the cause before the first connection breaks.
+            mailbox.ask("doom", cause, 2.0, lambda late: len(self._gone(late := list(late))) == len(late))
+            mailbox.send_all("stopped", False)
+        except RuntimeError:  # the store is gone
+            self.abort(cause)
+
     def abort(self, cause: Failure) -> None:
-        """Ends this rank's run from another thread, with no hope of keeping the groups."""
+        """Like `abort_all`, on a rank that can no longer reach the others."""
+        self._on_doom(0, 0, cause)
+        if self._mailbox.rank == min(
+            set(range(self._mailbox.world)) - set(self._gone(range(self._mailbox.rank)))
+        ):
+            self.on_cause(cause)
+        self._on_stopped(0, 0, False)
+
+    def _on_doom(self, _: int, __: int, cause: Failure) -> None:
         with self._log.lock:
-            self.cause = self.cause or cause
-            self._log.gate = self._gate
-        self.sever()
+            self.cause, self._is_doomed, self._log.gate = self.cause or cause, True, self._gate
 
     def sever(self) -> None:
         with self._log.lock:
@@ -98,8 +138,10 @@ class Stop:
 
     def _gate(self, local: Any, number: int) -> None:
         lane = self._log.lane(local)
-        if self.is_severed or (
-            lane is not None and number > self._limits.get(lane, 0 if lane.pair else number)
+        if (
+            self.is_severed
+            or self._is_doomed
+            or (lane is not None and number > self._limits.get(lane, 0 if lane.pair else number))
         ):
             raise Stopped
 

@@ -13,11 +13,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from keepstep._errors import HangError
+from keepstep._frames import calling_line
+from keepstep._report import fingerprint, rank_table
 from keepstep.protocol import collectives
 from keepstep.protocol.abandoning import Abandoned, Abandonment
 from keepstep.protocol.failures import Failure, is_lost_peer, is_out_of_memory, release_frames
 from keepstep.protocol.mailbox import Mailbox
 from keepstep.protocol.stopping import Stop, Stopped
+
+_ROW = 16
+_SAME_LOOPS = "Every rank must run the same loops for the same number of steps."
+_Box = tuple["array.array[int]", Tensor, "array.array[int]", Tensor]
 
 
 class Redo(Exception):
@@ -82,11 +89,12 @@ class Ranks(Team):
     def __init__(self, device: torch.device, cleanup: ExitStack) -> None:
         super().__init__(device)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.cleanup = cleanup
         self.votes_before_collectives = False
         # Runs before each collective of an attempt but the team's own. Takes the operator's name.
         self.on_collective: Callable[[str], None] | None = None
         self.log = collectives.CollectiveLog()
-        self._boxes: dict[int, tuple[array.array[int], Tensor, array.array[int], Tensor]] = {}
+        self._boxes: dict[int, _Box] = {}
         self._is_committed = False
         self._outer_error: BaseException | None = None
         timeout = collectives.default_timeout()
@@ -101,7 +109,7 @@ class Ranks(Team):
         name = f"keepstep/{token.tolist()[0]}"
         self.mailbox = Mailbox(collectives.default_store(), name, self.rank, self.size)
         cleanup.callback(self.mailbox.close)
-        self.stop = Stop(self.log, self.mailbox, device, self.any_gone)
+        self.stop = Stop(self.log, self.mailbox, device, self.gone)
         self._abandonment = Abandonment(self.log, self.mailbox, timeout.total_seconds(), self._is_hopeless)
 
     def _destroy_group(self) -> None:
@@ -109,30 +117,50 @@ class Ranks(Team):
             dist.destroy_process_group(self._group)
 
     def any_gone(self, ranks: Iterable[int]) -> bool:
-        return any(collectives.is_gone(self._group, rank) for rank in ranks if rank != self.rank)
+        return bool(self.gone(ranks))
+
+    def gone(self, ranks: Iterable[int]) -> list[int]:
+        return [rank for rank in ranks if rank != self.rank and collectives.is_gone(self._group, rank)]
 
     def _is_hopeless(self, ranks: Iterable[int]) -> bool:
         return self.stop.cause is not None or self.any_gone(ranks)
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
-        width = len(numbers)
-        if width not in self._boxes:
-            if len(self._boxes) > 16:
-                self._boxes.clear()
-            mine, all_ranks = (
-                array.array("q", bytes(8 * width)),
-                array.array("q", bytes(8 * width * self.size)),
-            )
-            with torch.inference_mode(False):
-                views = [torch.frombuffer(box, dtype=torch.int64) for box in (mine, all_ranks)]
-            self._boxes[width] = mine, views[0], all_ranks, views[1]
-        mine, source, all_ranks, output = self._boxes[width]
-        mine[:] = array.array("q", numbers)
+        # Padded, because gloo aborts the process if ranks that are out of step send different sizes.
+        count, width = len(numbers), (len(numbers) // _ROW + 1) * _ROW
+        mine, source, all_ranks, output = self._boxes.get(width) or self._box(width)
+        mine[0], mine[1 : count + 1] = count, array.array("q", numbers)
         collectives.all_gather(self._group, output, source)
         if self._abandonment.is_frozen:  # some of the numbers may be blanks
             raise Abandoned
-        flat = all_ranks.tolist()
-        return [flat[start : start + width] for start in range(0, len(flat), width)]
+        if all_ranks[::width].count(count) != self.size:
+            raise self._disagreement(f"in a step, from {calling_line()}", _SAME_LOOPS)
+        return [all_ranks[start : start + count].tolist() for start in range(1, len(all_ranks), width)]
+
+    def _box(self, width: int) -> _Box:
+        """Tensors that share the memory of plain arrays, so that an exchange allocates none."""
+        if len(self._boxes) > 8:
+            self._boxes.clear()
+        mine, all_ranks = array.array("q", bytes(8 * width)), array.array("q", bytes(8 * width * self.size))
+        with torch.inference_mode(False):
+            source, output = (torch.frombuffer(box, dtype=torch.int64) for box in (mine, all_ranks))
+        self._boxes[width] = mine, source, all_ranks, output
+        return self._boxes[width]
+
+    def agree(self, doing: str, advice: str) -> None:
+        """Raises on all ranks unless all are `doing` the same. Collective, and never paired with `exchange`."""
+        with torch.inference_mode(False):
+            extremes = torch.tensor([number := fingerprint(doing), -number], device="cpu")
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
+        if self._abandonment.is_frozen:
+            raise Abandoned
+        if sum(extremes.tolist()):
+            raise self._disagreement(doing, advice)
+
+    def _disagreement(self, doing: str, advice: str) -> HangError:
+        return HangError(
+            f"Ranks disagree on what comes next.\n{rank_table(dict(enumerate(self.gather(doing))))}\n{advice}"
+        )
 
     def share(self, value: Any, source: int) -> Any:
         data = pickle.dumps(value) if source == self.rank else b""
@@ -204,11 +232,12 @@ def assembled(device: torch.device, world: int) -> Iterator[Team]:
         try:
             team.exchange([0])  # every listener is ready
             yield team
-            team.exchange([0])  # no rank leaves while another may still fail
+            team.agree("ending the run", _SAME_LOOPS)  # no rank leaves while another may still fail
         except BaseException as error:
             replacement = team.stop.error_for(error)
             if replacement is error:
                 raise
             raise replacement from replacement.__cause__
+        team.stop.is_over = True
         team.mailbox.close()
         team.exchange([0])  # rank 0 may host the store, so it outlasts all listeners

@@ -40,7 +40,7 @@ class Stepper:
     def __init__(self, team: Team, engine: Engine, model: nn.Module) -> None:
         self.team, self.engine = team, engine
         self.rules = Rules()
-        self.retries = 0
+        self.retries = self.skipped_batches = 0
         self.closes_window = True  # whether the optimizer steps after the latest batch
         self.on_shrink: Callable[[Task, bool, Any], None] | None = None
         self._model = model
@@ -106,6 +106,7 @@ class Stepper:
                     raise setback.fatal
                 self._setback, todo, failures = setback, window, failures + 1
                 self.retries += 1
+            self.skipped_batches += self.rules.is_uneven
             current.task.size.succeeded(self._passes)
             if current.kept and not failures:
                 self._copies_batches[training] = current.kept.was_changed()

@@ -1,0 +1,43 @@
+"""Compares checksums of the parameters that should be equal across ranks."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from keepstep._errors import DriftError
+from keepstep._report import fingerprint
+from keepstep.engines.replicas import Replica
+from keepstep.protocol.team import Team
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def _checksum(values: Tensor) -> Tensor:
+    """A wrapping sum of the bits: exact, whatever the order in which the device adds."""
+    bits = values.detach().reshape(-1).view(_INTEGERS.get(values.element_size(), torch.int64))
+    return bits.sum(dtype=torch.int64 if bits.element_size() == 8 else torch.int32).long()
+
+
+def check_drift(team: Team, replicas: Iterable[Replica], step: int) -> None:
+    """Collective, with one device sync."""
+    found = list(replicas)
+    sums = (
+        torch.stack([_checksum(replica.values).to(team.device) for replica in found]).tolist()
+        if found
+        else []
+    )
+    # Ranks are compared if they hold the same shard of everything.
+    shards = fingerprint([(replica.name, replica.shard) for replica in found])
+    first: dict[int, tuple[int, int]] = {}
+    for rank, (shard, digest) in enumerate(team.exchange([shards, fingerprint(sums)])):
+        other, expected = first.setdefault(shard, (rank, digest))
+        if digest != expected:
+            named = [(replica.name, value) for replica, value in zip(found, sums, strict=True)]
+            pairs = zip(team.share(named, other), team.share(named, rank), strict=True)
+            name = next(ours[0] for ours, theirs in pairs if ours != theirs)
+            raise DriftError(
+                f"Ranks {other} and {rank} have different values of {name} at step {step}, so they train different "
+                "models. Look for code that changes a weight or a gradient on some ranks only, or for a "
+                "learning rate that differs between them."
+            )

@@ -1,0 +1,32 @@
+"""What keepstep has done in a run, for the trainer's logger and for the run's last lines."""
+
+from collections.abc import Mapping
+
+from keepstep.lockstep.passes import Passes
+from keepstep.stepping.sizing import Size
+from keepstep.stepping.stepper import Stepper
+
+
+def metrics(stepper: Stepper, sizes: Mapping[str, Size]) -> dict[str, float]:
+    """Counts since the run began. Those that are still zero are left out."""
+    found = {"retries": stepper.retries}
+    if stepper.retries or any(size.value != size.limit for size in sizes.values()):
+        found |= {f"{loop}_microbatch_size": size.value or 0 for loop, size in sizes.items()}
+    if isinstance(rules := stepper.rules, Passes):
+        found |= {"divergent_passes": rules.divergent_passes, "stand_ins": rules.scheduler.served}
+        found |= {"skipped_batches": stepper.skipped_batches}
+    return {f"keepstep/{name}": float(value) for name, value in found.items() if value}
+
+
+def summary(stepper: Stepper, sizes: Mapping[str, Size]) -> list[str]:
+    lines, rules = [], stepper.rules
+    if stepper.retries:
+        found = ", ".join(f"{size.value} for {loop}" for loop, size in sizes.items() if size.value)
+        lines.append(
+            f"Attempts redone: {stepper.retries}." + (f" Microbatch size: {found}." if found else "")
+        )
+    if isinstance(rules, Passes) and rules.divergent_passes:
+        lines.append(f"Lockstep: {rules.summary()}")
+    if stepper.skipped_batches:
+        lines.append(f"Batches for which a rank had no data or no loss: {stepper.skipped_batches}.")
+    return lines

@@ -1,0 +1,140 @@
+from pathlib import Path
+
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader, IterableDataset
+
+from keepstep_lightning import KeepStep, Lockstep
+from support import engines, lightning_runs, ranks, routes, toy
+
+ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
+NO_LOSS = {(0, 1): "none", (1, 0): "leaf", (2, 0): "nan", (3, 1): "detached", (7, 0): "none"}
+NO_LOSS |= {(step, rank): "none" for step in (4, 5) for rank in range(3)}
+
+
+class Choosy(lightning_runs.Module):
+    def training_step(self, x, index):
+        how = NO_LOSS.get((index, ranks.rank()))
+        if how == "leaf":
+            return torch.tensor(0.0, requires_grad=True)
+        loss = toy.error(self(x), x)
+        self.log("loss", loss, sync_dist=True) if how is None else None
+        return {None: loss, "none": None, "nan": loss * torch.nan, "detached": loss.detach()}[how]
+
+    def configure_optimizers(self):
+        return routes.decaying_sgd(self.parameters())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("world", "accumulate"), [(2, 1), (3, 2)])
+def test_ranks_with_no_loss(engine, world, accumulate):
+    def case():
+        module, guard = Choosy(toy.Fault("backward", 7)), KeepStep(lockstep={"skip_non_finite": True})
+        return lightning_runs.fit(module, engine, [guard], 8, accumulate_grad_batches=accumulate)
+
+    steps = [[toy.batch(s, r) for r in range(world) if (s, r) not in NO_LOSS] for s in range(8)]
+    divisor = accumulate**2 if "zero" in engine else accumulate  # Lightning and DeepSpeed both divide
+    expected = toy.uneven_reference(steps, routes.decaying_sgd, accumulate, divisor)
+    toy.assert_same(ranks.run(case, world), expected, "net.")
+
+
+class Stream(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+class Counting(lightning_runs.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.validations, self.mean = 0, 0, torchmetrics.MeanMetric()
+
+    def training_step(self, x):
+        self.seen += 1
+        self.log("first", x[0, 0], on_epoch=True, sync_dist=True)
+        return super().training_step(x)
+
+    def validation_step(self, x, index, dataloader_idx):
+        self(x)
+        self.log("x", x.mean(), sync_dist=True)
+        if dataloader_idx == 1:
+            self.mean(x)
+            self.log("mean", self.mean)
+
+    def on_validation_end(self):
+        self.validations += 1
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 1.0)]
+
+
+def loader(counts, iterable):
+    batches = [toy.batch(step) for step in range(counts[ranks.rank()])]
+    return DataLoader(Stream(batches) if iterable else batches, batch_size=None)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("counts", "iterable"), [((1, 4), True), ((0, 4, 3), False)])
+def test_ranks_with_different_numbers_of_batches(engine, counts, iterable):
+    def fit(epochs, **options):
+        saves = engine != "fsdp1"  # which cannot save on a CPU
+        callbacks = [
+            Lockstep() if iterable else KeepStep(),
+            *[ModelCheckpoint(".", "saved", enable_version_counter=False)] * saves,
+        ]
+        module = Counting()
+        trainer = lightning_runs.trainer(
+            engine, callbacks, max_epochs=epochs, val_check_interval=2, enable_checkpointing=saves
+        )
+        validation = [loader(counts, iterable), loader(counts[::-1], iterable)]
+        trainer.fit(module, loader(counts, iterable), validation, **options)
+        return trainer, module
+
+    def case():
+        trainer, module = fit(1)
+        assert (module.seen, module.validations, trainer.global_step) == (counts[ranks.rank()], 2, 4)
+        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        return (
+            module.weights,
+            metrics,
+            engine == "fsdp1" or fit(2, ckpt_path="saved.ckpt")[0].global_step == 8,
+        )
+
+    steps = [
+        [toy.batch(step, rank) for rank, count in enumerate(counts) if step < count] for step in range(4)
+    ]
+    second = [toy.batch(step, rank) for rank, count in enumerate(counts[::-1]) for step in range(count)]
+    everything = torch.stack([batch for step in steps for batch in step])
+    for weights, metrics, has_resumed in ranks.run(case, len(counts)):
+        toy.assert_same([weights], toy.uneven_reference(steps), "net.")
+        assert metrics["x/dataloader_idx_0"] == pytest.approx(float(everything.mean()), abs=1e-6)
+        assert metrics["mean/dataloader_idx_1"] == pytest.approx(float(torch.stack(second).mean()), abs=1e-6)
+        assert metrics["first_step"] == pytest.approx(float(steps[-1][0][0, 0]), abs=1e-6)
+        assert has_resumed
+
+
+def test_control_a_short_rank_hangs_the_job():
+    outcomes = ranks.outcomes(
+        lambda: lightning_runs.trainer("ddp").fit(lightning_runs.Module(), loader((1, 4), False)), deadline=3
+    )
+    assert outcomes[1].status != "ok"
+
+
+def test_what_was_done_reaches_the_logger_and_the_last_lines(caplog):
+    def case():
+        logger = CSVLogger(".", version=0)
+        lightning_runs.fit(Choosy(toy.Fault("forward", 6)), "fsdp2", [KeepStep()], 8, logger=logger)
+        return caplog.text
+
+    assert "Attempts redone: 1. Microbatch size: 4 for train." in ranks.run(case)[0]
+    header = Path("lightning_logs/version_0/metrics.csv").read_text().splitlines()[0]
+    assert all(
+        f"keepstep/{name}" in header
+        for name in ("retries", "train_microbatch_size", "stand_ins", "skipped_batches")
+    )
