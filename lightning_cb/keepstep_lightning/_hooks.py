@@ -64,6 +64,10 @@ class Hooks(Settings):
         if self._session and self._session.resuming:
             self._session.resuming.training_started()
 
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session:
+            self._session.training_ended()
+
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._session:
             self._session.evaluation_started()

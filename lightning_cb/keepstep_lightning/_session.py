@@ -76,6 +76,10 @@ class Session:
         if found := {key: value for key, value in found.items() if value}:
             _found[self._module] = {**_found.get(self._module, {}), "version": _FORMAT, **found}
 
+    def training_ended(self) -> None:
+        if parameters := self.suite.find(ParameterGuard):
+            parameters.allow_changes()
+
     def batch_ended(self) -> None:
         self._loops.batch_ended()
 

@@ -48,6 +48,7 @@ class ElasticResume(Guard):
         ):
             return None
         is_alike = fitting and (shards.world, shards.stage) == (dist.get_world_size(), target.stage)
+        is_alike &= not shards.removed
         needed = shards.files_of([rank] if is_alike else range(shards.world))
         files.on_every_rank(lambda: [files.check(file) for file in needed])
         if fitting:

@@ -25,7 +25,7 @@ from keepstep.engines.zero import Zero3
 _ENGINES = ("torch.distributed.", "deepspeed.")
 _FIX = (
     "Create it before training starts, in __init__ or configure_model, and change its values in place. "
-    "If it is not meant to train, make it a buffer or pass requires_grad=False."
+    "If it is not meant to train, make it a buffer, or freeze it before training starts."
 )
 
 
@@ -34,6 +34,7 @@ class ParameterGuard(Guard):
         super().__init__(run, origin)
         self._patterns = keep_unsharded
         self._watching = self.cleanup.enter_context(ExitStack())
+        self._hooks = ExitStack()
         self._engine = Engine(run.model)
         self._names: dict[nn.Module, str] = {}
         self._slots: dict[slots.Slot, tuple[Any, Any]] = {}
@@ -63,8 +64,13 @@ class ParameterGuard(Guard):
         )
         self._count = self._count_parameters()
         hooks: Any = registration
-        self._watching.enter_context(hooks.register_module_parameter_registration_hook(self._on_parameter))
-        self._watching.enter_context(hooks.register_module_module_registration_hook(self._on_module))
+        self._watching.push(self._hooks)
+        self._hooks.enter_context(hooks.register_module_parameter_registration_hook(self._on_parameter))
+        self._hooks.enter_context(hooks.register_module_module_registration_hook(self._on_module))
+
+    def allow_changes(self) -> None:
+        """No step remains."""
+        self._hooks.close()
 
     def stop_watching(self) -> None:
         self._watching.close()
@@ -102,11 +108,19 @@ class ParameterGuard(Guard):
         )
         if new.requires_grad if old is None else old.requires_grad:
             raise ParameterError(message)
-        if new.shape == shape and not slots.overwrite(self._engine, old, new):
-            raise ParameterError(
-                f"{path} gets new values at {calling_line()}, which FSDP1 would not save. Make it a buffer."
-            )
         self._unsettled.append((new, message))
+        if old is not None and name not in module._parameters and not self._engine.name.startswith("FSDP"):
+            module._parameters[name] = old  # it was deleted to make room
+        if new.shape == shape and not self._engine.gathers:
+            slots.swap(self._engine, old, new)
+            self._shadows.tables.pop((module, name), None)
+            self._slots[module, name] = new, shape
+            self._known = self._known - {id(old)} | {id(new)}
+            return
+        if new.shape == shape and (module, name) not in self._shadows.tables:
+            warn(
+                f"ParameterGuard: {self._engine.name} goes on saving the first values of {path}. Make it a buffer."
+            )
         if self._shadows.put(module, name, new):
             say(f"ParameterGuard: {path} was set at {calling_line()}. Each rank keeps its own.")
 
@@ -171,12 +185,12 @@ class ParameterGuard(Guard):
         return {
             join(self._names[module], name): table.detach().cpu()
             for (module, name), table in self._shadows.tables.items()
-            if table.shape != self._slots.get((module, name), (None, None))[1]
         }
 
     def load(self, state: object) -> None:
         """Also before the engine is ready."""
         modules = {name: module for module, name in ModuleTree(self.run.model).names.items()} if state else {}
+        self._shadows.forget_unless_regrown(self._slots)
         for path, table in state.items() if isinstance(state, Mapping) else ():
             owner, _, name = path.rpartition(".")
             if owner in modules and isinstance(table, Tensor):

@@ -43,6 +43,13 @@ class Shadows(ExitStack):
             if isinstance(table := vars(module).get(name), nn.Parameter) and table is not parameter:
                 self.restore(module, name, table)
 
+    def forget_unless_regrown(self, slots: Mapping[Slot, tuple[Any, Any]]) -> None:
+        """Before a load, whose values a table of the original's shape would hide."""
+        for (module, name), table in list(self.tables.items()):
+            if table.shape == slots.get((module, name), (None, None))[1]:
+                del self.tables[module, name]
+                vars(module).pop(name, None)
+
     def put(self, module: nn.Module, name: str, table: Tensor) -> bool:
         """From the registration hook. True the first time for a slot."""
         vars(module)["_parameters"] = _DropsOneWrite(module)
@@ -67,7 +74,8 @@ class Shadows(ExitStack):
 
     def _show(self, slot: Slot) -> None:
         self._hidden[slot] = vars(slot[0]).get(slot[1])
-        vars(slot[0])[slot[1]] = self.tables[slot]
+        if slot in self.tables:
+            vars(slot[0])[slot[1]] = self.tables[slot]
 
     def _hide(self, slot: Slot) -> None:
         vars(slot[0]).pop(slot[1], None)

@@ -135,7 +135,7 @@ class Suite:
 
     @contextmanager
     def assembled(self, device: torch.device, patience: float) -> Iterator[None]:
-        """Around all that the ranks do together. Peers get `patience` seconds to show that they have keepstep."""
+        """Around all that the ranks do together. Peers get `patience` seconds to announce themselves."""
         handshake, self._handshake = self._handshake, None
         if handshake:
             handshake.verify(patience)
@@ -150,7 +150,7 @@ class Suite:
 
     @contextmanager
     def stage(self, training: bool) -> Iterator[Stage | None]:
-        """Around a trainer's loop, inside `assembled`. Gives None if no guard needs the ranks to work together."""
+        """Around a trainer's loop, inside `assembled`. Gives None if no guard needs a team."""
         engine = functools.cache(lambda: find_engine(self.run.wrapped()))
         self.check(lambda guard: guard.check(engine(), training) if guard.needs_team else None)
         if not (self.team and self.needs_team()):

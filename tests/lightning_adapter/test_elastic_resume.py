@@ -220,3 +220,15 @@ def test_from_pretrained_with_lora_inside_configure_model():
     )
     toy.assert_same(ranks.run(lambda: fit(Tuned(), "zero3", 2, [KeepStep()], "saved"), 3), expected)
     assert ranks.errors(lambda: fit(Tuned(), "zero3", 1))
+
+
+def test_round_robin_gradients():
+    def strategy():
+        return lightning_runs.strategy("zero2", config=engines.zero_config(2, round_robin_gradients=True))
+
+    def first():
+        fit(Rich(), strategy(), 1, save="saved")
+        return fit(Rich(), strategy(), 2)
+
+    expected = ranks.run(first)[0]
+    toy.assert_same(ranks.run(lambda: fit(Rich(1), strategy(), 2, [KeepStep()], "saved"), 3), expected)

@@ -106,7 +106,8 @@ def test_one_ranks_exception_reaches_all_despite_a_save_on_exception(hook):
             setattr(module, hook, fail)
         fit(module, "ddp", [OnExceptionCheckpoint("."), HangReport()], enable_checkpointing=True)
 
-    assert all(error.startswith("ValueError") and "bad shard" in error for error in ranks.errors(case, 3))
+    errors = ranks.errors(case, 3)
+    assert all(error.startswith("ValueError") and "bad shard" in error for error in errors), errors
 
 
 @pytest.mark.parametrize("killed", [0, 2])

@@ -100,6 +100,8 @@ def test_a_removed_or_renamed_parameter_is_reported_and_leaves_nothing_stale(eng
         assert engine != "zero3" or (spare.numel() == 0 and not spare.ds_active_sub_modules)
         assert trainer.strategy.model.param_names[spare].endswith("other") == renames
         trainer.save_checkpoint("saved")
+        if not renames:
+            lightning_runs.trainer(engine, [KeepStep()]).fit(Module(), toy.loader(5), ckpt_path="saved")
         return {name: value for name, value in module.weights.items() if "other" not in name}
 
     toy.assert_same(ranks.run(case), toy.reference(5), "net.")

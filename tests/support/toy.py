@@ -127,6 +127,8 @@ class Positions(nn.Module):
 
     def forward(self, x):
         if len(x) > len(self.table):
+            if len(x) == 6:  # both ways occur in models
+                del self.table
             self.grow(len(x))
         return x + self.table[: len(x)]
 

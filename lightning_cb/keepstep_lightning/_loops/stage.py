@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -42,7 +41,9 @@ class Loops:
         if suite.find(Lockstep) and trainer.world_size > 1:
             data.even_out_lengths(trainer, cleanup)
         if (report := suite.find(HangReport)) and trainer.world_size > 1:
-            cleanup.enter_context(wrapped(trainer.strategy, "reduce", partial(_reduce, report)))
+            cleanup.enter_context(
+                replaced(trainer.strategy, "reduce", _checking(report, trainer.strategy.reduce))
+            )
 
     def _check(self, guard: Guard) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -73,7 +74,9 @@ class Loops:
     def disband(self, error: BaseException | None) -> None:
         team = self._suite.team
         try:
-            self._together.__exit__(error and type(error), error, error and error.__traceback__)
+            self._together.__exit__(
+                type(error), error, error.__traceback__
+            ) if error else self._together.close()
         finally:
             if isinstance(team, Ranks) and team.stop.is_severed and error:
                 _survive_failed_saves(self._trainer)
@@ -109,12 +112,16 @@ class Loops:
                 logger.log_metrics(metrics, step=step)
 
 
-def _reduce(report: HangReport, reduce: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Lightning reduces logged values in turn, whatever their keys."""
-    logged = getattr(sys._getframe(1).f_locals.get("self"), "meta", None)
-    if logged is not None and kwargs.get("group") is None:
-        report.before_syncing(logged.name)
-    return reduce(*args, **kwargs)
+def _checking(report: HangReport, reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """Lightning reduces logged values in turn, whatever their keys. No partial: that would be deep-copied."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        logged = getattr(sys._getframe(1).f_locals.get("self"), "meta", None)
+        if logged is not None and kwargs.get("group") is None:
+            report.before_syncing(logged.name)
+        return reduce(*args, **kwargs)
+
+    return checked
 
 
 def _survive_failed_saves(trainer: Any) -> None:

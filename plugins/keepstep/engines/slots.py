@@ -4,14 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import distribute_tensor
+from torch import nn
 
 from keepstep.engines.base import Engine
 from keepstep.engines.fsdp1 import FSDP1
 from keepstep.engines.fsdp2 import FSDP2
 from keepstep.engines.zero import Zero, Zero3
-from keepstep.engines.zero_state import shape_of, write_weights
+from keepstep.engines.zero_state import shape_of
 
 Slot = tuple[nn.Module, str]
 
@@ -34,19 +33,11 @@ def slots(engine: Engine, modules: Iterable[nn.Module]) -> dict[Slot, tuple[Any,
     return found
 
 
-@torch.no_grad()
-def overwrite(engine: Engine, parameter: Any, values: Tensor) -> bool:
-    """Gives a frozen parameter new values where the engine saves them from. False if that is not possible."""
-    if isinstance(engine, FSDP1):
-        return False
-    if isinstance(engine, FSDP2) and hasattr(parameter, "placements"):
-        share = distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
-        parameter._local_tensor.data.copy_(share._local_tensor)
-    elif hasattr(parameter, "ds_tensor"):
-        write_weights(parameter, lambda start, stop: values.reshape(-1)[start:stop])
-    else:
-        parameter.data = values.detach().to(parameter, copy=True)  # autograd may have saved the old values
-    return True
+def swap(engine: Engine, old: Any, new: Any) -> None:
+    """For a frozen parameter that an engine which does not shard it may simply let go."""
+    for owner in (engine.engine, engine.optimizer) if isinstance(engine, Zero) else ():
+        if old in getattr(owner, "param_names", ()):
+            owner.param_names[new] = owner.param_names.pop(old)
 
 
 def forget(engine: Engine, parameter: Any) -> None:

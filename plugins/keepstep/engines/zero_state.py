@@ -81,11 +81,12 @@ class ZeroState:
                 offset += int(parameter.ds_tensor.ds_numel)
             yield flat, zero.sub_group_to_group_id[index], zero.fp16_groups[index], fragments
         for index, flat in enumerate(zero.single_partition_of_fp32_groups if self.stage < 3 else ()):
-            fragments = []
-            for parameter in zero.bit16_groups[index]:
-                if mapping := parameter._hp_mapping:
-                    own, place = mapping.lp_fragment_address, mapping.hp_fragment_address
-                    fragments.append(Fragment(parameter, own.start, own.start + own.numel, place.start))
+            fragments, low = [], dist.get_rank(zero.real_dp_process_group[index]) * len(flat)
+            parameters, offsets = zero.round_robin_bit16_groups[index], zero.round_robin_bit16_offsets[index]
+            for parameter, offset in zip(parameters, offsets, strict=True):
+                start, stop = max(low - offset, 0), min(low + len(flat) - offset, parameter.numel())
+                if start < stop:
+                    fragments.append(Fragment(parameter, start, stop, offset + start - low))
             yield flat, index, zero.bit16_groups[index], fragments
 
     def load_optimizer(

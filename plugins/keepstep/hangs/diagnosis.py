@@ -15,12 +15,12 @@ _SAME_SIZE = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_", "_reduc
 _ADVICE = {
     "save_checkpoint": "save_checkpoint is collective: call it on every rank, not under `is_global_zero`.",
     "log_dir": "trainer.log_dir is collective: read it on every rank, or use default_root_dir.",
-    "_sync_dist": "A metric's compute() is collective: call it on every rank, or pass sync_on_compute=False.",
+    "_sync_dist": "A metric's compute() is collective: call it on all ranks, or set sync_on_compute=False.",
     "log": "sync_dist=True is collective: log the key on every rank, or pass rank_zero_only=True.",
     "_get_cache": "A key that is logged with sync_dist=True, or a Metric, must be logged on every rank.",
     "state_dict": "state_dict() of a sharded model is collective: call it on every rank.",
     "summon_full_params": "summon_full_params is collective: enter it on every rank.",
-    "generate": "generate() on a sharded model is collective: call it on every rank, in a step under Lockstep.",
+    "generate": "generate() on a sharded model is collective: call it on all ranks, or in a Lockstep step.",
 }
 _USERS_COLLECTIVE = (
     "Every rank must make the same collective calls in the same order. Look for one under an `if`."
@@ -97,7 +97,8 @@ def deadlock(reports: Mapping[int, Report]) -> str | None:
         doing = {rank: label.split()[0] for rank, label in doing.items()}
     steps = sorted({report.step for report in reports.values()})
     when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
-    return f"Ranks disagree at {when}, and none of them can go on.\n{table(reports, reports, doing)}\n{_advice(reports)}"
+    headline = f"Ranks disagree at {when}, and none of them can go on."
+    return "\n".join([headline, table(reports, reports, doing), _advice(reports)])
 
 
 def _advice(reports: Mapping[int, Report]) -> str:

@@ -37,7 +37,7 @@ def check_drift(team: Team, replicas: Iterable[Replica], step: int) -> None:
             pairs = zip(team.share(named, other), team.share(named, rank), strict=True)
             name = next(ours[0] for ours, theirs in pairs if ours != theirs)
             raise DriftError(
-                f"Ranks {other} and {rank} have different values of {name} at step {step}, so they train different "
-                "models. Look for code that changes a weight or a gradient on some ranks only, or for a "
+                f"Ranks {other} and {rank} have different values of {name} at step {step}. "
+                "Look for code that changes a weight or a gradient on some ranks only, or for a "
                 "learning rate that differs between them."
             )

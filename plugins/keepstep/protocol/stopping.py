@@ -87,8 +87,8 @@ class Stop:
     def loss_of_ranks(self) -> Failure | None:
         gone = [] if self.is_severed or self.is_over else self._gone(range(self._mailbox.world))
         message = (
-            f"{rank_ranges(gone).capitalize()} died without raising an exception. That happens when the host runs out of memory "
-            "(see dmesg), when a scheduler or a user kills the process, and when native code crashes."
+            f"{rank_ranges(gone).capitalize()} died without raising an exception. The usual causes are a "
+            "host that ran out of memory (see dmesg), a kill by a scheduler, and a crash in native code."
         )
         return Failure.of(HangError(message)) if gone else None
 

@@ -158,9 +158,8 @@ class Ranks(Team):
             raise self._disagreement(doing, advice)
 
     def _disagreement(self, doing: str, advice: str) -> HangError:
-        return HangError(
-            f"Ranks disagree on what comes next.\n{rank_table(dict(enumerate(self.gather(doing))))}\n{advice}"
-        )
+        table = rank_table(dict(enumerate(self.gather(doing))))
+        return HangError(f"Ranks disagree on what comes next.\n{table}\n{advice}")
 
     def share(self, value: Any, source: int) -> Any:
         data = pickle.dumps(value) if source == self.rank else b""

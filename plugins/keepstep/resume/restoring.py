@@ -85,7 +85,7 @@ def restore_optimizer(model: nn.Module, target: ZeroState, shards: Shards, read:
     }
     flats, states, settings = list(target.flats()), {}, dict[int, Any]()
     trained = {names[parameter] for _, _, parameters, _ in flats for parameter in parameters}
-    if differing := sorted(trained ^ shards.trained.keys()):
+    if differing := sorted(trained ^ (shards.trained.keys() - shards.removed)):
         raise CheckpointError(
             f"These are trained in only one of the checkpoint and the model: {listing(differing)}."
         )

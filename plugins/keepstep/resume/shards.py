@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,11 @@ class Shards:
             name: shape for group in self.header["param_shapes"] or () for name, shape in group.items()
         }
 
+    @property
+    def removed(self) -> set[str]:
+        """Parameters that the optimizer still had, though the model no longer did."""
+        return self.trained.keys() - self.header["module"].keys()
+
     def _stage12_is_newer(self) -> bool:
         """For a folder that was saved to at more than one stage."""
         whole, first = (
@@ -80,7 +86,9 @@ class Shards:
     @functools.cached_property
     def shapes(self) -> dict[str, torch.Size]:
         """Of every parameter whose values are sharded. The rest lie whole in `module_state`."""
-        return {**((self.header["frozen_param_shapes"] or {}) if self.is_stage3 else {}), **self.trained}
+        frozen = (self.header["frozen_param_shapes"] or {}) if self.is_stage3 else {}
+        removed = self.removed
+        return {**frozen, **{name: shape for name, shape in self.trained.items() if name not in removed}}
 
     def module_state(self, rank: int) -> dict[str, Any]:
         return dict(self._model(rank % self.world)["module"])
@@ -105,19 +113,25 @@ class Shards:
 
     @functools.cached_property
     def _pieces(self) -> dict[str, list[_Piece]]:
-        pieces: dict[str, list[_Piece]] = {name: [] for name in self.trained}
-        for rank in range(self.world):
-            for flat, shapes in enumerate(self.header["param_shapes"]):
-                if not self.is_stage3:
-                    for name, fragment in self._optimizer(rank)["param_slice_mappings"][flat].items():
-                        pieces[name].append(_Piece(rank, flat, fragment.start, fragment.numel))
-                    continue
-                start = 0
-                for name, shape in shapes.items():  # each rank has an equal, padded share of each parameter
-                    pieces[name].append(
-                        _Piece(rank, flat, start, length := -(-math.prod(shape) // self.world))
-                    )
+        """Not from the saved `param_slice_mappings`, which are wrong under `round_robin_gradients`."""
+        pieces: dict[str, list[_Piece]] = {}
+        for flat, shapes in enumerate(self.header["param_shapes"]):
+            sizes, start = [math.prod(shape) for shape in shapes.values()], 0
+            if self.is_stage3:  # each rank has an equal, padded share of each parameter
+                for name, size in zip(shapes, sizes, strict=True):
+                    length = -(-size // self.world)
+                    pieces[name] = [_Piece(rank, flat, start, length) for rank in range(self.world)]
                     start += length
+                continue
+            gaps = self._optimizer(0).get("param_alignment_paddings")
+            ends = [0, *accumulate(len(self._flat(rank, flat, WEIGHTS)) for rank in range(self.world))]
+            for index, (name, size) in enumerate(zip(shapes, sizes, strict=True)):
+                pieces[name] = [
+                    _Piece(rank, flat, max(start - low, 0), min(start + size, high) - max(start, low))
+                    for rank, (low, high) in enumerate(pairwise(ends))
+                    if start < high and low < start + size
+                ] or [_Piece(0, flat, 0, 0)]
+                start += size + (gaps[flat][index] if gaps else 0)
         return pieces
 
     def _flat(self, rank: int, flat: int, state: str) -> Tensor:
