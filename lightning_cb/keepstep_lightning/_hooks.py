@@ -87,18 +87,14 @@ class Hooks(Settings):
             self._session.load(checkpoint)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        try:
-            self._close(exception)
-        except BaseException as shared:
-            if (
-                shared.__cause__ is not exception
-            ):  # raising here skips the other callbacks, so only if need be
-                raise
+        session, self._session = self._session, None
+        if session:
+            session.fail(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close()
 
-    def _close(self, error: BaseException | None = None) -> None:
+    def _close(self) -> None:
         session, self._session = self._session, None
         if session:
-            session.close(error)
+            session.close()

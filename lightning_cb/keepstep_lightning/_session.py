@@ -83,6 +83,15 @@ class Session:
     def batch_ended(self) -> None:
         self._loops.batch_ended()
 
+    def fail(self, error: BaseException) -> None:
+        """From `on_exception`. Raising there ends Lightning's handling, so it is only for a peer's error."""
+        try:
+            self.close(error)
+        except BaseException as shared:
+            if shared.__cause__ is not error:
+                self._loops.after_failure.close()
+                raise
+
     def close(self, error: BaseException | None = None) -> None:
         """With an error, every rank gets to know it. Raises it in the form that all ranks share."""
         try:

@@ -118,9 +118,7 @@ class ParameterGuard(Guard):
             self._known = self._known - {id(old)} | {id(new)}
             return
         if new.shape == shape and (module, name) not in self._shadows.tables:
-            warn(
-                f"ParameterGuard: {self._engine.name} goes on saving the first values of {path}. Make it a buffer."
-            )
+            warn(f"{self._engine.name} goes on saving the first values of {path}. Make it a buffer.")
         if self._shadows.put(module, name, new):
             say(f"ParameterGuard: {path} was set at {calling_line()}. Each rank keeps its own.")
 

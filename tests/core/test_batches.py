@@ -150,3 +150,20 @@ def test_growing_back_is_opt_in():
 def test_wrong_arguments(options):
     with pytest.raises(keepstep.ConfigurationError, match=next(iter(options))):
         Guarded(nn.Linear(1, 1), auto_microbatch=options)
+
+
+def test_a_loss_that_does_its_backward_in_a_hook_counts_as_attached():
+    model = nn.Linear(3, 1)
+
+    def cached(x):
+        def backward(gradient):
+            with torch.enable_grad():
+                model(x).mean().backward(gradient)
+
+        loss = model(x).mean().detach().requires_grad_()
+        loss.register_hook(backward)
+        return loss / 2
+
+    with Guarded(model) as guarded:
+        guarded.backward(cached, X)
+    assert model.bias.grad == 0.5

@@ -129,7 +129,13 @@ def test_control_a_short_rank_hangs_the_job():
 def test_what_was_done_reaches_the_logger_and_the_last_lines(caplog):
     def case():
         logger = CSVLogger(".", version=0)
-        lightning_runs.fit(Choosy(toy.Fault("forward", 6)), "fsdp2", [KeepStep()], 8, logger=logger)
+        lightning_runs.fit(
+            Choosy(toy.Fault("forward", 6)),
+            "fsdp2",
+            [KeepStep(lockstep={"skip_non_finite": True})],
+            8,
+            logger=logger,
+        )
         return caplog.text
 
     assert "Attempts redone: 1. Microbatch size: 4 for train." in ranks.run(case)[0]

@@ -33,14 +33,15 @@ class Loops:
     ) -> None:
         self._trainer, self._suite, self._close_session = trainer, suite, close_session
         self.evaluation: Evaluation | None = None
-        self._together = ExitStack()
+        self._together, self.after_failure = ExitStack(), ExitStack()
         suite.check(self._check)
         if suite.needs_team():
             cleanup.enter_context(wrapped(trainer.strategy, "barrier", self._barrier))
             cleanup.enter_context(wrapped(trainer, "_run_stage", self._run_stage))
         if suite.find(Lockstep) and trainer.world_size > 1:
             data.even_out_lengths(trainer, cleanup)
-        if (report := suite.find(HangReport)) and trainer.world_size > 1:
+        report = suite.find(HangReport)
+        if (report or suite.find(Lockstep)) and trainer.world_size > 1:
             cleanup.enter_context(
                 replaced(trainer.strategy, "reduce", _checking(report, trainer.strategy.reduce))
             )
@@ -78,8 +79,8 @@ class Loops:
                 type(error), error, error.__traceback__
             ) if error else self._together.close()
         finally:
-            if isinstance(team, Ranks) and team.stop.is_severed and error:
-                _survive_failed_saves(self._trainer)
+            if isinstance(team, Ranks) and team.stop.is_severed:
+                _survive_failed_saves(self._trainer, self.after_failure)
 
     def _run_stage(self, run_stage: Callable[[], Any]) -> Any:
         trainer, training = self._trainer, self._trainer.state.fn == "fit"
@@ -112,21 +113,23 @@ class Loops:
                 logger.log_metrics(metrics, step=step)
 
 
-def _checking(report: HangReport, reduce: Callable[..., Any]) -> Callable[..., Any]:
+def _checking(report: HangReport | None, reduce: Callable[..., Any]) -> Callable[..., Any]:
     """Lightning reduces logged values in turn, whatever their keys. No partial: that would be deep-copied."""
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(value: Any, *args: Any, **kwargs: Any) -> Any:
         logged = getattr(sys._getframe(1).f_locals.get("self"), "meta", None)
-        if logged is not None and kwargs.get("group") is None:
+        if logged is not None and report and kwargs.get("group") is None:
             report.before_syncing(logged.name)
-        return reduce(*args, **kwargs)
+        if logged is not None and not value.is_floating_point():
+            value = value.float()  # the mean of uneven ranks' sample counts would be rounded down
+        return reduce(value, *args, **kwargs)
 
     return checked
 
 
-def _survive_failed_saves(trainer: Any) -> None:
+def _survive_failed_saves(trainer: Any, patches: ExitStack) -> None:
     """Until Lightning has handled the exception. A save on severed groups must not replace the real error."""
-    save, on_exception, patches = trainer.save_checkpoint, trainer.strategy.on_exception, ExitStack()
+    save, on_exception = trainer.save_checkpoint, trainer.strategy.on_exception
 
     def try_to_save(path: Any, *args: Any, **kwargs: Any) -> None:
         with suppress(RuntimeError):

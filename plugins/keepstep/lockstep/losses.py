@@ -1,11 +1,14 @@
 """Tells whether a rank has a loss."""
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _FEW_NODES = 32
+# What engines wrap a module's outputs in.
+_PASSES_THROUGH = re.compile("DDPSink|(Pre|Post)BackwardFunction|BackwardHookFunction")
 
 
 def placeholder(device: torch.device) -> Tensor:
@@ -18,18 +21,26 @@ def is_attached(loss: Tensor) -> bool:
     """False only if it certainly reaches no weight, like `tensor(0., requires_grad=True)`."""
     if not loss.requires_grad:
         return False
-    if loss._backward_hooks:  # losses that cache gradients do the real backward in a hook
-        return True
     if loss.grad_fn is None:
-        return isinstance(loss, nn.Parameter)
+        return _may_train(loss)
     pending: list[Any] = [loss.grad_fn]
     for _ in range(_FEW_NODES):
         if not pending:
             return False
         node = pending.pop()
-        leaf = getattr(node, "variable", None)
-        is_custom = hasattr(node, "_forward_cls") and "DDPSink" not in type(node).__name__
-        if is_custom or isinstance(leaf, nn.Parameter) or (leaf is not None and leaf.numel() > 1):
+        function = getattr(node, "_forward_cls", None)
+        if function is not None and not _PASSES_THROUGH.search(function.__name__):
+            return True
+        if hasattr(node, "variable") and _may_train(node.variable):
             return True
         pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
     return True
+
+
+def _may_train(leaf: Tensor) -> bool:
+    """A loss that caches gradients is a bare leaf too, and does the real backward in a hook."""
+    hooks = [getattr(hook, "func", hook) for hook in (leaf._backward_hooks or {}).values()]
+    is_hooked = any(
+        not str(getattr(hook, "__module__", "")).startswith(("torch.", "deepspeed.")) for hook in hooks
+    )
+    return isinstance(leaf, nn.Parameter) or leaf.numel() > 1 or is_hooked

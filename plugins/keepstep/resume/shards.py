@@ -50,7 +50,7 @@ class Shards:
     @property
     def removed(self) -> set[str]:
         """Parameters that the optimizer still had, though the model no longer did."""
-        return self.trained.keys() - self.header["module"].keys()
+        return set(self.trained) - set(self.header["module"])
 
     def _stage12_is_newer(self) -> bool:
         """For a folder that was saved to at more than one stage."""
