@@ -53,8 +53,8 @@ class Stack(nn.Module):
         return x.square().mean()
 
 
-def wrap(engine, model, units=(Block,)):
-    options = ZERO if engine.startswith("zero") else {}
+def wrap(engine, model, units=(Block,), **options):
+    options |= ZERO if engine.startswith("zero") else {}
     return engines.wrap(engine, model, units, optimizer=_sgd, **options)
 
 

@@ -12,8 +12,10 @@ CHECKS = ["hatchling", "hypothesis", "jsonargparse[signatures]", "mypy", "pytest
 HUGGING_FACE = ["accelerate", "datasets", "peft", "sentence-transformers", "transformers"]
 REQUIREMENTS = {
     "current": ["--editable", ".[lightning,deepspeed]", *HUGGING_FACE, *CHECKS],
-    "composer": ["--editable", ".[lightning,composer]", *CHECKS],
+    "composer": ["--editable", ".[lightning,composer]", "transformers", *CHECKS],
+    "newest": ["--editable", ".[lightning,deepspeed]", *HUGGING_FACE, *CHECKS],
 }
+IN_CI = ["current", "composer"]
 
 
 def prepare(name: str) -> Path:

@@ -44,3 +44,10 @@ def test_a_wheel_built_from_a_git_url_works_outside_the_checkout(tmp_path):
     assert list(site.glob("keepstep-*/licenses/LICENSE"))
     used = call(sys.executable, "-c", USE, env=os.environ | {"PYTHONPATH": str(site), "KEEPSTEP": "all"})
     assert used.split() == [str(site / "keepstep" / "__init__.py"), "2"]
+
+
+def test_check_tells_which_guards_work():
+    result = subprocess.run([sys.executable, "-m", "keepstep", "check"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Lightning  all guards work" in result.stdout and "not installed" in result.stdout
+    assert "FSDP2      TrainMode, LossCycleGuard, AutoMicrobatch, Lockstep, HangReport" in result.stdout

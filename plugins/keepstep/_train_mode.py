@@ -11,7 +11,7 @@ from keepstep._patching import ModuleHook
 from keepstep._report import listing, say, warn
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
-from keepstep._tree import ModuleTree, children, unwrapped
+from keepstep._tree import ModuleTree, children, read_all, unwrapped
 from keepstep.engines import optimized_parameters, parameters_by_module
 
 
@@ -65,11 +65,11 @@ class TrainMode(Guard):
         self._hooks_after_generation.close()
 
     def _modes(self) -> list[bool]:
-        return [module.training for module in self._tree.modules]
+        return read_all(self._tree.modules, "training")
 
     def _what_trains(self) -> object:
         sizes = [len(g["params"]) for o in self.run.optimizers() for g in getattr(o, "param_groups", ())]
-        return sizes, [parameter.requires_grad for parameter in self._parameters]
+        return sizes, read_all(self._parameters, "requires_grad")
 
     def _repair(self, rehook: bool = True) -> None:
         if self._settled and not self._tree.is_stale():

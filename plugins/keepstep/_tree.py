@@ -1,6 +1,9 @@
 """Walks over module trees, with the names that the user wrote."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from operator import attrgetter
+from typing import Any
 
 from torch import nn
 
@@ -55,6 +58,11 @@ def outermost(counts: Mapping[str, int], names: Mapping[nn.Module, str]) -> dict
     return merged
 
 
+def read_all(owners: Iterable[Any], attribute: str) -> list[Any]:
+    """For what is read from every module or parameter on each step: the loop runs in C."""
+    return list(map(attrgetter(attribute), owners))
+
+
 class ModuleTree:
     """A snapshot of a model's modules that can tell cheaply whether it is out of date."""
 
@@ -68,7 +76,7 @@ class ModuleTree:
         self._links = self._read_links()
 
     def _read_links(self) -> list[nn.Module | None]:
-        return [child for registry in self._registries if registry for child in dict.values(registry)]
+        return list(chain.from_iterable(map(dict.values, filter(None, self._registries))))
 
     def is_stale(self) -> bool:
         return self._read_links() != self._links

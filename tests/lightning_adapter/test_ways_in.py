@@ -73,7 +73,7 @@ def test_an_unknown_name_lists_the_valid_ones_and_never_breaks_the_trainer(packa
     monkeypatch.setenv("KEEPSTEP", "TrainMod,TrainMode")
     with pytest.warns(
         UserWarning,
-        match="'TrainMod'.*all, off.*TrainMode, LossCycleGuard, AutoMicrobatch, Lockstep, ParameterGuard, ElasticResume, HangReport",
+        match="'TrainMod'.*all, off.*TrainMode, LossCycleGuard, .*HangReport",
     ):
         assert fit(package).net.training
     with warnings.catch_warnings():

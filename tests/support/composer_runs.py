@@ -1,16 +1,12 @@
 """Composer's real Trainer, with its FSDP and 'auto' microbatching, on CPU ranks."""
 
-import contextlib
-import importlib
-
 import torch
 from composer import Callback, Trainer
-from composer.devices import DeviceCPU
 from composer.models import ComposerModel
 from composer.utils import collect_env, dist
 from composer.utils.parallelism import FSDP2Config, ParallelismConfig
-from torch.distributed.fsdp import _flat_param, _init_utils
 
+import composer_on_cpu
 from support import engines, toy
 from support.ranks import rank, world_size
 
@@ -24,12 +20,8 @@ CHECKPOINTS = {
 
 
 def allow_cpu():
-    """Lifts the checks for a GPU. Call it only in a forked rank."""
-    importlib.import_module("composer.trainer.trainer").DeviceGPU = DeviceCPU
-    torch.cuda.current_device = lambda: torch.device("cpu")
-    _init_utils._check_module_states_for_sync_module_states = lambda _: None
-    # Moving weights "to the CPU" would free their only copy.
-    _flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
+    """Call it only in a forked rank."""
+    composer_on_cpu.allow_cpu()
     if world_size() > 1:
         dist.initialize_dist("cpu", 120)
 

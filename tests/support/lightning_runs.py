@@ -1,9 +1,12 @@
 """Real Lightning Trainers for each engine."""
 
+import contextlib
+
 import lightning
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import _flat_param
 
 from on_cpu import DeepSpeedOnCPU, FSDPOnCPU
 from support import engines, toy
@@ -67,3 +70,8 @@ def fit(module, engine="single", callbacks=(), steps=4, **options):
     torch.manual_seed(0)
     trainer(engine, callbacks, **options).fit(module, toy.loader(steps))
     return module.weights
+
+
+def let_fsdp1_save_on_cpu():
+    """Moving weights "to the CPU" would free their only copy. Call it only in a forked rank."""
+    _flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()

@@ -25,6 +25,10 @@ from keepstep_composer._sync_hooks import SyncHooks
 _NEEDED = ("_train_loop", "_train_batch", "_train_microbatches", "_train_microbatch", "_eval_loop")
 
 
+def require_private_names(trainer: Any) -> None:
+    require(trainer, [*_NEEDED, "_iter_dataloader", "_accumulate_time_across_ranks"], "this Composer")
+
+
 def _trainer_of(state: State) -> Any:
     """Callbacks are not given the Trainer, but INIT is fired from its constructor."""
     frame = inspect.currentframe()
@@ -53,7 +57,7 @@ class Loops:
 
     def _check(self, trainer: Any, guard: Guard) -> None:
         if guard.needs_team:
-            require(trainer, _NEEDED, "this Composer")
+            require_private_names(trainer)
 
     def _check_stage(self, guard: Guard) -> None:
         if isinstance(guard, AutoMicrobatch | Lockstep) and isinstance(

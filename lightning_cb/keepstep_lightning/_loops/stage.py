@@ -27,6 +27,15 @@ _STEPS = {
 }
 
 
+def require_private_names(trainer: Any) -> None:
+    fit_loop, library = trainer.fit_loop, "this Lightning"
+    require(trainer, ["_run_stage", "_results", "_logger_connector"], library)
+    require(fit_loop.epoch_loop.automatic_optimization, ["_make_closure", "_training_step"], library)
+    require(trainer.test_loop, ["_evaluation_step", "_data_fetcher", "_combined_loader"], library)
+    require(sys.modules[type(fit_loop).__module__], ["sized_len"], library)
+    require(sys.modules[type(trainer.test_loop).__module__], ["_parse_num_batches"], library)
+
+
 class Loops:
     def __init__(
         self, trainer: Any, suite: Suite, cleanup: ExitStack, close_session: Callable[[BaseException], None]
@@ -49,14 +58,9 @@ class Loops:
     def _check(self, guard: Guard) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         if guard.needs_team:
-            require(trainer, ["_run_stage", "_results"], "this Lightning")
+            require_private_names(trainer)
         if not isinstance(guard, AutoMicrobatch | Lockstep):
             return
-        require(
-            trainer.fit_loop.epoch_loop.automatic_optimization,
-            ["_make_closure", "_training_step"],
-            "this Lightning",
-        )
         if trainer.state.fn == "fit" and not module.automatic_optimization:
             raise UnsupportedError(
                 "with manual optimization, the step runs backward and the optimizer itself."

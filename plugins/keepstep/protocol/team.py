@@ -148,7 +148,7 @@ class Ranks(Team):
         return self._boxes[width]
 
     def agree(self, doing: str, advice: str) -> None:
-        """Raises on all ranks unless all are `doing` the same. Collective, and never paired with `exchange`."""
+        """Raises on all ranks unless all are `doing` the same. Collective; never pairs with `exchange`."""
         with torch.inference_mode(False):
             extremes = torch.tensor([number := fingerprint(doing), -number], device="cpu")
             dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)

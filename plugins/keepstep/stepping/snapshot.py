@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from keepstep._tree import read_all
 from keepstep.stepping.fields import tensors
 
 _LARGE = 4096  # elements. Smaller buffers are cheaper to copy than to reason about.
@@ -133,7 +134,7 @@ class Traces:
     """What a step adds to the model for the user: torchmetrics states, collected outputs, and modes."""
 
     def __init__(self, modules: Sequence[nn.Module], metrics: Sequence[Any]) -> None:
-        self._modules, self._modes = modules, [module.training for module in modules]
+        self._modules, self._modes = modules, read_all(modules, "training")
         attributes = [value for name, value in vars(modules[0]).items() if not name.startswith("__")]
         attributes += [
             item for value in attributes if type(value) in (dict, defaultdict) for item in value.values()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ class Stepper:
 
     def _read_tree(self) -> None:
         self._tree = ModuleTree(self._model)
+        self._buffers = [module._buffers for module in self._tree.modules]
         self._metrics = [module for module in self._tree.modules if is_metric(module)]
 
     def train(self, task: Task, *, opens: bool, closes: bool, lost_gradients: str | None = None) -> Any:
@@ -138,7 +140,7 @@ class Stepper:
         if self._setback:
             self._shrink(team, current.task, training)
         self._running = current, None
-        owners = [module for module in self._tree.modules if module._buffers]
+        owners = list(compress(self._tree.modules, self._buffers))
         if current.kept is None:
             current.kept = KeptBatch(
                 current.task.batch, self._copies_batches[training] and current.task.size.can_shrink
