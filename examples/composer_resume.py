@@ -58,7 +58,8 @@ def fit(folder, batches):
     )
     before = trainer.state.device_train_microbatch_size
     trainer.fit()
-    return f"microbatch size {before} at the start, {trainer.state.device_train_microbatch_size} at batch {batches}"
+    after = trainer.state.device_train_microbatch_size
+    return f"microbatch size {before} at the start, {after} at batch {batches}"
 
 
 if __name__ == "__main__":

@@ -8,11 +8,13 @@ from weakref import WeakKeyDictionary
 from keepstep._auto_microbatch import AutoMicrobatch
 from keepstep._elastic_resume import ElasticResume
 from keepstep._guards import GUARDS
+from keepstep._lockstep import Lockstep
 from keepstep._parameter_guard import ParameterGuard
 from keepstep._patching import replaced, wrapped
 from keepstep._settings import winning_requests
 from keepstep._suite import Run, Suite
 from keepstep_lightning._discovery import without_stale_discoveries
+from keepstep_lightning._loops import data
 from keepstep_lightning._loops.deepspeed import Resuming
 from keepstep_lightning._loops.stage import Loops
 
@@ -63,6 +65,9 @@ class Session:
             sizes.load(entry.get("microbatch"))
         if parameters := self.suite.find(ParameterGuard):
             parameters.load(entry.get("tables"))
+        data.load_loader_state(
+            checkpoint, entry.get("loaders"), self._module.global_rank, self.suite.run.world
+        )
         if self.resuming:
             self.resuming.saved_batch_size = entry.get("global_batch_size")
 
@@ -106,3 +111,6 @@ def save(session: Session | None, module: Any, checkpoint: dict[str, Any]) -> No
         session.remember()
     if module in _found:
         checkpoint[CHECKPOINT_KEY] = _found[module]
+    team = session.suite.team if session and session.suite.find(Lockstep) else None
+    if team and team.size > 1 and (states := data.save_loader_states(checkpoint, team)):
+        checkpoint[CHECKPOINT_KEY] = {**_found.get(module, {}), "version": _FORMAT, "loaders": states}

@@ -67,6 +67,10 @@ def _observe() -> None:
     log.uninstall()
 
 
+def _probe_adapter(package: str) -> None:
+    importlib.import_module(f"{package}._probe").probe()
+
+
 def _probe_engine(name: str) -> dict[str, str | None]:
     wrapped: list[Any] = []
     if problem := _problem(lambda: wrapped.append(_WRAP[name](nn.Linear(2, 2)))):
@@ -115,11 +119,7 @@ def report() -> tuple[list[str], bool]:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
         for trainer, (adapter, *packages) in _ADAPTERS.items():
             is_installed = any(map(importlib.util.find_spec, packages))
-            problem = (
-                _problem(lambda: importlib.import_module(f"{adapter}._probe").probe())
-                if is_installed
-                else None
-            )
+            problem = _problem(partial(_probe_adapter, adapter)) if is_installed else None
             all_work &= problem is None
             works = f"only TrainMode and LossCycleGuard: {problem}" if problem else "all guards work"
             lines.append(f"{trainer:11}{works if is_installed else 'not installed'}")

@@ -30,8 +30,13 @@ def test_ranks_with_no_loss_and_different_numbers_of_batches(engine):
             "max_duration": "1ep",
         }
         trainer = composer_runs.trainer(engine, [KeepStep()], Choosy(toy.Fault("backward", 2)), **options)
+        lengths = []  # what schedules in epochs are worked out from
+        trainer.state.optimizers[0].register_step_pre_hook(
+            lambda *_: lengths.append(int(trainer.state.dataloader_len))
+        )
         trainer.fit()
         state = trainer.state
+        assert lengths == [4] * 4
         assert (
             int(state.timestamp.batch),
             int(state.timestamp.sample),

@@ -76,18 +76,23 @@ def test_a_skipped_layer_is_named_with_its_module():
         assert "net, forward" in error and "Add Lockstep()" in error, error
 
 
-@pytest.mark.parametrize("on_step", [True, False])
-def test_different_synced_keys_are_named(on_step):
-    class Logging(Module):
+@pytest.mark.parametrize(("on_step", "is_metric"), [(True, False), (False, False), (False, True)])
+def test_different_synced_keys_are_named(on_step, is_metric):
+    class Logging(Misbehaving):
         def training_step(self, x):
+            value = self.mean if is_metric else 1.0
             self.log(
-                ["loss", "accuracy"][ranks.rank()], 1.0, sync_dist=True, on_step=on_step, on_epoch=not on_step
+                ["loss", "accuracy"][ranks.rank()],
+                value,
+                sync_dist=True,
+                on_step=on_step,
+                on_epoch=not on_step,
             )
             return super().training_step(x)
 
     assert all(
         "'loss'" in error and "'accuracy'" in error
-        for error in ranks.errors(lambda: fit(Logging(), "ddp", [KeepStep()]))
+        for error in ranks.errors(lambda: fit(Logging(None, rank=-1), "ddp", [KeepStep()]))
     )
 
 

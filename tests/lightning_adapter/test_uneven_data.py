@@ -144,3 +144,49 @@ def test_what_was_done_reaches_the_logger_and_the_last_lines(caplog):
         f"keepstep/{name}" in header
         for name in ("retries", "train_microbatch_size", "stand_ins", "skipped_batches")
     )
+
+
+class Remembering:
+    """A stateful loader."""
+
+    def __init__(self, count):
+        self.count, self.place = count, 0
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        while self.place < self.count:
+            self.place += 1
+            yield toy.batch(self.place) + self.place
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def test_a_short_rank_0_holds_back_neither_batch_norm_nor_a_resume():
+    class Normed(lightning_runs.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.places = torch.nn.BatchNorm1d(toy.WIDTH), []
+
+        def training_step(self, x):
+            self.places.append(round(float(x.mean())))
+            return super().training_step(self.norm(x))
+
+        def on_train_batch_end(self, _, x, __):
+            self.log("rows", float(len(x)), reduce_fx="sum", sync_dist=True, on_step=False, on_epoch=True)
+
+    def case():
+        saver = ModelCheckpoint(".", "saved", every_n_train_steps=4)
+        trainer = lightning_runs.trainer("ddp", [KeepStep(), saver], enable_checkpointing=True)
+        trainer.fit(first := Normed(), Remembering(2 + 4 * ranks.rank()))
+        lightning_runs.trainer("ddp", [KeepStep()]).fit(
+            second := Normed(), Remembering(2 + 4 * ranks.rank()), ckpt_path="saved.ckpt"
+        )
+        return int(first.norm.num_batches_tracked), int(trainer.callback_metrics["rows"]), second.places
+
+    assert ranks.run(case) == [(6, 64, []), (6, 64, [5, 6])]

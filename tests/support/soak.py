@@ -78,7 +78,7 @@ def _reference(engine, steps):
 
 
 def soak(engine, steps):
-    """In the working directory. Returns the largest error of a weight, and the growth of memory in the last quarter."""
+    """Returns the largest error of a weight, and the growth of memory in the last quarter."""
     limits = {"deadline": ranks.DEADLINE + steps / 4, "grace": 15}
     survivor, _ = ranks.outcomes(lambda: _fit(engine, steps // EPOCH, killed_at=steps // 2 + 4), **limits)
     assert "Rank 1 died" in survivor.error, survivor

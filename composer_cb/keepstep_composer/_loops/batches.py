@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from composer import Event
+from composer import Event, Time, TimeUnit
 from composer.core import TrainerMode
 
 from keepstep._patching import replaced, wrapped
@@ -32,8 +32,15 @@ class Batches:
         own = state.dataloader_len
         lengths = [n for (n,) in self._stage.team.exchange([-1 if own is None else int(own)])]
         if min(lengths) >= 0 and len(set(lengths)) > 1:
-            state.dataloader_len = max(lengths)
-            self._stage.cleanup.callback(setattr, state, "dataloader_len", own)
+            longest = Time(max(lengths), TimeUnit.BATCH)
+
+            def evaluate(loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+                loop(*args, **kwargs)
+                state._dataloader_len = longest
+
+            # Past the property, which would cut it down to this rank's own.
+            self._stage.cleanup.enter_context(replaced(state, "_dataloader_len", longest))
+            self._stage.cleanup.enter_context(wrapped(self._trainer, "_eval_loop", evaluate))
 
     def _until_all_are_done(self, mode: TrainerMode) -> Iterator[Any]:
         """Composer's own stops every rank when the first runs out, and drops the others' samples."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from keepstep._suite import Stage
 from keepstep.lockstep.idling import Example
 from keepstep.protocol.team import Team
 from keepstep.stepping.tasks import IDLE
+from keepstep_lightning._loops import logs
 
 
 def even_out_lengths(trainer: Any, cleanup: ExitStack) -> None:
@@ -61,7 +62,15 @@ class TrainingBatches:
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         self._fetcher = fetcher
-        advance(self)
+        with wrapped(self._trainer.fit_loop._results, "log", self._log):
+            advance(self)
+
+    def _log(self, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
+        """What a hook logs of the example must not count towards the epoch."""
+        if self.is_idle and isinstance(value, torch.Tensor):
+            value = torch.zeros_like(value) if logs.reduction_of(options) == "sum" else value
+            options["batch_size"] = 0
+        log(hook, name, value, **options)
 
     def __next__(self) -> tuple[Any, int, int]:
         fetcher = self._fetcher
@@ -102,3 +111,16 @@ class EvaluationBatches:
             return IDLE, 0, loader
         self._item = None
         return tuple(item)
+
+
+def save_loader_states(checkpoint: dict[str, Any], team: Team) -> list[Any] | None:
+    """Lightning saves rank 0's alone, and uneven ranks are at different places. Collective if there are any."""
+    own = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
+    with suppress(RuntimeError):  # the groups are closed, and the weights matter more
+        return team.gather(own) if own else None
+    return None
+
+
+def load_loader_state(checkpoint: dict[str, Any], states: object, rank: int, world: int) -> None:
+    if isinstance(states, list) and len(states) == world and "loops" in checkpoint:
+        checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states[rank]

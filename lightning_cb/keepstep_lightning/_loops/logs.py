@@ -102,12 +102,12 @@ def _log_neutral(
     if not values:
         neutral = module.get_submodule(options["metric_attribute"])
     else:
-        neutral = 0.0 if _reduction(options) == "sum" else sum(values) / len(values)
+        neutral = 0.0 if reduction_of(options) == "sum" else sum(values) / len(values)
     with replaced(module, "_current_fx_name", hook):
         module.log(name, neutral, batch_size=0, **options)
 
 
-def _reduction(options: dict[str, Any]) -> str:
+def reduction_of(options: dict[str, Any]) -> str:
     reduction = options.get("reduce_fx", "mean")
     return str(getattr(reduction, "__name__", reduction)).lower()
 
@@ -144,7 +144,7 @@ def _merged_entry(column: Sequence[Outcome], traces: Traces, loader_size: int | 
         weights = (
             weights if sizes == samples and _LOSS_NAME.search(last.name) else [size or 0 for size in sizes]
         )
-    reduction, values = _reduction(options), [entry.value for entry in entries]
+    reduction, values = reduction_of(options), [entry.value for entry in entries]
     is_mean = reduction not in ("sum", "min", "max")
     value = weighted_mean(values, weights) if is_mean else getattr(torch, reduction)(torch.stack(values))
     return last._replace(value=value, options=options)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -54,6 +55,14 @@ class Loops:
             cleanup.enter_context(
                 replaced(trainer.strategy, "reduce", _checking(report, trainer.strategy.reduce))
             )
+        loops = (
+            trainer.fit_loop,
+            trainer.fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+        )
+        for loop in loops if report and trainer.world_size > 1 else ():
+            cleanup.enter_context(wrapped(loop._results, "_get_cache", partial(_check_metric, report)))
 
     def _check(self, guard: Guard) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -115,6 +124,14 @@ class Loops:
         if loggers and (metrics := self._suite.new_metrics()):
             for logger in loggers:
                 logger.log_metrics(metrics, step=step)
+
+
+def _check_metric(report: Any, value_of: Callable[..., Any], logged: Any, on_step: bool) -> Any:
+    """A torchmetrics Metric syncs inside its own `compute`."""
+    is_due = not (logged.is_tensor or on_step) and logged.meta.on_epoch and logged._computed is None
+    if is_due and logged.value._to_sync and logged.value._computed is None and not logged.value.process_group:
+        report.before_syncing(logged.meta.name)
+    return value_of(logged, on_step)
 
 
 def _checking(report: HangReport | None, reduce: Callable[..., Any]) -> Callable[..., Any]:

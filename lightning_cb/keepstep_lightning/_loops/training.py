@@ -91,7 +91,7 @@ class Training:
             if backward and target is not None:
                 backward(target)
         result.closure_loss = result.loss  # lets go of the graph
-        return result, entries
+        return result, [] if self._rules.is_discarded else entries
 
     def _finish(self, outcomes: list[Outcome], traces: Traces) -> Any:
         results = [outcome._replace(value=outcome.value[0]) for outcome in outcomes]

@@ -18,6 +18,7 @@ _ADVICE = {
     "_sync_dist": "A metric's compute() is collective: call it on all ranks, or set sync_on_compute=False.",
     "log": "sync_dist=True is collective: log the key on every rank, or pass rank_zero_only=True.",
     "_get_cache": "A key that is logged with sync_dist=True, or a Metric, must be logged on every rank.",
+    "assembled": "Some ranks have ended the run. Set should_stop on all, or for uneven data add Lockstep().",
     "state_dict": "state_dict() of a sharded model is collective: call it on every rank.",
     "summon_full_params": "summon_full_params is collective: enter it on every rank.",
     "generate": "generate() on a sharded model is collective: call it on all ranks, or in a Lockstep step.",

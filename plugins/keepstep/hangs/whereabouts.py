@@ -42,7 +42,9 @@ def _name(frame: FrameType) -> str:
 
 def _is_public(frame: FrameType) -> bool:
     name = frame.f_code.co_name
-    return not name.startswith(("_", "<", "wrap", "decorate", "inner")) and "keepstep" not in package(frame)
+    return not name.startswith(
+        ("_", "<", "wrap", "decorate", "inner", "launch")
+    ) and "keepstep" not in package(frame)
 
 
 def _unit_in_backward(stack: list[FrameType], names: Mapping[nn.Module, str]) -> str:

@@ -26,7 +26,7 @@ class Passes(Rules):
         self._always_runs_backward = is_wrapped
         self.may_discard = skip_non_finite
         self.scheduler = Scheduler(team, stand_in)
-        self.passes = self.divergent_passes = 0
+        self.passes = self.divergent_passes = self._first_with_loss = 0
         self.divergence: Counter[str] = Counter()
         self._team, self._stand_in = team, stand_in
         stand_in.need = self.scheduler.need
@@ -101,6 +101,7 @@ class Passes(Rules):
         with_loss = sum(weight for weight, has_loss in payloads if has_loss)
         self.has_gradient |= ranks > 0
         self.is_uneven = ranks < len(payloads)
+        self._first_with_loss = next((rank for rank, (_, has_loss) in enumerate(payloads) if has_loss), 0)
         self._is_regular &= not self.is_uneven
         if not ranks and not self._has_warned and loss is not None and not self.is_discarded:
             self._has_warned = True
@@ -129,7 +130,9 @@ class Passes(Rules):
                 f"Lockstep cannot tell if the {self._last_purpose}, at {self._backward_caller}, is that of "
                 f"one module on all ranks. They diverged at {listing(sorted(self.scheduler.diverging))}."
             )
-        if self._is_last and not self._diverged:
+        if self._first_with_loss:
+            self._stand_in.take_buffers_from(self._first_with_loss)
+        if self._is_last and not (self._diverged or self.is_uneven):
             self._team.commit()
         self._is_first = False
         self._finish(every, some != every)

@@ -84,6 +84,9 @@ class StandIn:
     def finish(self, absent_everywhere: int, is_irregular: bool) -> None:
         """Ends a pass. If `is_irregular`, ranks' engines may be in different states, and must be evened."""
 
+    def take_buffers_from(self, rank: int) -> None:
+        """After a pass in which rank 0 had no loss. Collective."""
+
     def abandon(self) -> None:
         """Forgets the pass in progress."""
 

@@ -118,6 +118,13 @@ class DDPStandIn(StandIn):
     def progress(self) -> str:
         return f", after {self._buckets} of DDP's buckets"
 
+    @torch.no_grad()
+    def take_buffers_from(self, rank: int) -> None:
+        """DDP would go on to overwrite every rank's with those of rank 0, which have learnt nothing."""
+        if self._ddp.broadcast_buffers and self._ddp.modules_buffers:
+            self._ddp._assign_modules_buffers()
+            self._ddp._sync_module_buffers(rank)
+
     def absent(self) -> int:
         return self._absent
 
