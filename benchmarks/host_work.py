@@ -1,11 +1,13 @@
 """The CPU time that keepstep's own code takes on the main thread. This is what a GPU user pays."""
 
 import statistics
+import sys
 import time
 
 import harness
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 
 from keepstep.loop import Guarded
 
@@ -13,8 +15,8 @@ from keepstep.loop import Guarded
 def per_collective():
     """Microseconds that observing adds to issuing one all-gather, inside an attempt."""
     model, optimizer = harness.wrap("ddp", harness.Stack(1, 8))
-    alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
-    output, source, found = torch.zeros(64), torch.zeros(64), {False: [], True: []}
+    alone = dist.new_group(backend="fake")  # returns at once, as NCCL does to the host
+    output, source, found = torch.zeros(128), torch.zeros(64), {False: [], True: []}
 
     def issue(is_observed):
         start = time.thread_time()
@@ -55,7 +57,7 @@ def per_batch(engine, modules, steps):
             guarded.backward(timed(model), torch.ones(2, 4))
             found.append((time.thread_time() - start - sum(inside)) * 1e3)
             guarded.step()
-    return statistics.median(found[-8:])
+    return statistics.median(found[-5:])
 
 
 class Unit(harness.Block):
@@ -64,7 +66,7 @@ class Unit(harness.Block):
 
 if __name__ == "__main__":
     print(f"per collective: {harness.on_ranks(per_collective):.1f} us")
-    print("engine  ms per batch at 100 modules, after 12 and 120 steps, and at 1,000 modules")
-    for engine in harness.ENGINES:
-        found = [harness.on_ranks(per_batch, engine, *size) for size in [(100, 12), (100, 120), (1000, 12)]]
+    print("engine  ms per batch at 100 modules, after 10 and 100 steps, and at 1,000 modules")
+    for engine in sys.argv[1:] or harness.ENGINES[:3]:
+        found = [harness.on_ranks(per_batch, engine, *size) for size in [(100, 10), (100, 100), (1000, 10)]]
         print(f"{engine:8}" + "".join(f"{value:<8.2f}" for value in found), flush=True)

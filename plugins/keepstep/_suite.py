@@ -14,6 +14,7 @@ from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._report import say, warn
 from keepstep._settings import Origin, Request
+from keepstep._tree import watching_registrations
 from keepstep.engines.base import Engine
 from keepstep.engines.choice import find_engine
 from keepstep.protocol.handshake import Handshake
@@ -161,6 +162,7 @@ class Suite:
                 self.team, engine(), Stepper(self.team, engine(), self.run.model), training, cleanup
             )
             cleanup.enter_context(replaced(self, "_stage", stage))
+            cleanup.enter_context(watching_registrations())
             self.check(lambda guard: guard.stage_started(stage))
             yield stage
         if lines := statistics.summary(stage.stepper, stage.sizes):

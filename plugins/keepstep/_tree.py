@@ -1,13 +1,19 @@
 """Walks over module trees, with the names that the user wrote."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from keepstep.engines import wrapped_by
+
+_LOOK_EVERY = 16
+_registrations = [0]
+_watchers: list[object] = []
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -63,6 +69,22 @@ def read_all(owners: Iterable[Any], attribute: str) -> list[Any]:
     return list(map(attrgetter(attribute), owners))
 
 
+@contextmanager
+def watching_registrations() -> Iterator[None]:
+    """Saves each ModuleTree from reading every module on every step."""
+
+    def count(*_: object) -> None:
+        _registrations[0] += 1
+
+    count()
+    with register_module_module_registration_hook(count) as handle:
+        _watchers.append(handle)
+        try:
+            yield
+        finally:
+            _watchers.remove(handle)
+
+
 class ModuleTree:
     """A snapshot of a model's modules that can tell cheaply whether it is out of date."""
 
@@ -74,11 +96,17 @@ class ModuleTree:
         self.modules = list(self.names)
         self._registries = [module._modules for module in self.modules]
         self._links = self._read_links()
+        self._calls, self._registrations = 0, _registrations[0]
 
     def _read_links(self) -> list[nn.Module | None]:
         return list(chain.from_iterable(map(dict.values, filter(None, self._registries))))
 
     def is_stale(self) -> bool:
+        """Looks only after some module has taken a child, and now and then for one that was taken away."""
+        self._calls += 1
+        if _watchers and self._registrations == _registrations[0] and self._calls % _LOOK_EVERY:
+            return False
+        self._registrations = _registrations[0]
         return self._read_links() != self._links
 
     def label(self, module: nn.Module) -> str:

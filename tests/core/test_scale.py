@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -93,10 +94,9 @@ def store_traffic(world):
         mailbox._connect,
     )
     mailbox._connect = lambda store: CountingStore(connect(store), traffic)
-    logs, boxes = (
-        [SimulatedLog(rank) for rank in range(world)],
-        [mailbox.Mailbox(server, "job", r, world) for r in range(world)],
-    )
+    logs = [SimulatedLog(rank) for rank in range(world)]
+    with ThreadPoolExecutor(64) as pool:  # connecting is mostly waiting
+        boxes = list(pool.map(lambda rank: mailbox.Mailbox(server, "job", rank, world), range(world)))
     protocols = [Abandonment(log, box, 60, lambda _: False) for log, box in zip(logs, boxes, strict=True)]
     for log, box, protocol in zip(logs, boxes, protocols, strict=True):
         box.handlers["survey"] = log.report

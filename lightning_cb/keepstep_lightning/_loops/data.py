@@ -114,7 +114,7 @@ class EvaluationBatches:
 
 
 def save_loader_states(checkpoint: dict[str, Any], team: Team) -> list[Any] | None:
-    """Lightning saves rank 0's alone, and uneven ranks are at different places. Collective if there are any."""
+    """Lightning saves rank 0's alone, yet ranks are at different places. Collective if there are any."""
     own = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
     with suppress(RuntimeError):  # the groups are closed, and the weights matter more
         return team.gather(own) if own else None

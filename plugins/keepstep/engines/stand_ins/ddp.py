@@ -75,6 +75,8 @@ class DDPStandIn(StandIn):
         ddp, parameters = self._ddp, self._parameters
         if not ddp.require_backward_grad_sync or not parameters:
             return
+        if has_loss and self._buckets and not ddp.find_unused_parameters and self._is_complete():
+            return
         if self._arrived is None:
             missing = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
         else:
@@ -85,6 +87,14 @@ class DDPStandIn(StandIn):
             self._give_zeros(range(len(parameters)), arm=True)
         elif missing and not ddp.find_unused_parameters:
             self._give_zeros(missing, arm=False)
+
+    def _is_complete(self) -> bool:
+        """Cheaper than looking at every parameter."""
+        try:
+            self._ddp.reducer._check_reducer_finalized()
+        except RuntimeError:
+            return False
+        return not self._ddp._comm_hooks and bool(self._ddp.require_forward_param_sync)
 
     def _give_zeros(self, indices: Any, arm: bool) -> None:
         parameters = [self._parameters[index] for index in indices]
