@@ -90,9 +90,13 @@ class FSDP2StandIn(StandIn):
             if not hasattr(parameter, "_unsharded_param"):
                 _create_unsharded(parameter, group)
             whole = parameter._unsharded_param
-            whole.grad = whole.new_zeros(()).expand(whole.shape)
+            whole.grad = whole.new_zeros((), dtype=getattr(whole, "grad_dtype", None)).expand(whole.shape)
             if parameter.sharded_param.grad is None:
                 self._fresh |= self._bit[id(parameter)]
+        if not hasattr(
+            group.fsdp_params[0], "to_accumulated_grad_if_needed"
+        ):  # newer versions keep one gradient
+            return
         trained = [parameter for parameter in group.fsdp_params if _has_gradient(parameter)]
         if any(parameter.unsharded_accumulated_grad is not None for parameter in trained):
             for parameter in trained:  # they must have one dtype
@@ -129,8 +133,7 @@ class FSDP2StandIn(StandIn):
         try:
             for state in self._engine.root_states():
                 if not has_loss or self.is_managed or len(self._engine.roots) > 1:
-                    with torch.no_grad():
-                        state._root_post_backward_final_callback()
+                    _end_backward(state)
         finally:
             self.is_watching = False
 
@@ -138,8 +141,11 @@ class FSDP2StandIn(StandIn):
         return sum(self._absent.values())
 
     def finish(self, absent_everywhere: int, is_irregular: bool) -> None:
+        # Waits for what was served after this rank's own backward.
+        for state in self._engine.root_states() if is_irregular else ():
+            getattr(state, "wait_for_gradient_reduction", int)()
         for group in self._groups if is_irregular else ():
-            group.finalize_backward()  # waits for what was served after this rank's own backward
+            group.finalize_backward()
             group._to_sharded()
         for index in bits(absent_everywhere & self._fresh):
             self._parameters[index].sharded_param.grad = None
@@ -154,6 +160,14 @@ class FSDP2StandIn(StandIn):
 
     def modules(self, event: Event) -> Iterable[str]:
         return [self.names.get(module, "") for module in self._groups[event[1]].modules]
+
+
+@torch.no_grad()
+def _end_backward(root: Any) -> None:
+    """What FSDP2 does when backward ends, for a root that this rank's backward may never have entered."""
+    context, mode = root._state_ctx, "manual_backward_finalization_active"
+    with replaced(context, mode, bool(getattr(context, mode, False))):
+        root._root_post_backward_final_callback()
 
 
 def _has_gradient(parameter: Any) -> bool:
