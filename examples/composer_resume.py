@@ -24,7 +24,7 @@ class Squeeze(Callback):
     def batch_start(self, state, logger):
         self.limit = contextlib.ExitStack()
         if int(state.timestamp.batch) == 1 and dist.get_global_rank() == 1:
-            self.limit.enter_context(headroom(110, "cuda" if ON_GPUS else "cpu"))
+            self.limit.enter_context(headroom(110, f"cuda:{dist.get_local_rank()}" if ON_GPUS else "cpu"))
 
     def after_train_batch(self, state, logger):
         self.limit.close()
@@ -65,7 +65,8 @@ def fit(folder, batches):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for batches in (2, 4):
-            finished, result = launch(fit, folder, batches)[0]
-            print(result)
-            if not finished:
+            endings = launch(fit, folder, batches)
+            for rank, (_, result) in enumerate(endings):
+                print(f"rank {rank}: {result}")
+            if not all(finished for finished, _ in endings):
                 raise SystemExit(1)

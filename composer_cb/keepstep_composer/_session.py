@@ -45,10 +45,11 @@ class Session:
             GUARDS
             | {"AutoMicrobatch": partial(ComposerMicrobatch, state), "SyncHooks": partial(SyncHooks, state)},
         )
-        self._cleanup = ExitStack()
-        self._cleanup.callback(self._suite.close)
-        self._cleanup.enter_context(_upstream.optional_in_resumption_files(callbacks))
-        self._loops = Loops(state, self._suite, self._cleanup)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._suite.close)
+            cleanup.enter_context(_upstream.optional_in_resumption_files(callbacks))
+            self._loops = Loops(state, self._suite, cleanup)
+            self._cleanup = cleanup.pop_all()
 
     def on_event(self, event: Event, logger: Logger) -> None:
         suite = self._suite

@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import io
+import logging
 import os
 import warnings
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from keepstep._tree import ModuleTree
 from keepstep.engines import slots
 from keepstep.engines.choice import find_engine
+from keepstep.engines.fsdp1 import FSDP1
 from keepstep.engines.stand_ins.choice import find_stand_in
 from keepstep.engines.zero_state import ZeroState
 from keepstep.protocol.collectives import CollectiveLog
@@ -31,6 +33,7 @@ _TESTED = {
     "mosaicml": "0.32",
     "deepspeed": "0.20",
 }
+_ENGINE = "the engine itself"
 _ADAPTERS = {
     "Lightning": ("keepstep_lightning", "lightning", "pytorch_lightning"),
     "Composer": ("keepstep_composer", "composer"),
@@ -74,7 +77,7 @@ def _probe_adapter(package: str) -> None:
 def _probe_engine(name: str) -> dict[str, str | None]:
     wrapped: list[Any] = []
     if problem := _problem(lambda: wrapped.append(_WRAP[name](nn.Linear(2, 2)))):
-        return {"the engine itself": problem}
+        return {_ENGINE: problem}
     model, names = wrapped[0], ModuleTree(wrapped[0]).names
 
     def split() -> None:
@@ -84,8 +87,8 @@ def _probe_engine(name: str) -> dict[str, str | None]:
         engine.reset(training=True)
 
     def stand_in() -> None:
-        for handle in getattr(engine := find_engine(model), "handles", ()):  # one rank has nothing to shard
-            handle._sharding_strategy = type(handle._sharding_strategy).FULL_SHARD
+        if isinstance(engine := find_engine(model), FSDP1):
+            engine.pretend_sharded()
         with contextlib.ExitStack() as cleanup:
             find_stand_in(engine, names).install(cleanup)
 
@@ -116,18 +119,23 @@ def report() -> tuple[list[str], bool]:
     lines, all_work = [*(f"{package:19}{_version(package)}" for package in _TESTED), ""], True
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        logging.disable(logging.INFO)
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
         for trainer, (adapter, *packages) in _ADAPTERS.items():
             is_installed = any(map(importlib.util.find_spec, packages))
             problem = _problem(partial(_probe_adapter, adapter)) if is_installed else None
             all_work &= problem is None
-            works = f"only TrainMode and LossCycleGuard: {problem}" if problem else "all guards work"
+            works = f"not the guards that take over its loops: {problem}" if problem else "all guards work"
             lines.append(f"{trainer:11}{works if is_installed else 'not installed'}")
         for name in _WRAP:
             if name.startswith("ZeRO") and not importlib.util.find_spec("deepspeed"):
                 lines.append(f"{name:11}needs DeepSpeed, which is not installed")
                 continue
             found = _probe_engine(name)
+            if problem := found.get(_ENGINE):
+                lines.append(f"{name:11}cannot start: {problem}")
+                all_work = False
+                continue
             working = [
                 "TrainMode",
                 "LossCycleGuard",

@@ -174,7 +174,8 @@ class Suite:
 
     def new_metrics(self) -> dict[str, float]:
         """What the guards have done, for the trainer's logger. Empty if that has not changed."""
-        found = statistics.metrics(self._stage.stepper, self._stage.sizes) if self._stage else {}
+        stage = self._stage
+        found = statistics.metrics(stage.stepper, stage.sizes, bool(self._logged)) if stage else {}
         is_new, self._logged = found != self._logged, found
         return found if is_new else {}
 

@@ -32,6 +32,8 @@ def require_private_names(trainer: Any) -> None:
     fit_loop, library = trainer.fit_loop, "this Lightning"
     require(trainer, ["_run_stage", "_results", "_logger_connector"], library)
     require(fit_loop.epoch_loop.automatic_optimization, ["_make_closure", "_training_step"], library)
+    require(type(trainer._logger_connector), ["should_update_logs"], library)
+    require(fit_loop.epoch_loop, ["_batches_that_stepped"], library)
     require(trainer.test_loop, ["_evaluation_step", "_data_fetcher", "_combined_loader"], library)
     require(sys.modules[type(fit_loop).__module__], ["sized_len"], library)
     require(sys.modules[type(trainer.test_loop).__module__], ["_parse_num_batches"], library)
@@ -104,9 +106,10 @@ class Loops:
                     self.evaluation = Evaluation(trainer, stage, pads)
                     if training:
                         Training(trainer, stage, pads)
-                result = run_stage()
-                self._log_metrics()
-                return result
+                try:
+                    return run_stage()
+                finally:
+                    self._log_metrics()
         except BaseException as error:
             if type(error).__name__ != "_TunerExitException":
                 self._close_session(error)  # before another callback's on_exception waits for the peers
@@ -116,7 +119,7 @@ class Loops:
 
     def batch_ended(self) -> None:
         self._suite.batch_ended()
-        if self._trainer._logger_connector.should_update_logs:
+        if self._suite.team and self._trainer._logger_connector.should_update_logs:
             self._log_metrics()
 
     def _log_metrics(self) -> None:

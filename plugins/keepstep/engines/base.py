@@ -1,7 +1,8 @@
 """The interface of an engine, and the engine of a model that nothing wraps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -46,6 +47,13 @@ class Engine:
 
     def closes_window(self) -> bool | None:
         return None
+
+
+def outermost_units(model: nn.Module, is_unit: Callable[[nn.Module], bool]) -> list[Any]:
+    """There may be several: Composer shards each child of the model on its own."""
+    if is_unit(model):
+        return [model]
+    return list(dict.fromkeys(unit for child in model.children() for unit in outermost_units(child, is_unit)))
 
 
 def require(owner: object, names: Iterable[str], library: str) -> None:

@@ -10,14 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from keepstep._errors import UnsupportedError
-from keepstep.engines.base import Engine, require
-
-
-def _roots(model: nn.Module) -> list[FullyShardedDataParallel]:
-    """The outermost wrappers. Composer makes one for each child of the model."""
-    if isinstance(model, FullyShardedDataParallel):
-        return [model]
-    return list(dict.fromkeys(root for child in model.children() for root in _roots(child)))
+from keepstep.engines.base import Engine, outermost_units, require
 
 
 class FSDP1(Engine):
@@ -26,7 +19,7 @@ class FSDP1(Engine):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.roots = _roots(model)
+        self.roots = outermost_units(model, lambda module: isinstance(module, FullyShardedDataParallel))
         self.units: list[Any] = list(FullyShardedDataParallel.fsdp_modules(model))
         self.handles = [unit._handle for unit in self.units if unit._handle is not None]
         private = ["_training_state", "_needs_pre_backward_unshard", "_prefetched", "_post_forward_index"]
@@ -56,6 +49,11 @@ class FSDP1(Engine):
             handle._pre_forward_order_index, handle._needs_pre_forward_unshard = None, False
             _reset_handle(handle)
         super().reset(training)
+
+    def pretend_sharded(self) -> None:
+        """For probing on one rank, where FSDP falls back to NO_SHARD."""
+        for handle in self.handles:
+            handle._sharding_strategy = type(handle._sharding_strategy).FULL_SHARD
 
     def settle(self) -> None:
         """Reshards the units that this rank left gathered, as after a forward with no backward."""

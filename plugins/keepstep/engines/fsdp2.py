@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from keepstep.engines.base import Engine, require
+from keepstep.engines.base import Engine, outermost_units, require
 from keepstep.engines.inspection import fsdp2_groups
 
 # What a step leaves on a parameter group, and on the streams' shared context. Versions differ.
@@ -19,19 +19,13 @@ _GROUP_LEFTOVERS = (
 )
 
 
-def _roots(model: nn.Module) -> list[Any]:
-    if hasattr(type(model), "_get_fsdp_state"):
-        return [model]
-    return list(dict.fromkeys(root for child in model.children() for root in _roots(child)))
-
-
 class FSDP2(Engine):
     name = "FSDP2"
     gathers = True
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.roots = _roots(model)
+        self.roots = outermost_units(model, lambda module: hasattr(type(module), "_get_fsdp_state"))
         units: list[Any] = [module for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]
         self.states = list(dict.fromkeys(unit._get_fsdp_state() for unit in units))
         self.groups = list(dict.fromkeys(g for module in model.modules() for g in fsdp2_groups(module)))

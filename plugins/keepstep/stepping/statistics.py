@@ -7,10 +7,10 @@ from keepstep.stepping.sizing import Size
 from keepstep.stepping.stepper import Stepper
 
 
-def metrics(stepper: Stepper, sizes: Mapping[str, Size]) -> dict[str, float]:
+def metrics(stepper: Stepper, sizes: Mapping[str, Size], has_logged: bool) -> dict[str, float]:
     """Counts since the run began. Those that are still zero are left out."""
     found = {"retries": stepper.retries}
-    if stepper.retries or any(size.value != size.limit for size in sizes.values()):
+    if has_logged or stepper.retries or any(size.value != size.limit for size in sizes.values()):
         found |= {f"{loop}_microbatch_size": size.value or 0 for loop, size in sizes.items()}
     if isinstance(rules := stepper.rules, Passes):
         found |= {"divergent_passes": rules.divergent_passes, "stand_ins": rules.scheduler.served}
