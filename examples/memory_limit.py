@@ -19,6 +19,14 @@ def return_large_blocks():
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
+def _fill_free_heap():
+    """Free blocks that the process already owns would be room beyond the limit."""
+    blocks, size = [], data_size()
+    while data_size() <= size:
+        blocks.append(torch.UntypedStorage(2**20))
+    return blocks
+
+
 @contextlib.contextmanager
 def headroom(megabytes, device="cpu"):
     """Allows this much more than is in use."""
@@ -32,9 +40,10 @@ def headroom(megabytes, device="cpu"):
             torch.cuda.set_per_process_memory_fraction(1.0, device)
         return
     return_large_blocks()
-    before = resource.getrlimit(resource.RLIMIT_DATA)
+    before, filling = resource.getrlimit(resource.RLIMIT_DATA), _fill_free_heap()
     resource.setrlimit(resource.RLIMIT_DATA, (data_size() + megabytes * 2**20, before[1]))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+        filling.clear()

@@ -46,7 +46,7 @@ def test_control_a_bypassed_wrapper_lets_ranks_drift_silently():
 
 def test_a_bypassed_wrapper_is_an_error_that_names_the_loss():
     for error in ranks.errors(lambda: bypass(guard=True)):
-        assert error.startswith("BypassedWrapperError: HoldingLoss")
+        assert error.startswith("BypassedWrapperError") and "HoldingLoss.forward" in error
         assert "bind_model" in error
 
 

@@ -57,12 +57,8 @@ class Loops:
             cleanup.enter_context(
                 replaced(trainer.strategy, "reduce", _checking(report, trainer.strategy.reduce))
             )
-        loops = (
-            trainer.fit_loop,
-            trainer.fit_loop.epoch_loop.val_loop,
-            trainer.validate_loop,
-            trainer.test_loop,
-        )
+        epoch_loop = trainer.fit_loop.epoch_loop
+        loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
         for loop in loops if report and trainer.world_size > 1 else ():
             cleanup.enter_context(wrapped(loop._results, "_get_cache", partial(_check_metric, report)))
 
