@@ -21,7 +21,7 @@ class TrainMode(Guard):
         self._intent = EvalIntent(keep_eval)
         self._only_warn = origin is Origin.INSTALLED
         self._tree = ModuleTree(run.model)
-        self._parameters: list[Tensor] = []
+        self._frozen: list[Tensor] = []  # whose thawing could wake a module
         self._held: set[nn.Module] = set()
         self._settled: tuple[list[bool], object] | None = None
         self._told: set[tuple[int, bool]] = set()  # by id: the hash of a torchmetrics Metric changes
@@ -41,11 +41,12 @@ class TrainMode(Guard):
         """
         self._tree = ModuleTree(self.run.model)
         owned = parameters_by_module(self._tree.modules)
-        self._parameters = [parameter for parameters in owned.values() for parameter in parameters]
-        learning = {parameter for parameter in self._parameters if parameter.requires_grad}
+        parameters = [parameter for own in owned.values() for parameter in own]
+        learning = {parameter for parameter in parameters if parameter.requires_grad}
         # A teacher is often frozen just by being left out of the optimizer.
         learning = learning & optimized_parameters(self.run.optimizers()) or learning
         self._held, trainable = self._intent.read(self.run.model, owned, learning)
+        self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
         self._settled = None
         return trainable
 
@@ -69,7 +70,7 @@ class TrainMode(Guard):
 
     def _what_trains(self) -> object:
         sizes = [len(g["params"]) for o in self.run.optimizers() for g in getattr(o, "param_groups", ())]
-        return sizes, read_all(self._parameters, "requires_grad")
+        return sizes, read_all(self._frozen if self._held else (), "requires_grad")
 
     def _repair(self, rehook: bool = True) -> None:
         if self._settled and not self._tree.is_stale():

@@ -109,6 +109,7 @@ def store_traffic(world):
     return [(len(part), sum(part)) for part in (abandoning, traffic[len(abandoning) :])]
 
 
+@pytest.mark.current  # torch 2.7 waits for a reverse DNS lookup at each connection
 def test_store_traffic_grows_with_the_ranks_and_not_their_square():
     few, many = (ranks.run(lambda world=world: store_traffic(world), 1)[0] for world in (64, 1024))
     print("operations and bytes at 64 ranks:", few, "at 1,024:", many)

@@ -51,13 +51,16 @@ OPERATORS = {
     "send": _Operator("send", "send", None),
     "recv_": _Operator("recv", "recv", None),
 }
+_OBSERVED = list(OPERATORS)
+_VOTE = "vote"  # the team's own exchange, which goes past the dispatcher
+OPERATORS[_VOTE] = _Operator("vote", "alltoall_base", "AllToAllOptions")
 # More than a host can run ahead of its device, which is the most that one rank can be ahead of another.
 _HISTORY = 2048
 _UNUSED_TAG = 0x6B73
 
 # A group's name, or for send and recv (name, sender, receiver, tag).
 _LocalLane = Any
-_Record = tuple[str, _LocalLane, int, list[Any], tuple[Any, ...]]
+_Record = tuple[str, _LocalLane, int, tuple[Any, ...], tuple[Any, ...]]
 
 
 def _argument_names(operator: str) -> list[str]:
@@ -107,11 +110,6 @@ def default_timeout() -> timedelta:
     return timedelta(minutes=30)
 
 
-def all_gather(group: Any, output: Tensor, source: Tensor) -> None:
-    """Skips the checks of `torch.distributed`, which cost more than the exchange."""
-    group._allgather_base(output, source).wait()
-
-
 class CollectiveLog:
     """Counts this rank's collectives on each group, and remembers the shapes of the recent ones."""
 
@@ -131,7 +129,7 @@ class CollectiveLog:
     def install(self) -> None:
         self._library = torch.library.Library("c10d", "IMPL")
         try:
-            for name in OPERATORS:
+            for name in _OBSERVED:
                 self._library.impl(name, self._kernel(name), "BackendSelect", with_keyset=True)
         except (AttributeError, RuntimeError, ValueError) as error:
             self.uninstall()
@@ -148,7 +146,7 @@ class CollectiveLog:
         at = _argument_names(name).index("process_group")
         is_paired, unbox = OPERATORS[name].options is None, dist.ProcessGroup.unbox
         is_gather = name in ("allgather_", "_allgather_base_")
-        counts, records, lock, thread_id = self._counts, self._records, self.lock, threading.get_ident
+        thread_id = threading.get_ident
 
         @never_compiled
         def kernel(keys: Any, *args: Any) -> Any:
@@ -162,16 +160,9 @@ class CollectiveLog:
                 lane = (lane, *ends, args[at + 2])
             if self.before is not None:
                 self.before(name, lane)
-            specs = [_describe(value) for value in args[:at]]
             if is_gather:
                 _try_staging(args[0])
-            with lock:  # noted first and issued unlocked, because issuing may block
-                number = counts.get(lane, 0) + 1
-                if self.gate is not None:
-                    self.gate(lane, number)
-                counts[lane] = number
-                records.append(record := (name, lane, number, specs, args[at + 1 :]))
-                self.total += 1
+            record = self._note(name, lane, tuple(map(_describe, args[:at])), args[at + 1 :])
             try:
                 return redispatch(keys & below, *args)
             except BaseException as error:
@@ -180,6 +171,36 @@ class CollectiveLog:
                 raise
 
         return kernel
+
+    def voting(self, group: Any, output: Tensor, source: Tensor) -> Callable[[], None]:
+        """A collective that sends each rank of a gloo group its row of `source`.
+
+        Of gloo's collectives all-to-all costs the least, and takes one hop however many ranks there are.
+        """
+        issue, lane = group._get_backend(torch.device("cpu")).alltoall_base, group.group_name
+        specs, options = (_describe(output), _describe(source)), torch._C._distributed_c10d.AllToAllOptions()
+
+        def vote() -> None:
+            record = self._note(_VOTE, lane, specs, ())
+            try:
+                work = issue(output, source, [], [], options)
+            except BaseException:
+                self._take_back(record)
+                raise
+            work.wait()
+
+        return vote
+
+    def _note(self, name: str, lane: _LocalLane, specs: tuple[Any, ...], rest: tuple[Any, ...]) -> _Record:
+        """Before the collective is issued, which may block and so must not hold the lock."""
+        with self.lock:
+            number = self._counts.get(lane, 0) + 1
+            if self.gate is not None:
+                self.gate(lane, number)
+            self._counts[lane] = number
+            self._records.append(record := (name, lane, number, specs, rest))
+            self.total += 1
+        return record
 
     def _take_back(self, record: _Record) -> None:
         """The backend refused the collective, as when it cannot allocate its own buffers."""
@@ -240,13 +261,13 @@ class CollectiveLog:
 
 def _published(record: _Record, lane: Lane) -> Collective:
     name, _, number, specs, rest = record
-    given = dict(zip(_argument_names(name)[len(specs) + 1 :], rest, strict=False))
+    given = dict(zip(_argument_names(name)[len(specs) + 1 :], rest, strict=False)) if rest else {}
     options = {
         key: value for key, value in given.items() if key == "root_rank" or key.endswith("split_sizes")
     }
     if hasattr(given.get("reduce_op"), "op"):  # torch 2.7 does not tell, so there blanks are sums
         options["reduce_op"] = given["reduce_op"].op()
-    return Collective(lane, number, name, _portable(specs), options)
+    return Collective(lane, number, name, _portable(list(specs)), options)
 
 
 def _zeros(spec: Any, device: torch.device) -> Any:
@@ -272,8 +293,8 @@ def _issue(blank: Collective, group: Any, device: torch.device) -> Any:
     if blank.operator == "barrier":
         options.device = arguments.pop().device
         options.device_ids = [] if options.device.type == "cpu" else [options.device.index]
-    elif blank.operator == "alltoall_base_":
-        arguments += [blank.options["output_split_sizes"], blank.options["input_split_sizes"]]
+    elif operator.method == "alltoall_base":
+        arguments += [blank.options.get(f"{side}_split_sizes", []) for side in ("output", "input")]
     return method(*arguments, options)
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from keepstep._errors import HangError
 from keepstep._frames import calling_line
@@ -24,7 +23,7 @@ from keepstep.protocol.stopping import Stop, Stopped
 
 _ROW = 16
 _SAME_LOOPS = "Every rank must run the same loops for the same number of steps."
-_Box = tuple["array.array[int]", Tensor, "array.array[int]", Tensor]
+_Box = tuple["array.array[int]", "array.array[int]", Callable[[], None]]
 
 
 class Redo(Exception):
@@ -128,9 +127,9 @@ class Ranks(Team):
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         # Padded, because gloo aborts the process if ranks that are out of step send different sizes.
         count, width = len(numbers), (len(numbers) // _ROW + 1) * _ROW
-        mine, source, all_ranks, output = self._boxes.get(width) or self._box(width)
-        mine[0], mine[1 : count + 1] = count, array.array("q", numbers)
-        collectives.all_gather(self._group, output, source)
+        copies, all_ranks, vote = self._boxes.get(width) or self._box(width)
+        copies[:] = array.array("q", [count, *numbers, *[0] * (width - count - 1)]) * self.size
+        vote()
         if self._abandonment.is_frozen:  # some of the numbers may be blanks
             raise Abandoned
         if all_ranks[::width].count(count) != self.size:
@@ -141,10 +140,10 @@ class Ranks(Team):
         """Tensors that share the memory of plain arrays, so that an exchange allocates none."""
         if len(self._boxes) > 8:
             self._boxes.clear()
-        mine, all_ranks = array.array("q", bytes(8 * width)), array.array("q", bytes(8 * width * self.size))
+        copies, all_ranks = (array.array("q", bytes(8 * width * self.size)) for _ in range(2))
         with torch.inference_mode(False):
-            source, output = (torch.frombuffer(box, dtype=torch.int64) for box in (mine, all_ranks))
-        self._boxes[width] = mine, source, all_ranks, output
+            source, output = (torch.frombuffer(box, dtype=torch.int64) for box in (copies, all_ranks))
+        self._boxes[width] = copies, all_ranks, self.log.voting(self._group, output, source)
         return self._boxes[width]
 
     def agree(self, doing: str, advice: str) -> None:
