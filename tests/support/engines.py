@@ -16,6 +16,7 @@ if torch.__version__ < "2.8":  # its gloo sums where FSDP2 asks for an average
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1.0, float(world_size()))
+    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()  # its HSDP insists on an event
 
 
 NO_TEAM = {

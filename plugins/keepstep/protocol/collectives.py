@@ -74,6 +74,12 @@ def _describe(value: Any) -> Any:
     return value.shape, value.dtype, value.is_cpu, value.sparse_dim() if value.is_sparse else 0
 
 
+def _describe_flat(output: Tensor, source: Tensor) -> tuple[Any, Any]:
+    """The same, at half the cost, for the dense pairs on one device that sharded engines issue all the time."""
+    on_cpu = output.is_cpu
+    return (output.shape, output.dtype, on_cpu, 0), (source.shape, source.dtype, on_cpu, 0)
+
+
 def _try_staging(output: Any) -> None:
     """gloo allocates a copy of a gather's output after it has numbered the gather. Better to fail before."""
     first, count = (output[0][0], len(output[0])) if type(output) is list else (output, 1)
@@ -146,7 +152,7 @@ class CollectiveLog:
         at = _argument_names(name).index("process_group")
         is_paired, unbox = OPERATORS[name].options is None, dist.ProcessGroup.unbox
         is_gather = name in ("allgather_", "_allgather_base_")
-        thread_id = threading.get_ident
+        is_flat, thread_id = name.endswith("base_"), threading.get_ident
 
         @never_compiled
         def kernel(keys: Any, *args: Any) -> Any:
@@ -162,7 +168,8 @@ class CollectiveLog:
                 self.before(name, lane)
             if is_gather:
                 _try_staging(args[0])
-            record = self._note(name, lane, tuple(map(_describe, args[:at])), args[at + 1 :])
+            specs = _describe_flat(args[0], args[1]) if is_flat else tuple(map(_describe, args[:at]))
+            record = self._note(name, lane, specs, args[at + 1 :])
             try:
                 return redispatch(keys & below, *args)
             except BaseException as error:
