@@ -1,6 +1,8 @@
 """What the benchmarks share: the workload, forked ranks pinned to cores, and paired timing."""
 
+import ctypes
 import os
+import signal
 import statistics
 import sys
 import time
@@ -9,7 +11,7 @@ from pathlib import Path
 os.environ.update(
     OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", KEEPSTEP="off", TOKENIZERS_PARALLELISM="false"
 )
-sys.path += [str(Path(__file__).resolve().parent.parent / folder) for folder in ("tests", "examples")]
+sys.path += [str(Path(__file__).resolve().parent.parent / folder) for folder in ("tests", "examples", "scripts")]
 
 import contextlib
 import logging
@@ -22,8 +24,11 @@ from support import engines, ranks
 
 with contextlib.suppress(ImportError):
     on_cpu.import_deepspeed()
+    import torch._inductor.compile_fx  # deepspeed.initialize would, on each rank
 logging.disable(logging.WARNING)
 
+DEADLINE = 1800
+_PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 ENGINES = ["ddp", "fsdp1", "fsdp2", "zero3"]
 # DeepSpeed's defaults, with buckets that suit a model of a few million parameters.
 ZERO = {"reduce_bucket_size": 10**6, "stage3_prefetch_bucket_size": 10**6, "allgather_bucket_size": 10**7}
@@ -55,10 +60,10 @@ class Stack(nn.Module):
 
 def wrap(engine, model, units=(Block,), **options):
     options |= ZERO if engine.startswith("zero") else {}
-    return engines.wrap(engine, model, units, optimizer=_sgd, **options)
+    return engines.wrap(engine, model, units, optimizer=sgd, **options)
 
 
-def _sgd(parameters):
+def sgd(parameters):
     return torch.optim.SGD([parameter for parameter in parameters if parameter.requires_grad], lr=1e-6)
 
 
@@ -90,6 +95,12 @@ def megabytes(field="VmRSS"):
     return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
 
 
+def keep_freed_memory():
+    """As a GPU's allocator does. Page faults would otherwise differ by tens of percent between equal jobs."""
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+
+
 def reset_peak():
     Path("/proc/self/clear_refs").write_text("5")
 
@@ -98,13 +109,14 @@ def on_ranks(function, *arguments, world=2):
     """Rank 0's result."""
 
     def pinned():
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # its parent may be a forked job too
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[ranks.rank() % len(cores)]})
         # gloo's threads share the rank's core, and would otherwise preempt it at every wake-up.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         return function(*arguments)
 
-    return ranks.run(pinned, world, deadline=900)[0]
+    return ranks.run(pinned, world, deadline=DEADLINE)[0]
 
 
 @contextlib.contextmanager

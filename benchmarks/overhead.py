@@ -1,24 +1,31 @@
-"""Step time with and without keepstep, interleaved, with an unguarded pair to show the noise.
+"""Step time in a real Trainer with and without `KeepStep()`, a second unguarded job as a control, and peers.
 
-`python benchmarks/overhead.py [stack] [lora] [debug] [composer]`. The last needs the `composer` environment.
+`python benchmarks/overhead.py [stack] [lora] [composer] [--engines ...] [--rounds N] [--chart FILE]`
 """
 
 import argparse
-import itertools
+import json
 import statistics
-import time
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
 
 import harness
+import lightning
 import torch
 import torch.distributed as dist
 
-from keepstep.loop import Guarded
+from chart import draw
+from environments import prepare
+from support import engines, lightning_runs
+from turns import Turns
 
-WARM_UP = 4
+ROWS = 1024
 
 
 def stack():
-    return harness.Stack(), (harness.Block,), torch.randn(1536, 256)
+    return harness.Stack(), (harness.Block,), torch.randn(ROWS, 256)
 
 
 class LanguageLoss(torch.nn.Module):
@@ -28,9 +35,8 @@ class LanguageLoss(torch.nn.Module):
 
         super().__init__()
         pretrained = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-        self.model = peft.get_peft_model(
-            pretrained, peft.LoraConfig(fan_in_fan_out=True, task_type="CAUSAL_LM")
-        ).train()
+        lora = peft.LoraConfig(fan_in_fan_out=True, task_type="CAUSAL_LM")
+        self.model = peft.get_peft_model(pretrained, lora).train()
 
     def forward(self, ids):
         return self.model(ids, labels=ids, use_cache=False).loss
@@ -41,121 +47,113 @@ def lora():
     return model, (type(model.model.transformer.h[0]),), torch.randint(1000, (2, 16))
 
 
-def measured(step):
-    cpu = time.process_time()
-    return harness.seconds(step), time.process_time() - cpu
+class Module(lightning_runs.Module):
+    def training_step(self, batch):
+        return self.net(batch)
+
+    def configure_optimizers(self):
+        return harness.sgd(self.parameters())
+
+    def on_train_end(self):
+        pass
 
 
-def ratios(times):
-    """Of each arm's wall and CPU time to the first arm's."""
-    columns = {arm: list(zip(*rows[WARM_UP:], strict=True)) for arm, rows in times.items()}
-    wall, cpu = next(iter(columns.values()))
-    found = {
-        arm: (harness.paired_ratio(w, wall), harness.paired_ratio(c, cpu)) for arm, (w, c) in columns.items()
+def under_lightning(workload, engine, arm, turns):
+    from keepstep_lightning import KeepStep
+
+    if arm == "DETAIL":
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        dist.Logger.set_construction_data_and_log = lambda *_: None  # it crashes on a wrapped gloo group
+    module = Module()
+    module.net, module.units, batch = workload()
+    options = {
+        "zero3": {"config": engines.zero_config(3, **harness.ZERO)},
+        "fsdp1": {"use_orig_params": True},
     }
-    return statistics.median(wall), dict(list(found.items())[1:])
+    strategy = lightning_runs.strategy(engine, module.units, **options.get(engine, {}))
+    timer = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=lambda *_: turns.next())
+    trainer = lightning_runs.trainer(strategy, [timer, *[KeepStep()] * (arm == "keepstep")])
+    trainer.fit(module, torch.utils.data.DataLoader([batch] * turns.steps, batch_size=None))
 
 
-def compare(engine, workload, rounds):
-    """One model serves all arms, so that they differ in nothing else. Each round has them in a new order."""
-    model, units, batch = workload()
-    pair = harness.wrap(engine, model, units)
-    times, orders = (
-        {"unguarded": [], "again": [], "keepstep": []},
-        itertools.cycle(itertools.permutations(range(3))),
-    )
-    with Guarded(*pair) as guarded:
-        log, arms = guarded._stage.team.log, list(times)
-        for _ in range(WARM_UP + rounds):
-            for arm in (arms[index] for index in next(orders)):
-                if arm == "keepstep":
-                    before = log.total
-                    times[arm].append(measured(lambda: harness.guarded_step(guarded, *pair, batch)))
-                    collectives = log.total - before - 1  # less the timing's own barrier
-                    continue
-                with harness.unobserved(guarded):
-                    times[arm].append(measured(lambda: harness.plain_step(*pair, batch)))
-    return *ratios(times), collectives
-
-
-def against_debug_mode(engine, rounds):
-    """`TORCH_DISTRIBUTED_DEBUG=DETAIL` wraps the groups that are made while it is on."""
-    pairs = {}
-    for arm, level in [("unguarded", dist.DebugLevel.OFF), ("DETAIL", dist.DebugLevel.DETAIL)]:
-        dist.init_process_group("gloo") if not dist.is_initialized() else None
-        dist.set_debug_level(level)
-        group, (model, units, batch) = dist.new_group(), stack()
-        options = (
-            {"mesh": dist.DeviceMesh.from_group(group, "cpu")}
-            if engine == "fsdp2"
-            else {"process_group": group}
-        )
-        pairs[arm] = harness.wrap(engine, model, units, **options)
-    dist.set_debug_level(dist.DebugLevel.OFF)
-    times = {arm: [] for arm in pairs}
-    for _, (arm, pair) in itertools.product(range(WARM_UP + rounds), pairs.items()):
-        times[arm].append(measured(lambda pair=pair: harness.plain_step(*pair, batch)))
-    return *ratios(times), None
-
-
-def under_composer(rounds):
-    """FSDP1 in Composer's Trainer. Its own hooks are kept on by SyncHooks."""
+def under_composer(engine, arm, turns):
+    """Composer drops its own hooks after three batches, so SyncHooks keeps them on."""
     from keepstep_composer import KeepStep, SyncHooks
     from support import composer_runs
 
-    class Model(composer_runs.ComposerModel):
-        def __init__(self):
-            super().__init__()
-            self.net, self.fault = harness.Stack(), composer_runs.toy.Fault()
-
-        def forward(self, x):
-            return self.net(x)
-
+    class Model(composer_runs.Model):
         def loss(self, output, _):
             return output.clone()
 
     class Timer(composer_runs.Callback):
         def batch_start(self, state, logger):
-            self.start = time.perf_counter(), time.process_time()
+            turns.next()
 
-        def batch_end(self, state, logger):
-            times[arm].append((time.perf_counter() - self.start[0], time.process_time() - self.start[1]))
-
-    arms = {
-        "unguarded": ([], 1536),
-        "again": ([], 1536),
-        "keepstep": ([KeepStep()], 1536),
-        "'auto' with hooks": ([SyncHooks()], "auto"),
-    }
-    data, times, trainers = torch.randn(1536 * 4, 256), {arm: [] for arm in arms}, {}
-    for arm, (callbacks, size) in arms.items():
-        loader = torch.utils.data.DataLoader(
-            data, 1536, sampler=torch.utils.data.DistributedSampler(data, 1, 0)
-        )
-        options = {"train_dataloader": loader, "device_train_microbatch_size": size, "max_duration": None}
-        trainers[arm] = composer_runs.trainer("fsdp1", [*callbacks, Timer()], Model(), **options)
-    for _, arm in itertools.product(range((WARM_UP + rounds) // 4), arms):
-        trainers[arm].fit(duration="4ba")
-    return *ratios(times), None
+    model = Model()
+    model.net, _, batch = stack()
+    sampler = torch.utils.data.DistributedSampler(steps := range(ROWS * turns.steps), 1, 0, shuffle=False)
+    composer_runs.trainer(
+        engine,
+        [Timer(), *{"keepstep": [KeepStep()], "auto": [SyncHooks()]}.get(arm, [])],
+        model,
+        turns.steps,
+        train_dataloader=torch.utils.data.DataLoader(steps, ROWS, sampler=sampler, collate_fn=lambda _: batch),
+        device_train_microbatch_size="auto" if arm == "auto" else ROWS,
+        optimizers=harness.sgd(model.parameters()),
+    ).fit()
 
 
-def show(name, seconds, found, collectives):
-    arms = "   ".join(f"{arm} {wall:.3f} (CPU {cpu:.3f})" for arm, (wall, cpu) in found.items())
-    print(
-        f"{name:14}{seconds * 1000:5.0f} ms   {arms}"
-        + (f"   {collectives} collectives" if collectives else ""),
-        flush=True,
-    )
+def compare(job, peer, rounds):
+    """Each arm's steps against the unguarded job's in the same rounds."""
+    arms = ["unguarded", "control", "keepstep", peer]
+    steps = Turns(len(arms), rounds).run([partial(job, arm) for arm in arms])
+    wall, cpu, _ = zip(*steps[0], strict=True)
+    found = {}
+    for arm, timed in zip(arms, steps, strict=True):
+        found[arm] = {
+            "ms": 1000 * statistics.median(step.wall for step in timed),
+            "wall": harness.paired_ratio([step.wall for step in timed], wall),
+            "cpu": harness.paired_ratio([step.cpu for step in timed], cpu),
+            "collectives": statistics.median_low(step.collectives for step in timed),
+        }
+    return found
+
+
+def in_composer_environment(rounds):
+    command = [prepare("composer"), __file__, "composer", "--json", f"--rounds={rounds}"]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+
+
+def results(options):
+    for part in options.parts:
+        if part == "composer":
+            yield "Composer fsdp1", in_composer_environment(options.rounds)
+            continue
+        for engine in options.engines:
+            job = partial(under_lightning, {"stack": stack, "lora": lora}[part], engine)
+            yield f"{part} {engine}", compare(job, "DETAIL", options.rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["stack", "lora", "composer"])
+    parser.add_argument("--engines", nargs="+", default=harness.ENGINES)
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    options, rows = parser.parse_args(), {}
+    if options.json:
+        print(json.dumps(compare(partial(under_composer, "fsdp1"), "auto", options.rounds)))
+        sys.exit()
+    print("For each arm: wall time (CPU time) against the unguarded job, and collectives in a step.")
+    for name, arms in results(options):
+        cells = [f"{arm} {a['wall']:.3f} ({a['cpu']:.3f}) {a['collectives']}" for arm, a in arms.items()]
+        print(f"{name:15}{arms['unguarded']['ms']:5.0f} ms   " + "   ".join(cells[1:]), flush=True)
+        rows[name] = [arm["wall"] for arm in list(arms.values())[1:]]
+    if options.chart:
+        legend = ["unguarded control", "KeepStep()", "DEBUG=DETAIL, or Composer's hooks"]
+        options.chart.write_text(draw("Step time against an unguarded job", legend, rows))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["stack", "lora", "debug"])
-    parser.add_argument("--rounds", type=int, default=24)
-    options = parser.parse_args()
-    for part in options.parts:
-        if part == "composer":
-            show("Composer fsdp1", *harness.on_ranks(under_composer, options.rounds))
-        for engine in {"debug": harness.ENGINES[:3], "composer": []}.get(part, harness.ENGINES):
-            job = (against_debug_mode, engine) if part == "debug" else (compare, engine, globals()[part])
-            show(f"{part} {engine}", *harness.on_ranks(*job, options.rounds))
+    main()
