@@ -27,5 +27,7 @@ def draw(title, legend, rows):
             y += BAR
         y += 8
     shapes += [_box(ORIGIN - 0.5, 58, 1, y - 62, "black"), _text(ORIGIN, y + 10, "1.0", anchor="middle")]
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 20}" font-family="sans-serif">'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 20}" font-family="sans-serif">'
+    )
     return "\n".join([head, _box(0, 0, WIDTH, y + 20, "white"), *shapes, "</svg>\n"])

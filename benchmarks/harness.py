@@ -11,7 +11,9 @@ from pathlib import Path
 os.environ.update(
     OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", KEEPSTEP="off", TOKENIZERS_PARALLELISM="false"
 )
-sys.path += [str(Path(__file__).resolve().parent.parent / folder) for folder in ("tests", "examples", "scripts")]
+sys.path += [
+    str(Path(__file__).resolve().parent.parent / folder) for folder in ("tests", "examples", "scripts")
+]
 
 import contextlib
 import logging
@@ -69,7 +71,10 @@ def sgd(parameters):
 
 def plain_step(model, optimizer, batch):
     loss = model(batch)
-    model.backward(loss) if model is optimizer else loss.backward()
+    if model is optimizer:
+        model.backward(loss)
+    else:
+        loss.backward()
     optimizer.step()
     optimizer.zero_grad()
 

@@ -81,7 +81,11 @@ class Unit(harness.Block):
 
 if __name__ == "__main__":
     print("per collective: least {:.1f} us, median {:.1f} us".format(*harness.on_ranks(per_collective)))
-    print("engine  ms per batch, least (median), at 100 modules, after 10 and 100 steps, and at 1,000 modules")
+    print(
+        "engine  ms per batch, least (median), at 100 modules, after 10 and 100 steps, and at 1,000 modules"
+    )
     for engine in sys.argv[1:] or harness.ENGINES:
         found = [harness.on_ranks(per_batch, engine, *size) for size in [(100, 10), (100, 100), (1000, 10)]]
-        print(f"{engine:8}" + "".join(f"{least:.2f} ({median:.2f})   " for least, median in found), flush=True)
+        print(
+            f"{engine:8}" + "".join(f"{least:.2f} ({median:.2f})   " for least, median in found), flush=True
+        )

@@ -97,7 +97,9 @@ def under_composer(engine, arm, turns):
         [Timer(), *{"keepstep": [KeepStep()], "auto": [SyncHooks()]}.get(arm, [])],
         model,
         turns.steps,
-        train_dataloader=torch.utils.data.DataLoader(steps, ROWS, sampler=sampler, collate_fn=lambda _: batch),
+        train_dataloader=torch.utils.data.DataLoader(
+            steps, ROWS, sampler=sampler, collate_fn=lambda _: batch
+        ),
         device_train_microbatch_size="auto" if arm == "auto" else ROWS,
         optimizers=harness.sgd(model.parameters()),
     ).fit()

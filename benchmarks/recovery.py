@@ -7,7 +7,7 @@ import sys
 import harness
 import torch
 
-from keepstep._auto_microbatch import AutoMicrobatch
+from keepstep.guards.auto_microbatch import AutoMicrobatch
 from keepstep.loop import Guarded
 from memory_limit import return_large_blocks
 from support import ranks

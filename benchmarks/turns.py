@@ -40,7 +40,9 @@ class Turns:
     def next(self):
         """Ends this job's step, and returns when it may start another."""
         if self._start:
-            self._timed.append(Step(*(now - then for now, then in zip(_counters(), self._start, strict=True))))
+            self._timed.append(
+                Step(*(now - then for now, then in zip(_counters(), self._start, strict=True)))
+            )
             self._together[self._job].wait()
             self._go[self._order[self._turn + 1]].release()
         if len(self._timed) < self.steps - 1:
@@ -58,4 +60,6 @@ class Turns:
             jobs[index](self)
             return self._timed[WARM_UP:-1]
 
-        return ranks.run(lambda: harness.on_ranks(on_rank, ranks.rank()), len(jobs), deadline=harness.DEADLINE)
+        return ranks.run(
+            lambda: harness.on_ranks(on_rank, ranks.rank()), len(jobs), deadline=harness.DEADLINE
+        )

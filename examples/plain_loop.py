@@ -28,7 +28,8 @@ class Net(nn.Module):
 if __name__ == "__main__":
     on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-    torch.cuda.set_device(device) if on_gpu else None
+    if on_gpu:
+        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
     torch.manual_seed(0)
     model, mesh = Net().to(device), dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))

@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from keepstep._auto_microbatch import AutoMicrobatch
-from keepstep._elastic_resume import ElasticResume
-from keepstep._guards import GUARDS
-from keepstep._lockstep import Lockstep
-from keepstep._parameter_guard import ParameterGuard
 from keepstep._patching import replaced, wrapped
 from keepstep._settings import winning_requests
 from keepstep._suite import Run, Suite
+from keepstep.guards.auto_microbatch import AutoMicrobatch
+from keepstep.guards.elastic_resume import ElasticResume
+from keepstep.guards.lockstep import Lockstep
+from keepstep.guards.parameter_guard import ParameterGuard
+from keepstep.guards.registry import GUARDS
 from keepstep_lightning._discovery import without_stale_discoveries
 from keepstep_lightning._loops import data
 from keepstep_lightning._loops.deepspeed import Resuming

@@ -24,7 +24,7 @@ from keepstep.engines.choice import find_engine
 from keepstep.engines.fsdp1 import FSDP1
 from keepstep.engines.stand_ins.choice import find_stand_in
 from keepstep.engines.zero_state import ZeroState
-from keepstep.protocol.collectives import CollectiveLog
+from keepstep.protocol.c10d.log import CollectiveLog
 
 _TESTED = {
     "torch": "2.7, 2.13, 2.16",

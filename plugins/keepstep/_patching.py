@@ -37,8 +37,10 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractCo
 
 
 def _put(owner: object, name: str, value: object) -> None:
-    if isinstance(owner, type):
-        delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+    if isinstance(owner, type) and value is _ABSENT:
+        delattr(owner, name)
+    elif isinstance(owner, type):
+        setattr(owner, name, value)
     elif value is _ABSENT:
         vars(owner).pop(name, None)
     else:

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from keepstep._auto_microbatch import optimizer_step
 from keepstep._errors import ConfigurationError
-from keepstep._guards import GUARDS
 from keepstep._settings import KeepStepSettings, winning_requests
 from keepstep._suite import Run, Stage, Suite
 from keepstep._tree import unwrapped
 from keepstep.engines.choice import is_distributed
+from keepstep.guards.auto_microbatch import optimizer_step
+from keepstep.guards.registry import GUARDS
 from keepstep.stepping.merging import merged
 from keepstep.stepping.rules import Rules
 from keepstep.stepping.tasks import Pass, Task

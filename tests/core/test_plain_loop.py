@@ -8,7 +8,10 @@ from support import engines, ranks, toy
 
 def train(model, optimizer, loss, guarded=None):
     for step in range(4):
-        guarded.backward(loss, toy.batch(step)) if guarded else loss(toy.batch(step)).backward()
+        if guarded:
+            guarded.backward(loss, toy.batch(step))
+        else:
+            loss(toy.batch(step)).backward()
         optimizer.step()
         optimizer.zero_grad()
     return engines.full_weights(model)

@@ -50,8 +50,10 @@ def issue(kind, group, members, seed, rank):
         expected = torch.cat([torch.full((r, 2), m + 1.0) for r, m in zip(received, members, strict=True)])
     elif kind == "send":
         receiver = members[(seed + 1) % size]
-        if rank in (root, receiver):
-            dist.send(mine, receiver, group) if rank == root else dist.recv(mine, root, group)
+        if rank == root:
+            dist.send(mine, receiver, group)
+        elif rank == receiver:
+            dist.recv(mine, root, group)
         found, expected = mine, each[members.index(root)] if rank == receiver else mine
     else:
         dist.barrier(group)

@@ -133,7 +133,10 @@ def test_conversion_happens_once_and_survives_a_kill_and_a_full_disk(saved):
 @pytest.mark.parametrize(("world", "kind", "damage"), [(2, "optim", "missing"), (3, "model", "truncated")])
 def test_a_damaged_shard_is_named_on_every_rank(saved, world, kind, damage):
     shard = Path(f"saved/checkpoint/zero_pp_rank_1_mp_rank_00_{kind}_states.pt")
-    shard.unlink() if damage == "missing" else os.truncate(shard, 500)
+    if damage == "missing":
+        shard.unlink()
+    else:
+        os.truncate(shard, 500)
     assert all(f"{shard.name} is {damage}" in error for error in ranks.errors(resume, world))
 
 

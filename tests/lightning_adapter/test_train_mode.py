@@ -24,7 +24,7 @@ class Distilling(lightning_runs.Module):
         assert not self.net.training
 
     def on_train_batch_end(self, *_):
-        self.eval() if self.global_step % 2 else self.train()
+        self.train(self.global_step % 2 == 0)
 
 
 def reference():

@@ -21,7 +21,8 @@ class Choosy(lightning_runs.Module):
         if how == "leaf":
             return torch.tensor(0.0, requires_grad=True)
         loss = toy.error(self(x), x)
-        self.log("loss", loss, sync_dist=True) if how is None else None
+        if how is None:
+            self.log("loss", loss, sync_dist=True)
         return {None: loss, "none": None, "nan": loss * torch.nan, "detached": loss.detach()}[how]
 
     def configure_optimizers(self):

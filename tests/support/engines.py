@@ -17,13 +17,11 @@ if torch.__version__ < "2.8":  # its gloo sums where FSDP2 asks for an average
 
     _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1.0, float(world_size()))
     torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()  # its HSDP insists on an event
+    torch.accelerator.current_stream = torch.cpu.current_stream  # to wait for that event
 
 
-NO_TEAM = {
-    "auto_microbatch": False,
-    "lockstep": False,
-    "hang_report": False,
-}  # the options that leave each rank to itself
+# The options that leave each rank to itself.
+NO_TEAM = {"auto_microbatch": False, "lockstep": False, "hang_report": False}
 
 
 def cases(*names):

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from composer import State, Trainer
 
-from keepstep._auto_microbatch import AutoMicrobatch
 from keepstep._errors import UnsupportedError
-from keepstep._lockstep import Lockstep
 from keepstep._patching import replaced
 from keepstep._suite import Guard, Stage, Suite
 from keepstep.engines.base import require
+from keepstep.guards.auto_microbatch import AutoMicrobatch
+from keepstep.guards.lockstep import Lockstep
 from keepstep_composer import _upstream
 from keepstep_composer._loops.batches import Batches
 from keepstep_composer._loops.evaluation import Evaluation

@@ -9,9 +9,9 @@ import torch
 from composer import Event
 from composer.distributed import ddp_sync_context
 
-from keepstep._auto_microbatch import optimizer_step
 from keepstep._patching import replaced, wrapped
 from keepstep._suite import Stage
+from keepstep.guards.auto_microbatch import optimizer_step
 from keepstep.lockstep.losses import placeholder
 from keepstep.lockstep.passes import Passes
 from keepstep.stepping.fields import mapped, tensors

@@ -7,8 +7,8 @@ from keepstep._patching import wrapped
 from keepstep._suite import Stage
 from keepstep.stepping.merging import Outcome, merged
 from keepstep.stepping.sizing import Size
-from keepstep.stepping.snapshot import Traces
 from keepstep.stepping.tasks import IDLE, Pass, Task
+from keepstep.stepping.traces import Traces
 from keepstep_lightning._loops import logs
 from keepstep_lightning._loops.data import EvaluationBatches, has_sure_length
 

@@ -12,18 +12,11 @@ from torch import Tensor
 from keepstep._patching import replaced
 from keepstep._suite import Stage
 from keepstep.stepping.merging import Outcome, batch_value, weighted_mean
-from keepstep.stepping.snapshot import Traces
+from keepstep.stepping.traces import Traces
 
-_PORTABLE: tuple[str, ...] = (
-    "prog_bar",
-    "logger",
-    "on_step",
-    "on_epoch",
-    "reduce_fx",
-    "enable_graph",
-    "sync_dist",
-)
-_PORTABLE += ("add_dataloader_idx", "metric_attribute")
+# The options of `log` that a rank needs to repeat a peer's call.
+_PORTABLE = ["prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist"]
+_PORTABLE += ["add_dataloader_idx", "metric_attribute"]
 _LOSS_NAME = re.compile("loss|nll|entropy", re.IGNORECASE)
 
 
@@ -73,12 +66,8 @@ def release(trainer: Any, entries: Sequence[Entry], stage: Stage) -> None:
         if key in own:
             _log(trainer, [own[key]])
         else:
-            _log_neutral(
-                trainer.lightning_module,
-                key[0],
-                key[1],
-                [logged[key] for logged in everyone if key in logged],
-            )
+            peers = [logged[key] for logged in everyone if key in logged]
+            _log_neutral(trainer.lightning_module, key[0], key[1], peers)
 
 
 def _log(trainer: Any, entries: Sequence[Entry]) -> None:

@@ -7,14 +7,14 @@ from functools import partial
 from inspect import signature
 from typing import Any
 
-from keepstep._auto_microbatch import AutoMicrobatch
 from keepstep._errors import UnsupportedError
-from keepstep._hang_report import HangReport
-from keepstep._lockstep import Lockstep
 from keepstep._patching import replaced, wrapped
 from keepstep._report import warn
 from keepstep._suite import Guard, Suite
 from keepstep.engines.base import require
+from keepstep.guards.auto_microbatch import AutoMicrobatch
+from keepstep.guards.hang_report import HangReport
+from keepstep.guards.lockstep import Lockstep
 from keepstep.protocol.team import Ranks
 from keepstep_lightning._loops import data
 from keepstep_lightning._loops.evaluation import Evaluation
@@ -86,9 +86,10 @@ class Loops:
     def disband(self, error: BaseException | None) -> None:
         team = self._suite.team
         try:
-            self._together.__exit__(
-                type(error), error, error.__traceback__
-            ) if error else self._together.close()
+            if error is None:
+                self._together.close()
+            else:
+                self._together.__exit__(type(error), error, error.__traceback__)
         finally:
             if isinstance(team, Ranks) and team.stop.is_severed:
                 _survive_failed_saves(self._trainer, self.after_failure)

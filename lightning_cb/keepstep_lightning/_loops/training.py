@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from keepstep._auto_microbatch import optimizer_step
 from keepstep._patching import wrapped
 from keepstep._suite import Stage
+from keepstep.guards.auto_microbatch import optimizer_step
 from keepstep.lockstep.passes import Passes
 from keepstep.stepping.merging import Outcome, merged
-from keepstep.stepping.snapshot import Traces
 from keepstep.stepping.tasks import IDLE, Pass, Task
+from keepstep.stepping.traces import Traces
 from keepstep_lightning._loops import logs
 from keepstep_lightning._loops.data import TrainingBatches
 

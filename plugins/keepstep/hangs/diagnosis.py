@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from keepstep._report import rank_table
 from keepstep.hangs.whereabouts import Whereabouts
-from keepstep.protocol.collectives import OPERATORS
+from keepstep.protocol.c10d.operators import OPERATORS
 from keepstep.protocol.leveling import Collective, Lane, Position, Spec, members
 
 _SAME_SIZE = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_", "_reduce_scatter_base_")

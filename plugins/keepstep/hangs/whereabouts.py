@@ -14,7 +14,7 @@ from keepstep._frames import LIBRARIES, calling_module, outwards, package
 _WAITING_MODULES = (
     "torch.distributed.distributed_c10d",
     "torch.nn.parallel.",
-    "keepstep.protocol.collectives",
+    "keepstep.protocol.c10d.",
 )
 _WAITING_WORDS = ("wait(", "wait_tensor(", "run_backward(")
 _COLLECTIVE_CALLS = ("all_", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")

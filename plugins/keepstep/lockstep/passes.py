@@ -13,7 +13,7 @@ from keepstep._tree import outermost
 from keepstep.engines.stand_ins.base import StandIn, bits
 from keepstep.lockstep.losses import is_attached, placeholder
 from keepstep.lockstep.scheduler import Meeting, Scheduler, packed, some_and_all
-from keepstep.protocol.collectives import OPERATORS
+from keepstep.protocol.c10d.operators import OPERATORS
 from keepstep.protocol.team import Team
 from keepstep.stepping.rules import Rules
 

@@ -118,16 +118,20 @@ class Scheduler:
             return True
         event = self._known[chosen]
         self.served += 1
-        self._stand_in.drop(self._stand_in.fetch([event[1]])[0]) if event[0] == USE else self._stand_in.serve(
-            event
-        )
+        if event[0] == USE:
+            self._stand_in.drop(self._stand_in.fetch([event[1]])[0])
+        else:
+            self._stand_in.serve(event)
         return False
 
     def _serve_until(self, end: int) -> None:
         while self._cursor < end:
             position, event = self._cursor, self._events[self._cursor]
             self._cursor, self._has_deviated, self.served = position + 1, True, self.served + 1
-            self._stand_in.drop(self._take(position)) if event[0] == USE else self._stand_in.serve(event)
+            if event[0] == USE:
+                self._stand_in.drop(self._take(position))
+            else:
+                self._stand_in.serve(event)
 
     def _take(self, position: int) -> Any:
         """The weights for a USE. All ranks fetch the same ones at the same points, wanted or not."""

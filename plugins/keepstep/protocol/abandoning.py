@@ -12,7 +12,7 @@ import torch
 
 from keepstep._errors import RankFailedError
 from keepstep.protocol import leveling
-from keepstep.protocol.collectives import CollectiveLog
+from keepstep.protocol.c10d.log import CollectiveLog
 from keepstep.protocol.mailbox import NO_ANSWER, Mailbox
 
 

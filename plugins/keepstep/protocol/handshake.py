@@ -15,7 +15,7 @@ import torch.distributed as dist
 from keepstep._errors import ConfigurationError
 from keepstep._report import rank_ranges
 from keepstep._settings import Request
-from keepstep.protocol.collectives import default_store
+from keepstep.protocol.c10d.groups import default_store
 
 _runs = itertools.count()
 

@@ -14,17 +14,15 @@ import torch
 
 from keepstep._errors import DriftError, HangError, RankFailedError
 from keepstep._report import rank_ranges
-from keepstep.protocol import collectives
 from keepstep.protocol.abandoning import Abandoned
+from keepstep.protocol.c10d import groups
+from keepstep.protocol.c10d.log import CollectiveLog
 from keepstep.protocol.failures import Failure, is_lost_peer
 from keepstep.protocol.leveling import Lane
 from keepstep.protocol.mailbox import NO_ANSWER, Mailbox
 
-_GRACE_SECONDS = (
-    8.0  # how long a failed rank stays, so that the others can raise before a launcher kills them
-)
-
-
+# How long a failed rank stays, so that the others can raise before a launcher kills them.
+_GRACE_SECONDS = 8.0
 _COMMON = (DriftError, HangError)  # no one rank's doing
 
 
@@ -35,7 +33,7 @@ class Stopped(Exception):
 class Stop:
     def __init__(
         self,
-        log: collectives.CollectiveLog,
+        log: CollectiveLog,
         mailbox: Mailbox,
         device: torch.device,
         gone: Callable[[Iterable[int]], list[int]],
@@ -74,7 +72,8 @@ class Stop:
         if self._is_settled:
             return
         if self.cause is None and mailbox.is_first("stop"):
-            self.on_cause(failure) if is_error else None
+            if is_error:
+                self.on_cause(failure)
             answers = mailbox.ask(
                 "stop", (failure, self._log.counts()), _GRACE_SECONDS, lambda late: bool(self._gone(late))
             )
@@ -128,7 +127,7 @@ class Stop:
                 thread = ctypes.c_ulong(self._main_thread)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Stopped))
         with contextlib.suppress(RuntimeError, ValueError):
-            collectives.sever_groups()
+            groups.sever_all()
 
     def _is_level(self) -> bool:
         counts = self._log.counts()

@@ -15,8 +15,9 @@ import torch.distributed as dist
 from keepstep._errors import HangError
 from keepstep._frames import calling_line
 from keepstep._report import fingerprint, rank_table
-from keepstep.protocol import collectives
 from keepstep.protocol.abandoning import Abandoned, Abandonment
+from keepstep.protocol.c10d import groups
+from keepstep.protocol.c10d.log import CollectiveLog
 from keepstep.protocol.failures import Failure, is_lost_peer, is_out_of_memory, release_frames
 from keepstep.protocol.mailbox import Mailbox
 from keepstep.protocol.stopping import Stop, Stopped
@@ -92,11 +93,11 @@ class Ranks(Team):
         self.votes_before_collectives = False
         # Runs before each collective of an attempt but the team's own. Takes the operator's name.
         self.on_collective: Callable[[str], None] | None = None
-        self.log = collectives.CollectiveLog()
+        self.log = CollectiveLog()
         self._boxes: dict[int, _Box] = {}
         self._is_committed = False
         self._outer_error: BaseException | None = None
-        timeout = collectives.default_timeout()
+        timeout = groups.default_timeout()
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._group_name = self._group.group_name
         cleanup.callback(self._destroy_group)
@@ -106,7 +107,7 @@ class Ranks(Team):
         token = torch.tensor([secrets.randbits(62)], device="cpu")
         dist.broadcast(token, 0, self._group)
         name = f"keepstep/{token.tolist()[0]}"
-        self.mailbox = Mailbox(collectives.default_store(), name, self.rank, self.size)
+        self.mailbox = Mailbox(groups.default_store(), name, self.rank, self.size)
         cleanup.callback(self.mailbox.close)
         self.stop = Stop(self.log, self.mailbox, device, self.gone)
         self._abandonment = Abandonment(self.log, self.mailbox, timeout.total_seconds(), self._is_hopeless)
@@ -119,7 +120,7 @@ class Ranks(Team):
         return bool(self.gone(ranks))
 
     def gone(self, ranks: Iterable[int]) -> list[int]:
-        return [rank for rank in ranks if rank != self.rank and collectives.is_gone(self._group, rank)]
+        return [rank for rank in ranks if rank != self.rank and groups.is_gone(self._group, rank)]
 
     def _is_hopeless(self, ranks: Iterable[int]) -> bool:
         return self.stop.cause is not None or self.any_gone(ranks)

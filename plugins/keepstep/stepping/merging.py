@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from keepstep.stepping.fields import fields, rebuilt
-from keepstep.stepping.snapshot import Traces
+from keepstep.stepping.traces import Traces
 
 _INDEX_NAME = re.compile(r"(^|_)(id|idx|index|step|epoch|rank|task|version)$")
 

@@ -21,8 +21,9 @@ from keepstep.stepping.kept_batch import KeptBatch
 from keepstep.stepping.merging import Outcome
 from keepstep.stepping.rules import Rules
 from keepstep.stepping.sizing import Part, trainable
-from keepstep.stepping.snapshot import Mark, Recorder, Snapshot, Traces, is_metric, settings
+from keepstep.stepping.snapshot import Mark, Recorder, Snapshot
 from keepstep.stepping.tasks import IDLE, Pass, Task
+from keepstep.stepping.traces import Traces, is_metric, settings
 
 
 @dataclass
@@ -121,7 +122,10 @@ class Stepper:
             self.rules.abandon()
         if training:
             self.rules.open_window()
-        self.engine.reset(training) if team is self.team else self.engine.reset_alone()
+        if team is self.team:
+            self.engine.reset(training)
+        else:
+            self.engine.reset_alone()
         if window[-1].task.release:
             window[-1].task.release()
         if window[0].start:
@@ -217,7 +221,10 @@ class Stepper:
                 rules.end()
             if state and (rules.is_discarded or not counts):
                 state.restore(with_random=not counts)
-            traces.restore() if traces else outcomes.append(Outcome(value, part.share, part.samples))
+            if traces:
+                traces.restore()
+            else:
+                outcomes.append(Outcome(value, part.share, part.samples))
             has_losses.add(rules.has_loss)
             if len(has_losses) > 1:
                 warn("Only some parts of a split batch gave a loss, so this rank skips the whole batch.")
@@ -228,11 +235,8 @@ class Stepper:
     def _shrink(self, team: Team, task: Task, training: bool) -> None:
         """Agrees on half the part that failed."""
         assert self._setback and self._running
-        error, (entry, part), wanted = (
-            self._setback.out_of_memory,
-            self._running,
-            task.size.value or sys.maxsize,
-        )
+        error, (entry, part) = self._setback.out_of_memory, self._running
+        wanted = task.size.value or sys.maxsize
         if error is not None:
             if not task.size.can_shrink:
                 raise OutOfMemoryError(f"{error}\nAutoMicrobatch would split the batch and go on.") from error

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from keepstep.stepping.merging import Outcome
 from keepstep.stepping.sizing import Size, Splitter
-from keepstep.stepping.snapshot import Traces
+from keepstep.stepping.traces import Traces
 
 IDLE = object()  # the batch of a rank that has run out of data
 

@@ -93,10 +93,8 @@ class FSDP2StandIn(StandIn):
             whole.grad = whole.new_zeros((), dtype=getattr(whole, "grad_dtype", None)).expand(whole.shape)
             if parameter.sharded_param.grad is None:
                 self._fresh |= self._bit[id(parameter)]
-        if not hasattr(
-            group.fsdp_params[0], "to_accumulated_grad_if_needed"
-        ):  # newer versions keep one gradient
-            return
+        if not hasattr(group.fsdp_params[0], "to_accumulated_grad_if_needed"):
+            return  # newer versions keep one gradient
         trained = [parameter for parameter in group.fsdp_params if _has_gradient(parameter)]
         if any(parameter.unsharded_accumulated_grad is not None for parameter in trained):
             for parameter in trained:  # they must have one dtype

@@ -7,13 +7,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from keepstep._bypass import BypassWatch
 from keepstep._cycles import Link, Reference, cut_aliases, cut_cycles, find_cycle
 from keepstep._patching import ModuleHook, replaced
 from keepstep._report import say
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
 from keepstep._tree import ModuleTree, children, unwrapped
+from keepstep.guards.bypass import BypassWatch
 
 
 def cut_and_tell(model: nn.Module, told: set[str]) -> list[Link]:

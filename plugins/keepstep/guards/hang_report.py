@@ -30,11 +30,8 @@ class HangReport(Guard):
         check_drift_every: int | None = None,
     ) -> None:
         super().__init__(run, origin)
-        self._report_dir, self._slow_after, self._check_drift_every = (
-            report_dir,
-            slow_after,
-            check_drift_every,
-        )
+        self._report_dir, self._slow_after = report_dir, slow_after
+        self._check_drift_every = check_drift_every
         self._team: Ranks | None = None
         self._watch: Watch | None = None
         self._stage: Stage | None = None

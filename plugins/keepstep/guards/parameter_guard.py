@@ -14,13 +14,13 @@ from keepstep._errors import ConfigurationError, ParameterError
 from keepstep._frames import calling_line, outwards
 from keepstep._report import say, suggestion, warn
 from keepstep._settings import Origin
-from keepstep._shadows import Shadows
 from keepstep._suite import Guard, Run
 from keepstep._tree import ModuleTree, join
 from keepstep.engines import slots
 from keepstep.engines.base import Engine
 from keepstep.engines.choice import find_engine
 from keepstep.engines.zero import Zero3
+from keepstep.guards.shadows import Shadows
 
 _ENGINES = ("torch.distributed.", "deepspeed.")
 _FIX = (

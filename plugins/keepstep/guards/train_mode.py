@@ -6,13 +6,13 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from keepstep._eval_intent import EvalIntent
 from keepstep._patching import ModuleHook
 from keepstep._report import listing, say, warn
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
 from keepstep._tree import ModuleTree, children, read_all, unwrapped
 from keepstep.engines import optimized_parameters, parameters_by_module
+from keepstep.guards.eval_intent import EvalIntent
 
 
 class TrainMode(Guard):

@@ -1,70 +1,30 @@
-"""Observes every collective of the process. The only module that uses private names of c10d.
+"""Observes every collective of the process.
 
 Kernels on the dispatcher's `c10d` operators also see what C++ issues, such as DDP's reducer.
 """
 
-import contextlib
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import distributed_c10d
 
 from keepstep._errors import UnsupportedError
 from keepstep._patching import never_compiled
+from keepstep.protocol.c10d.groups import by_name
+from keepstep.protocol.c10d.operators import DISPATCHED, OPERATORS, VOTE, argument_names, issue_blank
 from keepstep.protocol.leveling import Collective, Lane, Spec
 
-
-class _Operator(NamedTuple):
-    label: str
-    method: str  # of ProcessGroup
-    options: str | None
-
-
-OPERATORS = {
-    "allreduce_": _Operator("all_reduce", "allreduce", "AllreduceOptions"),
-    "allreduce_coalesced_": _Operator("all_reduce", "allreduce_coalesced", "AllreduceCoalescedOptions"),
-    "broadcast_": _Operator("broadcast", "broadcast", "BroadcastOptions"),
-    "reduce_": _Operator("reduce", "reduce", "ReduceOptions"),
-    "allgather_": _Operator("all_gather", "allgather", "AllgatherOptions"),
-    "_allgather_base_": _Operator("all_gather", "_allgather_base", "AllgatherOptions"),
-    "allgather_coalesced_": _Operator("all_gather", "allgather_coalesced", "AllgatherOptions"),
-    "allgather_into_tensor_coalesced_": _Operator(
-        "all_gather", "allgather_into_tensor_coalesced", "AllgatherOptions"
-    ),
-    "reduce_scatter_": _Operator("reduce_scatter", "reduce_scatter", "ReduceScatterOptions"),
-    "_reduce_scatter_base_": _Operator("reduce_scatter", "_reduce_scatter_base", "ReduceScatterOptions"),
-    "reduce_scatter_tensor_coalesced_": _Operator(
-        "reduce_scatter", "reduce_scatter_tensor_coalesced", "ReduceScatterOptions"
-    ),
-    "alltoall_": _Operator("all_to_all", "alltoall", "AllToAllOptions"),
-    "alltoall_base_": _Operator("all_to_all", "alltoall_base", "AllToAllOptions"),
-    "gather_": _Operator("gather", "gather", "GatherOptions"),
-    "scatter_": _Operator("scatter", "scatter", "ScatterOptions"),
-    "barrier": _Operator("barrier", "barrier", "BarrierOptions"),
-    "send": _Operator("send", "send", None),
-    "recv_": _Operator("recv", "recv", None),
-}
-_OBSERVED = list(OPERATORS)
-_VOTE = "vote"  # the team's own exchange, which goes past the dispatcher
-OPERATORS[_VOTE] = _Operator("vote", "alltoall_base", "AllToAllOptions")
 # More than a host can run ahead of its device, which is the most that one rank can be ahead of another.
 _HISTORY = 2048
-_UNUSED_TAG = 0x6B73
 
 # A group's name, or for send and recv (name, sender, receiver, tag).
 _LocalLane = Any
 _Record = tuple[str, _LocalLane, int, tuple[Any, ...], tuple[Any, ...]]
-
-
-def _argument_names(operator: str) -> list[str]:
-    return [argument.name for argument in getattr(torch.ops.c10d, operator).default._schema.arguments]
 
 
 def _describe(value: Any) -> Any:
@@ -75,7 +35,7 @@ def _describe(value: Any) -> Any:
 
 
 def _describe_flat(output: Tensor, source: Tensor) -> tuple[Any, Any]:
-    """The same, at half the cost, for the dense pairs on one device that sharded engines issue all the time."""
+    """The same, at half the cost, for the dense pairs on one device that sharded engines issue."""
     on_cpu = output.is_cpu
     return (output.shape, output.dtype, on_cpu, 0), (source.shape, source.dtype, on_cpu, 0)
 
@@ -91,29 +51,6 @@ def _portable(described: Any) -> Any:
     if isinstance(described, list):
         return [_portable(item) for item in described]
     return Spec(tuple(described[0]), *described[1:])
-
-
-def _groups() -> dict[str, Any]:
-    return {group.group_name: group for group in list(distributed_c10d._world.pg_map)}
-
-
-def _gloo_backend(group: Any) -> Any:
-    for device in group._device_types:
-        if (backend := group._get_backend(device)).name() == "gloo":
-            return backend
-    return None
-
-
-def default_store() -> Any:
-    return distributed_c10d._get_default_store()
-
-
-def default_timeout() -> timedelta:
-    world: Any = dist.group.WORLD
-    with contextlib.suppress(AttributeError, RuntimeError):
-        timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
-        return timeout
-    return timedelta(minutes=30)
 
 
 class CollectiveLog:
@@ -135,7 +72,7 @@ class CollectiveLog:
     def install(self) -> None:
         self._library = torch.library.Library("c10d", "IMPL")
         try:
-            for name in _OBSERVED:
+            for name in DISPATCHED:
                 self._library.impl(name, self._kernel(name), "BackendSelect", with_keyset=True)
         except (AttributeError, RuntimeError, ValueError) as error:
             self.uninstall()
@@ -149,7 +86,7 @@ class CollectiveLog:
     def _kernel(self, name: str) -> Callable[..., Any]:
         redispatch = getattr(torch.ops.c10d, name).default._handle.redispatch_boxed
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-        at = _argument_names(name).index("process_group")
+        at = argument_names(name).index("process_group")
         is_paired, unbox = OPERATORS[name].options is None, dist.ProcessGroup.unbox
         is_gather = name in ("allgather_", "_allgather_base_")
         is_flat, thread_id = name.endswith("base_"), threading.get_ident
@@ -188,7 +125,7 @@ class CollectiveLog:
         specs, options = (_describe(output), _describe(source)), torch._C._distributed_c10d.AllToAllOptions()
 
         def vote() -> None:
-            record = self._note(_VOTE, lane, specs, ())
+            record = self._note(VOTE, lane, specs, ())
             try:
                 work = issue(output, source, [], [], options)
             except BaseException:
@@ -221,17 +158,17 @@ class CollectiveLog:
     def lane(self, local: _LocalLane) -> Lane | None:
         """The name of a lane that means the same on every rank. None if its group is gone."""
         name, *pair = local if isinstance(local, tuple) else (local,)
-        group = _groups().get(name)
+        group = by_name().get(name)
         return None if group is None else Lane(name, dist.get_global_rank(group, 0), tuple(pair))
 
     def counts(self) -> dict[Lane, int]:
         with self.lock:
-            counts = dict.fromkeys(_groups(), 0) | self._counts
+            counts = dict.fromkeys(by_name(), 0) | self._counts
         return {lane: count for local, count in counts.items() if (lane := self.lane(local))}
 
     def places(self) -> dict[Lane, int]:
         """This rank's number within each of its groups."""
-        return {lane: group.rank() for name, group in _groups().items() if (lane := self.lane(name))}
+        return {lane: group.rank() for name, group in by_name().items() if (lane := self.lane(name))}
 
     def recent(self, after: dict[Lane, int] | None = None) -> list[Collective]:
         """In the order of issue. With `after`, only those beyond the given counts."""
@@ -246,14 +183,14 @@ class CollectiveLog:
 
     def issue_blanks(self, blanks: list[Collective], device: torch.device) -> None:
         """Issues each collective with zeros, and waits until nothing is in flight. Collective."""
-        groups, own, self._unissued = _groups(), self._unissued, []
+        groups, own, self._unissued = by_name(), self._unissued, []
         for record in own:
             self._counts[record[1]] -= 1
         own_blanks = [_published(record, lane) for record in own if (lane := self.lane(record[1]))]
         with torch.inference_mode(False):
             works = []
             for blank in own_blanks + blanks:
-                works.append(_issue(blank, groups[blank.lane.group], device))
+                works.append(issue_blank(blank, groups[blank.lane.group], device))
                 if not blank.lane.pair:  # a send and its receive may be owed in either order
                     works.pop().wait()
             for work in works:
@@ -268,64 +205,10 @@ class CollectiveLog:
 
 def _published(record: _Record, lane: Lane) -> Collective:
     name, _, number, specs, rest = record
-    given = dict(zip(_argument_names(name)[len(specs) + 1 :], rest, strict=False)) if rest else {}
+    given = dict(zip(argument_names(name)[len(specs) + 1 :], rest, strict=False)) if rest else {}
     options = {
         key: value for key, value in given.items() if key == "root_rank" or key.endswith("split_sizes")
     }
     if hasattr(given.get("reduce_op"), "op"):  # torch 2.7 does not tell, so there blanks are sums
         options["reduce_op"] = given["reduce_op"].op()
     return Collective(lane, number, name, _portable(list(specs)), options)
-
-
-def _zeros(spec: Any, device: torch.device) -> Any:
-    if isinstance(spec, list):
-        return [_zeros(item, device) for item in spec]
-    zeros = torch.zeros(spec.shape, dtype=spec.dtype, device="cpu" if spec.on_cpu else device)
-    return zeros.to_sparse(spec.sparse_dims) if spec.sparse_dims else zeros
-
-
-def _issue(blank: Collective, group: Any, device: torch.device) -> Any:
-    operator = OPERATORS[blank.operator]
-    arguments, method = _zeros(blank.tensors, device), getattr(group, operator.method)
-    if operator.options is None:
-        sender, receiver, tag = blank.lane.pair
-        return method(*arguments, receiver if blank.operator == "send" else sender, tag)
-    options = getattr(torch._C._distributed_c10d, operator.options)()
-    if "reduce_op" in blank.options:  # NCCL picks its algorithm by the operation
-        kind: Any = dist.ReduceOp.RedOpType
-        wanted = kind(blank.options["reduce_op"])
-        options.reduceOp = dist.ReduceOp(kind.SUM if wanted == kind.PREMUL_SUM else wanted)
-    if "root_rank" in blank.options:
-        options.rootRank = blank.options["root_rank"]
-    if blank.operator == "barrier":
-        options.device = arguments.pop().device
-        options.device_ids = [] if options.device.type == "cpu" else [options.device.index]
-    elif operator.method == "alltoall_base":
-        arguments += [blank.options.get(f"{side}_split_sizes", []) for side in ("output", "input")]
-    return method(*arguments, options)
-
-
-def is_gone(group: Any, rank: int) -> bool:
-    """Whether a rank's end of a gloo group is closed. True of a dead process, never of a busy one."""
-    try:
-        _gloo_backend(group).send([torch.zeros(1, device="cpu")], rank, _UNUSED_TAG)
-    except RuntimeError:
-        return True
-    return False
-
-
-def sever_groups() -> None:
-    """Makes every pending and future collective fail. Any thread may call it."""
-    for group in _groups().values():
-        backend = _gloo_backend(group)
-        for peer in range(group.size()) if backend is not None else ():
-            if peer != group.rank():
-                try:  # gloo has no abort, but one timeout closes all of a group's connections
-                    box = torch.zeros(1, device="cpu")
-                    backend.recv([box], peer, _UNUSED_TAG + 1).wait(timedelta(milliseconds=1))
-                except RuntimeError as error:
-                    if "Timed out" in str(error):
-                        break
-        if dist.get_backend(group) != "gloo":
-            with contextlib.suppress(RuntimeError):
-                group.abort()

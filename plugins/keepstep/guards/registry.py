@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from keepstep._auto_microbatch import AutoMicrobatch
-from keepstep._hang_report import HangReport
-from keepstep._lockstep import Lockstep
-from keepstep._loss_cycle_guard import LossCycleGuard
-from keepstep._parameter_guard import ParameterGuard
 from keepstep._suite import Guard
-from keepstep._train_mode import TrainMode
+from keepstep.guards.auto_microbatch import AutoMicrobatch
+from keepstep.guards.hang_report import HangReport
+from keepstep.guards.lockstep import Lockstep
+from keepstep.guards.loss_cycle_guard import LossCycleGuard
+from keepstep.guards.parameter_guard import ParameterGuard
+from keepstep.guards.train_mode import TrainMode
 
 GUARDS: dict[str, Callable[..., Guard]] = {
     "LossCycleGuard": LossCycleGuard,
