@@ -55,11 +55,12 @@ def test_ranks_with_no_loss_and_different_numbers_of_batches(engine):
     ("deed", "expected"),
     [(dist.barrier, "Ranks disagree at step 1"), (lambda: 1 / 0, "rank 1 raised ZeroDivisionError")],
 )
-def test_a_barrier_or_an_exception_on_one_rank(deed, expected):
+@pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
+def test_a_barrier_or_an_exception_on_one_rank(engine, deed, expected):
     class Misbehaving(Callback):
         def batch_end(self, state, logger):
             if ranks.rank() == 1:
                 deed()
 
-    errors = ranks.errors(lambda: composer_runs.trainer("fsdp1", [HangReport(), Misbehaving()]).fit())
+    errors = ranks.errors(lambda: composer_runs.trainer(engine, [HangReport(), Misbehaving()]).fit())
     assert all(expected in error and "test_uneven_data_and_hangs.py:" in error for error in errors), errors

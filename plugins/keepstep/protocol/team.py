@@ -182,6 +182,7 @@ class Ranks(Team):
             body()
             if not self._is_committed:
                 self.exchange([0])
+            self.log.forget_options()
             return None
         except Exception as error:
             if (

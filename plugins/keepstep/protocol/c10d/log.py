@@ -24,7 +24,7 @@ _HISTORY = 2048
 
 # A group's name, or for send and recv (name, sender, receiver, tag).
 _LocalLane = Any
-_Record = tuple[str, _LocalLane, int, tuple[Any, ...], tuple[Any, ...]]
+_Record = tuple[str, _LocalLane, int, tuple[Any, ...]]
 
 
 def _describe(value: Any) -> Any:
@@ -66,6 +66,7 @@ class CollectiveLog:
         self.gate: Callable[[Any, int], None] | None = None
         self._counts: dict[_LocalLane, int] = {}
         self._records: deque[_Record] = deque(maxlen=_HISTORY)
+        self._options: deque[tuple[_Record, tuple[Any, ...]]] = deque(maxlen=_HISTORY)
         self._unissued: list[_Record] = []
         self._owner = threading.get_ident()
 
@@ -142,9 +143,15 @@ class CollectiveLog:
             if self.gate is not None:
                 self.gate(lane, number)
             self._counts[lane] = number
-            self._records.append(record := (name, lane, number, specs, rest))
+            self._records.append(record := (name, lane, number, specs))
+            self._options.append((record, rest))
             self.total += 1
         return record
+
+    def forget_options(self) -> None:
+        """Call it once no peer can owe a blank. Kept for long, these C++ objects fragment the heap."""
+        with self.lock:
+            self._options.clear()
 
     def _take_back(self, record: _Record) -> None:
         """The backend refused the collective, as when it cannot allocate its own buffers."""
@@ -173,10 +180,13 @@ class CollectiveLog:
     def recent(self, after: dict[Lane, int] | None = None) -> list[Collective]:
         """In the order of issue. With `after`, only those beyond the given counts."""
         with self.lock:
-            records = list(self._records)
+            return self._publish(list(self._records), after)
+
+    def _publish(self, records: list[_Record], after: dict[Lane, int] | None = None) -> list[Collective]:
+        options = {id(record): rest for record, rest in list(self._options)}
         lanes = {local: self.lane(local) for local in {record[1] for record in records}}
         return [
-            _published(record, lane)
+            _published(record, options.get(id(record), ()), lane)
             for record in records
             if (lane := lanes[record[1]]) and (after is None or record[2] > after.get(lane, sys.maxsize))
         ]
@@ -186,7 +196,7 @@ class CollectiveLog:
         groups, own, self._unissued = by_name(), self._unissued, []
         for record in own:
             self._counts[record[1]] -= 1
-        own_blanks = [_published(record, lane) for record in own if (lane := self.lane(record[1]))]
+        own_blanks = self._publish(own)
         with torch.inference_mode(False):
             works = []
             for blank in own_blanks + blanks:
@@ -203,8 +213,8 @@ class CollectiveLog:
                     dist.barrier(groups[name])
 
 
-def _published(record: _Record, lane: Lane) -> Collective:
-    name, _, number, specs, rest = record
+def _published(record: _Record, rest: tuple[Any, ...], lane: Lane) -> Collective:
+    name, _, number, specs = record
     given = dict(zip(argument_names(name)[len(specs) + 1 :], rest, strict=False)) if rest else {}
     options = {
         key: value for key, value in given.items() if key == "root_rank" or key.endswith("split_sizes")
