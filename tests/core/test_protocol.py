@@ -141,3 +141,25 @@ def test_an_error_on_all_ranks_keeps_its_attributes_and_the_group():
         return caught.value.code
 
     assert ranks.run(case, deadline=7) == [0, 1]
+
+
+@pytest.mark.current
+def test_a_blank_has_the_reduction_that_its_peer_asked_for():
+    def case():
+        engines.join()
+        values, issued = torch.full((1024,), 3.0), dist.distributed_c10d._get_default_store()
+
+        def body():
+            if ranks.rank() == 1:
+                issued.wait(["issued"])
+                raise torch.OutOfMemoryError("injected")
+            work = dist.all_reduce(values, dist.ReduceOp.PRODUCT, async_op=True)
+            issued.set("issued", "")
+            work.wait()
+
+        with assembled(CPU, 2) as team:
+            assert team.attempt(dist.barrier) is None
+            assert team.attempt(body)
+        return values
+
+    assert not ranks.run(case)[0].any()  # had rank 1 summed its share, threes would be left
