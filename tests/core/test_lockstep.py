@@ -224,8 +224,14 @@ def test_ddp_does_not_show_its_zeros_to_a_parameters_hook():
     toy.assert_same([first], second)
 
 
-def test_fsdp2_passes_that_do_not_sync():
+def test_fsdp2_passes_that_do_not_sync_with_a_failed_evaluation_between_them():
     def case():
+        def evaluate(x):
+            output = model(x)
+            if ranks.rank() and len(x) == toy.BATCH:
+                raise torch.OutOfMemoryError
+            return output
+
         model, optimizer = engines.wrap("fsdp2", Skipping(), optimizer=routes.decaying_sgd)
         with Guarded(model, optimizer) as guarded:
             for step in range(12):
@@ -233,6 +239,8 @@ def test_fsdp2_passes_that_do_not_sync():
                 guarded.backward(
                     lambda x: toy.error(model(x), x) / 2, routed_batch(step), accumulate=not step % 2
                 )
+                if step == 4:
+                    guarded.evaluate(evaluate, routed_batch(step))
                 if step % 2:
                     guarded.step()
         return engines.full_weights(model)

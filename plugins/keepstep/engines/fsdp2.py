@@ -15,13 +15,12 @@ _GROUP_LEFTOVERS = (
     "_post_reduce_event",
     "_all_reduce_state",
     "_reshard_after_forward_event",
-    "_partial_reduce_output",
 )
 
 
 class FSDP2(Engine):
     name = "FSDP2"
-    gathers = True
+    gathers = swaps_parameters = True
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -51,8 +50,13 @@ class FSDP2(Engine):
 
     def reset(self, training: bool) -> None:
         for state in self.root_states():
-            (getattr(state, "_reset_iter_state", None) or (lambda state=state: _reset_iteration(state)))()
+            if training and hasattr(state, "_reset_iter_state"):
+                state._reset_iter_state()
+            else:
+                _reset_iteration(state)
         for group in self.groups:
+            if training:
+                group._partial_reduce_output = None
             for parameter in group.fsdp_params:
                 parameter.to_sharded()  # a unit that failed while unsharding still counts as sharded
                 if training:
@@ -64,7 +68,7 @@ class FSDP2(Engine):
 
 
 def _reset_iteration(root: Any) -> None:
-    """For versions of torch with no `reset_iter_state`."""
+    """Unlike torch's own, which old versions lack, it keeps the gradients of an open window."""
     context, streams, idle = root._state_ctx, root._comm_ctx, type(root._training_state).IDLE
     streams.all_gather_state = streams.reduce_scatter_state = None
     streams.post_forward_order.clear()
