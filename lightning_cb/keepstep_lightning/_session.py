@@ -79,7 +79,7 @@ class Session:
             "global_batch_size": self.resuming and self.resuming.batch_size,
         }
         if found := {key: value for key, value in found.items() if value}:
-            _found[self._module] = {**_found.get(self._module, {}), "version": _FORMAT, **found}
+            _found[self._module] = _entry(self._module, **found)
 
     def training_ended(self) -> None:
         if parameters := self.suite.find(ParameterGuard):
@@ -113,4 +113,8 @@ def save(session: Session | None, module: Any, checkpoint: dict[str, Any]) -> No
         checkpoint[CHECKPOINT_KEY] = _found[module]
     team = session.suite.team if session and session.suite.find(Lockstep) else None
     if team and team.size > 1 and (states := data.save_loader_states(checkpoint, team)):
-        checkpoint[CHECKPOINT_KEY] = {**_found.get(module, {}), "version": _FORMAT, "loaders": states}
+        checkpoint[CHECKPOINT_KEY] = _entry(module, loaders=states)
+
+
+def _entry(module: Any, **news: Any) -> dict[str, Any]:
+    return {**_found.get(module, {}), "version": _FORMAT, **news}

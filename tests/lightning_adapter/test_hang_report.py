@@ -9,7 +9,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from keepstep_lightning import HangReport, KeepStep
-from support import engines, ranks, toy
+from support import engines, lightning_runs, ranks, toy
 from support.lightning_runs import Module, fit
 
 
@@ -154,3 +154,23 @@ def test_drift_names_the_first_parameter_that_differs(engine):
         error.startswith("DriftError") and "net.blocks.1.up.bias" in error
         for error in ranks.errors(lambda: case(1e-6))
     )
+
+
+def test_a_trainer_that_has_logged_can_run_again_with_or_without_keepstep():
+    class Logging(lightning_runs.Module):
+        def training_step(self, x):
+            self.log("rank", float(ranks.rank()), sync_dist=True)
+            return super().training_step(x)
+
+        test_step = training_step
+
+    def case():
+        module, trainer, found = Logging(), lightning_runs.trainer("ddp"), []
+        others = trainer.callbacks
+        for epochs, guards in enumerate([[], [KeepStep()], [KeepStep()], []], 1):
+            trainer.callbacks, trainer.fit_loop.max_epochs = [*others, *guards], epochs
+            trainer.fit(module, toy.loader(2))
+            found += trainer.test(module, toy.loader(1), verbose=False)
+        return found, trainer.global_step
+
+    assert ranks.run(case) == [([{"rank": 0.5}] * 4, 8)] * 2

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -16,7 +15,7 @@ from keepstep.guards.auto_microbatch import AutoMicrobatch
 from keepstep.guards.hang_report import HangReport
 from keepstep.guards.lockstep import Lockstep
 from keepstep.protocol.team import Ranks
-from keepstep_lightning._loops import data
+from keepstep_lightning._loops import data, syncing
 from keepstep_lightning._loops.evaluation import Evaluation
 from keepstep_lightning._loops.training import Training
 
@@ -54,13 +53,7 @@ class Loops:
             data.even_out_lengths(trainer, cleanup)
         report = suite.find(HangReport)
         if (report or suite.find(Lockstep)) and trainer.world_size > 1:
-            cleanup.enter_context(
-                replaced(trainer.strategy, "reduce", _checking(report, trainer.strategy.reduce))
-            )
-        epoch_loop = trainer.fit_loop.epoch_loop
-        loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-        for loop in loops if report and trainer.world_size > 1 else ():
-            cleanup.enter_context(wrapped(loop._results, "_get_cache", partial(_check_metric, report)))
+            syncing.watch(trainer, report, cleanup)
 
     def _check(self, guard: Guard) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -124,28 +117,6 @@ class Loops:
         if loggers and (metrics := self._suite.new_metrics()):
             for logger in loggers:
                 logger.log_metrics(metrics, step=step)
-
-
-def _check_metric(report: Any, value_of: Callable[..., Any], logged: Any, on_step: bool) -> Any:
-    """A torchmetrics Metric syncs inside its own `compute`."""
-    is_due = not (logged.is_tensor or on_step) and logged.meta.on_epoch and logged._computed is None
-    if is_due and logged.value._to_sync and logged.value._computed is None and not logged.value.process_group:
-        report.before_syncing(logged.meta.name)
-    return value_of(logged, on_step)
-
-
-def _checking(report: HangReport | None, reduce: Callable[..., Any]) -> Callable[..., Any]:
-    """Lightning reduces logged values in turn, whatever their keys. No partial: that would be deep-copied."""
-
-    def checked(value: Any, *args: Any, **kwargs: Any) -> Any:
-        logged = getattr(sys._getframe(1).f_locals.get("self"), "meta", None)
-        if logged is not None and report and kwargs.get("group") is None:
-            report.before_syncing(logged.name)
-        if logged is not None and not value.is_floating_point():
-            value = value.float()  # the mean of uneven ranks' sample counts would be rounded down
-        return reduce(value, *args, **kwargs)
-
-    return checked
 
 
 def _survive_failed_saves(trainer: Any, patches: ExitStack) -> None:
