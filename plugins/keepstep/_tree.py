@@ -96,6 +96,9 @@ class ModuleTree:
         self.modules = list(self.names)
         self._registries = [module._modules for module in self.modules]
         self._links = self._read_links()
+        # `insert` and `del` call no registration hook.
+        self._lists = [m._modules for m in self.modules if isinstance(m, nn.ModuleList | nn.Sequential)]
+        self._lengths = list(map(len, self._lists))
         self._calls, self._registrations = 0, _registrations[0]
 
     def _read_links(self) -> list[nn.Module | None]:
@@ -104,6 +107,8 @@ class ModuleTree:
     def is_stale(self) -> bool:
         """Looks only after some module has taken a child, and now and then for one that was taken away."""
         self._calls += 1
+        if list(map(len, self._lists)) != self._lengths:
+            return True
         if _watchers and self._registrations == _registrations[0] and self._calls % _LOOK_EVERY:
             return False
         self._registrations = _registrations[0]

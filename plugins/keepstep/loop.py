@@ -12,7 +12,7 @@ from keepstep._errors import ConfigurationError
 from keepstep._settings import KeepStepSettings, winning_requests
 from keepstep._suite import Run, Stage, Suite
 from keepstep._tree import unwrapped
-from keepstep.engines.choice import is_distributed
+from keepstep.engines.choice import is_deepspeed, is_distributed
 from keepstep.guards.auto_microbatch import optimizer_step
 from keepstep.guards.registry import GUARDS
 from keepstep.stepping.merging import merged
@@ -134,7 +134,7 @@ class Guarded:
 
     def _backward(self, loss: Tensor) -> None:
         model: Any = self._model
-        if hasattr(type(model), "zero_optimization_stage"):
+        if is_deepspeed(model):
             model.backward(loss)
         else:
             loss.backward()

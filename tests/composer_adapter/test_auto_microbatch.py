@@ -5,6 +5,7 @@ import pytest
 import torch
 import torchmetrics
 from composer import Evaluator
+from composer.loggers import InMemoryLogger
 from composer.utils import dist
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
@@ -123,3 +124,21 @@ def test_a_dropped_trainer_is_collected_and_its_callback_can_be_used_again():
         return trainer() is None
 
     assert ranks.run(case, 1) == [True]
+
+
+def test_the_logger_hears_of_a_retry_and_of_nothing_in_a_healthy_run():
+    def case():
+        found = []
+        for fault in (toy.Fault(), toy.Fault("forward", 3)):
+            logger = InMemoryLogger()
+            trainer = composer_runs.trainer(
+                "fsdp1", [KeepStep()], Model(fault), loggers=logger, eval_dataloader=evaluator()
+            )
+            trainer.fit()
+            trainer.close()
+            found.append({k: v for k, v in logger.most_recent_values.items() if k.startswith("keepstep/")})
+        return found
+
+    healthy, retried = ranks.run(case)[0]
+    assert not healthy
+    assert (retried["keepstep/retries"], retried["keepstep/train_microbatch_size"]) == (1, toy.BATCH / 2)

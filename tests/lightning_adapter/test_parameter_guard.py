@@ -130,3 +130,40 @@ def test_kept_parameters_are_whole_between_steps_and_train_the_same():
 def test_a_name_that_matches_nothing():
     with pytest.raises(keepstep.ConfigurationError, match=r"Did you mean 'net\.head\.weight'"):
         fit(Module(), callbacks=[ParameterGuard(keep_unsharded="net.haed.weight")])
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero3"))
+def test_inserting_a_trainable_layer_raises(engine):
+    class Inserting(Module):
+        def on_train_batch_start(self, batch, index):
+            if index == 2:
+                self.net.blocks.insert(0, toy.Net().blocks[0])
+
+    for error in ranks.errors(lambda: fit(Inserting(), engine, [KeepStep()])):
+        assert "ParameterError: ModuleList adds net.blocks.0" in error
+
+
+class Thawing(Module):
+    def __init__(self):
+        super().__init__()
+        self.net.head.requires_grad_(False)
+
+    def on_train_batch_start(self, batch, index):
+        self.net.head.requires_grad_(index >= 2)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+
+def test_thawing_what_ddp_never_took_raises():
+    for error in ranks.errors(lambda: fit(Thawing(), "ddp", [KeepStep()])):
+        assert re.search(r"ParameterError: .* its own copy: net.head.weight", error)
+
+
+@pytest.mark.current
+def test_thawing_what_zero_never_took_warns():
+    def case():
+        with pytest.warns(UserWarning, match="do not train: net.head.weight"):
+            fit(Thawing(), "zero2", [KeepStep()])
+
+    ranks.run(case)

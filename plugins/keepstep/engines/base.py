@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from keepstep._errors import UnsupportedError
 
@@ -13,9 +13,14 @@ from keepstep._errors import UnsupportedError
 class Engine:
     name = "no engine"
     gathers = False  # whether a forward pass needs the other ranks
+    swaps_parameters = False  # whether it puts parameters in and out of modules all the time
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+
+    def frozen_for_good(self) -> set[Tensor]:
+        """The parameters that the engine will not train, even if they thaw. Ask before the first step."""
+        return set()
 
     def check_splitting(self) -> None:
         """Raises UnsupportedError if a training step cannot be split, or abandoned and redone."""

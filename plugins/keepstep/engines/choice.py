@@ -10,12 +10,16 @@ from keepstep.engines.base import Engine
 from keepstep.engines.inspection import wrapped_by
 
 
+def is_deepspeed(module: nn.Module) -> bool:
+    return hasattr(type(module), "zero_optimization_stage")
+
+
 def find_engine(model: nn.Module) -> Engine:
     layer: nn.Module | None = model
     while layer is not None:
         if isinstance(layer, DistributedDataParallel):
             return ddp.DDP(layer)
-        if hasattr(type(layer), "zero_optimization_stage"):
+        if is_deepspeed(layer):
             return zero.engine_for(layer)
         layer = wrapped_by(layer)
     modules = list(model.modules())

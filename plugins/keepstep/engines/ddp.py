@@ -1,9 +1,10 @@
 """DistributedDataParallel."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from keepstep._errors import UnsupportedError
 from keepstep.engines.base import Engine, require
@@ -17,6 +18,13 @@ class DDP(Engine):
         self.ddp = model
         require(model.reducer, ["_reset_state", "_rebuild_buckets"], f"torch {torch.__version__}")
         self._broadcasts_buffers = True
+
+    def frozen_for_good(self) -> set[Tensor]:
+        frozen = {parameter for parameter in self.ddp._module_parameters if not parameter.requires_grad}
+        with suppress(RuntimeError):  # a sparse bucket cannot be listed
+            for bucket in self.ddp.reducer._get_zeros_like_grad_buckets() if frozen else ():
+                frozen -= set(bucket.parameters())  # these were frozen after DDP was built
+        return frozen
 
     def check_splitting(self) -> None:
         if self.ddp.static_graph:

@@ -15,7 +15,7 @@ from keepstep.engines.base import Engine, outermost_units, require
 
 class FSDP1(Engine):
     name = "FSDP1"
-    gathers = True
+    gathers = swaps_parameters = True
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)

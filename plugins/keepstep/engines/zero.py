@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+
 from keepstep._errors import UnsupportedError
 from keepstep._patching import wrapped
 from keepstep.engines.base import Engine, require
+from keepstep.engines.inspection import optimized_parameters
 
 PRIVATE = "_PartitionedParameterCoordinator__"
 
@@ -25,6 +28,10 @@ class Zero(Engine):
         self.stage = int(model.zero_optimization_stage())
         self.name = f"ZeRO-{self.stage}"
         self.library = f"DeepSpeed {sys.modules['deepspeed'].__version__}"
+
+    def frozen_for_good(self) -> set[Tensor]:
+        frozen: set[Tensor] = {p for p in self.model.parameters() if not p.requires_grad}
+        return frozen - optimized_parameters([self.optimizer])
 
     def check_splitting(self) -> None:
         if not hasattr(self.optimizer, "ipg_buckets"):

@@ -15,12 +15,15 @@ from keepstep._frames import calling_line, outwards
 from keepstep._report import say, suggestion, warn
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
-from keepstep._tree import ModuleTree, join
+from keepstep._tree import ModuleTree, children, join
 from keepstep.engines import slots
 from keepstep.engines.base import Engine
 from keepstep.engines.choice import find_engine
+from keepstep.engines.ddp import DDP
+from keepstep.engines.fsdp1 import FSDP1
 from keepstep.engines.zero import Zero3
 from keepstep.guards.shadows import Shadows
+from keepstep.guards.thaws import Thaws
 
 _ENGINES = ("torch.distributed.", "deepspeed.")
 _FIX = (
@@ -44,11 +47,14 @@ class ParameterGuard(Guard):
         self._registries: list[Any] = []
         self._count = 0
         self._has_moved = False
+        self._tree: ModuleTree | None = None
+        self._thaws: Thaws | None = None
 
     def engine_ready(self) -> None:
         self.stop_watching()
         self._engine = engine = find_engine(self.run.wrapped())
-        self._names = ModuleTree(self.run.model).names
+        tree = ModuleTree(self.run.model)
+        self._names = tree.names
         self._slots = slots.slots(engine, self._names)
         kept = self._kept()
         if type(engine) is Engine:
@@ -56,12 +62,13 @@ class ParameterGuard(Guard):
         if kept and isinstance(engine, Zero3):
             self._watching.enter_context(engine.keeping_whole(kept))
         self._known = {id(parameter) for parameter, _ in self._slots.values()}
-        self._shadows = self._watching.enter_context(Shadows(reapplies=engine.name == "FSDP1"))
+        self._shadows = self._watching.enter_context(Shadows(reapplies=isinstance(engine, FSDP1)))
         self._shadows.adopt(self._slots)
-        # FSDP puts parameters in and out all the time, and restores one that was deleted.
-        self._registries = (
-            [] if engine.name.startswith("FSDP") else [m._parameters for m in self._names if m._parameters]
-        )
+        self._tree = tree
+        if not engine.swaps_parameters:  # one that does restores what was deleted
+            self._registries = [module._parameters for module in self._names if module._parameters]
+        if self.run.world > 1 or not isinstance(engine, DDP):
+            self._thaws = Thaws(engine, self._by_name(), self.run.optimizers)
         self._count = self._count_parameters()
         hooks: Any = registration
         self._watching.push(self._hooks)
@@ -74,11 +81,13 @@ class ParameterGuard(Guard):
 
     def stop_watching(self) -> None:
         self._watching.close()
-        self._registries, self._count = [], 0
+        self._registries, self._count, self._tree, self._thaws = [], 0, None, None
+
+    def _by_name(self) -> dict[str, Any]:
+        return {join(self._names.get(module, ""), name): p for (module, name), (p, _) in self._slots.items()}
 
     def _kept(self) -> list[Any]:
-        named = {join(self._names.get(module, ""), name): p for (module, name), (p, _) in self._slots.items()}
-        kept = {}
+        named, kept = self._by_name(), {}
         for pattern in self._patterns:
             found = [
                 p
@@ -109,7 +118,7 @@ class ParameterGuard(Guard):
         if new.requires_grad if old is None else old.requires_grad:
             raise ParameterError(message)
         self._unsettled.append((new, message))
-        if old is not None and name not in module._parameters and not self._engine.name.startswith("FSDP"):
+        if old is not None and name not in module._parameters and not self._engine.swaps_parameters:
             module._parameters[name] = old  # it was deleted to make room
         if new.shape == shape and not self._engine.gathers:
             slots.swap(self._engine, old, new)
@@ -125,6 +134,19 @@ class ParameterGuard(Guard):
     def _on_module(self, holder: nn.Module, name: str, added: nn.Module | None) -> None:
         if added is None or added in self._names or holder not in self._names or _is_the_engines_doing():
             return
+        self._admit(holder, name, added, f"at {calling_line()}")
+
+    def _find_inserted(self) -> None:
+        """A list's `insert` calls no registration hook."""
+        if self._tree is None or not self._tree.is_stale():
+            return
+        before, self._tree = self._tree.names, ModuleTree(self.run.model)
+        for holder in self._names:
+            for name, added in children(holder):
+                if added not in before and added not in self._names:
+                    self._admit(holder, name, added, "by insertion")
+
+    def _admit(self, holder: nn.Module, name: str, added: nn.Module, where: str) -> None:
         owners = [module for module in added.modules() if module not in self._names]
         new = [
             (m, key, p)
@@ -133,13 +155,13 @@ class ParameterGuard(Guard):
             if p is not None and id(p) not in self._known
         ]
         message = (
-            f"{type(holder).__name__} adds {join(self._names[holder], name)}, with trainable parameters, at "
-            f"{calling_line()}, after {self._engine.name} has taken the model. They would never train. {_FIX}"
+            f"{type(holder).__name__} adds {join(self._names[holder], name)}, with trainable parameters, "
+            f"{where}, after {self._engine.name} has taken the model. They would never train. {_FIX}"
         )
         is_zero3 = isinstance(self._engine, Zero3)
         is_called = any(frame.f_code.co_name == "_call_impl" for frame in outwards(sys._getframe()))
         for module, key, parameter in new:
-            if parameter.requires_grad and (is_called or is_zero3):
+            if parameter.requires_grad and (is_called or is_zero3 or parameter.grad is not None):
                 raise ParameterError(message)
             if parameter.requires_grad:  # an average or a teacher may never be asked for a gradient
                 self._watching.enter_context(parameter.register_hook(lambda _: _raise(message)))
@@ -151,7 +173,13 @@ class ParameterGuard(Guard):
         values = itertools.chain.from_iterable(map(dict.values, self._registries))
         return len([None for value in values if value is not None])
 
+    def before_forward(self) -> None:
+        self._find_inserted()
+
     def after_backward(self) -> None:
+        self._find_inserted()
+        if self._thaws:
+            self._thaws.check()
         unsettled, self._unsettled = self._unsettled, []
         for table, message in unsettled:
             if table.requires_grad:

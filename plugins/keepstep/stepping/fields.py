@@ -69,16 +69,18 @@ def tensors(value: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
             yield from tensors(item, path_to(path, value, key))
 
 
-def mapped(value: Any, change: Any) -> Any:
-    """New containers around `change(tensor)` for each tensor."""
+def mapped(value: Any, change: Any, change_array: Any = None) -> Any:
+    """New containers around `change(tensor)` for each tensor, and `change_array` of each NumPy array."""
     if isinstance(value, Tensor):
         return change(value)
+    if change_array and type(value).__module__ == "numpy":
+        return change_array(value)
     if type(value) in (list, tuple) and value and isinstance(value[0], str) and isinstance(value[-1], str):
         return value[:]
     contents = fields(value)
     if contents is None:
         return value
-    contents = {key: mapped(item, change) for key, item in contents.items()}
+    contents = {key: mapped(item, change, change_array) for key, item in contents.items()}
     try:
         return rebuilt(value, contents)
     except BatchError:  # which matters only if the batch has to be split

@@ -10,16 +10,21 @@ from keepstep.stepping.snapshot import version
 
 
 class KeptBatch:
-    """Tensors are copied only if `copies`: for the first batch, and once a step was seen to change one."""
+    """Values are copied only if `copies`: for the first batch, and once a step was seen to change one."""
 
     def __init__(self, batch: Any, copies: bool) -> None:
         self._original, self._copies, self._is_used = batch, copies, False
         self._versions: list[tuple[torch.Tensor, int]] = []
-        self._kept = mapped(batch, self._keep)
+        self._copied: list[tuple[Any, Any]] = []
+        self._kept = mapped(batch, self._keep, self._keep_copy if copies else None)
 
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
         self._versions.append((tensor, version(tensor)))
-        return tensor.clone() if self._copies else tensor
+        return self._keep_copy(tensor) if self._copies else tensor
+
+    def _keep_copy(self, values: Any) -> Any:
+        self._copied.append((values, _copy(values)))
+        return self._copied[-1][1]
 
     def peek(self) -> Any:
         return self._kept
@@ -36,15 +41,20 @@ class KeptBatch:
         return self.again(self._kept)
 
     def again(self, part: Any) -> Any:
-        return mapped(part, torch.clone if self._copies else lambda tensor: tensor)
+        return mapped(part, _copy, _copy) if self._copies else mapped(part, lambda tensor: tensor)
 
     def was_changed(self) -> bool:
         if any(version(tensor) != before for tensor, before in self._versions):
             return True
-        # Inference tensors have no version.
-        pairs = zip(self._versions, tensors(self._kept), strict=False) if self._copies else ()
-        return any(before < 0 and _differ(a, b) for (a, before), (_, b) in pairs)
+        # Arrays and inference tensors have no version, and a write through `.data` leaves it as it was.
+        return any(_differ(values, copy) for values, copy in self._copied)
 
 
-def _differ(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.layout is torch.strided and not a.is_nested and not torch.equal(a, b)
+def _copy(values: Any) -> Any:
+    return values.clone() if isinstance(values, torch.Tensor) else values.copy()
+
+
+def _differ(a: Any, b: Any) -> bool:
+    if not isinstance(a, torch.Tensor):
+        return bool(a.tobytes() != b.tobytes())
+    return a.layout is torch.strided and not (a.is_nested or a.is_meta or torch.equal(a, b))

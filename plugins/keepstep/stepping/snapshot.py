@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from keepstep._errors import BatchError
+
+_FIRST_RECHECK = 64  # snapshots. Each wait is twice the last, since a check syncs the device.
 _LARGE = 4096  # elements. Smaller buffers are cheaper to copy than to reason about.
 
 
@@ -44,6 +47,10 @@ class _Copy(NamedTuple):
     version: int
     is_constant: bool
 
+    def is_outdated(self) -> bool:
+        """Whether a buffer that was taken for constant has changed. Syncs the device."""
+        return self.is_constant and not torch.equal(self.values, self.buffer.cpu())
+
 
 class Mark(NamedTuple):
     """The end of a batch. What differs from it at the next one's start was done between the two."""
@@ -59,6 +66,7 @@ class Recorder:
         self._device = device
         self._large: dict[int, _Copy] = {}
         self._changing: set[int] = set()
+        self._count, self._recheck_at = 0, _FIRST_RECHECK
 
     def mark(self, owners: Sequence[nn.Module]) -> Mark:
         buffers = [buffer for owner in owners for buffer in owner._buffers.values() if buffer is not None]
@@ -68,6 +76,10 @@ class Recorder:
         """With `since`, records only what has changed after that mark."""
         slots: list[tuple[nn.Module, str, _Copy | None]] = []
         large = {}
+        self._count += 1
+        if self._count == self._recheck_at:
+            self._recheck_at *= 2
+            self._changing |= {key for key, copy in self._large.items() if copy.is_outdated()}
         for owner in owners:
             for name, buffer in owner._buffers.items():
                 if buffer is None or buffer.is_meta:
@@ -119,6 +131,15 @@ class Snapshot(NamedTuple):
             if not (copy.is_constant and version(copy.buffer) == copy.version):
                 with torch.inference_mode(copy.buffer.is_inference()), torch.no_grad():
                     _overwrite(copy.buffer, copy.values)
+
+    def verify(self) -> None:
+        """After `restore`. A write that leaves no trace in the version could have come from any batch."""
+        for owner, name, copy in self.slots:
+            if copy is not None and owner._buffers.get(name) is copy.buffer and copy.is_outdated():
+                raise BatchError(
+                    f"Cannot undo the step: the buffer {type(owner).__name__}.{name} was constant, and has "
+                    "since been changed through .data or a kernel. Change it directly, under torch.no_grad()."
+                )
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:

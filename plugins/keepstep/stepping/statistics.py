@@ -13,7 +13,9 @@ def metrics(stepper: Stepper, sizes: Mapping[str, Size], has_logged: bool) -> di
     if has_logged or stepper.retries or any(size.value != size.limit for size in sizes.values()):
         found |= {f"{loop}_microbatch_size": size.value or 0 for loop, size in sizes.items()}
     if isinstance(rules := stepper.rules, Passes):
-        found |= {"divergent_passes": rules.divergent_passes, "stand_ins": rules.scheduler.served}
+        # Where all ranks agree, they still serve what an earlier pass had put in the plan.
+        served = rules.scheduler.served if rules.divergent_passes or stepper.skipped_batches else 0
+        found |= {"divergent_passes": rules.divergent_passes, "stand_ins": served}
         found |= {"skipped_batches": stepper.skipped_batches}
     return {f"keepstep/{name}": float(value) for name, value in found.items() if value}
 

@@ -50,7 +50,7 @@ class Stepper:
         self._window: list[_Entry] = []
         self._scheduled: set[tuple[int, str]] = set()  # settings that were changed between batches
         self._lost_gradients: str | None = None
-        self._copies_batches = {True: True, False: True}  # by whether it is training
+        self._changes_batches: dict[bool, bool] = {}  # by whether it is training, once a batch has shown it
         self._read_tree()
         # Of the batch in progress:
         self._traces: Traces | None = None
@@ -109,10 +109,10 @@ class Stepper:
                     raise setback.fatal
                 self._setback, todo, failures = setback, window, failures + 1
                 self.retries += 1
-            self.skipped_batches += self.rules.is_uneven
+            self.skipped_batches += training and self.rules.is_uneven
             current.task.size.succeeded(self._passes)
-            if current.kept and not failures:
-                self._copies_batches[training] = current.kept.was_changed()
+            if current.kept and not failures and not self._changes_batches.get(training):
+                self._changes_batches[training] = current.kept.was_changed()
             return self._result
         finally:
             self._traces = self._running = self._setback = self._result = None
@@ -143,12 +143,13 @@ class Stepper:
         current = window[-1]
         if self._setback:
             self._shrink(team, current.task, training)
+            if window[0].start:
+                window[0].start.verify()
         self._running = current, None
         owners = list(compress(self._tree.modules, self._buffers))
         if current.kept is None:
-            current.kept = KeptBatch(
-                current.task.batch, self._copies_batches[training] and current.task.size.can_shrink
-            )
+            copies = self._changes_batches.get(training, True) and current.task.size.can_shrink
+            current.kept = KeptBatch(current.task.batch, copies)
         if current.start is None:
             current.start = self._recorders[training].snapshot(
                 owners, window[-2].end if len(window) > 1 else None
@@ -221,6 +222,7 @@ class Stepper:
                 rules.end()
             if state and (rules.is_discarded or not counts):
                 state.restore(with_random=not counts)
+                state.verify()
             if traces:
                 traces.restore()
             else:

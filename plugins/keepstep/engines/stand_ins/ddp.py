@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -27,11 +27,21 @@ class _ZeroGradients(torch.autograd.Function):
         return None, *(z.to_sparse(1) if sparse else z for z, sparse in zip(zeros, ctx.sparse, strict=True))
 
 
+@contextmanager
+def _thawed(parameter: Tensor) -> Iterator[None]:
+    """DDP still waits for a parameter that was frozen after it was built, and it may thaw again."""
+    before, parameter.requires_grad = parameter.requires_grad, True
+    try:
+        yield
+    finally:
+        parameter.requires_grad = before
+
+
 class DDPStandIn(StandIn):
     def __init__(self, engine: DDP, names: Mapping[nn.Module, str]) -> None:
         super().__init__(names)
         self._ddp = ddp = engine.ddp
-        reduced = {id(parameter) for parameter in ddp._module_parameters if parameter.requires_grad}
+        reduced = set(map(id, set(ddp._module_parameters) - engine.frozen_for_good()))
         owned = {id(p): (p, m) for m in names for p in m._parameters.values() if id(p) in reduced}
         self._parameters: list[Any] = [parameter for parameter, _ in owned.values()]
         self._sparse = [getattr(module, "sparse", False) is True for _, module in owned.values()]
@@ -66,8 +76,10 @@ class DDPStandIn(StandIn):
         self._had_gradient = {id(parameter) for parameter in self._parameters if parameter.grad is not None}
         if self._arrived is None and (self._had_gradient or self._ddp.find_unused_parameters):
             self._arrived = []
-            for parameter in filter(lambda parameter: parameter.requires_grad, self._parameters):
-                self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._arrived.append))
+            for parameter in self._parameters:
+                with _thawed(parameter):
+                    hook = parameter.register_post_accumulate_grad_hook(self._arrived.append)
+                self._hooks.enter_context(hook)
         if self._arrived is not None:
             self._arrived.clear()
 
@@ -103,8 +115,7 @@ class DDPStandIn(StandIn):
                 for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
                     undo.callback(hooks.update, dict(hooks))  # the user's could turn zeros into anything
                     hooks.clear()
-                if not parameter.requires_grad:  # frozen since DDP was built, which still waits for it
-                    undo.callback(parameter.requires_grad_(True).requires_grad_, False)
+                undo.enter_context(_thawed(parameter))
             sparse = [self._sparse[index] for index in indices]
             token = _ZeroGradients.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
             if arm:
