@@ -10,6 +10,7 @@ import signal
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from keepstep.stepping.sizing import Size
 from keepstep_lightning import KeepStep
 from memory_limit import data_size
 from support import lightning_runs, ranks, routes, toy
@@ -33,11 +34,13 @@ class Soaking(lightning_runs.Module):
     def __init__(self, killed_at=None):
         super().__init__()
         self.net, self.killed_at, self.sizes = routes.Skipping(self.fault), killed_at, []
+        self.failures = 0
 
     def on_train_batch_start(self, *_):
         step, draw = self.global_step, random.Random(f"fault {self.global_step}")
         if step == self.killed_at and ranks.rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
+        self.failures += self.fault.fired
         place = draw.choice(["forward", "backward"]) if step % 7 == 3 else "nowhere"
         vars(self.fault).update(place=place, step=step, now=step, block=draw.randrange(3), fired=False)
         self.fault.ranks = (draw.randrange(ranks.world_size()),)
@@ -51,7 +54,19 @@ class Soaking(lightning_runs.Module):
         return slow_sgd(self.parameters())
 
 
+def _never_back_off():
+    """Each failure doubles the wait to grow back, which would leave nothing to halve for most of the run."""
+    shrink = Size.shrink
+
+    def shrink_for_now(size, value):
+        shrink(size, value)
+        size.grow_after = 2
+
+    Size.shrink = shrink_for_now
+
+
 def _fit(engine, epochs, killed_at=None, resume=None):
+    _never_back_off()
     if engine == "fsdp1":
         lightning_runs.let_fsdp1_save_on_cpu()
     callbacks = [
@@ -61,7 +76,7 @@ def _fit(engine, epochs, killed_at=None, resume=None):
     trainer = lightning_runs.trainer(engine, callbacks, max_epochs=epochs, enable_checkpointing=True)
     loader = torch.utils.data.DataLoader([torch.arange(toy.BATCH)] * length(ranks.rank()), batch_size=None)
     trainer.fit(module := Soaking(killed_at), loader, ckpt_path=resume)
-    return module.weights, module.sizes[-1] / module.sizes[len(module.sizes) // 2]
+    return module.weights, module.sizes[-1] / module.sizes[len(module.sizes) // 2], module.failures
 
 
 def _reference(engine, steps):
@@ -78,13 +93,12 @@ def _reference(engine, steps):
 
 
 def soak(engine, steps):
-    """Returns the largest error of a weight, and the growth of memory in the last quarter."""
+    """The largest error of a weight, memory's growth in the last quarter, and the last half's OOMs."""
     limits = {"deadline": ranks.DEADLINE + steps / 4, "grace": 15}
     survivor, _ = ranks.outcomes(lambda: _fit(engine, steps // EPOCH, killed_at=steps // 2 + 4), **limits)
     assert "Rank 1 died" in survivor.error, survivor
     results = ranks.run(lambda: _fit(engine, steps // EPOCH, resume="soak.ckpt"), 3, **limits)
     expected = _reference(engine, steps)
-    errors = [
-        float((weights[name] - expected[name]).abs().max()) for weights, _ in results for name in expected
-    ]
-    return max(errors), max(growth for _, growth in results)
+    weights, growths, failures = zip(*results, strict=True)
+    errors = [(found[name] - expected[name]).abs().max() for found in weights for name in expected]
+    return float(torch.stack(errors).max()), max(growths), sum(failures)
