@@ -36,5 +36,7 @@ def find_engine(model: nn.Module) -> Engine:
 def is_distributed(model: nn.Module) -> bool:
     """Whether an engine ties the model to other ranks."""
     kinds = (DistributedDataParallel, FullyShardedDataParallel)
-    marks = ("zero_optimization_stage", "_get_fsdp_state")
-    return any(isinstance(m, kinds) or any(hasattr(type(m), mark) for mark in marks) for m in model.modules())
+    return any(
+        isinstance(m, kinds) or is_deepspeed(m) or hasattr(type(m), "_get_fsdp_state")
+        for m in model.modules()
+    )

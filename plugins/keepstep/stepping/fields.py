@@ -11,6 +11,11 @@ from torch import Tensor
 from keepstep._errors import BatchError
 
 
+def is_numpy(value: Any) -> bool:
+    """Without importing NumPy."""
+    return type(value).__module__ == "numpy"
+
+
 def fields(value: Any) -> dict[Any, Any] | None:
     """The contents of a container. None for anything else."""
     if isinstance(value, Tensor):
@@ -73,7 +78,7 @@ def mapped(value: Any, change: Any, change_array: Any = None) -> Any:
     """New containers around `change(tensor)` for each tensor, and `change_array` of each NumPy array."""
     if isinstance(value, Tensor):
         return change(value)
-    if change_array and type(value).__module__ == "numpy":
+    if change_array and is_numpy(value):
         return change_array(value)
     if type(value) in (list, tuple) and value and isinstance(value[0], str) and isinstance(value[-1], str):
         return value[:]

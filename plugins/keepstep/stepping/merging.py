@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from keepstep.stepping.fields import fields, rebuilt
+from keepstep.stepping.fields import fields, is_numpy, rebuilt
 from keepstep.stepping.traces import Traces
 
 _INDEX_NAME = re.compile(r"(^|_)(id|idx|index|step|epoch|rank|task|version)$")
@@ -41,7 +41,7 @@ def merged(outcomes: Sequence[Outcome], name: object = "") -> Any:
         return last if len(set(values)) == 1 and _INDEX_NAME.search(str(name)) else sum(values)
     if isinstance(last, numbers.Real) and not isinstance(last, bool):
         return weighted_mean(values, shares)
-    if type(last).__module__ == "numpy" and last.ndim > 0 and last.dtype.kind in "biuf":
+    if is_numpy(last) and last.ndim > 0 and last.dtype.kind in "biuf":
         return _merged_tensors([torch.tensor(value) for value in values], shares, samples).numpy()
     contents = [fields(value) for value in values]
     if contents[-1] is None:

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from keepstep._errors import BatchError
-from keepstep.stepping.fields import fields, path_to, rebuilt
+from keepstep.stepping.fields import fields, is_numpy, path_to, rebuilt
 
 _SCALARS = (type(None), str, bytes, numbers.Number, enum.Enum, os.PathLike, torch.dtype, torch.device)
 _FIX = "Give AutoMicrobatch a split= function, or leave the field out of the batch."
@@ -48,7 +48,7 @@ def split(batch: Any, count: int, parts: int) -> list[tuple[Any, int]]:
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or type(value).__module__ == "numpy"
+    return isinstance(value, torch.Tensor) or is_numpy(value)
 
 
 def _may_be_samples(value: Any, is_top: bool) -> bool:

@@ -41,8 +41,8 @@ class DDPStandIn(StandIn):
     def __init__(self, engine: DDP, names: Mapping[nn.Module, str]) -> None:
         super().__init__(names)
         self._ddp = ddp = engine.ddp
-        reduced = set(map(id, set(ddp._module_parameters) - engine.frozen_for_good()))
-        owned = {id(p): (p, m) for m in names for p in m._parameters.values() if id(p) in reduced}
+        reduced = set(ddp._module_parameters) - engine.frozen_for_good()
+        owned = {id(p): (p, m) for m in names for p in m._parameters.values() if p in reduced}
         self._parameters: list[Any] = [parameter for parameter, _ in owned.values()]
         self._sparse = [getattr(module, "sparse", False) is True for _, module in owned.values()]
         self.owners = [names[module] for _, module in owned.values()]
