@@ -103,7 +103,8 @@ def test_after_composer_checkpoint_load(trained):
         trainer = composer_runs.trainer(callbacks=[SyncHooks()], model=Model(fault))
         if trained:
             trainer.fit(duration=f"{trained}ba")
-        save_model_to_disk(trainer.state.model, "saved/model", sharded_checkpoint=True)
+        # Without overwrite, the slower rank refuses the folder that its peer has just made.
+        save_model_to_disk(trainer.state.model, "saved/model", sharded_checkpoint=True, overwrite=True)
         dist.barrier()
         load_checkpoint("saved", {"sharded_checkpoint": True, "load_optimizer": False}, state=trainer.state)
         return finish(trainer, fault, duration=f"{8 - trained}ba")
