@@ -43,7 +43,6 @@ def store_traffic(world):
     return json.loads(subprocess.check_output(command, env=environment, cwd=tests, timeout=ranks.DEADLINE))
 
 
-@pytest.mark.current
 def test_store_traffic_grows_with_the_ranks_and_not_their_square():
     few, many = store_traffic(64), store_traffic(1024)
     print("operations and bytes at 64 ranks:", few, "at 1,024:", many)

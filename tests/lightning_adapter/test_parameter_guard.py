@@ -167,3 +167,23 @@ def test_thawing_what_zero_never_took_warns():
             fit(Thawing(), "zero2", [KeepStep()])
 
     ranks.run(case)
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "zero2", "zero3"))
+def test_what_is_frozen_only_when_training_starts_trains_once_it_thaws(engine):
+    class Gradual(Module):
+        def on_train_start(self):
+            self.net.blocks[1].requires_grad_(False)
+
+        def on_train_batch_start(self, batch, index):
+            self.net.blocks[1].requires_grad_(index >= 2)
+
+    results, net = ranks.run(lambda: fit(Gradual(), engine, [KeepStep()])), toy.Net()
+    optimizer = toy.sgd(net.parameters())
+    for step in range(4):
+        net.blocks[1].requires_grad_(step >= 2)
+        for x in (toy.batch(step, rank) for rank in range(2)):
+            (toy.error(net(x), x) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    toy.assert_same(results, {name: p.detach() for name, p in net.named_parameters()}, "net.")
