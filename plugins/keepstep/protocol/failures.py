@@ -35,6 +35,10 @@ def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or _LOST_PEER.search(str(error)) is not None
 
 
+def is_timeout(error: BaseException) -> bool:
+    return is_lost_peer(error) and "Timed out" in str(error)
+
+
 def release_frames(error: BaseException | None) -> None:
     """A traceback keeps the activations of its frames alive."""
     seen = set()

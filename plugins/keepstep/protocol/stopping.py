@@ -7,6 +7,7 @@ peer is already beyond it, the groups are severed. Feeding it zeros instead coul
 import contextlib
 import ctypes
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,12 +18,13 @@ from keepstep._report import rank_ranges
 from keepstep.protocol.abandoning import Abandoned
 from keepstep.protocol.c10d import groups
 from keepstep.protocol.c10d.log import CollectiveLog
-from keepstep.protocol.failures import Failure, is_lost_peer
+from keepstep.protocol.failures import Failure, is_lost_peer, is_timeout
 from keepstep.protocol.leveling import Lane
 from keepstep.protocol.mailbox import NO_ANSWER, Mailbox
 
 # How long a failed rank stays, so that the others can raise before a launcher kills them.
 _GRACE_SECONDS = 8.0
+_DYING_SECONDS = 4.0  # from the first of a killed process's connections to close, to the last
 _COMMON = (DriftError, HangError)  # no one rank's doing
 
 
@@ -54,8 +56,8 @@ class Stop:
             self._main_thread = None
         is_effect = isinstance(error, Abandoned | Stopped) or is_lost_peer(error) or _is_loss(error)
         failure = Failure.of(error, self._mailbox.rank)
-        # A peer that has severed its groups looks dead too, but its reason is on its way.
-        if is_effect and (loss := self.loss_of_ranks()) and not self._mailbox.wait(lambda: self.cause, 1.0):
+        # After a timeout gloo closes this rank's own connections, and every peer would look dead.
+        if is_effect and not is_timeout(error) and (loss := self._unexplained_loss()):
             self.abort_all(loss)
         try:
             self._settle(failure, isinstance(error, Exception))
@@ -66,6 +68,13 @@ class Stop:
         if isinstance(error, (RankFailedError, *_COMMON)) or not isinstance(error, Exception):
             return error
         return failure.exception(error)
+
+    def _unexplained_loss(self) -> Failure | None:
+        end = time.monotonic() + _DYING_SECONDS
+        while not (self.cause or self.loss_of_ranks()) and time.monotonic() < end:
+            time.sleep(0.2)
+        # A peer that has severed its groups looks dead too, but its reason is on its way.
+        return None if self._mailbox.wait(lambda: self.cause, 1.0) else self.loss_of_ranks()
 
     def _settle(self, failure: Failure, is_error: bool) -> None:
         mailbox = self._mailbox
@@ -85,6 +94,8 @@ class Stop:
 
     def loss_of_ranks(self) -> Failure | None:
         gone = [] if self.is_severed or self.is_over else self._gone(range(self._mailbox.world))
+        if self._mailbox.is_cut_off and 0 in gone:
+            gone = [0]  # it took the store along, so a survivor that has left cannot have said so
         message = (
             f"{rank_ranges(gone).capitalize()} died without raising an exception. The usual causes are a "
             "host that ran out of memory (see dmesg), a kill by a scheduler, and a crash in native code."
