@@ -8,11 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import keepstep
 from keepstep.loop import Guarded
 from support import engines, ranks, routes, toy
+
+TESTS = Path(__file__).parents[1]
 
 
 def test_eight_ranks_diverge_recover_and_report_a_hang():
@@ -39,8 +42,7 @@ def store_traffic(world):
     # torch looks up a host name for each connection. With no attempts, none reaches the name server.
     environment = {**os.environ, "RES_OPTIONS": "attempts:0"}
     command = [sys.executable, "-m", "support.simulated_ranks", str(world)]
-    tests = Path(__file__).parents[1]
-    return json.loads(subprocess.check_output(command, env=environment, cwd=tests, timeout=ranks.DEADLINE))
+    return json.loads(subprocess.check_output(command, env=environment, cwd=TESTS, timeout=ranks.DEADLINE))
 
 
 def test_store_traffic_grows_with_the_ranks_and_not_their_square():
@@ -50,19 +52,33 @@ def test_store_traffic_grows_with_the_ranks_and_not_their_square():
         assert calls < 1.2 * 16 * few_calls and size < 1.2 * 16 * few_bytes
 
 
-@pytest.mark.current
-def test_two_nodes_under_torchrun():
-    example = Path(__file__).parents[2] / "examples" / "plain_loop.py"
-    common = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    common += ["--master-addr=127.0.0.1", f"--master-port={ranks.free_port()}"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+def torchrun(nodes, ranks_each, *target):
+    """Each node's output. Fails unless all exit cleanly."""
+    common = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={nodes}"]
+    common += [f"--nproc-per-node={ranks_each}", "--master-addr=127.0.0.1"]
+    common += [f"--master-port={ranks.free_port()}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": TESTS}
     with contextlib.ExitStack() as stack:
-        nodes = [
-            stack.enter_context(subprocess.Popen([*common, f"--node-rank={n}", example], **pipes))
-            for n in range(2)
+        launchers = [
+            stack.enter_context(subprocess.Popen([*common, f"--node-rank={n}", *target], **pipes))
+            for n in range(nodes)
         ]
-        for node in nodes:
-            stack.callback(node.terminate)
-        outputs = [node.communicate(timeout=120)[0] for node in nodes]
-    assert [node.returncode for node in nodes] == [0, 0], outputs
-    assert "step 20" in outputs[0] and "different paths" in outputs[0]
+        for launcher in launchers:
+            stack.callback(launcher.terminate)
+        outputs = [launcher.communicate(timeout=ranks.DEADLINE)[0] for launcher in launchers]
+    assert not any(launcher.returncode for launcher in launchers), outputs
+    return outputs
+
+
+@pytest.mark.current
+def test_two_nodes_under_torchrun_diverge_and_recover(tmp_path):
+    outputs = torchrun(2, 1, "-m", "support.torchrun_job", tmp_path)
+    assert "Attempts redone: 1." in outputs[0] and "different paths" in outputs[0]
+    expected = routes.reference("fsdp2", routes.Skipping(), 4, 2, data=routes.routed_batch)
+    toy.assert_same([torch.load(tmp_path / f"weights{rank}") for rank in range(2)], expected)
+
+
+@pytest.mark.current
+def test_the_plain_loop_example_runs():
+    (output,) = torchrun(1, 2, TESTS.parent / "examples" / "plain_loop.py")
+    assert "step 20" in output and "different paths" in output

@@ -35,6 +35,10 @@ def world_size():
     return _PLACE["world"]
 
 
+def take_place(index, world):
+    _PLACE.update(rank=index, world=world)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -42,7 +46,7 @@ def free_port():
 
 
 def _rank_main(function, index, world, port, folder):
-    _PLACE.update(rank=index, world=world)
+    take_place(index, world)
     for name, value in {
         **dict.fromkeys(["RANK", "LOCAL_RANK"], index),
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], world),

@@ -36,6 +36,8 @@ def require_private_names(trainer: Any) -> None:
     require(trainer.test_loop, ["_evaluation_step", "_data_fetcher", "_combined_loader"], library)
     require(sys.modules[type(fit_loop).__module__], ["sized_len"], library)
     require(sys.modules[type(trainer.test_loop).__module__], ["_parse_num_batches"], library)
+    require(trainer.test_loop._results, ["_get_cache"], library)
+    require(sys.modules[type(trainer.test_loop._results).__module__]._Sync, ["_generate_sync_fn"], library)
 
 
 class Loops:

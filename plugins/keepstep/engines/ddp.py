@@ -16,7 +16,8 @@ class DDP(Engine):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.ddp = model
-        require(model.reducer, ["_reset_state", "_rebuild_buckets"], f"torch {torch.__version__}")
+        needed = ["_reset_state", "_rebuild_buckets", "_get_zeros_like_grad_buckets"]
+        require(model.reducer, needed, f"torch {torch.__version__}")
         self._broadcasts_buffers = True
 
     def frozen_for_good(self) -> set[Tensor]:
