@@ -57,6 +57,21 @@ def test_a_late_survivor_does_not_take_an_early_one_for_dead(killed):
     assert [error[:22] for error in errors] == [f"HangError: Rank {killed} died"] * 2, errors
 
 
+def test_no_survivor_blames_the_transport_while_another_writes_the_report():
+    def case():
+        engines.join()
+        with assembled(CPU, 3) as team:
+            team.stop.on_cause = lambda cause: time.sleep(cause.kind == "HangError")
+            dist.barrier()
+            time.sleep(0.2)
+            if ranks.rank() == 2:
+                die()
+            dist.recv(torch.zeros(1), 2)
+
+    errors = survivors_errors(case, 3)
+    assert [error[:22] for error in errors] == ["HangError: Rank 2 died"] * 2, errors
+
+
 def test_a_timeout_is_not_taken_for_a_death():
     def case():
         engines.join()

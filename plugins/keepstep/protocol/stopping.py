@@ -107,6 +107,9 @@ class Stop:
         mailbox = self._mailbox
         try:
             if not mailbox.is_first("doom"):
+                # Without the first rank's cause, this one would announce its own error, a mere effect.
+                if not mailbox.wait(lambda: self.cause, _GRACE_SECONDS):
+                    self.abort(cause)
                 return
             self.on_cause(cause)
             # All must know the cause before the first connection breaks.
