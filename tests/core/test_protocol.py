@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 
 import keepstep
+from keepstep.hangs.diagnosis import Report, deadlock
+from keepstep.hangs.whereabouts import Whereabouts
+from keepstep.protocol.leveling import Position
 from keepstep.protocol.team import assembled
 from support import engines, ranks
 
@@ -100,9 +103,15 @@ def test_after_any_failure_all_ranks_agree_and_every_group_still_works(world, vo
                     faults.clear()
                     assert team.attempt(body) is None
                 assert all(check() for check in checks), seed
-        return setbacks
+            return setbacks, team.log.recent()
 
-    assert min(ranks.run(case, world)) > 20
+    setbacks, histories = zip(*ranks.run(case, world), strict=True)
+    assert min(setbacks) > 20
+    # HangReport reads the same history, and must not take a blank for a collective of another kind.
+    reports = [
+        Report(0, Position({}, {}), recent, True, Whereabouts("", frozenset(), False)) for recent in histories
+    ]
+    assert deadlock(dict(enumerate(reports))) is None
 
 
 class Custom(Exception):

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from keepstep._report import rank_table
 from keepstep.hangs.whereabouts import Whereabouts
-from keepstep.protocol.c10d.operators import OPERATORS
+from keepstep.protocol.c10d.operators import OPERATORS, VOTE
 from keepstep.protocol.leveling import Collective, Lane, Position, Spec, members
 
 _SAME_SIZE = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_", "_reduce_scatter_base_")
+_A_VOTE_AND_ITS_BLANK = {OPERATORS[VOTE].label, OPERATORS["alltoall_base_"].label}
 # The first whose function is on some ranks' stacks, and not on all.
 _ADVICE = {
     "save_checkpoint": "save_checkpoint is collective: call it on every rank, not under `is_global_zero`.",
@@ -73,7 +74,11 @@ def _first_mismatch(reports: Mapping[int, Report]) -> dict[int, str]:
         for collective in report.recent:
             if not collective.lane.pair:
                 issued[collective.number, collective.lane][rank] = _signature(collective)
-    differing = [key for key, by_rank in issued.items() if len(set(by_rank.values())) > 1]
+    differing = [
+        key
+        for key, by_rank in issued.items()
+        if len(kinds := set(by_rank.values())) > 1 and kinds != _A_VOTE_AND_ITS_BLANK
+    ]
     return issued[min(differing)] if differing else {}
 
 
