@@ -10,10 +10,10 @@ they diverge their guesses would differ, so the engine is *managed*: it asks for
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from keepstep._patching import never_compiled, replaced
 
@@ -115,3 +115,13 @@ def bits(mask: int) -> Iterator[int]:
     while mask:
         yield (mask & -mask).bit_length() - 1
         mask &= mask - 1
+
+
+@contextmanager
+def thawed(parameter: Tensor) -> Iterator[None]:
+    """An engine still reduces a parameter that was frozen after it was built, and it may thaw again."""
+    before, parameter.requires_grad = parameter.requires_grad, True
+    try:
+        yield
+    finally:
+        parameter.requires_grad = before

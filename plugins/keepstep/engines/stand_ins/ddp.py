@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from keepstep._errors import UnsupportedError
 from keepstep.engines.base import require, require_whole_world
 from keepstep.engines.ddp import DDP
-from keepstep.engines.stand_ins.base import StandIn, bits
+from keepstep.engines.stand_ins.base import StandIn, bits, thawed
 
 
 class _ZeroGradients(torch.autograd.Function):
@@ -25,16 +25,6 @@ class _ZeroGradients(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         zeros = (torch.zeros_like(parameter) for parameter in ctx.parameters)
         return None, *(z.to_sparse(1) if sparse else z for z, sparse in zip(zeros, ctx.sparse, strict=True))
-
-
-@contextmanager
-def _thawed(parameter: Tensor) -> Iterator[None]:
-    """DDP still waits for a parameter that was frozen after it was built, and it may thaw again."""
-    before, parameter.requires_grad = parameter.requires_grad, True
-    try:
-        yield
-    finally:
-        parameter.requires_grad = before
 
 
 class DDPStandIn(StandIn):
@@ -77,7 +67,7 @@ class DDPStandIn(StandIn):
         if self._arrived is None and (self._had_gradient or self._ddp.find_unused_parameters):
             self._arrived = []
             for parameter in self._parameters:
-                with _thawed(parameter):
+                with thawed(parameter):
                     hook = parameter.register_post_accumulate_grad_hook(self._arrived.append)
                 self._hooks.enter_context(hook)
         if self._arrived is not None:
@@ -115,7 +105,7 @@ class DDPStandIn(StandIn):
                 for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
                     undo.callback(hooks.update, dict(hooks))  # the user's could turn zeros into anything
                     hooks.clear()
-                undo.enter_context(_thawed(parameter))
+                undo.enter_context(thawed(parameter))
             sparse = [self._sparse[index] for index in indices]
             token = _ZeroGradients.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
             if arm:

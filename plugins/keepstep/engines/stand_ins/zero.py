@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from keepstep._errors import UnsupportedError
 from keepstep.engines.base import require, require_whole_world
-from keepstep.engines.stand_ins.base import FLUSH, REDUCE, Event, StandIn
+from keepstep.engines.stand_ins.base import FLUSH, REDUCE, Event, StandIn, thawed
 from keepstep.engines.zero import Zero
 
 _ADD_TO_BUCKET = "reduce_independent_p_g_buckets_and_remove_grads"
@@ -112,7 +112,8 @@ class ZeroStandIn(StandIn):
             return
         self._feed(index, None)
         # If this rank's own gradient comes after all, it must not be added to the reduced one.
-        self._diverting.enter_context(self._parameters[index].register_hook(partial(self._divert, index)))
+        with thawed(parameter := self._parameters[index]):
+            self._diverting.enter_context(parameter.register_hook(partial(self._divert, index)))
 
     def _divert(self, index: int, gradient: Tensor) -> Tensor:
         self._late[index] = gradient.clone(memory_format=torch.contiguous_format)
