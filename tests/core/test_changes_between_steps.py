@@ -7,12 +7,14 @@ from torch import nn
 import keepstep
 from keepstep.loop import Guarded
 from support import engines, ranks, routes, toy
+from support.faults import FailAllocation
 
 
-def trained(loss, fails_at=None, steps=6, between=None, batch=toy.batch):
+def trained(loss, fails_at=None, steps=6, between=None, batch=toy.batch, window=1):
     torch.manual_seed(0)
     model, failing = nn.Sequential(nn.Linear(toy.WIDTH, 1)), {fails_at}
-    model.register_buffer("large", torch.zeros(5000))
+    model.register_buffer("large", torch.zeros(4096))
+    model.register_buffer("small", torch.zeros(()))
 
     def compute(part):
         value = loss(model, part, step)
@@ -25,8 +27,9 @@ def trained(loss, fails_at=None, steps=6, between=None, batch=toy.batch):
         for step in range(steps):
             if between:
                 between(model, step)
-            guarded.backward(compute, batch(step))
-            guarded.step()
+            guarded.backward(compute, batch(step), accumulate=(accumulate := (step + 1) % window > 0))
+            if not accumulate:
+                guarded.step()
     return model.state_dict()
 
 
@@ -58,6 +61,24 @@ def test_an_array_that_is_changed_in_place():
     assert_a_retry_changes_nothing(loss, 4, batch=lambda step: {"x": toy.batch(step).numpy()})
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda x: (x, x),
+        lambda x: torch.cat([x, x], 1).unfold(1, toy.WIDTH, 3).unbind(1)[1:],
+        lambda x: (x.detach(), x[:, 2:3].expand_as(x)),
+        lambda x: (x.numpy(),) * 2,
+    ],
+)
+def test_fields_that_share_memory_still_do_in_a_retry(fields):
+    def loss(model, batch, _):
+        inputs, targets = map(torch.as_tensor, batch)
+        inputs *= 0.5
+        return (model(inputs) - targets).square().mean()
+
+    assert_a_retry_changes_nothing(loss, 4, batch=lambda step: fields(toy.batch(step)))
+
+
 def test_a_constant_buffer_that_begins_to_change_with_no_trace():
     def loss(model, x, step):
         if step >= 3:
@@ -67,6 +88,59 @@ def test_a_constant_buffer_that_begins_to_change_with_no_trace():
     with pytest.raises(keepstep.BatchError, match=r"Sequential\.large was constant"):
         trained(loss, 4)
     assert_a_retry_changes_nothing(loss, 68, steps=70)
+
+
+def scaled_loss(model, x, _):
+    return model(x).square().mean() / (1 + float(model.small + model.large[0]))
+
+
+@pytest.mark.parametrize("fails_at", [2, 5])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, step: model.small.data.add_(1),
+        lambda model, step: setattr(model.small, "data", torch.tensor(float(step))),
+        lambda model, step: model.large.add_(1),
+    ],
+)
+def test_a_buffer_that_is_changed_between_the_batches_of_a_window(change, fails_at):
+    assert_a_retry_changes_nothing(scaled_loss, fails_at, between=change, window=3)
+
+
+@pytest.mark.parametrize("fails_at", [2, 5, 8])
+def test_a_large_buffer_that_is_changed_with_no_trace_inside_a_window_is_named(fails_at):
+    with pytest.raises(keepstep.BatchError, match=r"Sequential\.large .* through \.data"):
+        trained(scaled_loss, fails_at, 9, lambda model, _: model.large.data.add_(1), window=3)
+
+
+def test_a_failure_while_the_buffers_are_copied_loses_no_earlier_batchs_change():
+    def rows_counted(nth):
+        model = nn.Sequential(Counting(), nn.Linear(toy.WIDTH, 1))
+        with Guarded(model) as guarded:
+            guarded.backward(lambda x: model(x).mean(), toy.batch(0), accumulate=True)
+            model[0].rows += 100
+            batch = toy.batch(1)
+            with FailAllocation(nth):
+                guarded.backward(lambda x: model(x).mean(), batch)
+        return int(model[0].rows)
+
+    assert [rows_counted(nth) for nth in range(1, 6)] == [116] * 5
+
+
+def test_evaluation_recovers_when_training_changes_a_large_buffer_with_no_trace():
+    model, fault = nn.Linear(toy.WIDTH, 1), toy.Fault("eval", 3, ranks=(0,))
+    model.register_buffer("large", torch.zeros(4096))
+
+    def loss(x):
+        model.large.data.add_(1)
+        return model(x).mean()
+
+    with Guarded(model) as guarded:
+        for fault.now in range(4):
+            for _ in range(2):
+                found = guarded.evaluate(lambda x: fault.visit("eval") or x + model.large[0], toy.batch(0))
+            guarded.backward(loss, toy.batch(0))
+    assert fault.fired and torch.equal(found, toy.batch(0) + 3)
 
 
 class Counting(nn.Module):
@@ -113,4 +187,30 @@ def test_a_block_that_is_frozen_after_wrapping_trains_once_it_thaws(engine, opti
         if step % 2:
             optimizer.step()
             optimizer.zero_grad()
+    toy.assert_same(results, {name: parameter.detach() for name, parameter in net.named_parameters()})
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero1", "zero2", "zero3"))
+def test_a_block_that_is_frozen_in_the_middle_of_training_stops_learning(engine):
+    def plain_sgd(parameters):
+        """ZeRO gives a frozen parameter zeros, which momentum would tell from no gradient."""
+        return torch.optim.SGD(parameters, lr=0.05)
+
+    def case():
+        model, optimizer = engines.wrap(engine, net := routes.Skipping(), optimizer=plain_sgd)
+        with Guarded(model, optimizer) as guarded:
+            for step in range(9):
+                net.blocks[1].requires_grad_(not 3 <= step < 7)
+                guarded.backward(lambda x: toy.error(model(x), x), routes.routed_batch(step))
+                guarded.step()
+        return engines.full_weights(model)
+
+    results, net = ranks.run(case), routes.Skipping()
+    optimizer = plain_sgd(net.parameters())
+    for step in range(9):
+        net.blocks[1].requires_grad_(not 3 <= step < 7)
+        for x in (routes.routed_batch(step, rank) for rank in range(2)):
+            (toy.error(net(x), x) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
     toy.assert_same(results, {name: parameter.detach() for name, parameter in net.named_parameters()})

@@ -3,29 +3,19 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from keepstep._errors import DriftError
 from keepstep._report import fingerprint
+from keepstep._tensors import checksum
 from keepstep.engines.replicas import Replica
 from keepstep.protocol.team import Team
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def _checksum(values: Tensor) -> Tensor:
-    """A wrapping sum of the bits: exact, whatever the order in which the device adds."""
-    bits = values.detach().reshape(-1).view(_INTEGERS.get(values.element_size(), torch.int64))
-    return bits.sum(dtype=torch.int64 if bits.element_size() == 8 else torch.int32).long()
 
 
 def check_drift(team: Team, replicas: Iterable[Replica], step: int) -> None:
     """Collective, with one device sync."""
     found = list(replicas)
     sums = (
-        torch.stack([_checksum(replica.values).to(team.device) for replica in found]).tolist()
-        if found
-        else []
+        torch.stack([checksum(replica.values).to(team.device) for replica in found]).tolist() if found else []
     )
     # Ranks are compared if they hold the same shard of everything.
     shards = fingerprint([(replica.name, replica.shard) for replica in found])

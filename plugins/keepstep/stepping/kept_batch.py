@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from keepstep._errors import BatchError
+from keepstep._tensors import version
+from keepstep.stepping.copying import copied
 from keepstep.stepping.fields import mapped, tensors
-from keepstep.stepping.snapshot import version
 
 
 class KeptBatch:
@@ -16,15 +17,13 @@ class KeptBatch:
         self._original, self._copies, self._is_used = batch, copies, False
         self._versions: list[tuple[torch.Tensor, int]] = []
         self._copied: list[tuple[Any, Any]] = []
-        self._kept = mapped(batch, self._keep, self._keep_copy if copies else None)
+        self._kept = mapped(batch, self._keep)
+        if copies:
+            self._kept = copied(self._kept, self._copied)
 
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
         self._versions.append((tensor, version(tensor)))
-        return self._keep_copy(tensor) if self._copies else tensor
-
-    def _keep_copy(self, values: Any) -> Any:
-        self._copied.append((values, _copy(values)))
-        return self._copied[-1][1]
+        return tensor
 
     def peek(self) -> Any:
         return self._kept
@@ -41,17 +40,13 @@ class KeptBatch:
         return self.again(self._kept)
 
     def again(self, part: Any) -> Any:
-        return mapped(part, _copy, _copy) if self._copies else mapped(part, lambda tensor: tensor)
+        return copied(part) if self._copies else mapped(part, lambda tensor: tensor)
 
     def was_changed(self) -> bool:
         if any(version(tensor) != before for tensor, before in self._versions):
             return True
         # Arrays and inference tensors have no version, and a write through `.data` leaves it as it was.
         return any(_differ(values, copy) for values, copy in self._copied)
-
-
-def _copy(values: Any) -> Any:
-    return values.clone() if isinstance(values, torch.Tensor) else values.copy()
 
 
 def _differ(a: Any, b: Any) -> bool:

@@ -31,6 +31,10 @@ class Size:
     _healthy: int = field(default=0, init=False)
     _has_grown: bool = field(default=False, init=False)
 
+    @property
+    def may_split(self) -> bool:
+        return self.can_shrink or self.value is not None
+
     def shrink(self, value: int) -> None:
         if self._has_grown and self.grow_after:
             self.grow_after *= 2  # it was no spike

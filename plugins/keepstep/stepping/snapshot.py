@@ -9,13 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._errors import BatchError
+from keepstep._tensors import checksum, version
 
 _FIRST_RECHECK = 64  # snapshots. Each wait is twice the last, since a check syncs the device.
 _LARGE = 4096  # elements. Smaller buffers are cheaper to copy than to reason about.
-
-
-def version(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
 
 
 class RandomState:
@@ -57,25 +54,41 @@ class Mark(NamedTuple):
 
     random: RandomState
     versions: dict[int, int]
+    witnesses: dict[int, Tensor]
+
+
+class _Suspect(NamedTuple):
+    """A buffer that may have changed between two batches. Only a retry can afford the sync to find out."""
+
+    owner: nn.Module
+    name: str
+    before: Tensor
+    after: Tensor
 
 
 class Recorder:
     """Takes snapshots. A large buffer that a batch leaves unchanged is copied once, to the host."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, changing: set[int]) -> None:
+        """Training and evaluation each have a recorder, and tell each other which buffers are `changing`."""
+        self._device, self._changing = device, changing
         self._large: dict[int, _Copy] = {}
-        self._changing: set[int] = set()
         self._count, self._recheck_at = 0, _FIRST_RECHECK
 
     def mark(self, owners: Sequence[nn.Module]) -> Mark:
         buffers = [buffer for owner in owners for buffer in owner._buffers.values() if buffer is not None]
-        return Mark(RandomState(self._device), {id(buffer): version(buffer) for buffer in buffers})
+        witnesses = {id(buffer): _witness(buffer) for buffer in buffers if self._needs_witness(buffer)}
+        return Mark(RandomState(self._device), {id(buffer): version(buffer) for buffer in buffers}, witnesses)
+
+    def _needs_witness(self, buffer: Tensor) -> bool:
+        known = self._large.get(id(buffer))  # `verify` looks after a constant one
+        is_dense = type(buffer) is Tensor and buffer.layout is torch.strided and not buffer.is_meta
+        return is_dense and not (known and known.is_constant)
 
     def snapshot(self, owners: Sequence[nn.Module], since: Mark | None) -> "Snapshot":
         """With `since`, records only what has changed after that mark."""
         slots: list[tuple[nn.Module, str, _Copy | None]] = []
-        large = {}
+        large, suspects = {}, []
         self._count += 1
         if self._count == self._recheck_at:
             self._recheck_at *= 2
@@ -89,10 +102,12 @@ class Recorder:
                     slots.append((owner, name, copy))
                     if buffer.numel() >= _LARGE:
                         large[id(buffer)] = copy
+                elif id(buffer) in since.witnesses:
+                    suspects.append(_Suspect(owner, name, since.witnesses[id(buffer)], _witness(buffer)))
         if since is None:
             self._large = large
-            self._changing &= large.keys()
-        return Snapshot(RandomState(self._device), since and since.random, slots)
+            self._changing.intersection_update(large)
+        return Snapshot(RandomState(self._device), since and since.random, slots, suspects)
 
     def _copy(self, owner: nn.Module, buffer: Tensor) -> _Copy:
         known = self._large.get(id(buffer))
@@ -114,6 +129,7 @@ class Snapshot(NamedTuple):
     random: RandomState
     earlier_random: RandomState | None
     slots: list[tuple[nn.Module, str, _Copy | None]]
+    suspects: list[_Suspect]
 
     def restore(self, with_random: bool = True) -> None:
         if with_random:
@@ -129,19 +145,36 @@ class Snapshot(NamedTuple):
                 continue
             owner._buffers[name] = copy.buffer
             if not (copy.is_constant and version(copy.buffer) == copy.version):
-                with torch.inference_mode(copy.buffer.is_inference()), torch.no_grad():
-                    _overwrite(copy.buffer, copy.values)
+                _overwrite(copy.buffer, copy.values)
+        for owner, name, before, after in self.suspects:
+            buffer = owner._buffers.get(name)
+            if buffer is None or torch.equal(before, after):
+                continue
+            if buffer.numel() >= _LARGE:
+                raise _untraced(owner, name, "was changed between the batches of one optimizer step,")
+            if buffer.shape == after.shape:
+                _overwrite(buffer, after)
 
     def verify(self) -> None:
         """After `restore`. A write that leaves no trace in the version could have come from any batch."""
         for owner, name, copy in self.slots:
             if copy is not None and owner._buffers.get(name) is copy.buffer and copy.is_outdated():
-                raise BatchError(
-                    f"Cannot undo the step: the buffer {type(owner).__name__}.{name} was constant, and has "
-                    "since been changed through .data or a kernel. Change it directly, under torch.no_grad()."
-                )
+                raise _untraced(owner, name, "was constant, and has since been changed")
+
+
+def _untraced(owner: nn.Module, name: str, happened: str) -> BatchError:
+    return BatchError(
+        f"Cannot undo the step: the buffer {type(owner).__name__}.{name} {happened} through .data or a "
+        "kernel. Change it directly, under torch.no_grad()."
+    )
+
+
+def _witness(buffer: Tensor) -> Tensor:
+    """A copy of a large buffer for each batch of a window could itself exhaust the memory."""
+    return checksum(buffer) if buffer.numel() >= _LARGE else buffer.detach().clone()
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:
     if tensor.is_sparse or 0 not in tensor.stride():  # an expanded view cannot be written to
-        tensor.data.copy_(values)
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.data.copy_(values)

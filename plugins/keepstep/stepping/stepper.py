@@ -46,7 +46,8 @@ class Stepper:
         self.closes_window = True  # whether the optimizer steps after the latest batch
         self.on_shrink: Callable[[Task, bool, Any], None] | None = None
         self._model = model
-        self._recorders = {training: Recorder(team.device) for training in (True, False)}
+        changing = set[int]()
+        self._recorders = {training: Recorder(team.device, changing) for training in (True, False)}
         self._window: list[_Entry] = []
         self._scheduled: set[tuple[int, str]] = set()  # settings that were changed between batches
         self._lost_gradients: str | None = None
@@ -88,7 +89,7 @@ class Stepper:
         try:
             return self._run(self.team, self._window, training=True, closes=closes)
         finally:
-            if closes or not (task.size.can_shrink or task.size.value):
+            if closes or not task.size.may_split:
                 self._window = []
 
     def evaluate(self, task: Task, *, alone: bool = False) -> Any:
@@ -128,6 +129,8 @@ class Stepper:
             self.engine.reset_alone()
         if window[-1].task.release:
             window[-1].task.release()
+        if len(window) > 1:  # the failure may have come before it, and the buffers are about to go back
+            self._record_start(window, training)
         if window[0].start:
             window[0].start.restore()
         if self._traces:
@@ -146,14 +149,11 @@ class Stepper:
             if window[0].start:
                 window[0].start.verify()
         self._running = current, None
-        owners = list(compress(self._tree.modules, self._buffers))
+        owners = self._owners()
         if current.kept is None:
             copies = self._changes_batches.get(training, True) and current.task.size.can_shrink
             current.kept = KeptBatch(current.task.batch, copies)
-        if current.start is None:
-            current.start = self._recorders[training].snapshot(
-                owners, window[-2].end if len(window) > 1 else None
-            )
+        self._record_start(window, training)
         if self._traces is None:
             self._traces = Traces(self._tree.modules, [*self._metrics, *current.task.metrics])
         for entry in todo:
@@ -166,9 +166,17 @@ class Stepper:
             with nullcontext() if entry is current else self._settings_of(entry):
                 outcomes = self._run_passes(team, entry, training, entry is current, owners)
         self._result = current.task.finish(outcomes, self._traces)
-        if not closes:
+        if not closes and current.task.size.may_split:
             current.end = self._recorders[training].mark(owners)
             current.settings = settings(self._model)
+
+    def _owners(self) -> list[nn.Module]:
+        return list(compress(self._tree.modules, self._buffers))
+
+    def _record_start(self, window: list[_Entry], training: bool) -> None:
+        if window[-1].start is None:
+            since = window[-2].end if len(window) > 1 else None
+            window[-1].start = self._recorders[training].snapshot(self._owners(), since)
 
     @contextmanager
     def _settings_of(self, entry: _Entry) -> Iterator[None]:
