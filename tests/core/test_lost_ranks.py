@@ -72,13 +72,104 @@ def test_no_survivor_blames_the_transport_while_another_writes_the_report():
     assert [error[:22] for error in errors] == ["HangError: Rank 2 died"] * 2, errors
 
 
-def test_a_timeout_is_not_taken_for_a_death():
+@pytest.mark.parametrize("unwinds_for", [0, 3])
+def test_a_timeout_is_not_taken_for_a_death(unwinds_for):
     def case():
         engines.join()
-        dist.group.WORLD._get_backend(CPU).options._timeout = timedelta(seconds=2)
         with assembled(CPU, 2) as team:
-            time.sleep(4 * ranks.rank())
-            team.exchange([0])
+            store = dist.distributed_c10d._get_default_store()
+            if ranks.rank() == 0:
+                team._group._get_backend(CPU)._set_default_timeout(timedelta(seconds=0.5))
+            else:
+                store.wait(["timed out"])
+            try:
+                team.exchange([0])
+            finally:
+                if ranks.rank() == 0:
+                    store.set("timed out", "")
+                    time.sleep(unwinds_for)
 
     for error in ranks.errors(case, grace=30):
         assert "rank 0 raised" in error and "Timed out" in error, error
+
+
+@pytest.mark.parametrize("peer", ["stuck", "killed"])
+def test_an_error_in_a_step_is_not_lost_to_a_peer_that_never_comes(peer):
+    def body():
+        if ranks.rank() == 2:
+            die() if peer == "killed" else time.sleep(1000)
+        if ranks.rank() == 1:
+            raise KeyError("no such field")
+        dist.all_reduce(torch.ones(1))
+
+    def case():
+        engines.join()
+        with assembled(CPU, 3) as team:
+            dist.barrier()
+            raise team.attempt(body).fatal
+
+    outcomes = ranks.outcomes(case, 3, grace=30 if peer == "killed" else 5)
+    assert "rank 1 raised KeyError" in outcomes[1].error, outcomes[1]
+    assert "rank 1 raised KeyError" in outcomes[0].error or "Rank 2 died" in outcomes[0].error, outcomes[0]
+
+
+def test_a_launchers_sigterm_does_not_cut_the_explanation_short():
+    def case():
+        engines.join()
+        with assembled(CPU, 2) as team:
+            team.stop.on_cause = lambda _: signal.raise_signal(signal.SIGTERM)
+            dist.barrier()
+            if ranks.rank() == 1:
+                die()
+            dist.recv(torch.zeros(1), 1)
+
+    assert [error[:22] for error in survivors_errors(case, 2)] == ["HangError: Rank 1 died"]
+
+
+def test_a_sigterm_is_passed_on_if_the_groups_survive():
+    def case():
+        engines.join()
+        received = []
+        signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+        with pytest.raises(KeyError), assembled(CPU, 2) as team:
+            team.stop.on_cause = lambda _: signal.raise_signal(signal.SIGTERM)
+            raise KeyError
+        return len(received)
+
+    assert sum(ranks.run(case)) == 1
+
+
+class DiskFull(BaseException):
+    """torch's CheckpointException is no Exception either."""
+
+
+@pytest.mark.parametrize(
+    ("error", "peer_dies", "told"),
+    [(DiskFull, False, ["DiskFull"]), (SystemExit, False, []), (SystemExit, True, ["HangError"])],
+)
+def test_an_exit_is_reported_only_if_a_peer_has_died(error, peer_dies, told):
+    def case():
+        engines.join()
+        causes = []
+        with pytest.raises(error), assembled(CPU, 2) as team:
+            team.stop.on_cause = causes.append
+            dist.barrier()
+            if peer_dies and ranks.rank() == 1:
+                die()
+            while peer_dies and not team.any_gone([1]):
+                time.sleep(0.05)
+            raise error
+        return [cause.kind for cause in causes]
+
+    outcomes = ranks.outcomes(case, grace=30)
+    assert outcomes[0].status == "ok" and outcomes[0].value + (outcomes[1].value or []) == told, outcomes
+
+
+def test_a_rank_that_dies_once_all_have_finished_costs_nothing():
+    def case():
+        engines.join()
+        with assembled(CPU, 2) as team:
+            if ranks.rank() == 1:
+                team.mailbox.close = die
+
+    assert [outcome.status for outcome in ranks.outcomes(case, grace=30)] == ["ok", "abort"]

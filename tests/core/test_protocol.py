@@ -123,22 +123,24 @@ class Custom(Exception):
 @pytest.mark.parametrize("inside_attempt", [True, False])
 @pytest.mark.parametrize("peer_is", ["blocked", "behind"])
 def test_one_ranks_error_is_raised_on_all_with_its_type_message_and_rank(inside_attempt, peer_is):
-    def body():
+    def body(team):
         time.sleep(0.3 * ((ranks.rank() == 1) == (peer_is == "blocked")))
         if ranks.rank() == 1:
             raise KeyError("no such field")
+        if peer_is == "behind" and not inside_attempt:
+            team.mailbox.wait(lambda: team.stop.cause, ranks.DEADLINE)
         dist.all_reduce(torch.ones(1))
 
     def case():
         engines.join()
         expected = pytest.raises(KeyError, match="rank 1 raised KeyError: 'no such field'")
         with expected as caught, assembled(CPU, 3) as team:
-            raise team.attempt(body).fatal if inside_attempt else body()
+            raise team.attempt(lambda: body(team)).fatal if inside_attempt else body(team)
         if inside_attempt or peer_is == "behind":
             dist.barrier()  # the group has survived
         return isinstance(caught.value, keepstep.RankFailedError)
 
-    assert ranks.run(case, 3, deadline=7) == [True] * 3
+    assert ranks.run(case, 3) == [True] * 3
 
 
 def test_an_error_on_all_ranks_keeps_its_attributes_and_the_group():
@@ -149,7 +151,7 @@ def test_an_error_on_all_ranks_keeps_its_attributes_and_the_group():
         dist.barrier()
         return caught.value.code
 
-    assert ranks.run(case, deadline=7) == [0, 1]
+    assert ranks.run(case) == [0, 1]
 
 
 @pytest.mark.current

@@ -6,9 +6,10 @@ peer is already beyond it, the groups are severed. Feeding it zeros instead coul
 
 import contextlib
 import ctypes
+import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ from keepstep.protocol.mailbox import NO_ANSWER, Mailbox
 _GRACE_SECONDS = 8.0
 _DYING_SECONDS = 4.0  # from the first of a killed process's connections to close, to the last
 _COMMON = (DriftError, HangError)  # no one rank's doing
+_USUAL_DEATHS = (
+    "The usual causes are a host that ran out of memory (see dmesg), a kill by a scheduler, and a crash in "
+    "native code."
+)
 
 
 class Stopped(Exception):
@@ -56,18 +61,48 @@ class Stop:
             self._main_thread = None
         is_effect = isinstance(error, Abandoned | Stopped) or is_lost_peer(error) or _is_loss(error)
         failure = Failure.of(error, self._mailbox.rank)
-        # After a timeout gloo closes this rank's own connections, and every peer would look dead.
-        if is_effect and not is_timeout(error) and (loss := self._unexplained_loss()):
-            self.abort_all(loss)
-        try:
-            self._settle(failure, isinstance(error, Exception))
-        except RuntimeError:  # the store is gone
-            self.sever()
+        is_exit = isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit)
+        with self._holding_sigterm():
+            # After a timeout gloo closes this rank's own connections, and every peer would look dead.
+            is_in_doubt = (is_effect and not is_timeout(error)) or (is_exit and self.loss_of_ranks())
+            if is_in_doubt and (loss := self._unexplained_loss()):
+                self.abort_all(loss)
+            try:
+                self._settle(failure, not is_exit)
+            except RuntimeError:  # the store is gone
+                self.sever()
         if self.cause and is_effect:
             return self.cause.exception().with_traceback(error.__traceback__)
         if isinstance(error, (RankFailedError, *_COMMON)) or not isinstance(error, Exception):
             return error
         return failure.exception(error)
+
+    @contextlib.contextmanager
+    def _holding_sigterm(self) -> Iterator[None]:
+        """A launcher sends it to the survivors of a dead rank, before they have said why they stop."""
+        handler, received = signal.getsignal(signal.SIGTERM), []
+        if handler is None or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+            if received and not self.is_severed:  # otherwise the error that follows is the end of the job
+                signal.raise_signal(signal.SIGTERM)
+
+    @contextlib.contextmanager
+    def unless_told_in_time(self, error: BaseException) -> Iterator[None]:
+        """Around telling the peers of an error in a way that needs them all, although one may be stuck."""
+        timer = threading.Timer(_GRACE_SECONDS, self.abort_all, [Failure.of(error, self._mailbox.rank)])
+        timer.name, timer.daemon = "keepstep-grace", True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
     def _unexplained_loss(self) -> Failure | None:
         end = time.monotonic() + _DYING_SECONDS
@@ -94,12 +129,12 @@ class Stop:
 
     def loss_of_ranks(self) -> Failure | None:
         gone = [] if self.is_severed or self.is_over else self._gone(range(self._mailbox.world))
-        if self._mailbox.is_cut_off and 0 in gone:
-            gone = [0]  # it took the store along, so a survivor that has left cannot have said so
-        message = (
-            f"{rank_ranges(gone).capitalize()} died without raising an exception. The usual causes are a "
-            "host that ran out of memory (see dmesg), a kill by a scheduler, and a crash in native code."
-        )
+        message = f"{rank_ranges(gone).capitalize()} died without raising an exception. {_USUAL_DEATHS}"
+        if self._mailbox.is_cut_off and 0 in gone:  # so no rank that has left can have said why
+            message = (
+                "Rank 0 died or left, and took the store along. Look for an error in its output, or in "
+                f"HangReport's file. If there is none, it died. {_USUAL_DEATHS}"
+            )
         return Failure.of(HangError(message)) if gone else None
 
     def abort_all(self, cause: Failure) -> None:

@@ -6,7 +6,7 @@ import pickle
 import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from keepstep._report import fingerprint, rank_table
 from keepstep.protocol.abandoning import Abandoned, Abandonment
 from keepstep.protocol.c10d import groups
 from keepstep.protocol.c10d.log import CollectiveLog
-from keepstep.protocol.failures import Failure, is_lost_peer, is_out_of_memory, release_frames
+from keepstep.protocol.failures import Failure, is_lost_peer, is_out_of_memory, is_timeout, release_frames
 from keepstep.protocol.mailbox import Mailbox
 from keepstep.protocol.stopping import Stop, Stopped
 
@@ -130,12 +130,21 @@ class Ranks(Team):
         count, width = len(numbers), (len(numbers) // _ROW + 1) * _ROW
         copies, all_ranks, vote = self._boxes.get(width) or self._box(width)
         copies[:] = array.array("q", [count, *numbers, *[0] * (width - count - 1)]) * self.size
-        vote()
+        try:
+            vote()
+        except RuntimeError as error:
+            self._tell_of_timeout(error)
+            raise
         if self._abandonment.is_frozen:  # some of the numbers may be blanks
             raise Abandoned
         if all_ranks[::width].count(count) != self.size:
             raise self._disagreement(f"in a step, from {calling_line()}", _SAME_LOOPS)
         return [all_ranks[start : start + count].tolist() for start in range(1, len(all_ranks), width)]
+
+    def _tell_of_timeout(self, error: RuntimeError) -> None:
+        """It has closed the connections by which peers know that this rank is alive."""
+        if is_timeout(error) and not (self.stop.cause or self.stop.is_over):
+            self.stop.abort_all(Failure.of(error, self.rank))
 
     def _box(self, width: int) -> _Box:
         """Tensors that share the memory of plain arrays, so that an exchange allocates none."""
@@ -151,7 +160,11 @@ class Ranks(Team):
         """Raises on all ranks unless all are `doing` the same. Collective; never pairs with `exchange`."""
         with torch.inference_mode(False):
             extremes = torch.tensor([number := fingerprint(doing), -number], device="cpu")
-            dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
+            try:
+                dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
+            except RuntimeError as error:
+                self._tell_of_timeout(error)
+                raise
         if self._abandonment.is_frozen:
             raise Abandoned
         if sum(extremes.tolist()):
@@ -200,6 +213,14 @@ class Ranks(Team):
                 release_frames(error)
         finally:
             self.log.before = None
+        if own is None or not _is_fatal(own):
+            return self._abandon(own)
+        # Whatever goes wrong from here on says less than this error does.
+        with suppress(Exception), self.stop.unless_told_in_time(own):
+            return self._abandon(own)
+        raise own
+
+    def _abandon(self, own: Exception | None) -> Setback:
         self._abandonment.level(self.device)
         failed = [rank for rank, (fatal,) in enumerate(self.exchange([_is_fatal(own)])) if fatal]
         if not failed:
@@ -240,4 +261,5 @@ def assembled(device: torch.device, world: int) -> Iterator[Team]:
             raise replacement from replacement.__cause__
         team.stop.is_over = True
         team.mailbox.close()
-        team.exchange([0])  # rank 0 may host the store, so it outlasts all listeners
+        with suppress(RuntimeError):  # every rank has finished, so one that is lost now has cost nothing
+            team.exchange([0])  # rank 0 may host the store, so it outlasts all listeners
