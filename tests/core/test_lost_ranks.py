@@ -72,22 +72,21 @@ def test_no_survivor_blames_the_transport_while_another_writes_the_report():
     assert [error[:22] for error in errors] == ["HangError: Rank 2 died"] * 2, errors
 
 
-@pytest.mark.parametrize("unwinds_for", [0, 3])
-def test_a_timeout_is_not_taken_for_a_death(unwinds_for):
+def test_a_timeout_is_not_taken_for_a_death_while_its_rank_unwinds():
     def case():
         engines.join()
+        dist.barrier()  # the team inherits the timeout, and must assemble within it
+        dist.group.WORLD._get_backend(CPU).options._timeout = timedelta(seconds=4)
         with assembled(CPU, 2) as team:
             store = dist.distributed_c10d._get_default_store()
-            if ranks.rank() == 0:
-                team._group._get_backend(CPU)._set_default_timeout(timedelta(seconds=0.5))
-            else:
+            if ranks.rank() == 1:
                 store.wait(["timed out"])
             try:
                 team.exchange([0])
             finally:
                 if ranks.rank() == 0:
                     store.set("timed out", "")
-                    time.sleep(unwinds_for)
+                    time.sleep(2.5)
 
     for error in ranks.errors(case, grace=30):
         assert "rank 0 raised" in error and "Timed out" in error, error
@@ -173,3 +172,15 @@ def test_a_rank_that_dies_once_all_have_finished_costs_nothing():
                 team.mailbox.close = die
 
     assert [outcome.status for outcome in ranks.outcomes(case, grace=30)] == ["ok", "abort"]
+
+
+def test_after_a_timeout_on_any_group_all_know_that_the_groups_are_closed():
+    def case():
+        engines.join()
+        with pytest.raises(RuntimeError, match="Timed out"), assembled(CPU, 2) as team:
+            if ranks.rank() == 0:
+                dist.irecv(torch.zeros(1), 1).wait(timedelta(milliseconds=100))
+            team.mailbox.wait(lambda: team.stop.cause, ranks.DEADLINE)
+        return team.stop.is_severed
+
+    assert ranks.run(case) == [True, True]

@@ -63,9 +63,9 @@ class Stop:
         failure = Failure.of(error, self._mailbox.rank)
         is_exit = isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit)
         with self._holding_sigterm():
-            # After a timeout gloo closes this rank's own connections, and every peer would look dead.
-            is_in_doubt = (is_effect and not is_timeout(error)) or (is_exit and self.loss_of_ranks())
-            if is_in_doubt and (loss := self._unexplained_loss()):
+            if is_timeout(error):  # gloo has closed that group, and every peer may look dead
+                self.abort_all(failure)
+            elif (is_effect or (is_exit and self.loss_of_ranks())) and (loss := self._unexplained_loss()):
                 self.abort_all(loss)
             try:
                 self._settle(failure, not is_exit)
