@@ -68,6 +68,7 @@ def test_an_array_that_is_changed_in_place():
         lambda x: torch.cat([x, x], 1).unfold(1, toy.WIDTH, 3).unbind(1)[1:],
         lambda x: (x.detach(), x[:, 2:3].expand_as(x)),
         lambda x: (x.numpy(),) * 2,
+        lambda x: (torch.from_numpy(x.numpy()), torch.from_numpy(x.numpy()[:, :1])),
     ],
 )
 def test_fields_that_share_memory_still_do_in_a_retry(fields):
@@ -77,6 +78,21 @@ def test_fields_that_share_memory_still_do_in_a_retry(fields):
         return (model(inputs) - targets).square().mean()
 
     assert_a_retry_changes_nothing(loss, 4, batch=lambda step: fields(toy.batch(step)))
+
+
+def test_columns_of_a_whole_data_set_are_not_copied_and_may_not_be_changed():
+    corpus = torch.randn(toy.BATCH, 2**17, generator=torch.Generator().manual_seed(0))
+
+    def batch(step):
+        return corpus[:, step : step + toy.WIDTH], corpus[:, step + 1 : step + 1 + toy.WIDTH]
+
+    def loss(model, pair, _):
+        assert pair[0].untyped_storage().data_ptr() == corpus.data_ptr()
+        return (model(pair[0]) - pair[1]).square().mean()
+
+    assert_a_retry_changes_nothing(loss, 0, batch=batch)
+    with pytest.raises(keepstep.BatchError, match=r"batch\[0\] was changed in place"):
+        trained(lambda model, pair, _: model(pair[0].mul_(2)).mean(), 0, batch=batch)
 
 
 def test_a_constant_buffer_that_begins_to_change_with_no_trace():
@@ -108,9 +124,13 @@ def test_a_buffer_that_is_changed_between_the_batches_of_a_window(change, fails_
 
 
 @pytest.mark.parametrize("fails_at", [2, 5, 8])
-def test_a_large_buffer_that_is_changed_with_no_trace_inside_a_window_is_named(fails_at):
+@pytest.mark.parametrize("change", [lambda values: values + 1, lambda values: values.roll(1)])
+def test_a_large_buffer_that_is_changed_with_no_trace_inside_a_window_is_named(change, fails_at):
+    def between(model, step):
+        model.large.data.copy_(change(model.large) if step else torch.arange(4096) < 100)
+
     with pytest.raises(keepstep.BatchError, match=r"Sequential\.large .* through \.data"):
-        trained(scaled_loss, fails_at, 9, lambda model, _: model.large.data.add_(1), window=3)
+        trained(scaled_loss, fails_at, 9, between, window=3)
 
 
 def test_a_failure_while_the_buffers_are_copied_loses_no_earlier_batchs_change():
@@ -125,6 +145,49 @@ def test_a_failure_while_the_buffers_are_copied_loses_no_earlier_batchs_change()
         return int(model[0].rows)
 
     assert [rows_counted(nth) for nth in range(1, 6)] == [116] * 5
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:.*quantize", "ignore:Sparse")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.quantize_per_tensor(torch.ones(8192), 0.1, 0, torch.qint8),
+        lambda: torch.ones(8192, dtype=torch.complex64).conj(),
+        lambda: torch.ones(8192, dtype=torch.complex32),
+        lambda: torch.eye(100).to_sparse_csr(),
+        lambda: torch.ones(8192, 2, dtype=torch.float64)[:, 0],
+    ],
+)
+def test_an_unusual_buffer_does_not_disturb_a_window(build):
+    def between(model, step):
+        if step == 0:
+            model.register_buffer("unusual", build())
+
+    found, expected = (trained(scaled_loss, at, between=between, window=3) for at in (2, None))
+    torch.testing.assert_close(found["0.weight"], expected["0.weight"])
+
+
+def test_each_allocation_of_a_batch_that_leaves_its_window_open_may_fail():
+    def case():
+        net = nn.Linear(toy.WIDTH, 1)
+        net.register_buffer("small", torch.zeros(8))
+        model, _ = engines.wrap("ddp", net)
+        gradients, nth, is_past_the_end = [], 0, torch.zeros(())
+        while not is_past_the_end:
+            batch, nth = toy.batch(0), nth + 1
+            engines.rebuild_buckets(model)
+            with Guarded(model) as guarded:
+                with FailAllocation(nth if ranks.rank() else -1) as mode:
+                    guarded.backward(lambda x: model(x).mean(), batch, accumulate=True)
+                guarded.backward(lambda x: model(x).mean(), batch)
+            gradients.append(net.weight.grad.clone())
+            net.zero_grad()
+            torch.distributed.all_reduce(is_past_the_end.fill_(mode.remaining > 0))
+        return gradients
+
+    gradients, expected = ranks.run(case)[0], sum(toy.batch(0, rank).mean(0, True) for rank in range(2))
+    assert len(gradients) > 5
+    torch.testing.assert_close(gradients, [expected] * len(gradients))
 
 
 def test_evaluation_recovers_when_training_changes_a_large_buffer_with_no_trace():

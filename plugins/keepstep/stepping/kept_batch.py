@@ -33,9 +33,8 @@ class KeptBatch:
         if not self._is_used:
             self._is_used = True
             return self._original
-        if not self._copies and self.was_changed():
-            changed = {id(tensor) for tensor, before in self._versions if version(tensor) != before}
-            field = next(path for path, tensor in tensors(self._kept) if id(tensor) in changed)
+        changed = {id(tensor) for tensor, before in self._versions if version(tensor) != before}
+        if field := next((path for path, tensor in tensors(self._kept) if id(tensor) in changed), None):
             raise BatchError(f"Cannot redo the step: {field} was changed in place. Change a copy of it.")
         return self.again(self._kept)
 

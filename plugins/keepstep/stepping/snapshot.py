@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._errors import BatchError
-from keepstep._tensors import checksum, version
+from keepstep._tensors import are_equal, checksum, is_plain, version
+from keepstep.protocol.failures import is_out_of_memory
 
 _FIRST_RECHECK = 64  # snapshots. Each wait is twice the last, since a check syncs the device.
 _LARGE = 4096  # elements. Smaller buffers are cheaper to copy than to reason about.
@@ -46,7 +47,7 @@ class _Copy(NamedTuple):
 
     def is_outdated(self) -> bool:
         """Whether a buffer that was taken for constant has changed. Syncs the device."""
-        return self.is_constant and not torch.equal(self.values, self.buffer.cpu())
+        return self.is_constant and not are_equal(self.values, self.buffer.cpu())
 
 
 class Mark(NamedTuple):
@@ -82,8 +83,7 @@ class Recorder:
 
     def _needs_witness(self, buffer: Tensor) -> bool:
         known = self._large.get(id(buffer))  # `verify` looks after a constant one
-        is_dense = type(buffer) is Tensor and buffer.layout is torch.strided and not buffer.is_meta
-        return is_dense and not (known and known.is_constant)
+        return is_plain(buffer) and not (known and known.is_constant)
 
     def snapshot(self, owners: Sequence[nn.Module], since: Mark | None) -> "Snapshot":
         """With `since`, records only what has changed after that mark."""
@@ -115,11 +115,7 @@ class Recorder:
         if known and id(buffer) not in self._changing and not hasattr(owner, "track_running_stats"):
             if known.version == version(buffer) and known.is_constant:
                 return known
-            if (
-                known.version == version(buffer)
-                and not buffer.is_sparse
-                and torch.equal(known.values, buffer)
-            ):
+            if known.version == version(buffer) and are_equal(known.values, buffer):
                 return known._replace(values=known.values.cpu(), is_constant=True)
             self._changing.add(id(buffer))
         return _Copy(buffer, buffer.detach().clone(), version(buffer), False)
@@ -148,7 +144,7 @@ class Snapshot(NamedTuple):
                 _overwrite(copy.buffer, copy.values)
         for owner, name, before, after in self.suspects:
             buffer = owner._buffers.get(name)
-            if buffer is None or torch.equal(before, after):
+            if buffer is None or are_equal(before.cpu(), after.cpu()):
                 continue
             if buffer.numel() >= _LARGE:
                 raise _untraced(owner, name, "was changed between the batches of one optimizer step,")
@@ -171,10 +167,21 @@ def _untraced(owner: nn.Module, name: str, happened: str) -> BatchError:
 
 def _witness(buffer: Tensor) -> Tensor:
     """A copy of a large buffer for each batch of a window could itself exhaust the memory."""
-    return checksum(buffer) if buffer.numel() >= _LARGE else buffer.detach().clone()
+
+    def take(values: Tensor) -> Tensor:
+        return checksum(values, ordered=True) if values.numel() >= _LARGE else values.detach().clone()
+
+    try:
+        return take(buffer)
+    except Exception as error:  # a mark comes after the ranks' vote, when the step can no longer be redone
+        if not is_out_of_memory(error):
+            raise
+    return take(buffer.cpu())
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:
-    if tensor.is_sparse or 0 not in tensor.stride():  # an expanded view cannot be written to
+    if (
+        tensor.layout is not torch.strided or 0 not in tensor.stride()
+    ):  # an expanded view cannot be written to
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.data.copy_(values)
