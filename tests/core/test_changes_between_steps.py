@@ -241,16 +241,11 @@ def test_a_block_that_is_frozen_after_wrapping_trains_once_it_thaws(engine, opti
                     guarded.step()
         return engines.full_weights(model)
 
-    results, net = ranks.run(case), routes.Skipping()
-    optimizer = toy.sgd(net.parameters())
-    for step in range(12):
-        net.blocks[1].requires_grad_(step >= 4)
-        for x in (routes.routed_batch(step, rank) for rank in range(2)):
-            (toy.error(net(x), x) / 4).backward()
-        if step % 2:
-            optimizer.step()
-            optimizer.zero_grad()
-    toy.assert_same(results, {name: parameter.detach() for name, parameter in net.named_parameters()})
+    results = ranks.run(case)
+    expected = toy.freezing_reference(
+        routes.Skipping(), lambda step: step >= 4, 12, data=routes.routed_batch, accumulate=2
+    )
+    toy.assert_same(results, expected)
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero1", "zero2", "zero3"))
@@ -268,12 +263,8 @@ def test_a_block_that_is_frozen_in_the_middle_of_training_stops_learning(engine)
                 guarded.step()
         return engines.full_weights(model)
 
-    results, net = ranks.run(case), routes.Skipping()
-    optimizer = plain_sgd(net.parameters())
-    for step in range(9):
-        net.blocks[1].requires_grad_(not 3 <= step < 7)
-        for x in (routes.routed_batch(step, rank) for rank in range(2)):
-            (toy.error(net(x), x) / 2).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    toy.assert_same(results, {name: parameter.detach() for name, parameter in net.named_parameters()})
+    results = ranks.run(case)
+    expected = toy.freezing_reference(
+        routes.Skipping(), lambda step: not 3 <= step < 7, 9, data=routes.routed_batch, optimizer=plain_sgd
+    )
+    toy.assert_same(results, expected)

@@ -1,7 +1,6 @@
-"""Only the ranks that died are named, in whatever order the survivors notice."""
+"""After a death, a timeout or a signal the true cause is named, in whatever order the ranks notice."""
 
 import contextlib
-import os
 import signal
 import time
 from datetime import timedelta
@@ -12,12 +11,9 @@ import torch.distributed as dist
 
 from keepstep.protocol.team import assembled
 from support import engines, ranks
+from support.ranks import die
 
 CPU = torch.device("cpu")
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def survivors_errors(case, world):

@@ -1,5 +1,3 @@
-import os
-import signal
 import time
 from pathlib import Path
 
@@ -117,10 +115,10 @@ def test_one_ranks_exception_reaches_all_despite_a_save_on_exception(hook):
 
 @pytest.mark.parametrize("killed", [0, 2])
 def test_a_killed_rank_is_named(killed):
-    def die(_):
-        os.kill(os.getpid(), signal.SIGKILL)
+    def case():
+        fit(Misbehaving(lambda _: ranks.die(), killed), "fsdp2", [KeepStep()])
 
-    outcomes = ranks.outcomes(lambda: fit(Misbehaving(die, killed), "fsdp2", [KeepStep()]), 3, grace=15)
+    outcomes = ranks.outcomes(case, 3, grace=15)
     for outcome in outcomes[:killed] + outcomes[killed + 1 :]:
         assert outcome.error.startswith(f"HangError: Rank {killed} died"), outcome
 

@@ -178,12 +178,5 @@ def test_what_is_frozen_only_when_training_starts_trains_once_it_thaws(engine):
         def on_train_batch_start(self, batch, index):
             self.net.blocks[1].requires_grad_(index >= 2)
 
-    results, net = ranks.run(lambda: fit(Gradual(), engine, [KeepStep()])), toy.Net()
-    optimizer = toy.sgd(net.parameters())
-    for step in range(4):
-        net.blocks[1].requires_grad_(step >= 2)
-        for x in (toy.batch(step, rank) for rank in range(2)):
-            (toy.error(net(x), x) / 2).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    toy.assert_same(results, {name: p.detach() for name, p in net.named_parameters()}, "net.")
+    results = ranks.run(lambda: fit(Gradual(), engine, [KeepStep()]))
+    toy.assert_same(results, toy.freezing_reference(toy.Net(), lambda step: step >= 2, 4), "net.")

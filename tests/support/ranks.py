@@ -39,6 +39,10 @@ def take_place(index, world):
     _PLACE.update(rank=index, world=world)
 
 
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -3,9 +3,7 @@
 Two ranks are killed in the middle of an epoch. Three resume from the last checkpoint.
 """
 
-import os
 import random
-import signal
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -39,7 +37,7 @@ class Soaking(lightning_runs.Module):
     def on_train_batch_start(self, *_):
         step, draw = self.global_step, random.Random(f"fault {self.global_step}")
         if step == self.killed_at and ranks.rank() == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            ranks.die()
         self.failures += self.fault.fired
         place = draw.choice(["forward", "backward"]) if step % 7 == 3 else "nowhere"
         vars(self.fault).update(place=place, step=step, now=step, block=draw.randrange(3), fired=False)

@@ -106,6 +106,17 @@ def reference(steps, world=2, model=None, loss=None, data=batch, accumulate=1, c
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 
+def freezing_reference(model, trains, steps, **options):
+    """Like `reference`, with the second block frozen at each step for which `trains(step)` is false."""
+    data = options.pop("data", batch)
+
+    def set_and_load(step, of_rank):
+        model.blocks[1].requires_grad_(trains(step))
+        return data(step, of_rank)
+
+    return reference(steps, model=model, data=set_and_load, **options)
+
+
 def assert_same(results, expected, prefix="", tolerance=1e-6):
     results = list(results)
     assert results

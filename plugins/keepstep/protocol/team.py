@@ -130,21 +130,22 @@ class Ranks(Team):
         count, width = len(numbers), (len(numbers) // _ROW + 1) * _ROW
         copies, all_ranks, vote = self._boxes.get(width) or self._box(width)
         copies[:] = array.array("q", [count, *numbers, *[0] * (width - count - 1)]) * self.size
-        try:
-            vote()
-        except RuntimeError as error:
-            self._tell_of_timeout(error)
-            raise
-        if self._abandonment.is_frozen:  # some of the numbers may be blanks
-            raise Abandoned
+        self._meet(vote)
         if all_ranks[::width].count(count) != self.size:
             raise self._disagreement(f"in a step, from {calling_line()}", _SAME_LOOPS)
         return [all_ranks[start : start + count].tolist() for start in range(1, len(all_ranks), width)]
 
-    def _tell_of_timeout(self, error: RuntimeError) -> None:
-        """It has closed the connections by which peers know that this rank is alive."""
-        if is_timeout(error) and not (self.stop.cause or self.stop.is_over):
-            self.stop.abort_all(Failure.of(error, self.rank))
+    def _meet(self, collective: Callable[[], object]) -> None:
+        """Runs a collective on the team's own group, and returns only if its result can be trusted."""
+        try:
+            collective()
+        except RuntimeError as error:
+            # A timeout has closed the connections by which peers know that this rank is alive.
+            if is_timeout(error) and not (self.stop.cause or self.stop.is_over):
+                self.stop.abort_all(Failure.of(error, self.rank))
+            raise
+        if self._abandonment.is_frozen:  # a peer's share may be a blank
+            raise Abandoned
 
     def _box(self, width: int) -> _Box:
         """Tensors that share the memory of plain arrays, so that an exchange allocates none."""
@@ -160,13 +161,7 @@ class Ranks(Team):
         """Raises on all ranks unless all are `doing` the same. Collective; never pairs with `exchange`."""
         with torch.inference_mode(False):
             extremes = torch.tensor([number := fingerprint(doing), -number], device="cpu")
-            try:
-                dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
-            except RuntimeError as error:
-                self._tell_of_timeout(error)
-                raise
-        if self._abandonment.is_frozen:
-            raise Abandoned
+            self._meet(lambda: dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group))
         if sum(extremes.tolist()):
             raise self._disagreement(doing, advice)
 

@@ -180,8 +180,7 @@ def _witness(buffer: Tensor) -> Tensor:
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:
-    if (
-        tensor.layout is not torch.strided or 0 not in tensor.stride()
-    ):  # an expanded view cannot be written to
+    # An expanded view cannot be written to.
+    if tensor.layout is not torch.strided or 0 not in tensor.stride():
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.data.copy_(values)

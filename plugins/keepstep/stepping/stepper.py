@@ -130,7 +130,7 @@ class Stepper:
         if window[-1].task.release:
             window[-1].task.release()
         if len(window) > 1:  # the failure may have come before it, and the buffers are about to go back
-            self._record_start(window, training)
+            self._record_start(window, training, self._owners())
         if window[0].start:
             window[0].start.restore()
         if self._traces:
@@ -153,7 +153,7 @@ class Stepper:
         if current.kept is None:
             copies = self._changes_batches.get(training, True) and current.task.size.can_shrink
             current.kept = KeptBatch(current.task.batch, copies)
-        self._record_start(window, training)
+        self._record_start(window, training, owners)
         if self._traces is None:
             self._traces = Traces(self._tree.modules, [*self._metrics, *current.task.metrics])
         for entry in todo:
@@ -173,10 +173,10 @@ class Stepper:
     def _owners(self) -> list[nn.Module]:
         return list(compress(self._tree.modules, self._buffers))
 
-    def _record_start(self, window: list[_Entry], training: bool) -> None:
+    def _record_start(self, window: list[_Entry], training: bool, owners: list[nn.Module]) -> None:
         if window[-1].start is None:
             since = window[-2].end if len(window) > 1 else None
-            window[-1].start = self._recorders[training].snapshot(self._owners(), since)
+            window[-1].start = self._recorders[training].snapshot(owners, since)
 
     @contextmanager
     def _settings_of(self, entry: _Entry) -> Iterator[None]:
