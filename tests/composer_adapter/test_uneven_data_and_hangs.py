@@ -64,3 +64,32 @@ def test_a_barrier_or_an_exception_on_one_rank(engine, deed, expected):
 
     errors = ranks.errors(lambda: composer_runs.trainer(engine, [HangReport(), Misbehaving()]).fit())
     assert all(expected in error and "test_uneven_data_and_hangs.py:" in error for error in errors), errors
+
+
+def test_a_killed_rank_is_named():
+    class Dying(Callback):
+        def batch_end(self, state, logger):
+            if ranks.rank() == 2:
+                ranks.die()
+
+    outcomes = ranks.outcomes(
+        lambda: composer_runs.trainer("fsdp1", [KeepStep(), Dying()]).fit(), 3, grace=30
+    )
+    assert all(outcome.error.startswith("HangError: Rank 2 died") for outcome in outcomes[:2]), outcomes
+
+
+def test_drift_names_the_first_parameter_that_differs():
+    def case(nudge):
+        model = composer_runs.Model()
+
+        class Nudging(Callback):
+            def batch_start(self, state, logger):
+                model.net.blocks[1].up.bias.data.add_(nudge * ranks.rank())
+
+        trainer = composer_runs.trainer("ddp", [HangReport(check_drift_every=1), Nudging()], model)
+        trainer.fit()
+        return composer_runs.weights(trainer)
+
+    toy.assert_same(ranks.run(lambda: case(0)), composer_runs.reference())
+    errors = ranks.errors(lambda: case(1e-6))
+    assert all(error.startswith("DriftError") and "net.blocks.1.up.bias" in error for error in errors), errors

@@ -25,10 +25,13 @@ def test_a_failure_anywhere_in_an_accumulation_window_changes_nothing(engine):
         assert [fault.fired for fault in faults] == [ranks.rank() in fault.ranks for fault in faults]
         return guarded, fit(Module(), engine, **options)
 
+    divisor = (
+        3 if "zero" in engine else 1
+    )  # there Lightning and DeepSpeed both divide by the number of batches
     for guarded, stock in ranks.run(case):
         toy.assert_same(guarded, stock)
-        if "zero" not in engine:  # there Lightning and DeepSpeed both divide by the number of batches
-            toy.assert_same(guarded, toy.reference(6, accumulate=3), "net.")
+        expected = toy.reference(6, loss=lambda model, x: toy.error(model(x), x) / divisor, accumulate=3)
+        toy.assert_same(guarded, expected, "net.")
 
 
 class Checkpointed(Module):
