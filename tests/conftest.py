@@ -24,6 +24,9 @@ FRAMEWORKS = {
 
 def pytest_addoption(parser):
     parser.addoption("--environment", choices=list(FRAMEWORKS), default="current")
+    parser.addoption(
+        "--full", action="store_true", help="also runs the core and Lightning on Composer's torch"
+    )
 
 
 def pytest_configure(config):
@@ -37,7 +40,10 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    only_for = {"composer_adapter": "composer", "hugging_face": "current"}.get(collection_path.name)
+    folders = {"composer_adapter": "composer", "hugging_face": "current"}
+    if not config.getoption("--full"):
+        folders |= {"core": "current", "lightning_adapter": "current"}
+    only_for = folders.get(collection_path.name)
     return True if only_for not in (None, config.getoption("--environment")) else None
 
 
@@ -45,9 +51,6 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--environment") != "current":
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("current")])
         items[:] = [item for item in items if not item.get_closest_marker("current")]
-    for item in items:
-        if item.get_closest_marker("cuda") and not torch.cuda.device_count():
-            item.add_marker(pytest.mark.skip(reason="no GPU"))
     gc.freeze()  # keeps collections in the forked ranks short
 
 

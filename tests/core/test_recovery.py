@@ -155,30 +155,3 @@ def test_accumulation_that_was_not_announced_is_an_error_and_not_a_lost_gradient
     with pytest.raises(keepstep.OutOfMemoryError, match="accumulate=True"), Guarded(model) as guarded:
         for fault.now in range(2):
             guarded.backward(lambda x: toy.error(model(x), x), toy.batch(fault.now))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("engine", ["single", "ddp", "fsdp2"])
-def test_a_real_cuda_failure(engine):
-    def data(step, rank=None):
-        return toy.batch(step, rank, size=2**21 if step == 1 else 8)
-
-    def case():
-        device = torch.device("cuda", ranks.rank())
-        torch.cuda.set_device(device)
-        torch.distributed.init_process_group("nccl")
-        options = {"mesh": init_device_mesh("cuda", (world,))} if engine == "fsdp2" else {}
-        model, optimizer = engines.wrap(engine, toy.Net().to(device), **options)
-        sizes = []
-        with Guarded(model, optimizer) as guarded:
-            for step in range(3):
-                batch = data(step).to(device)
-                with headroom(400, device) if step == 1 and ranks.rank() == 0 else contextlib.nullcontext():
-                    guarded.backward(lambda x: sizes.append(len(x)) or toy.error(model(x), x), batch)
-                optimizer.step()
-                optimizer.zero_grad()
-        assert 8 < sizes[-2] < 2**21
-        return {name: value.cpu() for name, value in engines.full_weights(model).items()}
-
-    world = 1 if engine == "single" else min(2, torch.cuda.device_count())
-    toy.assert_same(ranks.run(case, world), toy.reference(3, world, data=data), tolerance=1e-4)

@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -12,7 +11,9 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from support import toy
 from support.ranks import world_size
 
-if torch.__version__ < "2.8":  # its gloo sums where FSDP2 asks for an average
+if (
+    torch.__version__ < "2.8" and not torch.cuda.device_count()
+):  # its gloo sums where FSDP2 asks for an average
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1.0, float(world_size()))
@@ -26,6 +27,8 @@ NO_TEAM = {"auto_microbatch": False, "lockstep": False, "hang_report": False}
 
 def cases(*names):
     """Engine names as test parameters. Only the current environment has DeepSpeed."""
+    import pytest  # not at the top, because the GPU check runs without it
+
     return [pytest.param(name, marks=[pytest.mark.current] * name.startswith("zero")) for name in names]
 
 
@@ -47,8 +50,12 @@ def join():
         dist.init_process_group("gloo")
 
 
+def _device_of(model):
+    return next((p.device for p in model.parameters() if p.is_cuda), torch.device("cpu"))
+
+
 def shard(model, units=(toy.Block,), mesh=None, **options):
-    mesh = init_device_mesh("cpu", (world_size(),)) if mesh is None else mesh
+    mesh = init_device_mesh(_device_of(model).type, (world_size(),)) if mesh is None else mesh
     for module in reversed(list(model.modules())):
         if isinstance(module, units) or module is model:
             fully_shard(module, mesh=mesh, **options)
@@ -69,7 +76,7 @@ def wrap(engine, model, units=(toy.Block,), optimizer=toy.sgd, accumulate=1, **o
     elif engine == "fsdp1":
         policy, options = ModuleWrapPolicy(set(units)), {"use_orig_params": True} | options
         model = FullyShardedDataParallel(
-            model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options
+            model, auto_wrap_policy=policy, device_id=_device_of(model), **options
         )
     elif engine == "fsdp2":
         shard(model, units, **options)
