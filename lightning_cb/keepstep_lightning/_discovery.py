@@ -11,6 +11,7 @@ from keepstep._settings import KeepStepSettings, Origin, Request
 from keepstep_lightning._hooks import Hooks
 
 _WHEN_INSTALLED = ("LossCycleGuard", "TrainMode")
+_OFF, _ALL = {"off", "0", "false", "no"}, {"all", "keepstep", "on", "1", "true", "yes"}
 
 
 class Discovered(Hooks):
@@ -38,7 +39,7 @@ def _words() -> list[str]:
 
 
 def _is_off() -> bool:
-    return "off" in map(str.lower, _words())
+    return not _OFF.isdisjoint(map(str.lower, _words()))
 
 
 def _requests_from_environment() -> list[Request]:
@@ -48,7 +49,7 @@ def _requests_from_environment() -> list[Request]:
     chosen: set[str] = set()
     for word in _words():
         name = word.lower().replace("_", "")
-        if name in ("all", "keepstep"):
+        if name in _ALL:
             chosen.update(known)
         elif name in known:
             chosen.add(name)

@@ -42,6 +42,11 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     return f"Did you mean {listing([repr(n) for n in near], 3)}?" if near else f"Known: {listing(names)}."
 
 
+def with_argument(guard_option: str, argument: str, value: str) -> str:
+    """Code that gives a guard an argument, for advice that runs as it is printed."""
+    return f'KeepStep({guard_option}={{"{argument}": {value}}})'
+
+
 def rank_ranges(ranks: Iterable[int]) -> str:
     """Such as "rank 3" or "ranks 0, 4-7"."""
     ordered = sorted(ranks)

@@ -235,7 +235,8 @@ def winning_requests(callbacks: Iterable[object]) -> dict[str, Request]:
 def _patterns(argument: str, value: object) -> tuple[str, ...]:
     patterns = (value,) if isinstance(value, str) else value
     if isinstance(patterns, Sequence | set | frozenset) and all(p and isinstance(p, str) for p in patterns):
-        return tuple(patterns)
+        # The order of a set differs between processes, and the ranks compare their settings.
+        return tuple(patterns if isinstance(patterns, Sequence) else sorted(patterns))
     raise ConfigurationError(
         f"{argument}= takes names or patterns, such as ['teacher', 'encoder.layers.*.norm'], "
         f"not a {type(value).__name__}: {value!r:.80}"

@@ -9,6 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from keepstep._errors import BatchError
+from keepstep._report import with_argument
+
+OWN_SPLIT = (
+    f"To cut it with your own split(batch, size), use {with_argument('auto_microbatch', 'split', 'split')}."
+)
 
 
 def is_numpy(value: Any) -> bool:
@@ -34,9 +39,7 @@ def rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
     try:
         return _rebuilt(like, contents)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise BatchError(
-            f"Cannot build a {type(like).__name__} from its fields. Give AutoMicrobatch a split= function."
-        ) from error
+        raise BatchError(f"Cannot build a {type(like).__name__} from its fields. {OWN_SPLIT}") from error
 
 
 def _rebuilt(like: Any, contents: dict[Any, Any]) -> Any:

@@ -8,6 +8,7 @@ import torch
 
 from keepstep._errors import BatchError
 from keepstep.stepping import splitting
+from keepstep.stepping.fields import OWN_SPLIT
 
 Split = Callable[[Any, int], Sequence[Any]]
 Weight = Callable[[Any], Any]
@@ -62,7 +63,7 @@ class Splitter:
         if answer is None:
             raise BatchError(
                 f"Cannot split batch: it may be {len(batch)} samples or {len(batch)} fields. "
-                "Make it a tuple if it holds fields, or give AutoMicrobatch a split= function."
+                f"Make it a tuple if it holds fields. {OWN_SPLIT}"
             )
         self._lists_are_samples = answer
         return list(range(len(batch))) if answer else batch

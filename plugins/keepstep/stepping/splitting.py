@@ -10,10 +10,10 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from keepstep._errors import BatchError
-from keepstep.stepping.fields import fields, is_numpy, path_to, rebuilt
+from keepstep.stepping.fields import OWN_SPLIT, fields, is_numpy, path_to, rebuilt
 
 _SCALARS = (type(None), str, bytes, numbers.Number, enum.Enum, os.PathLike, torch.dtype, torch.device)
-_FIX = "Give AutoMicrobatch a split= function, or leave the field out of the batch."
+_FIX = f"Leave the field out of the batch if you can. {OWN_SPLIT}"
 
 # The sample counts that a value is compatible with, each with the field that suggests it. None: any count.
 _Counts = dict[int, str] | None
