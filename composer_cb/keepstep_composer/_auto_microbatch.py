@@ -8,7 +8,7 @@ from typing import Any
 from composer import Event, State
 from composer.utils import dist
 
-from keepstep._patching import replaced
+from keepstep._patching import overridden
 from keepstep._report import say
 from keepstep._settings import Origin
 from keepstep._suite import Run
@@ -34,7 +34,7 @@ class ComposerMicrobatch(AutoMicrobatch):
             with suppress(OSError, ValueError):
                 self._saved = json.loads(path.with_name("composer_metadata.json").read_text())
 
-        self.cleanup.enter_context(replaced(state, "load_state_dict", load_state_dict))
+        self.cleanup.enter_context(overridden(state, "load_state_dict", load_state_dict))
         self.cleanup.enter_context(_upstream.on_resumption_file(on_resumption_file))
 
     def on_event(self, event: Event) -> None:

@@ -64,6 +64,8 @@ class Session:
                 suite.batch_ended()
             if metrics := suite.new_metrics():
                 logger.log_metrics(metrics)
+        elif event in (Event.BATCH_CHECKPOINT, Event.EVAL_BATCH_END):
+            self._loops.deliver_signals()
         elif event is Event.INIT:
             if self.state.fsdp_config is not None and (cycles := suite.find(LossCycleGuard)):
                 cycles.cut_aliases()

@@ -4,6 +4,7 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from keepstep import break_cycles
+from keepstep._report import warn
 from keepstep._settings import Settings, winning_requests
 
 if TYPE_CHECKING:
@@ -48,6 +49,13 @@ class Hooks(Settings):
 
             self._session = Session(trainer, pl_module)
 
+    def on_after_setup(self, fabric: Any, module: Any) -> None:
+        """Only Fabric calls it."""
+        warn(
+            f"{type(self).__name__} does nothing under Fabric, which has no loop for it to guard. "
+            "Guard your own loop with `keepstep.loop.Guarded`, or use a Trainer."
+        )
+
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._session:
             self._session.suite.model_ready()
@@ -80,7 +88,7 @@ class Hooks(Settings):
         if self._is_first(trainer):
             from keepstep_lightning._session import save
 
-            save(self._session, pl_module, checkpoint)
+            save(self._session, trainer, pl_module, checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._session:

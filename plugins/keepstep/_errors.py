@@ -42,6 +42,10 @@ class ParameterError(KeepStepError):
     """A trainable parameter was replaced or added after the engine took the model."""
 
 
+class NoGradientError(KeepStepError):
+    """The run would finish without training what it is meant to train."""
+
+
 class HangError(KeepStepError):
     """The ranks wait for each other in ways that can never match, or one of them has died."""
 

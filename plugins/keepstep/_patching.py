@@ -1,7 +1,8 @@
 """Reversible changes to other people's objects."""
 
 import functools
-import logging
+import operator
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
@@ -31,9 +32,31 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             del _layers[key]
 
 
+class _Override(functools.partial[Any]):
+    """A copy or a pickle of its owner gets the original method, and nothing of keepstep."""
+
+    original: Callable[..., Any]
+
+    def __get__(self, instance: object, _: object = None) -> Any:
+        """On a class it binds, as a function would."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.original], 0)
+
+
+def overridden(
+    owner: object, name: str, function: Callable[..., Any], *first: Any
+) -> AbstractContextManager[None]:
+    """Makes `owner.name(...)` call `function(*first, ...)`."""
+    override = _Override(function, *first)
+    override.original = getattr(owner, name)
+    return replaced(owner, name, override)
+
+
 def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Makes `owner.name(...)` call `wrapper(original, ...)`."""
-    return replaced(owner, name, functools.partial(wrapper, getattr(owner, name)))
+    return overridden(owner, name, wrapper, getattr(owner, name))
 
 
 def _put(owner: object, name: str, value: object) -> None:
@@ -45,24 +68,6 @@ def _put(owner: object, name: str, value: object) -> None:
         vars(owner).pop(name, None)
     else:
         vars(owner)[name] = value  # past `nn.Module.__setattr__`, which would register it
-
-
-class ModuleHook:
-    """A hook that does nothing in a copy of its module.
-
-    Users deep-copy and pickle models in the middle of a run. The copy must not drag a guard along,
-    and must load where keepstep is not installed.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Logging at NOTSET takes any arguments, is never enabled and returns None.
-        return functools.partial, (logging.log, logging.NOTSET, "")
 
 
 def never_compiled(function: FunctionT) -> FunctionT:

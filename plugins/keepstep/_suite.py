@@ -1,6 +1,7 @@
 """The guards of one run, and the events that adapters send them."""
 
 import functools
+import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -34,6 +35,7 @@ class Run:
     world: int = 1
     step: Callable[[], int] = int
     directory: str = "."
+    requested: frozenset[str] = frozenset()  # the names of the guards, also of those that were refused
 
 
 @dataclass
@@ -49,6 +51,18 @@ class Stage:
     splitter: Splitter = field(default_factory=Splitter)
     sizes: dict[str, Size] = field(default_factory=lambda: defaultdict(lambda: Size(can_shrink=False)))
     runs_steps: bool = False  # whether the adapter is to put its steps on the stepper
+
+    def hold_sigterm(self) -> None:
+        """Until `deliver_signals`, or the end of the stage."""
+        if self.team.size > 1:
+            self.team.signals.hold([signal.SIGTERM])
+            self.cleanup.push(self.team.signals.release)
+
+    def deliver_signals(self) -> None:
+        """After a batch, runs the handlers of the signals that any rank has received. Collective."""
+        if not self.runs_steps:  # otherwise the batch's own votes have carried them
+            self.team.exchange([])
+        self.team.signals.deliver()
 
 
 class Guard:
@@ -74,7 +88,10 @@ class Guard:
         """Raises UnsupportedError if the guard cannot work in the stage that is about to start."""
 
     def stage_started(self, stage: Stage) -> None:
-        """Sent on all ranks, if any guard needs a team. It may still raise UnsupportedError."""
+        """Sent on all ranks, if any guard needs a team."""
+
+    def stage_ended(self) -> None:
+        """Sent on all ranks, unless an exception ends the stage."""
 
     def before_forward(self) -> None:
         """A training forward pass is next."""
@@ -95,7 +112,7 @@ class Suite:
     def __init__(
         self, run: Run, requests: Mapping[str, Request], factories: Mapping[str, Callable[..., Guard]]
     ) -> None:
-        self.run = run
+        self.run, run.requested = run, frozenset(requests)
         self.team: Team | None = None
         self._guards: dict[str, Guard] = {}
         self._stage: Stage | None = None
@@ -131,6 +148,11 @@ class Suite:
                 self._guards.pop(name).cleanup.close()
                 _refuse(name, guard.origin, error)
 
+    def check_engine(self, training: bool) -> None:
+        """Turns away the guards that cannot work with the engine as it is now."""
+        engine = functools.cache(lambda: find_engine(self.run.wrapped()))
+        self.check(lambda guard: guard.check(engine(), training) if guard.needs_team else None)
+
     def needs_team(self) -> bool:
         return any(guard.needs_team for guard in self._guards.values())
 
@@ -152,19 +174,23 @@ class Suite:
     @contextmanager
     def stage(self, training: bool) -> Iterator[Stage | None]:
         """Around a trainer's loop, inside `assembled`. Gives None if no guard needs a team."""
-        engine = functools.cache(lambda: find_engine(self.run.wrapped()))
-        self.check(lambda guard: guard.check(engine(), training) if guard.needs_team else None)
+        self.check_engine(training)
         if not (self.team and self.needs_team()):
             yield None
             return
         with ExitStack() as cleanup:
-            stage = Stage(
-                self.team, engine(), Stepper(self.team, engine(), self.run.model), training, cleanup
-            )
+            engine = find_engine(self.run.wrapped())
+            stage = Stage(self.team, engine, Stepper(self.team, engine, self.run.model), training, cleanup)
             cleanup.enter_context(replaced(self, "_stage", stage))
             cleanup.enter_context(watching_registrations())
-            self.check(lambda guard: guard.stage_started(stage))
+            for guard in self._guards.values():
+                guard.stage_started(stage)
             yield stage
+            stage.team.end_together()
+            for guard in self._guards.values():
+                guard.stage_ended()
+            stage.team.exchange([])
+            stage.team.signals.deliver()
         if lines := statistics.summary(stage.stepper, stage.sizes):
             say("\n  ".join(["In this run:", *lines]))
 

@@ -6,9 +6,11 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from keepstep._hooks import EagerHook
 from keepstep.engines import wrapped_by
 
 _LOOK_EVERY = 16
@@ -47,6 +49,18 @@ def named_paths(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Mod
     return walk(module, name)
 
 
+def inside_compiled(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """The modules whose hooks `torch.compile` is known to trace. A change of their hooks recompiles."""
+    found: set[nn.Module] = set()
+    for module in modules:
+        forward = getattr(module, "forward", None)  # a scripted container has none
+        if module._compiled_call_impl is not None:
+            found.update(module.modules())
+        elif hasattr(forward, "_torchdynamo_orig_callable") and not hasattr(forward, "_torchdynamo_disable"):
+            found.update(inner for inner in module.modules() if inner is not module)
+    return found
+
+
 def outermost(counts: Mapping[str, int], names: Mapping[nn.Module, str]) -> dict[str, int]:
     """Counts by module name, with a module in place of its contents if all of its weights are counted."""
 
@@ -77,7 +91,7 @@ def watching_registrations() -> Iterator[None]:
         _registrations[0] += 1
 
     count()
-    with register_module_module_registration_hook(count) as handle:
+    with register_module_module_registration_hook(EagerHook(count)) as handle:
         _watchers.append(handle)
         try:
             yield
@@ -94,7 +108,7 @@ class ModuleTree:
         for name, module in named_paths(root):
             self.names.setdefault(module, name)
         self.modules = list(self.names)
-        self._registries = [module._modules for module in self.modules]
+        self._registries = [m._modules for m in self.modules if not isinstance(m, torch.jit.ScriptModule)]
         self._links = self._read_links()
         # `insert` and `del` call no registration hook.
         self._lists = [m._modules for m in self.modules if isinstance(m, nn.ModuleList | nn.Sequential)]

@@ -42,7 +42,7 @@ class Guarded:
         self._stage: Stage | None = None
         self._cleanup = ExitStack()
         self._batches = 0
-        self._is_accumulating = self._has_stepped = False
+        self._is_accumulating = self._has_stepped = self._is_in_batch = False
 
     def __enter__(self) -> "Guarded":
         model, optimizers = self._model, [] if self._optimizer is None else [self._optimizer]
@@ -57,12 +57,18 @@ class Guarded:
                 cleanup.enter_context(self._optimizer.register_step_post_hook(self._on_step))
             cleanup.enter_context(suite.assembled(_device_of(model), patience=120))
             self._stage = cleanup.enter_context(suite.stage(training=True))
+            if self._stage:
+                self._stage.hold_sigterm()
             self._suite, self._cleanup = suite, cleanup.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._suite = self._stage = None
-        self._cleanup.__exit__(*exception)
+        if exception[0] is None:
+            self._cleanup.callback(self._end_batch)
+        try:
+            self._cleanup.__exit__(*exception)
+        finally:
+            self._suite = self._stage = None
 
     def backward(
         self, compute_loss: Callable[[Any], Tensor | None], batch: Any, *, accumulate: bool = False
@@ -74,9 +80,8 @@ class Guarded:
         """
         suite, stage = self._entered(), self._stage
         rules = stage.stepper.rules if stage else Rules()
-        if self._batches:
-            suite.batch_ended()  # only now is the last one's optimizer step sure to be over
-        self._batches += 1
+        self._end_batch()  # only now is the last one's optimizer step sure to be over
+        self._batches, self._is_in_batch = self._batches + 1, True
 
         def run(step: Pass) -> Tensor | None:
             suite.before_forward()
@@ -109,11 +114,12 @@ class Guarded:
             )
         if stage and stage.stepper.closes_window and not stage.stepper.rules.has_gradient:
             stage.engine.skip_step()
-            return
-        with optimizer_step():
-            optimizer.step()
-        if optimizer is not self._model:
-            optimizer.zero_grad()
+        else:
+            with optimizer_step():
+                optimizer.step()
+            if optimizer is not self._model:
+                optimizer.zero_grad()
+        self._end_batch()
 
     def evaluate(self, compute: Callable[[Any], Any], batch: Any) -> Any:
         """Runs `compute` with no gradients, on the batch or on parts of it. Collective."""
@@ -122,7 +128,16 @@ class Guarded:
             if (stage := self._stage) is None or not stage.runs_steps:
                 return compute(batch)
             task = Task(batch, lambda step: compute(step.batch), _merge, stage.sizes["eval"], stage.splitter)
-            return stage.stepper.evaluate(task)
+            result = stage.stepper.evaluate(task)
+        stage.deliver_signals()
+        return result
+
+    def _end_batch(self) -> None:
+        if self._is_in_batch:
+            self._is_in_batch = False
+            self._entered().batch_ended()
+            if self._stage:
+                self._stage.deliver_signals()
 
     def _entered(self) -> Suite:
         if self._suite is None:

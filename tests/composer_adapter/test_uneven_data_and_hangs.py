@@ -1,3 +1,6 @@
+import signal
+from pathlib import Path
+
 import pytest
 import torch
 from composer import Callback, Evaluator
@@ -93,3 +96,21 @@ def test_drift_names_the_first_parameter_that_differs():
     toy.assert_same(ranks.run(lambda: case(0)), composer_runs.reference())
     errors = ranks.errors(lambda: case(1e-6))
     assert all(error.startswith("DriftError") and "net.blocks.1.up.bias" in error for error in errors), errors
+
+
+def test_sigterm_on_one_rank_stops_all_after_the_same_batch_and_its_checkpoint():
+    class Preempting(Callback):
+        def before_backward(self, state, logger):
+            if (int(state.timestamp.batch), ranks.rank()) == (2, 1):
+                signal.raise_signal(signal.SIGTERM)
+
+    def case():
+        trainer = composer_runs.trainer(
+            "ddp", [Preempting(), KeepStep()], save_folder="saved", save_interval="1ba"
+        )
+        with pytest.raises(SystemExit, match="143"):
+            trainer.fit()
+        return composer_runs.weights(trainer)
+
+    toy.assert_same(ranks.run(case), composer_runs.reference(3))
+    assert Path("saved/ep0-ba3-rank0.pt").exists()

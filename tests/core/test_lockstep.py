@@ -1,5 +1,8 @@
 """Divergent paths on each engine, in a plain loop."""
 
+import contextlib
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,16 +18,26 @@ ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
 STEPS = 8
 
 
-def train(engine, net, data=toy.batch, optimizer=routes.decaying_sgd, accumulate=1, guards=None, **options):
+def train(
+    engine,
+    net,
+    data=toy.batch,
+    optimizer=routes.decaying_sgd,
+    accumulate=1,
+    guards=None,
+    no_sync=False,
+    **options,
+):
     model, optimizer = engines.wrap(engine, net, (routes.Unit, toy.Block), optimizer, accumulate, **options)
     fault = net.blocks[0].fault if isinstance(net, Skipping) else toy.Fault()
     divisor = 1 if model is optimizer else accumulate  # DeepSpeed divides by itself
     with Guarded(model, optimizer, **(guards or {})) as guarded:
         for fault.now in range(STEPS):
             is_last = (fault.now + 1) % accumulate == 0
-            guarded.backward(
-                lambda x: toy.error(model(x), x) / divisor, data(fault.now), accumulate=not is_last
-            )
+            with model.no_sync() if no_sync and not is_last else contextlib.nullcontext():
+                guarded.backward(
+                    lambda x: toy.error(model(x), x) / divisor, data(fault.now), accumulate=not is_last
+                )
             if fault.now == 4:
                 guarded.evaluate(model, data(99))
             if is_last or model is optimizer:
@@ -105,6 +118,29 @@ def test_engine_options_with_accumulation_and_a_failure_in_a_divergent_step(engi
 
     expected = routes.reference(engine, Skipping(), STEPS, data=routed_batch, accumulate=2)
     toy.assert_same(ranks.run(case), expected, tolerance=1e-2 if "bfloat16" in str(options) else 1e-6)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_fsdp1_reduces_what_no_sync_has_kept_for_a_unit_that_the_last_batch_skips(world):
+    variants = [{}, {"use_orig_params": False}, {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}]
+
+    def nets():
+        """FSDP1 cannot flatten the maze's frozen layers without use_orig_params."""
+        failing = Skipping(
+            toy.Fault("backward", 4, next(i for i in range(3) if routed_batch(4, 1)[0, i] > 0))
+        )
+        return [(Maze(seed), {}) for seed in range(2)] + [(copy.deepcopy(failing), each) for each in variants]
+
+    def case():
+        return [
+            train("fsdp1", net, routed_batch, accumulate=4, no_sync=True, **options)
+            for net, options in nets()
+        ]
+
+    for (net, _), weights in zip(nets(), zip(*ranks.run(case, world), strict=True), strict=True):
+        toy.assert_same(
+            weights, routes.reference("fsdp1", net, STEPS, world, data=routed_batch, accumulate=4)
+        )
 
 
 def test_a_two_by_two_mesh():

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import keepstep
 from keepstep_lightning import AutoMicrobatch, KeepStep
-from support import engines, lightning_runs, ranks, toy
+from support import engines, faults, lightning_runs, ranks, toy
 from support.lightning_runs import Module, fit
 
 ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
@@ -204,27 +204,31 @@ def test_a_resume_does_not_search_again(engine):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "is_damaged"),
     [
-        lambda saved: saved.pop("keepstep"),
-        lambda saved: saved.update(keepstep="text"),
-        lambda saved: saved["keepstep"].update(version=99),
-        lambda saved: saved["keepstep"]["microbatch"].update(train=-1),
-        lambda saved: saved["keepstep"]["microbatch"].update(world_size=64),
-        lambda saved: saved["keepstep"]["microbatch"].update(device_memory_gib=-1),
+        (lambda saved: saved.pop("keepstep"), False),
+        (lambda saved: saved["keepstep"]["microbatch"].update(world_size=64), False),
+        (lambda saved: saved["keepstep"]["microbatch"].update(device_memory_gib=1), False),
+        (lambda saved: saved.update(keepstep="text"), True),
+        (lambda saved: saved["keepstep"].update(version=99), True),
+        (lambda saved: saved["keepstep"].update(version=torch.ones(2)), True),
+        (lambda saved: saved["keepstep"]["microbatch"].update(train=-1), True),
+        (
+            lambda saved: saved["keepstep"].update(microbatch=[4], tables={3: torch.ones(1)}, loaders=["a"]),
+            True,
+        ),
     ],
 )
-def test_an_entry_that_does_not_apply_costs_only_a_search(change):
+def test_an_entry_that_does_not_apply_costs_only_a_search(change, is_damaged, recwarn):
     first = lightning_runs.trainer(callbacks=[AutoMicrobatch()])
     first.fit(Limited(4), toy.loader(1))
     first.save_checkpoint("saved")
     change(saved := torch.load("saved", weights_only=True))
     torch.save(saved, "saved")
     module = Limited(4)
-    lightning_runs.trainer(callbacks=[AutoMicrobatch()], max_epochs=2).fit(
-        module, toy.loader(1), ckpt_path="saved"
-    )
+    lightning_runs.trainer(callbacks=[KeepStep()], max_epochs=2).fit(module, toy.loader(1), ckpt_path="saved")
     assert module.sizes == [8, 4, 4]
+    assert sum("entry is damaged" in str(warning.message) for warning in recwarn) == is_damaged
 
 
 class FailingOptimizer(Module):
@@ -300,3 +304,37 @@ def test_a_list_of_samples_is_not_taken_for_a_list_of_fields():
         return module.weights
 
     toy.assert_same([weights(Listed(toy.Fault("forward", ranks=(0,))), [KeepStep()])], weights(Listed(), []))
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
+def test_a_failed_attempt_is_freed_before_the_retry(engine, phase):
+    def case():
+        module = lightning_runs.Module()
+        budget = faults.ActivationBudget(module.net, phase)
+        weights = lightning_runs.fit(module, engine, [KeepStep()], steps=2)
+        budget.assert_one_clean_retry()
+        return weights
+
+    toy.assert_same(ranks.run(case), toy.reference(2), prefix="net.")
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_advice_on_ignored_labels_runs_as_printed(is_nested):
+    class Labelled(Module):
+        def training_step(self, batch):
+            self.fault.visit("loss")
+            batch = batch["text"] if is_nested else batch
+            return nn.functional.cross_entropy(self(batch["x"]), batch["labels"])
+
+    def weights(callbacks):
+        batch = {"x": toy.batch(0), "labels": torch.tensor([1, -100, -100, -100, 2, 3, 4, 5])}
+        loader = torch.utils.data.DataLoader([{"text": batch} if is_nested else batch], None)
+        module = Labelled(toy.Fault("loss", ranks=(0,)) if callbacks else None)
+        lightning_runs.trainer(callbacks=callbacks).fit(module, loader)
+        return module.weights
+
+    with pytest.warns(UserWarning, match="ignored labels") as said:
+        weights([KeepStep()])
+    advice = re.search("Otherwise: (.*)", " ".join(str(warning.message) for warning in said))[1]
+    toy.assert_same([weights([eval(advice, {"KeepStep": KeepStep, "keepstep": keepstep})])], weights([]))

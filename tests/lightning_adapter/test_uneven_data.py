@@ -42,6 +42,33 @@ def test_ranks_with_no_loss(engine, world, accumulate):
     toy.assert_same(ranks.run(case, world), expected, "net.")
 
 
+def test_a_forgotten_return_stops_the_run_early():
+    class Forgetful(lightning_runs.Module):
+        def training_step(self, x):
+            super().training_step(x)
+
+    for error in ranks.errors(lambda: lightning_runs.fit(Forgetful(), "ddp", [KeepStep()], steps=100)):
+        assert (
+            error.startswith("NoGradientError") and "No rank has had a loss in the first 10 batches" in error
+        )
+
+
+@pytest.mark.parametrize("engine", engines.cases("fsdp1", "fsdp2", "zero3"))
+def test_validation_after_a_rank_has_had_no_batch_since_a_retry(engine):
+    class Validating(lightning_runs.Module):
+        def validation_step(self, x):
+            self(x)
+
+    def case():
+        module = Validating(toy.Fault("forward", step=2, ranks=(0,)))
+        trainer = lightning_runs.trainer(engine, [KeepStep()], max_epochs=2)
+        trainer.fit(module, toy.loader(3 - ranks.rank()), toy.loader(4))
+        return module.weights
+
+    epoch = [[toy.batch(step, rank) for rank in range(2) if step < 3 - rank] for step in range(3)]
+    toy.assert_same(ranks.run(case), toy.uneven_reference(epoch * 2), "net.")
+
+
 class Stream(IterableDataset):
     def __init__(self, batches):
         self.batches = batches

@@ -59,6 +59,9 @@ def test_by_default_discovery_repairs_a_crash_and_only_warns_of_eval_mode(packag
     [
         ("all", True),
         ("ALL", True),
+        ("1", True),
+        (" True", True),
+        ("on", True),
         ("trainmode", True),
         (" LossCycleGuard , TRAINMODE", True),
         ("LossCycleGuard", False),
@@ -67,6 +70,24 @@ def test_by_default_discovery_repairs_a_crash_and_only_warns_of_eval_mode(packag
 def test_the_variable_sets_what_is_on(package, monkeypatch, value, wakes):
     monkeypatch.setenv("KEEPSTEP", value)
     assert fit(package).net.training == wakes
+
+
+@pytest.mark.parametrize("value", ["0", "false", " No ", "OFF"])
+def test_the_usual_words_for_off(package, monkeypatch, value, recwarn):
+    monkeypatch.setenv("KEEPSTEP", value)
+    callbacks = package.Trainer(**lightning_runs.QUIET).callbacks
+    assert not callbacks and not [w for w in recwarn if "keepstep" in str(w.message)]
+
+
+def test_under_fabric_the_callback_says_that_it_does_nothing():
+    fabric = importlib.import_module("lightning").Fabric(accelerator="cpu", callbacks=[KeepStep()])
+    with pytest.warns(UserWarning, match="KeepStep does nothing under Fabric.*Guarded"):
+        fabric.setup(toy.Net())
+
+
+def test_a_set_of_patterns_has_one_order_in_every_process():
+    names = {"teacher", "vision", "norm", "head", "stem", "audio", "text"}
+    assert TrainMode(keep_eval=names)._requests == TrainMode(keep_eval=sorted(names))._requests
 
 
 def test_an_unknown_name_lists_the_valid_ones_and_never_breaks_the_trainer(package, monkeypatch, caplog):

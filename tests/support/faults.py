@@ -1,7 +1,12 @@
-"""Out-of-memory errors at a chosen allocation, and real ones."""
+"""Out-of-memory errors at a chosen allocation, or over a budget."""
+
+import math
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from support.ranks import rank
 
 
 class FailAllocation(TorchDispatchMode):
@@ -20,3 +25,35 @@ class FailAllocation(TorchDispatchMode):
             if self.remaining == 0:
                 raise torch.OutOfMemoryError(f"injected at {operator}")
         return operator(*args, **(kwargs or {}))
+
+
+class ActivationBudget:
+    """Memory as a number of rows of live activations, so that a leak fails just as a large batch does."""
+
+    def __init__(self, net, phase):
+        # A whole batch of toy.Net holds 24 rows, and needs 8 more in backward. Rank 1 has room for half.
+        self.limit = {"forward": 20, "backward": 28}[phase] if rank() == 1 else math.inf
+        self.live_at_start, self.sizes, self._activations = [], [], []
+        net.blocks[0].register_forward_pre_hook(self._start)
+        for block in net.blocks:
+            block.down.register_forward_pre_hook(self._allocate)
+
+    def _live(self):
+        return sum(rows for storage, rows in self._activations if not storage.expired())
+
+    def _start(self, _, inputs):
+        self.live_at_start.append(self._live())
+        self.sizes.append(len(inputs[0]))
+
+    def _allocate(self, _, inputs):
+        self._require(hidden := inputs[0])
+        self._activations.append((StorageWeakRef(hidden.untyped_storage()), len(hidden)))
+        hidden.register_hook(self._require)
+
+    def _require(self, tensor):
+        if self._live() + len(tensor) > self.limit:
+            raise torch.OutOfMemoryError("CUDA out of memory. (over the budget)")
+
+    def assert_one_clean_retry(self):
+        assert set(self.live_at_start) == {0}, self.live_at_start
+        assert self.sizes[0] == 8 and set(self.sizes[1:]) == {4}, self.sizes

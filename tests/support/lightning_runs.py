@@ -60,7 +60,7 @@ def trainer(engine="single", callbacks=(), **options):
     return lightning.Trainer(
         devices=world_size(),
         strategy=strategy(engine) if isinstance(engine, str) else engine,
-        plugins=[LightningEnvironment(), *options.pop("plugins", [])],
+        plugins=[options.pop("environment", LightningEnvironment()), *options.pop("plugins", [])],
         callbacks=list(callbacks),
         **options,
     )

@@ -7,7 +7,7 @@ from typing import Any
 from composer import Event, Time, TimeUnit
 from composer.core import TrainerMode
 
-from keepstep._patching import replaced, wrapped
+from keepstep._patching import overridden, replaced, wrapped
 from keepstep._suite import Stage
 from keepstep.lockstep.idling import Example
 from keepstep.stepping.sizing import Size, Splitter
@@ -22,7 +22,7 @@ class Batches:
         self._examples: dict[str, Example] = {}
         stage.cleanup.enter_context(wrapped(trainer, "_accumulate_time_across_ranks", self._count))
         if pads and stage.team.size > 1:
-            stage.cleanup.enter_context(replaced(trainer, "_iter_dataloader", self._until_all_are_done))
+            stage.cleanup.enter_context(overridden(trainer, "_iter_dataloader", self._until_all_are_done))
             if stage.training:
                 self._even_out_length()
 

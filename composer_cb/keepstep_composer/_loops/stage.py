@@ -74,11 +74,17 @@ class Loops:
         device = self._state.device.tensor_to_device(torch.empty(0)).device
         try:
             with self._suite.assembled(device, patience=30), self._suite.stage(training) as self._stage:
+                if self._stage:
+                    self._stage.hold_sigterm()
                 if self._stage and self._stage.runs_steps:
                     self._take_over(self._stage)
                 return loop(trainer(), *args, **kwargs)
         finally:
             self._stage = self.training = None
+
+    def deliver_signals(self) -> None:
+        if self._stage:
+            self._stage.deliver_signals()
 
     def _take_over(self, stage: Stage) -> None:
         if hooks := self._suite.find(SyncHooks):

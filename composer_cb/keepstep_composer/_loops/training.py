@@ -9,7 +9,7 @@ import torch
 from composer import Event
 from composer.distributed import ddp_sync_context
 
-from keepstep._patching import replaced, wrapped
+from keepstep._patching import overridden, replaced, wrapped
 from keepstep._suite import Stage
 from keepstep.guards.auto_microbatch import optimizer_step
 from keepstep.lockstep.losses import placeholder
@@ -34,7 +34,16 @@ class Training:
         self._is_auto = self._scales = self._returned_none = False
         self._weight = 1
         stage.cleanup.enter_context(wrapped(trainer, "_train_batch", self._train_batch))
-        stage.cleanup.enter_context(replaced(trainer, "_train_microbatches", self._train_microbatches))
+        stage.cleanup.enter_context(overridden(trainer, "_train_microbatches", self._train_microbatches))
+        # A forced sync follows AFTER_BACKWARD, and sits in a `finally` clause that a failing rank runs too.
+        self._is_forced = getattr(trainer._ddp_sync_strategy, "value", None) == "forced_sync"
+        if isinstance(self._rules, Passes) and not self._is_forced:
+            stage.cleanup.enter_context(wrapped(trainer.engine, "run_event", self._run_event))
+
+    def _run_event(self, run_event: Callable[[Event], Any], event: Event) -> Any:
+        if event is Event.AFTER_BACKWARD:
+            self._rules.backward_ended()  # before any callback or algorithm looks at the gradients
+        return run_event(event)
 
     def _train_batch(self, train_batch: Callable[[bool], Any], use_grad_scaling: bool) -> Any:
         self._is_auto, self._scales = bool(self._state.auto_microbatching), use_grad_scaling
@@ -61,6 +70,7 @@ class Training:
         if trainer.accumulate_train_batch_on_tokens:
             task.splitter.weight = task.splitter.weight or self._measure
         task.metrics = list((state.train_metrics or {}).values())
+        task.ends_with_backward = False  # AFTER_BACKWARD and the metrics follow
         task.rank_weight = self._weight = 0 if task.batch is IDLE else int(self._measure(whole.batch))
         with nullcontext() if ddp_sync else stage.engine.accumulating():  # SAM's first pass does not sync
             outcomes = stage.stepper.train(task, opens=True, closes=True)
@@ -94,14 +104,12 @@ class Training:
         # Composer multiplies the loss by the microbatch's size over this divisor.
         factor = step.share * step.rank_share
         divisor = (self._measure(state.batch) or 1) / factor if factor else float("inf")
-        # A forced sync sits in a `finally` clause, where a failing rank would run it too.
-        is_forced = getattr(trainer._ddp_sync_strategy, "value", None) == "forced_sync"
         stands_in = isinstance(self._rules, Passes)  # and then completes any sync itself
         with wrapped(trainer._original_model, "loss", self._loss) if stands_in else nullcontext():
             losses: dict[str, Any] = trainer._train_microbatch(
-                self._scales, divisor, step.is_last and not is_forced
+                self._scales, divisor, step.is_last and not self._is_forced
             )
-        if step.is_last and is_forced and not stands_in:
+        if step.is_last and self._is_forced and not stands_in:
             with ddp_sync_context(state, True, trainer._ddp_sync_strategy):
                 pass
         return losses

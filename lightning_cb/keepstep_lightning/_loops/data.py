@@ -13,10 +13,11 @@ from keepstep._suite import Stage
 from keepstep.lockstep.idling import Example
 from keepstep.protocol.team import Team
 from keepstep.stepping.tasks import IDLE
+from keepstep_lightning._entry import own_loader_state
 from keepstep_lightning._loops import logs
 
 
-def even_out_lengths(trainer: Any, cleanup: ExitStack) -> None:
+def even_out_lengths(trainer: Any, is_still_on: Callable[[], bool], cleanup: ExitStack) -> None:
     """From `setup` on: `estimated_stepping_batches` reads the lengths before the run starts."""
 
     def longest(length: int) -> int:
@@ -25,9 +26,9 @@ def even_out_lengths(trainer: Any, cleanup: ExitStack) -> None:
 
     def training_length(sized_len: Callable[[Any], int | None], loader: Any) -> int | None:
         length = sized_len(loader)
-        return (
-            longest(length) if length is not None and loader is trainer.fit_loop._combined_loader else length
-        )
+        if length is None or loader is not trainer.fit_loop._combined_loader or not is_still_on():
+            return length
+        return longest(length)
 
     def evaluation_limit(parse: Callable[..., Any], *args: Any) -> Any:
         limit = parse(*args)
@@ -49,6 +50,16 @@ def has_sure_length(combined_loader: Any) -> bool:
         isinstance(loader, Sized) and not isinstance(getattr(loader, "dataset", loader), IterableDataset)
         for loader in combined_loader.flattened
     )
+
+
+def may_be_uneven(loop: Any, team: Team) -> bool:
+    """Whether the ranks may have different numbers of batches in an evaluation loop. Collective."""
+    counts = hash(tuple(loop.max_batches)) if has_sure_length(loop._combined_loader) else -1
+    return any(other == -1 or other != counts for (other,) in team.exchange([counts]))
+
+
+def evaluation_loops(trainer: Any) -> list[Any]:
+    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
 
 
 class TrainingBatches:
@@ -115,12 +126,12 @@ class EvaluationBatches:
 
 def save_loader_states(checkpoint: dict[str, Any], team: Team) -> list[Any] | None:
     """Lightning saves rank 0's alone, yet ranks are at different places. Collective if there are any."""
-    own = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
+    own = own_loader_state(checkpoint)
     with suppress(RuntimeError):  # the groups are closed, and the weights matter more
         return team.gather(own) if own else None
     return None
 
 
-def load_loader_state(checkpoint: dict[str, Any], states: object, rank: int, world: int) -> None:
-    if isinstance(states, list) and len(states) == world and "loops" in checkpoint:
+def load_loader_state(checkpoint: dict[str, Any], states: list[Any], rank: int, world: int) -> None:
+    if len(states) == world and own_loader_state(checkpoint):
         checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states[rank]

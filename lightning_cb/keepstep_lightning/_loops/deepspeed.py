@@ -45,7 +45,7 @@ class Resuming:
             is_ours = can_map(chosen) and type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
             read = partial(strategy.checkpoint_io.load_checkpoint, chosen, weights_only=weights_only)
             how = None if strategy.broadcast(is_ours) else read
-            return self._guard.load_whole(chosen, how, trainer.local_rank, strict, trusted=not weights_only)
+            return self._guard.load_whole(chosen, how, trainer.local_rank, strict, weights_only)
         copies = Path(trainer.default_root_dir) / "keepstep_converted"
         state = (
             self._guard.load_sharded(Path(chosen), trainer.state.fn == "fit", strict, copies)

@@ -9,8 +9,8 @@ from keepstep.stepping.merging import Outcome, merged
 from keepstep.stepping.sizing import Size
 from keepstep.stepping.tasks import IDLE, Pass, Task
 from keepstep.stepping.traces import Traces
-from keepstep_lightning._loops import logs
-from keepstep_lightning._loops.data import EvaluationBatches, has_sure_length
+from keepstep_lightning._loops import logs, tuning
+from keepstep_lightning._loops.data import EvaluationBatches, evaluation_loops
 
 
 class Evaluation:
@@ -20,19 +20,16 @@ class Evaluation:
         patch = stage.cleanup.enter_context
         for name in ("validation_step", "test_step"):
             patch(wrapped(trainer.strategy, name, self._step))
-        for loop in (
-            (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop) if pads else ()
-        ):
+        for loop in evaluation_loops(trainer) if pads else ():
             patch(wrapped(loop, "_evaluation_step", self._step_or_sit_out))
         if pads and stage.engine.gathers:
             patch(wrapped(trainer.strategy, "predict_step", self._predict))
 
-    def started(self) -> None:
+    def started(self, may_be_uneven: bool) -> None:
         loop, stage, size = self._trainer._active_loop, self._stage, self._stage.sizes["eval"]
-        counts = hash(tuple(loop.max_batches)) if has_sure_length(loop._combined_loader) else -1
-        rows = stage.team.exchange([counts, size.value or 0])
-        size.value = min((value for _, value in rows if value), default=None)
-        may_be_uneven = counts == -1 or any(other != counts for other, _ in rows)
+        size.value = min(
+            (value for (value,) in stage.team.exchange([size.value or 0]) if value), default=None
+        )
         if self._pads and may_be_uneven:
             loop._data_fetcher = EvaluationBatches(loop._data_fetcher, stage.team)
         # With replicated weights, uneven ranks work without keepstep. They must not wait for votes.
@@ -63,7 +60,7 @@ class Evaluation:
 
         loader = trainer._active_loop._combined_loader.flattened[trainer._results.dataloader_idx or 0]
         stage.splitter.loader_size = getattr(loader, "batch_size", None)
-        task = Task(batch, run, finish, stage.sizes["eval"], stage.splitter)
+        task = Task(batch, run, finish, tuning.size_for(trainer, stage.sizes["eval"]), stage.splitter)
         output, entries = stage.stepper.evaluate(task, alone=self._is_alone)
         logs.release(trainer, entries, stage)
         return output

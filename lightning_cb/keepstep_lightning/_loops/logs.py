@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from keepstep._patching import replaced
+from keepstep._patching import overridden, replaced, wrapped
 from keepstep._suite import Stage
 from keepstep.stepping.merging import Outcome, batch_value, weighted_mean
 from keepstep.stepping.traces import Traces
@@ -29,19 +29,35 @@ class Entry(NamedTuple):
 
 
 class _Holder(list[Entry]):
+    def __init__(self, trainer: Any) -> None:
+        self._results, self._connector = trainer._results, trainer._logger_connector
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(self, hook: str, name: str, value: Any, **options: Any) -> None:
         value = value.detach() if isinstance(value, Tensor) and not options.get("enable_graph") else value
         self.append(Entry(hook, name, value, options, getattr(value, "_forward_cache", None)))
+        if not self._results:  # Lightning does not ask an empty collection for its metrics
+            self._connector.callback_metrics.update(self._results.metrics(True)["callback"])
+
+    def with_held(self, metrics: Callable[[bool], Any], on_step: bool) -> Any:
+        """A hook that reads `callback_metrics` in the pass sees this rank's held values, unsynced."""
+        found, scratch = metrics(on_step), type(self._results)(self._results.training)
+        scratch.dataloader_idx = self._results.dataloader_idx
+        for entry in (entry for entry in self if on_step and entry.options["on_step"]):
+            options = entry.options | {"sync_dist": False, "batch_size": 1}
+            scratch.log(entry.hook, entry.name, entry.value, **options)
+        for kind, values in scratch.metrics(on_step).items():
+            found[kind].update(values)
+        return found
 
 
 @contextmanager
 def held(trainer: Any) -> Iterator[list[Entry]]:
     """Around one pass. It also tidies what Lightning leaves on the module if the pass fails."""
-    holder, attributes = _Holder(), vars(trainer.lightning_module)
+    holder, results, attributes = _Holder(trainer), trainer._results, vars(trainer.lightning_module)
     forward, hook_name = attributes.get("forward"), attributes["_current_fx_name"]
     try:
-        with replaced(trainer._results, "log", holder.log):
+        with overridden(results, "log", holder.log), wrapped(results, "metrics", holder.with_held):
             yield holder
     except BaseException:
         attributes.pop("forward", None)  # it points at the step until the engine's wrapper calls it

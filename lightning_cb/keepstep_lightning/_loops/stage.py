@@ -9,14 +9,15 @@ from typing import Any
 from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced, wrapped
 from keepstep._report import warn
-from keepstep._suite import Guard, Suite
+from keepstep._suite import Guard, Stage, Suite
 from keepstep.engines.base import require
 from keepstep.guards.auto_microbatch import AutoMicrobatch
 from keepstep.guards.hang_report import HangReport
 from keepstep.guards.lockstep import Lockstep
 from keepstep.protocol.team import Ranks
-from keepstep_lightning._loops import data, syncing
+from keepstep_lightning._loops import data, syncing, tuning
 from keepstep_lightning._loops.evaluation import Evaluation
+from keepstep_lightning._loops.signals import Signals
 from keepstep_lightning._loops.training import Training
 
 _STEPS = {
@@ -45,17 +46,18 @@ class Loops:
         self, trainer: Any, suite: Suite, cleanup: ExitStack, close_session: Callable[[BaseException], None]
     ) -> None:
         self._trainer, self._suite, self._close_session = trainer, suite, close_session
-        self.evaluation: Evaluation | None = None
+        self._stage: Stage | None = None
+        self._evaluation: Evaluation | None = None
+        self._signals: Signals | None = None
+        self._pads = False
         self._together, self.after_failure = ExitStack(), ExitStack()
         suite.check(self._check)
         if suite.needs_team():
             cleanup.enter_context(wrapped(trainer.strategy, "barrier", self._barrier))
             cleanup.enter_context(wrapped(trainer, "_run_stage", self._run_stage))
-        if suite.find(Lockstep) and trainer.world_size > 1:
-            data.even_out_lengths(trainer, cleanup)
-        report = suite.find(HangReport)
-        if (report or suite.find(Lockstep)) and trainer.world_size > 1:
-            syncing.watch(trainer, report, cleanup)
+            cleanup.enter_context(wrapped(trainer.fit_loop, "run", self._run_trial))
+        if (lockstep := suite.find(Lockstep)) and trainer.world_size > 1:
+            data.even_out_lengths(trainer, self._has_lockstep, lockstep.cleanup)
 
     def _check(self, guard: Guard) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -67,8 +69,9 @@ class Loops:
             raise UnsupportedError(
                 "with manual optimization, the step runs backward and the optimizer itself."
             )
-        steps = [_STEPS[trainer.state.fn.value], *["validation_step"] * (trainer.state.fn == "fit")]
-        if any("dataloader_iter" in signature(getattr(module, step)).parameters for step in steps):
+        names = [_STEPS[trainer.state.fn.value], *["validation_step"] * (trainer.state.fn == "fit")]
+        steps = filter(None, (getattr(module, name) for name in names))  # None turns a loop off
+        if any("dataloader_iter" in signature(step).parameters for step in steps):
             raise UnsupportedError("a step that takes dataloader_iter has no batch of its own.")
 
     def _barrier(self, barrier: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -89,17 +92,24 @@ class Loops:
             if isinstance(team, Ranks) and team.stop.is_severed:
                 _survive_failed_saves(self._trainer, self.after_failure)
 
-    def _run_stage(self, run_stage: Callable[[], Any]) -> Any:
-        trainer, training = self._trainer, self._trainer.state.fn == "fit"
+    def _has_lockstep(self) -> bool:
+        if self._stage is None:  # the lengths are read early, and a refusal must come before that
+            self._suite.check_engine(self._trainer.state.fn == "fit")
+        return self._suite.find(Lockstep) is not None
+
+    def _run_trial(self, run_loop: Callable[[], Any]) -> Any:
+        """The learning rate finder runs the fit loop before the Trainer's own stage."""
+        if self._stage or tuning.is_finding_batch_size(self._trainer):
+            return run_loop()
+        return self._run_stage(run_loop, handles_signals=False)
+
+    def _run_stage(self, run_loop: Callable[[], Any], handles_signals: bool = True) -> Any:
         try:
-            with self._suite.stage(training) as stage:
-                if stage and stage.runs_steps:
-                    pads = self._suite.find(Lockstep) is not None and trainer.world_size > 1
-                    self.evaluation = Evaluation(trainer, stage, pads)
-                    if training:
-                        Training(trainer, stage, pads)
+            with self._suite.stage(self._trainer.state.fn == "fit") as self._stage:
+                if self._stage:
+                    self._take_over(self._stage, handles_signals)
                 try:
-                    return run_stage()
+                    return run_loop()
                 finally:
                     self._log_metrics()
         except BaseException as error:
@@ -107,12 +117,35 @@ class Loops:
                 self._close_session(error)  # before another callback's on_exception waits for the peers
             raise
         finally:
-            self.evaluation = None
+            self._stage = self._evaluation = self._signals = None
+
+    def _take_over(self, stage: Stage, handles_signals: bool) -> None:
+        trainer, has_peers = self._trainer, stage.team.size > 1
+        self._pads = has_peers and self._suite.find(Lockstep) is not None
+        if stage.runs_steps:
+            self._evaluation = Evaluation(trainer, stage, self._pads)
+            if stage.training:
+                Training(trainer, stage, self._pads)
+        if has_peers and handles_signals:
+            self._signals = Signals(trainer, stage)
+        report = self._suite.find(HangReport)
+        if has_peers and (report or self._pads):
+            syncing.watch(trainer, report, self._pads, stage.cleanup)
+
+    def evaluation_started(self) -> None:
+        if self._stage:
+            may_be_uneven = data.may_be_uneven(self._trainer._active_loop, self._stage.team)
+            if self._evaluation:
+                self._evaluation.started(may_be_uneven)
+            if self._signals:
+                self._signals.evaluates_together = self._pads or not may_be_uneven
 
     def batch_ended(self) -> None:
         self._suite.batch_ended()
         if self._suite.team and self._trainer._logger_connector.should_update_logs:
             self._log_metrics()
+        if self._stage:
+            self._stage.deliver_signals()
 
     def _log_metrics(self) -> None:
         loggers, step = self._trainer.loggers, self._trainer.fit_loop.epoch_loop._batches_that_stepped
@@ -134,5 +167,7 @@ def _survive_failed_saves(trainer: Any, patches: ExitStack) -> None:
         patches.close()
         on_exception(exception)
 
+    # The learning rate finder restores its checkpoint on the way out, and then waits for the other ranks.
+    patches.enter_context(replaced(trainer.strategy, "barrier", lambda *_, **__: None))
     patches.enter_context(replaced(trainer, "save_checkpoint", try_to_save))
     patches.enter_context(replaced(trainer.strategy, "on_exception", last_hook))

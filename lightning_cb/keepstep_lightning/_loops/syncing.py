@@ -6,16 +6,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from keepstep._patching import replaced, wrapped
+from keepstep._patching import wrapped
 from keepstep.guards.hang_report import HangReport
+from keepstep_lightning._loops.data import evaluation_loops
 
 
-def watch(trainer: Any, report: HangReport | None, cleanup: ExitStack) -> None:
-    epoch_loop = trainer.fit_loop.epoch_loop
-    loops = (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-    stock = trainer.strategy.reduce
-    checked = _checking(report, stock)
-    cleanup.enter_context(replaced(trainer.strategy, "reduce", checked))
+def watch(trainer: Any, report: HangReport | None, pads: bool, cleanup: ExitStack) -> None:
+    loops, stock = [trainer.fit_loop.epoch_loop, *evaluation_loops(trainer)], trainer.strategy.reduce
+    cleanup.enter_context(wrapped(trainer.strategy, "reduce", partial(_reduce, report, pads)))
+    checked = trainer.strategy.reduce
     _repoint(loops, stock, checked)
     cleanup.callback(_repoint, loops, checked, stock)
     for loop in loops if report else ():
@@ -38,15 +37,13 @@ def _check_metric(report: Any, value_of: Callable[..., Any], logged: Any, on_ste
     return value_of(logged, on_step)
 
 
-def _checking(report: HangReport | None, reduce: Callable[..., Any]) -> Callable[..., Any]:
-    """Lightning reduces logged values in turn, whatever their keys. No partial: that would be deep-copied."""
-
-    def checked(value: Any, *args: Any, **kwargs: Any) -> Any:
-        logged = getattr(sys._getframe(1).f_locals.get("self"), "meta", None)
-        if logged is not None and report and kwargs.get("group") is None:
-            report.before_syncing(logged.name)
-        if logged is not None and not value.is_floating_point():
-            value = value.float()  # the mean of uneven ranks' sample counts would be rounded down
-        return reduce(value, *args, **kwargs)
-
-    return checked
+def _reduce(
+    report: HangReport | None, pads: bool, reduce: Callable[..., Any], value: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Lightning reduces logged values in turn, whatever their keys."""
+    logged = getattr(sys._getframe(1).f_locals.get("self"), "meta", None)
+    if logged is not None and report and kwargs.get("group") is None:
+        report.before_syncing(logged.name)
+    if logged is not None and pads and not value.is_floating_point():
+        value = value.float()  # the mean of uneven ranks' sample counts would be rounded down
+    return reduce(value, *args, **kwargs)

@@ -1,5 +1,7 @@
 """Lightning's training step. Only its closure spans forward and backward, and not the optimizer."""
 
+import copy
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,14 +13,37 @@ from keepstep._suite import Stage
 from keepstep.guards.auto_microbatch import optimizer_step
 from keepstep.lockstep.passes import Passes
 from keepstep.stepping.merging import Outcome, merged
+from keepstep.stepping.snapshot import Snapshot
+from keepstep.stepping.stepper import Stepper
 from keepstep.stepping.tasks import IDLE, Pass, Task
 from keepstep.stepping.traces import Traces
-from keepstep_lightning._loops import logs
+from keepstep_lightning._loops import logs, tuning
 from keepstep_lightning._loops.data import TrainingBatches
 
 
 class _NothingToApply(Exception):
     """Leaves `optimizer.step` from its closure."""
+
+
+class _ZeroGrad:
+    """Lightning clears the gradients between forward and backward, and tells the user's hook once a batch."""
+
+    def __init__(self, zero_grad: Callable[[], None] | None, stepper: Stepper, is_hooked: bool) -> None:
+        self.entries: list[logs.Entry] = []  # what the hook has logged, which outlasts a failed attempt
+        self._zero_grad, self._stepper, self._is_hooked = zero_grad, stepper, is_hooked
+        self._changes: Snapshot | None = None
+
+    def after_forward(self, entries: list[logs.Entry]) -> None:
+        if self._changes:  # a retry has put the buffers back, and an average of the weights may be among them
+            self._changes.restore()
+        if self._zero_grad is None:
+            return
+        count = len(entries)
+        if self._is_hooked:
+            self._changes = self._stepper.changes_made_by(self._zero_grad)
+        else:
+            self._zero_grad()
+        self._zero_grad, self.entries, entries[count:] = None, entries[count:], []
 
 
 class Training:
@@ -28,12 +53,19 @@ class Training:
         self._batches = TrainingBatches(trainer, stage) if pads else None
         self._nothing = torch.zeros((), device=stage.team.device)
         self._returned_none = False
-        self._ends_with_backward = not any(map(any, stage.team.exchange([_acts_after_backward(trainer)])))
+        self._warning_cache = sys.modules[type(self._loop).__module__].WarningCache()
+        self._hooks_zero_grad = _is_hooked(trainer, "on_before_zero_grad")
+        acts_after_backward = _is_hooked(trainer, "on_after_backward")  # and so could still fail then
+        self._ends_with_backward = not any(map(any, stage.team.exchange([acts_after_backward])))
+        # On one process Lightning has its own rules for a step that returns None, and they stay.
+        self._stands_in = isinstance(self._rules, Passes) and not self._rules.is_alone
         patch = stage.cleanup.enter_context
         patch(wrapped(self._loop, "_make_closure", self._make_closure))
         patch(wrapped(trainer.strategy, "optimizer_step", self._optimizer_step))
-        if isinstance(self._rules, Passes):
+        if self._stands_in:
             patch(wrapped(trainer.strategy, "training_step", self._training_step))
+        if isinstance(self._rules, Passes):
+            self._rules.accepts_none = not self._stands_in
             patch(wrapped(trainer.precision_plugin, "backward", self._backward))
 
     def _training_step(self, step: Callable[..., Any], *args: Any) -> Any:
@@ -48,12 +80,14 @@ class Training:
     def _optimizer_step(
         self, step: Callable[..., Any], optimizer: Any, closure: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        def checked_closure() -> Any:
-            loss = closure()
+        def checked_closure(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
             if self._stage.stepper.closes_window and not self._rules.has_gradient:
-                raise _NothingToApply
+                if self._stands_in:
+                    raise _NothingToApply
+                return None
             # Given None, precision plugins would skip the step on this rank alone.
-            return self._nothing if loss is None and isinstance(self._rules, Passes) else loss
+            return self._nothing if loss is None and self._stands_in else loss
 
         try:
             with optimizer_step():
@@ -64,34 +98,43 @@ class Training:
 
     def _make_closure(self, make: Callable[..., Any], kwargs: Any, optimizer: Any, batch_index: int) -> Any:
         closure = make(kwargs, optimizer, batch_index)
-        closure.closure = partial(self._train, kwargs, closure._zero_grad_fn, closure._backward_fn, optimizer)
+        closure.closure = partial(self._train, kwargs, copy.copy(closure), optimizer)
         return closure
 
-    def _train(self, kwargs: Any, zero_grad: Any, backward: Any, optimizer: Any, *_: Any, **__: Any) -> Any:
-        trainer, stage = self._trainer, self._stage
+    def _train(self, kwargs: Any, closure: Any, optimizer: Any, *_: Any, **__: Any) -> Any:
+        trainer, stage, opens = self._trainer, self._stage, closure._zero_grad_fn is not None
         stage.splitter.loader_size = getattr(trainer.train_dataloader, "batch_size", None)
         batch = IDLE if self._batches and self._batches.is_idle else kwargs["batch"]
-        run = torch.enable_grad()(partial(self._run, kwargs, backward))
-        task = Task(batch, run, self._finish, stage.sizes["train"], stage.splitter)
+        zero_grad = _ZeroGrad(closure._zero_grad_fn, stage.stepper, self._hooks_zero_grad)
+        run = torch.enable_grad()(partial(self._run, kwargs, closure, zero_grad))
+        task = Task(batch, run, self._finish, tuning.size_for(trainer, stage.sizes["train"]), stage.splitter)
         task.ends_with_backward = self._ends_with_backward
-        if zero_grad:
-            zero_grad()
+        if opens:
             task.before_replay = optimizer.zero_grad  # DeepSpeed's windows may start elsewhere
         closes = not trainer.fit_loop._should_accumulate()
-        result, entries = stage.stepper.train(task, opens=zero_grad is not None, closes=closes)
-        logs.release(trainer, entries, stage)
+        result, entries = stage.stepper.train(task, opens=opens, closes=closes)
+        logs.release(trainer, [*entries, *zero_grad.entries], stage)
         return result
 
-    def _run(self, kwargs: Any, backward: Any, step: Pass) -> Any:
+    def _run(self, kwargs: Any, closure: Any, zero_grad: _ZeroGrad, step: Pass) -> Any:
         with logs.held(self._trainer) as entries:
             result = None if step.batch is IDLE else self._loop._training_step(kwargs | {"batch": step.batch})
             if result is None or self._returned_none:
                 result = self._loop.output_result_cls(None)
+            if result.closure_loss is None and step.batch is not IDLE:
+                self._warn_of_none(closure, result)
+            zero_grad.after_forward(entries)
             target = self._rules.backward_target(result.closure_loss, step.share)
-            if backward and target is not None:
-                backward(target)
+            if closure._backward_fn and target is not None:
+                closure._backward_fn(target)
         result.closure_loss = result.loss  # lets go of the graph
         return result, [] if self._rules.is_discarded else entries
+
+    def _warn_of_none(self, closure: Any, result: Any) -> None:
+        """In Lightning's words, once a run: a closure with no backward and no zero_grad does only that."""
+        notice = type(closure)(lambda: result)
+        notice.warning_cache = self._warning_cache
+        notice.closure()
 
     def _finish(self, outcomes: list[Outcome], traces: Traces) -> Any:
         results = [outcome._replace(value=outcome.value[0]) for outcome in outcomes]
@@ -104,8 +147,8 @@ class Training:
         return result, logs.merge(entries, traces, self._stage.splitter.loader_size)
 
 
-def _acts_after_backward(trainer: Any) -> bool:
-    """Whether any code of the user's could still fail then."""
+def _is_hooked(trainer: Any, hook: str) -> bool:
+    """Whether any code of the user's runs in that hook."""
     owners = [trainer.lightning_module, *trainer.callbacks]
-    packages = {getattr(owner.on_after_backward, "__module__", "").partition(".")[0] for owner in owners}
+    packages = {getattr(getattr(owner, hook), "__module__", "").partition(".")[0] for owner in owners}
     return not packages <= {"lightning", "pytorch_lightning", "keepstep_lightning"}

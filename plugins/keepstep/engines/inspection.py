@@ -30,6 +30,13 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return None if name is None else module._modules.get(name)
 
 
+def own_parameters(module: nn.Module) -> list[tuple[str, Any]]:
+    """Past ZeRO-3's dict, which gathers what is read from it. A scripted module's registry is no dict."""
+    registry: Any = module._parameters
+    items = dict.items(registry) if isinstance(registry, dict) else registry.items()
+    return [(name, parameter) for name, parameter in items if parameter is not None]
+
+
 def parameters_by_module(modules: Iterable[nn.Module]) -> dict[nn.Module, list[Tensor]]:
     """Each module's own parameters, as the optimizer knows them."""
     own: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}

@@ -1,7 +1,7 @@
 """The trainable values that an engine means to be equal on several ranks."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -10,6 +10,7 @@ from keepstep._tree import join
 from keepstep.engines.base import Engine
 from keepstep.engines.ddp import DDP
 from keepstep.engines.fsdp1 import FSDP1
+from keepstep.engines.inspection import own_parameters
 from keepstep.engines.zero import Zero
 
 
@@ -39,9 +40,8 @@ def replicas(engine: Engine, names: dict[nn.Module, str]) -> Iterator[Replica]:
         {id(parameter) for parameter in engine.ddp._module_parameters} if isinstance(engine, DDP) else None
     )
     for module, prefix in names.items():
-        parameters: dict[str, Any] = module._parameters
-        for name, parameter in dict.items(parameters):
-            if parameter is None or not parameter.requires_grad:
+        for name, parameter in own_parameters(module):
+            if not parameter.requires_grad:
                 continue
             if isinstance(parameter, DTensor):
                 places = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=False)

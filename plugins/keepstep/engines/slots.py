@@ -9,6 +9,7 @@ from torch import nn
 from keepstep.engines.base import Engine
 from keepstep.engines.fsdp1 import FSDP1
 from keepstep.engines.fsdp2 import FSDP2
+from keepstep.engines.inspection import own_parameters
 from keepstep.engines.zero import Zero, Zero3
 from keepstep.engines.zero_state import shape_of
 
@@ -17,9 +18,7 @@ Slot = tuple[nn.Module, str]
 
 def slots(engine: Engine, modules: Iterable[nn.Module]) -> dict[Slot, tuple[Any, torch.Size]]:
     """The parameter that the optimizer would know for each slot, with its whole shape."""
-    found = {
-        (m, name): (p, shape_of(p)) for m in modules for name, p in dict.items(m._parameters) if p is not None
-    }
+    found = {(m, name): (p, shape_of(p)) for m in modules for name, p in own_parameters(m)}
     for group in engine.groups if isinstance(engine, FSDP2) else ():
         for state in group.fsdp_params:
             found[state._module_info.module, state._module_info.param_name] = (

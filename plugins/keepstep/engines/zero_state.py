@@ -19,6 +19,8 @@ class Fragment(NamedTuple):
 
 
 def shape_of(parameter: Any) -> torch.Size:
+    if torch.nn.parameter.is_lazy(parameter):  # its first forward will tell
+        return torch.Size()
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 

@@ -10,14 +10,14 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from keepstep._errors import OutOfMemoryError, UnsupportedError
-from keepstep._report import listing, say, warn
+from keepstep._report import listing, say, warn, with_argument
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run, Stage
 from keepstep._tree import named_paths
 from keepstep.engines.base import Engine
 from keepstep.protocol.failures import is_out_of_memory
 from keepstep.protocol.team import Ranks
-from keepstep.stepping.fields import tensors
+from keepstep.stepping.fields import fields, path_to, tensors
 from keepstep.stepping.sizing import Size, Split, Splitter, Weight
 from keepstep.stepping.tasks import Task
 
@@ -77,13 +77,13 @@ class AutoMicrobatch(Guard):
         self._loaded = state
 
     def _saved_sizes(self) -> list[int]:
-        """0 for a size that is unknown, unreadable, or was found on other hardware."""
+        """0 for a size that is unknown, or was found on other hardware."""
         saved, self._loaded = self._loaded, None
         if not isinstance(saved, Mapping) or any(
             saved.get(key) != value for key, value in self._hardware.items()
         ):
             return [0] * len(_LOOPS)
-        return [size if type(size := saved.get(loop)) is int and 0 < size < 2**62 else 0 for loop in _LOOPS]
+        return [saved.get(loop) or 0 for loop in _LOOPS]
 
     def _on_shrink(self, task: Task, training: bool, batch: Any) -> None:
         loop = "training" if training else "evaluation"
@@ -98,11 +98,22 @@ class AutoMicrobatch(Guard):
         if ignoring and task.splitter.weight is None:
             warn(
                 f"{listing(ignoring)} has ignored labels (-100), but the parts of a batch are weighted "
-                "by samples. For a loss that is a mean over tokens, pass weight=keepstep.TokenCount(...)."
+                "by samples. For a loss that is a mean over tokens, weight them by their labels.\n"
+                f"  If the model shifts its labels (causal): {_weighting(batch, ignoring[0], True)}\n"
+                f"  Otherwise: {_weighting(batch, ignoring[0], False)}"
             )
         paths = named_paths(self.run.model)
         if norms := [name for name, module in paths if isinstance(module, _BatchNorm) and module.training]:
             warn(f"BatchNorm now sees smaller batches, so results will differ: {listing(norms)}.")
+
+
+def _weighting(batch: Any, labels: str, shifted: bool) -> str:
+    """`labels` is a path, such as batch['labels']. TokenCount reaches only the fields at the top."""
+    weight = f"lambda batch: ({labels}{'[..., 1:]' * shifted} != -100).sum()"
+    for key in fields(batch) or ():
+        if path_to("batch", batch, key) == labels:
+            weight = f"keepstep.TokenCount({key!r}, shifted={shifted})"
+    return with_argument("auto_microbatch", "weight", weight)
 
 
 @contextmanager

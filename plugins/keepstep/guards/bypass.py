@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from keepstep._errors import BypassedWrapperError
-from keepstep._patching import ModuleHook
+from keepstep._hooks import EagerHook, ModuleHook, after_forward, before_forward
 from keepstep._report import warn
 from keepstep._tree import ModuleTree
 
@@ -23,15 +23,26 @@ class BypassWatch:
         self._will_sync = False
         self._suspect: str | None = None
         self._hooks, self._traps = ExitStack(), ExitStack()
-        self._hooks.enter_context(ddp.register_forward_pre_hook(ModuleHook(self._enter)))
-        self._hooks.enter_context(ddp.register_forward_hook(ModuleHook(self._leave), always_call=True))
-        # Hooks on every layer would slow each step, so those last only for the first backward pass.
+        # These two must run under torch.compile as well, which cannot trace DDP's forward in any case.
+        enter, leave = (ModuleHook(torch.compiler.disable(hook)) for hook in (self._enter, self._leave))
+        self._hooks.enter_context(before_forward(ddp, enter))
+        self._hooks.enter_context(after_forward(ddp, leave))
         self._inner_hooks = self._hooks.enter_context(ExitStack())
-        outer = {id(module) for module in (ddp.module, *ddp.module.children())}
-        for module in ddp.module.modules():
-            hooks = self._hooks if id(module) in outer else self._inner_hooks
-            if (id(module) in outer or module._parameters) and not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(ModuleHook(self._called)))
+        outer = [ddp.module, *ddp.module.children()]
+        self._inner = [
+            module for module in ddp.module.modules() if module._parameters and module not in outer
+        ]
+        self._hook(self._hooks, outer)
+
+    def _hook(self, hooks: ExitStack, modules: list[nn.Module]) -> None:
+        for module in modules:
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(before_forward(module, EagerHook(self._called)))
+
+    def before_forward(self) -> None:
+        """Hooks on every layer would slow each step, so they last from the first pass until it enters DDP."""
+        inner, self._inner = self._inner, []
+        self._hook(self._inner_hooks, inner)
 
     def close(self) -> None:
         self._hooks.close()
@@ -45,6 +56,7 @@ class BypassWatch:
         self._inside = True
         if torch.is_grad_enabled():
             self._will_sync = True
+            self._inner_hooks.close()
             if self._suspect is not None:
                 self._suspect = None
                 self._traps.close()
@@ -53,7 +65,7 @@ class BypassWatch:
         self._inside = False
 
     def _called(self, *_: object) -> None:
-        if torch.compiler.is_compiling() or self._will_sync or self._suspect or not torch.is_grad_enabled():
+        if self._will_sync or self._suspect or not torch.is_grad_enabled():
             return
         self._suspect = self._caller()
         for parameter in self._ddp.parameters():

@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from keepstep._errors import ConfigurationError
 from keepstep._patching import replaced
-from keepstep._report import say
+from keepstep._report import say, with_argument
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
 from keepstep.engines.zero_state import ZeroState
-from keepstep.resume import files, restoring, universal
+from keepstep.resume import files, restoring, torn, universal
 from keepstep.resume.shards import Shards
 
 
@@ -51,6 +51,7 @@ class ElasticResume(Guard):
         is_alike &= not shards.removed
         needed = shards.files_of([rank] if is_alike else range(shards.world))
         files.on_every_rank(lambda: [files.check(file) for file in needed])
+        torn.check_zero(shards)
         if fitting:
             config = shards.header["ds_config"]
             per_step = config.get("gradient_accumulation_steps", 1) * shards.world
@@ -85,17 +86,25 @@ class ElasticResume(Guard):
         folder = Path(self._convert_dir or default)
         if folder.resolve().is_relative_to(source.resolve()):
             raise ConfigurationError(
-                f"{folder} is inside the checkpoint, which is never changed. Set convert_dir=."
+                f"{folder} is inside the checkpoint, which is never changed. Choose a place outside it: "
+                + with_argument(
+                    "elastic_resume", "convert_dir", repr(str(source.parent / "keepstep_converted"))
+                )
             )
         return folder
 
     def load_whole(
-        self, path: Any, load: Callable[[], Any] | None, local_rank: int, strict: bool, trusted: bool
+        self,
+        path: Any,
+        load: Callable[[], Any] | None,
+        local_rank: int,
+        strict: bool,
+        weights_only: bool | None,
     ) -> Any:
         """Opens a single-file checkpoint for ZeRO-3, with `load` if it cannot be mapped. Collective."""
         self._is_restored = load is not None
         if load is None:
-            return files.on_every_rank(lambda: files.mapped(Path(path), trusted))
+            return files.on_every_rank(lambda: files.mapped(Path(path), weights_only))
 
         def load_and_keep_a_share() -> dict[str, Any]:
             checkpoint = load()

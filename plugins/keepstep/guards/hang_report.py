@@ -38,7 +38,9 @@ class HangReport(Guard):
         self._batches = 0
 
     def team_assembled(self, team: Ranks, cleanup: ExitStack) -> None:
-        watch = Watch(team, self.run.step, self._names, self._slow_after)
+        watch = Watch(
+            team, self.run.step, self._names, self._slow_after, "Lockstep" not in self.run.requested
+        )
         team.cleanup.callback(watch.close)  # it also watches the ranks' last meeting
         team.stop.on_cause = self._write
         cleanup.enter_context(replaced(self, "_team", team))

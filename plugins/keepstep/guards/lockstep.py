@@ -1,16 +1,22 @@
 """Lockstep: lets ranks take different paths through a model."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
+
+from torch import nn
 
 from keepstep._patching import replaced
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run, Stage
 from keepstep._tree import ModuleTree
+from keepstep.engines.arrivals import Arrivals
 from keepstep.engines.base import Engine
 from keepstep.engines.stand_ins.base import StandIn
 from keepstep.engines.stand_ins.choice import find_stand_in
+from keepstep.engines.zero import Zero
+from keepstep.lockstep.gradients import GradientWatch
 from keepstep.lockstep.passes import Passes
 from keepstep.protocol.team import Ranks
 
@@ -22,20 +28,40 @@ class Lockstep(Guard):
         super().__init__(run, origin)
         self.passes: Passes | None = None
         self._skip_non_finite = skip_non_finite
+        self._gradients: GradientWatch | None = None
+        self._was_resumed = False
+
+    def _stand_in(self, engine: Engine, names: Mapping[nn.Module, str], cleanup: ExitStack) -> StandIn:
+        stand_in = find_stand_in(engine, names) if self.run.world > 1 else StandIn(names)
+        stand_in.install(cleanup)
+        return stand_in
+
+    def check(self, engine: Engine, training: bool) -> None:
+        Arrivals.check(engine)
+        with ExitStack() as trial:
+            self._stand_in(engine, ModuleTree(self.run.model).names, trial)
 
     def stage_started(self, stage: Stage) -> None:
-        team, names = stage.team, ModuleTree(self.run.model).names
-        stand_in = find_stand_in(stage.engine, names) if team.size > 1 else StandIn(names)
-        with ExitStack() as patches:
-            stand_in.install(patches)
-            stage.cleanup.push(patches.pop_all())
-        self.passes = stage.stepper.rules = Passes(
-            team, stand_in, self._skip_non_finite, type(stage.engine) is not Engine
-        )
+        team, engine, names = stage.team, stage.engine, ModuleTree(self.run.model).names
+        stand_in = self._stand_in(engine, names, stage.cleanup)
+        gradients = GradientWatch(team, engine, names, self.run.optimizers, stage.cleanup)
+        stage.cleanup.enter_context(replaced(self, "_gradients", gradients))
+        self._was_resumed = self.run.step() > 0
+        # DeepSpeed needs a backward pass for every batch, also on one rank.
+        is_alone = team.size == 1 and not isinstance(engine, Zero)
+        self.passes = stage.stepper.rules = Passes(team, stand_in, gradients, self._skip_non_finite, is_alone)
         stage.runs_steps = True
         stage.cleanup.enter_context(_generating_alone(stand_in))
         if isinstance(team, Ranks):
             stage.cleanup.enter_context(replaced(team, "on_collective", self.passes.on_collective))
+
+    def batch_ended(self) -> None:
+        if self._gradients:
+            self._gradients.batch_ended()
+
+    def stage_ended(self) -> None:
+        if self._gradients:
+            self._gradients.run_ended(self._was_resumed)
 
 
 def _generating_alone(stand_in: StandIn) -> AbstractContextManager[None]:

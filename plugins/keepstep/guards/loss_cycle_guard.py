@@ -1,14 +1,13 @@
 """LossCycleGuard: cuts cycles as they form, and sees that losses go through the engine's wrapper."""
 
-from typing import Any
-
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from keepstep._cycles import Link, Reference, cut_aliases, cut_cycles, find_cycle
-from keepstep._patching import ModuleHook, replaced
+from keepstep._hooks import EagerHook, ModuleHook, after_forward, before_forward
+from keepstep._patching import replaced
 from keepstep._report import say
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
@@ -38,8 +37,7 @@ class LossCycleGuard(Guard):
         self._tree: ModuleTree | None = None
         self._cut()
         # Trainers walk the tree at times when no callback runs, so a cycle must never exist at all.
-        hook: Any = self._on_assignment  # torch uses the result, though its annotation says None
-        self.cleanup.enter_context(register_module_module_registration_hook(hook))
+        self.cleanup.enter_context(register_module_module_registration_hook(EagerHook(self._on_assignment)))
         self.cleanup.callback(self._drop_placeholders)
 
     def model_ready(self) -> None:
@@ -56,6 +54,8 @@ class LossCycleGuard(Guard):
     def before_forward(self) -> None:
         if self._tree is None or self._tree.root is not self.run.wrapped() or self._tree.is_stale():
             self.model_ready()
+        for watch in self._watches.values():
+            watch.before_forward()
 
     def after_backward(self) -> None:
         for watch in self._watches.values():
@@ -122,6 +122,6 @@ class LossCycleGuard(Guard):
         leaving = ModuleHook(lambda *_: point_at(wrapper))
         self._routed.add((holder, name))
         self.cleanup.callback(point_at, original)
-        self.cleanup.enter_context(wrapper.register_forward_pre_hook(entering))
-        self.cleanup.enter_context(wrapper.register_forward_hook(leaving, always_call=True))
+        self.cleanup.enter_context(before_forward(wrapper, entering))
+        self.cleanup.enter_context(after_forward(wrapper, leaving))
         point_at(wrapper)

@@ -12,6 +12,7 @@ from torch.nn.modules import module as registration
 
 from keepstep._errors import ConfigurationError, ParameterError
 from keepstep._frames import calling_line, outwards
+from keepstep._hooks import EagerHook
 from keepstep._report import say, suggestion, warn
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
@@ -66,14 +67,16 @@ class ParameterGuard(Guard):
         self._shadows.adopt(self._slots)
         self._tree = tree
         if not engine.swaps_parameters:  # one that does restores what was deleted
-            self._registries = [module._parameters for module in self._names if module._parameters]
+            self._registries = self._read_registries()
         if self.run.world > 1 or not isinstance(engine, DDP):
             self._thaws = Thaws(engine, self._by_name(), self.run.optimizers)
         self._count = self._count_parameters()
         hooks: Any = registration
         self._watching.push(self._hooks)
-        self._hooks.enter_context(hooks.register_module_parameter_registration_hook(self._on_parameter))
-        self._hooks.enter_context(hooks.register_module_module_registration_hook(self._on_module))
+        self._hooks.enter_context(
+            hooks.register_module_parameter_registration_hook(EagerHook(self._on_parameter))
+        )
+        self._hooks.enter_context(hooks.register_module_module_registration_hook(EagerHook(self._on_module)))
 
     def allow_changes(self) -> None:
         """No step remains."""
@@ -169,6 +172,10 @@ class ParameterGuard(Guard):
                 del module._parameters[key]
                 module.register_buffer(key, parameter.data)
 
+    def _read_registries(self) -> list[Any]:
+        """A scripted module's registry is no dict, and cannot change."""
+        return [m._parameters for m in self._names if isinstance(m._parameters, dict) and m._parameters]
+
     def _count_parameters(self) -> int:
         values = itertools.chain.from_iterable(map(dict.values, self._registries))
         return len([None for value in values if value is not None])
@@ -203,7 +210,7 @@ class ParameterGuard(Guard):
                 warn(f"ParameterGuard: {path} is now {now[id(parameter)]}, and is saved under that name.")
                 slots.rename(self._engine, parameter, now[id(parameter)])
         if self._registries:
-            self._registries = [module._parameters for module in self._names if module._parameters]
+            self._registries = self._read_registries()
         self._count = self._count_parameters()
 
     def state(self) -> dict[str, Tensor]:

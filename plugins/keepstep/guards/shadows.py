@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keepstep._patching import ModuleHook
+from keepstep._hooks import ModuleHook, after_forward, before_forward
 from keepstep.engines.slots import Slot
 
 
@@ -66,10 +66,8 @@ class Shadows(ExitStack):
         is_new = slot not in self.tables
         self.tables[slot] = table
         if is_new and self._reapplies:
-            self.enter_context(slot[0].register_forward_pre_hook(ModuleHook(lambda *_: self._show(slot))))
-            self.enter_context(
-                slot[0].register_forward_hook(ModuleHook(lambda *_: self._hide(slot)), always_call=True)
-            )
+            self.enter_context(before_forward(slot[0], ModuleHook(lambda *_: self._show(slot))))
+            self.enter_context(after_forward(slot[0], ModuleHook(lambda *_: self._hide(slot))))
         return is_new
 
     def _show(self, slot: Slot) -> None:

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from keepstep._patching import ModuleHook
-from keepstep._report import listing, say, warn
+from keepstep._hooks import EagerHook, before_forward
+from keepstep._report import listing, say, warn, with_argument
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
-from keepstep._tree import ModuleTree, children, read_all, unwrapped
+from keepstep._tree import ModuleTree, children, inside_compiled, read_all, unwrapped
 from keepstep.engines import optimized_parameters, parameters_by_module
 from keepstep.guards.eval_intent import EvalIntent
 
@@ -32,7 +32,9 @@ class TrainMode(Guard):
 
     def model_ready(self) -> None:
         self._intent.check_patterns(self.run.model)
-        self.observe()
+        trainable = self.observe()
+        if not self._only_warn:  # before a sanity check compiles the model, or the hooks would recompile it
+            self._watch_generation(trainable)
 
     def observe(self) -> set[nn.Module]:
         """Learns what the user holds in eval. Send it before a trainer calls `train()` on everything.
@@ -105,27 +107,24 @@ class TrainMode(Guard):
 
     def _watch_generation(self, trainable: set[nn.Module]) -> None:
         self._hooks.close()
-        self._trainable = trainable
+        compiled = inside_compiled(self._tree.modules)
+        self._trainable = trainable - compiled
         models = {child for _, child in children(unwrapped(self.run.model))}
         for module in self._tree.modules:
-            if module in trainable and (module in models or hasattr(type(module), "generate")):
+            if module in self._trainable and (module in models or hasattr(type(module), "generate")):
                 _hook(self._hooks, module, self._on_forward)
         for module in _outermost([module for module in self._tree.modules if module in self._held]):
-            _hook(self._hooks, module, self._on_held_forward)
+            if module not in compiled:
+                _hook(self._hooks, module, self._on_held_forward)
 
     def _on_held_forward(self, module: nn.Module, _: object) -> None:
         """Catches the user's own `train()` in the middle of a step."""
         if module.training and self._in_step:
-            torch.compiler.disable(self.hold)()
+            self.hold()
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
         """Catches `eval()`, `generate()` and then the loss, all in one step."""
-        if not module.training:
-            self._on_eval_forward()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _on_eval_forward(self) -> None:
-        if not self._in_step or torch.is_grad_enabled() != self._generated:
+        if module.training or not self._in_step or torch.is_grad_enabled() != self._generated:
             return
         self._generated = not self._generated
         self._hooks_after_generation.close()
@@ -147,7 +146,8 @@ class TrainMode(Guard):
             say(
                 f"TrainMode: put {listing(self._labels(woken))} in train mode. "
                 + (f"Left in eval: {listing(held)}. " if held else "")
-                + "To hold a module in eval, name it in keep_eval=."
+                + "To hold modules in eval, name them in a list: "
+                + with_argument("train_mode", "keep_eval", "names")
             )
         if slept := [module for module in changed if not module.training]:
             say(f"TrainMode: put {listing(self._labels(slept))} back in eval mode.")
@@ -168,4 +168,4 @@ def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
 
 def _hook(hooks: ExitStack, module: nn.Module, function: Callable[..., None]) -> None:
     if not isinstance(module, torch.jit.ScriptModule):
-        hooks.enter_context(module.register_forward_pre_hook(ModuleHook(function)))
+        hooks.enter_context(before_forward(module, EagerHook(function)))

@@ -19,7 +19,7 @@ _ADVICE = {
     "_sync_dist": "A metric's compute() is collective: call it on all ranks, or set sync_on_compute=False.",
     "log": "sync_dist=True is collective: log the key on every rank, or pass rank_zero_only=True.",
     "_get_cache": "A key that is logged with sync_dist=True, or a Metric, must be logged on every rank.",
-    "assembled": "Some ranks have ended the run. Set should_stop on all, or for uneven data add Lockstep().",
+    "end_together": "Some ranks have ended the run. Set should_stop on all of them.",
     "state_dict": "state_dict() of a sharded model is collective: call it on every rank.",
     "summon_full_params": "summon_full_params is collective: enter it on every rank.",
     "generate": "generate() on a sharded model is collective: call it on all ranks, or in a Lockstep step.",
@@ -27,9 +27,11 @@ _ADVICE = {
 _USERS_COLLECTIVE = (
     "Every rank must make the same collective calls in the same order. Look for one under an `if`."
 )
-_DIVERGENCE = (
-    "The ranks took different paths through the model, or have different numbers of batches. Add Lockstep()."
-)
+_DIVERGENCE = "The ranks took different paths through the model, or have different numbers of batches."
+_WITH_LOCKSTEP = {
+    _ADVICE["end_together"]: " For uneven data, add Lockstep().",
+    _DIVERGENCE: " Add Lockstep().",
+}
 
 
 class Report(NamedTuple):
@@ -94,7 +96,7 @@ def table(reports: Mapping[int, Report], ranks: Iterable[int], doing: Mapping[in
     return rank_table({rank: f"{activity(rank):{width}}{reports[rank].where.text}" for rank in ranks})
 
 
-def deadlock(reports: Mapping[int, Report]) -> str | None:
+def deadlock(reports: Mapping[int, Report], offers_lockstep: bool = True) -> str | None:
     """None while some rank may yet release the others, however long it takes."""
     doing = _first_mismatch(reports)
     if not (any(reports[rank].is_blocked for rank in doing) or _wait_in_a_circle(reports)):
@@ -104,7 +106,9 @@ def deadlock(reports: Mapping[int, Report]) -> str | None:
     steps = sorted({report.step for report in reports.values()})
     when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
     headline = f"Ranks disagree at {when}, and none of them can go on."
-    return "\n".join([headline, table(reports, reports, doing), _advice(reports)])
+    advice = _advice(reports)
+    advice += _WITH_LOCKSTEP.get(advice, "") * offers_lockstep
+    return "\n".join([headline, table(reports, reports, doing), advice])
 
 
 def _advice(reports: Mapping[int, Report]) -> str:

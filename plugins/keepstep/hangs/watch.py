@@ -33,9 +33,11 @@ class Watch:
         step: Callable[[], int],
         names: Callable[[], Mapping[nn.Module, str]],
         slow_after: float | None,
+        offers_lockstep: bool,
     ) -> None:
         self.note = ""  # what the main thread is doing, where its stack does not tell
         self._team, self._step, self._names, self._slow_after = team, step, names, slow_after
+        self._offers_lockstep = offers_lockstep
         self._main, self._directory = threading.get_ident(), os.getcwd()
         self._place: object = None
         self._since = time.monotonic()
@@ -100,7 +102,7 @@ class Watch:
                 for rank, now in again.items()
                 if now.is_blocked
             )
-            if is_same and (message := diagnosis.deadlock(again)):
+            if is_same and (message := diagnosis.deadlock(again, self._offers_lockstep)):
                 team.stop.abort_all(Failure.of(HangError(message)))
         elif self._slow_after and seconds >= self._slow_after:
             self._tell_who_is_slow(reports, seconds, int(math.log2(seconds / self._slow_after)))

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from keepstep._errors import UnsupportedError
 from keepstep._frames import calling_line, calling_module
-from keepstep._report import listing, say, warn
+from keepstep._report import listing, say
 from keepstep._tree import outermost
 from keepstep.engines.stand_ins.base import StandIn, bits
+from keepstep.lockstep.gradients import GradientWatch
 from keepstep.lockstep.losses import is_attached, placeholder
 from keepstep.lockstep.scheduler import Meeting, Scheduler, packed, some_and_all
 from keepstep.protocol.c10d.operators import OPERATORS
@@ -21,9 +22,13 @@ _CALM_PASSES = 100  # after which the engine gets its own prefetching back
 
 
 class Passes(Rules):
-    def __init__(self, team: Team, stand_in: StandIn, skip_non_finite: bool, is_wrapped: bool) -> None:
+    def __init__(
+        self, team: Team, stand_in: StandIn, gradients: GradientWatch, skip_non_finite: bool, is_alone: bool
+    ) -> None:
         super().__init__()
-        self._always_runs_backward = is_wrapped
+        self.is_alone = is_alone  # no peer and no engine waits for this rank's backward
+        self.accepts_none = False  # whether the trainer itself would run on with no loss at all
+        self._gradients, self._meant_to_train = gradients, False
         self.may_discard = skip_non_finite
         self.scheduler = Scheduler(team, stand_in)
         self.passes = self.divergent_passes = self._first_with_loss = 0
@@ -37,7 +42,7 @@ class Passes(Rules):
         self._variant: Hashable = None
         self._unpaired = 0  # the user's collectives in backward, less those in forward that vouch for them
         self._last_purpose = self._backward_caller = ""
-        self._diverged, self._is_regular, self._has_warned = False, True, False
+        self._diverged, self._is_regular = False, True
 
     def open_window(self) -> None:
         self.has_gradient, self._is_first = False, True
@@ -53,6 +58,8 @@ class Passes(Rules):
         self._diverged, self._is_regular, self.has_loss, self.is_discarded = False, True, True, False
         self._unpaired, self._last_purpose = 0, ""
         stand_in.begin(training)
+        if training:
+            self._gradients.before_forward()
         self._enter("forward", None)
 
     def _enter(self, phase: str, after: str | None) -> None:
@@ -93,9 +100,14 @@ class Passes(Rules):
         self._enter(phase, purpose)
 
     def loss_factor(self, loss: Tensor | None, weight: int = 1) -> float:
-        self.has_loss = loss is not None and not self._without_loss and is_attached(loss)
+        can_train = loss is not None and (loss.requires_grad if self.is_alone else is_attached(loss))
+        self.has_loss = can_train and not self._without_loss
         if self.has_loss and self.may_discard and loss is not None and not torch.isfinite(loss).all():
             self.has_loss, self.is_discarded = False, True
+        self._meant_to_train = loss is not None and self.has_loss == can_train
+        if loss is None and self.accepts_none:
+            self._gradients.abandon()
+        self._gradients.before_backward(can_train)
         payloads = self._meet("the end of forward", [weight, self.has_loss]).payloads
         total, ranks = map(sum, zip(*payloads, strict=True))
         with_loss = sum(weight for weight, has_loss in payloads if has_loss)
@@ -103,9 +115,7 @@ class Passes(Rules):
         self.is_uneven = ranks < len(payloads)
         self._first_with_loss = next((rank for rank, (_, has_loss) in enumerate(payloads) if has_loss), 0)
         self._is_regular &= not self.is_uneven
-        if not ranks and not self._has_warned and loss is not None and not self.is_discarded:
-            self._has_warned = True
-            warn("No rank's loss is attached to the model, so this batch trains nothing.")
+        self._gradients.losses_counted(ranks > 0, is_detached=loss is not None and not can_train)
         self._stand_in.begin_backward(self.has_loss)
         self._enter("backward", None)
         return (total / with_loss if with_loss else 1.0) if self.has_loss else 0.0
@@ -113,7 +123,7 @@ class Passes(Rules):
     def backward_target(self, loss: Tensor | None, share: float) -> Tensor | None:
         if factor := self.loss_factor(loss):
             return super().backward_target(loss, share * factor)
-        return placeholder(self._team.device) if self._always_runs_backward else None
+        return None if self.is_alone else placeholder(self._team.device)
 
     def sit_out(self) -> None:
         self.has_loss = False
@@ -122,6 +132,7 @@ class Passes(Rules):
         if self._phase != "backward":
             return
         self._stand_in.is_watching = False
+        self._gradients.after_backward(self._meant_to_train)
         self._stand_in.end_backward(self.has_loss)
         some, every = some_and_all(self._meet("the end of backward").payloads)
         self.scheduler.diverging.update(self._stand_in.owners[index] for index in bits(some & ~every))
@@ -174,5 +185,6 @@ class Passes(Rules):
         self._phase, self._stand_in.is_watching = None, False
         self._managed_for, self._training = {True: 0, False: 0}, False
         self._stand_in.abandon()
+        self._gradients.abandon()
         self.scheduler.forget()
         self.scheduler.diverging, self.scheduler.is_unpredictable = set(), False

@@ -40,12 +40,24 @@ def is_timeout(error: BaseException) -> bool:
 
 
 def release_frames(error: BaseException | None) -> None:
-    """A traceback keeps the activations of its frames alive."""
+    """A traceback keeps activations alive, even with its frames cleared: their closures hold the inputs.
+
+    Its text stays, as a note on the error.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
+        if frames := "".join(traceback.format_tb(error.__traceback__)).rstrip():
+            vars(error).setdefault("__notes__", []).append(f"It was raised at:\n{frames}")
         traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
         error = error.__cause__ or error.__context__
+
+
+def drop_queued_backward() -> None:
+    """A failed backward leaves its ready nodes, and so its graph, queued on this thread until the next."""
+    with torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).clone().backward()
 
 
 class Failure(NamedTuple):

@@ -1,7 +1,6 @@
 """The step protocol: what the guards ask of all ranks together."""
 
 import array
-import gc
 import pickle
 import secrets
 import sys
@@ -20,6 +19,7 @@ from keepstep.protocol.c10d import groups
 from keepstep.protocol.c10d.log import CollectiveLog
 from keepstep.protocol.failures import Failure, is_lost_peer, is_out_of_memory, is_timeout, release_frames
 from keepstep.protocol.mailbox import Mailbox
+from keepstep.protocol.signals import HeldSignals
 from keepstep.protocol.stopping import Stop, Stopped
 
 _ROW = 16
@@ -49,6 +49,7 @@ class Team:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.signals = HeldSignals()
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Each rank's numbers. Collective, on the host: all ranks pass equally many, at the same point."""
@@ -68,6 +69,9 @@ class Team:
     def commit(self) -> None:
         """Lets the exchange just made stand as the attempt's closing vote. Nothing may fail after it."""
 
+    def end_together(self) -> None:
+        """Raises on all ranks unless all have come to the end of the run. Collective."""
+
     def attempt(self, body: Callable[[], None]) -> Setback | None:
         """Runs `body`, which must not update weights. None if it finished on all ranks. Collective."""
         try:
@@ -79,7 +83,6 @@ class Team:
     def _setback(self, own: BaseException | None, fatal: BaseException | None) -> Setback:
         if fatal is None:
             release_frames(own)
-            gc.collect(1)
         return Setback(fatal, own if is_out_of_memory(own) else None)
 
 
@@ -127,13 +130,15 @@ class Ranks(Team):
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         # Padded, because gloo aborts the process if ranks that are out of step send different sizes.
-        count, width = len(numbers), (len(numbers) // _ROW + 1) * _ROW
+        count, width = len(numbers), ((len(numbers) + 1) // _ROW + 1) * _ROW
         copies, all_ranks, vote = self._boxes.get(width) or self._box(width)
-        copies[:] = array.array("q", [count, *numbers, *[0] * (width - count - 1)]) * self.size
+        row = [count, self.signals.counts, *numbers, *[0] * (width - count - 2)]
+        copies[:] = array.array("q", row) * self.size
         self._meet(vote)
         if all_ranks[::width].count(count) != self.size:
             raise self._disagreement(f"in a step, from {calling_line()}", _SAME_LOOPS)
-        return [all_ranks[start : start + count].tolist() for start in range(1, len(all_ranks), width)]
+        self.signals.hear(all_ranks[1::width])
+        return [all_ranks[start : start + count].tolist() for start in range(2, len(all_ranks), width)]
 
     def _meet(self, collective: Callable[[], object]) -> None:
         """Runs a collective on the team's own group, and returns only if its result can be trusted."""
@@ -164,6 +169,9 @@ class Ranks(Team):
             self._meet(lambda: dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group))
         if sum(extremes.tolist()):
             raise self._disagreement(doing, advice)
+
+    def end_together(self) -> None:
+        self.agree("ending the run", _SAME_LOOPS)
 
     def _disagreement(self, doing: str, advice: str) -> HangError:
         table = rank_table(dict(enumerate(self.gather(doing))))
@@ -248,7 +256,7 @@ def assembled(device: torch.device, world: int) -> Iterator[Team]:
         try:
             team.exchange([0])  # every listener is ready
             yield team
-            team.agree("ending the run", _SAME_LOOPS)  # no rank leaves while another may still fail
+            team.end_together()  # no rank leaves while another may still fail
         except BaseException as error:
             replacement = team.stop.error_for(error)
             if replacement is error:

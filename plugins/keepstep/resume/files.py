@@ -1,8 +1,8 @@
-"""Opens checkpoint files without reading them into private memory, and without running their code."""
+"""Opens checkpoint files without reading them into private memory."""
 
-import importlib
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,16 +10,8 @@ import torch
 import torch.distributed as dist
 
 from keepstep._errors import CheckpointError
-from keepstep._report import listing, logger
 
 T = TypeVar("T")
-
-# Plain data classes that DeepSpeed pickles beside the tensors.
-_HARMLESS: tuple[str, ...] = (
-    "deepspeed.runtime.fp16.loss_scaler.",
-    "deepspeed.runtime.zero.config.ZeroStageEnum",
-)
-_HARMLESS += ("deepspeed.utils.tensor_fragment.fragment_address",)
 
 
 def check(path: Path) -> Path:
@@ -30,23 +22,19 @@ def check(path: Path) -> Path:
     return path
 
 
-def mapped(path: Path, trusted: bool = True) -> Any:
-    """Ranks on one node share the pages of the file. Only a `trusted` one may hold arbitrary objects."""
-    check(path)
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        if others := [name for name in names if not name.startswith(_HARMLESS)]:
-            if not trusted:
-                raise ValueError(f"it holds {listing(others)}, which weights_only does not allow.")
-            logger.info("keepstep: %s holds %s, so it is unpickled in full.", path, listing(others))
-            return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
-        classes = [
-            getattr(importlib.import_module(n.rpartition(".")[0]), n.rpartition(".")[2]) for n in names
-        ]
-        with torch.serialization.safe_globals([kind for kind in classes if isinstance(kind, type)]):
-            return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        yield
     except Exception as error:
         raise CheckpointError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
+
+
+def mapped(path: Path, weights_only: bool | None) -> Any:
+    """Ranks on one node share the pages of the file. Pass the `weights_only` that the trainer would use."""
+    check(path)
+    with reading(path):
+        return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
 
 
 def on_every_rank(work: Callable[[], T]) -> T:

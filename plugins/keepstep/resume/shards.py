@@ -33,9 +33,11 @@ class Shards:
         self.is_stage3 = (
             any(self.folder.glob("zero_pp_rank_*_model_states.pt")) and not self._stage12_is_newer()
         )
-        self._model = functools.cache(lambda rank: files.mapped(self.model_file(rank)))
-        self._optimizer = functools.cache(
-            lambda rank: files.mapped(self.optimizer_file(rank))["optimizer_state_dict"]
+        # DeepSpeed pickles its own objects into these files, and itself unpickles them in full.
+        load = functools.partial(files.mapped, weights_only=False)
+        self._model = functools.cache(lambda rank: load(self.model_file(rank)))
+        self.optimizer_state = functools.cache(
+            lambda rank: load(self.optimizer_file(rank))["optimizer_state_dict"]
         )
         # With node-local storage a rank has only its own files.
         self.header = self._model(
@@ -73,6 +75,9 @@ class Shards:
     def files_of(self, ranks: Sequence[int], with_optimizer: bool = True) -> list[Path]:
         optimizers = [self.optimizer_file(rank) for rank in ranks if self.trained and with_optimizer]
         return list(dict.fromkeys([*map(self.model_file, ranks), *optimizers]))
+
+    def global_steps(self, rank: int) -> int:
+        return int(self._model(rank)["global_steps"])
 
     def client_state(self, rank: int) -> dict[str, Any]:
         """What the trainer saved."""
@@ -123,7 +128,7 @@ class Shards:
                     pieces[name] = [_Piece(rank, flat, start, length) for rank in range(self.world)]
                     start += length
                 continue
-            gaps = self._optimizer(0).get("param_alignment_paddings")
+            gaps = self.optimizer_state(0).get("param_alignment_paddings")
             ends = [0, *accumulate(len(self._flat(rank, flat, WEIGHTS)) for rank in range(self.world))]
             for index, (name, size) in enumerate(zip(shapes, sizes, strict=True)):
                 pieces[name] = [
@@ -137,14 +142,16 @@ class Shards:
     def _flat(self, rank: int, flat: int, state: str) -> Tensor:
         weights = "fp32_flat_groups" if self.is_stage3 else "single_partition_of_fp32_groups"
         found: Tensor = (
-            self._optimizer(rank)[weights][flat]
+            self.optimizer_state(rank)[weights][flat]
             if state == WEIGHTS
             else self._inner(rank)["state"][flat][state]
         )
         return found.view(-1)
 
     def _inner(self, rank: int) -> dict[str, Any]:
-        inner = self._optimizer(rank)["optimizer_state_dict" if self.is_stage3 else "base_optimizer_state"]
+        inner = self.optimizer_state(rank)[
+            "optimizer_state_dict" if self.is_stage3 else "base_optimizer_state"
+        ]
         if not isinstance(inner, dict):
             raise CheckpointError(f"{self.folder} has DeepSpeed's deprecated elastic_checkpoint format.")
         return inner
@@ -172,4 +179,6 @@ class Shards:
         return next(group for group in groups if flat in group["params"])
 
     def loss_scale(self) -> dict[str, Any]:
-        return {key: self._optimizer(0)[key] for key in ("loss_scaler", "dynamic_loss_scale", "overflow")}
+        return {
+            key: self.optimizer_state(0)[key] for key in ("loss_scaler", "dynamic_loss_scale", "overflow")
+        }

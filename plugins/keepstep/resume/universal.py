@@ -51,7 +51,7 @@ def converted(shards: Shards, parent: Path) -> Read:
         return shards.read
 
     def read(name: str, state: str, start: int, stop: int) -> Tensor:
-        values: Tensor = files.mapped(target / _file(name, state), trusted=False)["param"]
+        values: Tensor = files.mapped(target / _file(name, state), weights_only=True)["param"]
         return values.view(-1)[start:stop]
 
     return read

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from keepstep._errors import BatchError
 from keepstep._tensors import are_equal, checksum, is_plain, version
@@ -97,6 +98,8 @@ class Recorder:
             for name, buffer in owner._buffers.items():
                 if buffer is None or buffer.is_meta:
                     slots.append((owner, name, None))
+                elif is_lazy(buffer):  # its first forward fills it, and a retry leaves it so
+                    continue
                 elif since is None or since.versions.get(id(buffer)) != version(buffer):
                     copy = self._copy(owner, buffer)
                     slots.append((owner, name, copy))
@@ -132,10 +135,10 @@ class Snapshot(NamedTuple):
             self.random.restore(self.earlier_random)
         for owner, name, copy in self.slots:
             if copy is None:
-                if self.earlier_random is None and not getattr(owner._buffers.get(name), "is_meta", False):
+                if self.earlier_random is None and not getattr(_buffer(owner, name), "is_meta", False):
                     owner._buffers[name] = None
                 continue
-            current = owner._buffers.get(name)
+            current = _buffer(owner, name)
             # A cache that has regrown keeps its size: the module may have noted that size elsewhere.
             if current is not None and current.shape != copy.values.shape:
                 continue
@@ -143,7 +146,7 @@ class Snapshot(NamedTuple):
             if not (copy.is_constant and version(copy.buffer) == copy.version):
                 _overwrite(copy.buffer, copy.values)
         for owner, name, before, after in self.suspects:
-            buffer = owner._buffers.get(name)
+            buffer = _buffer(owner, name)
             if buffer is None or are_equal(before.cpu(), after.cpu()):
                 continue
             if buffer.numel() >= _LARGE:
@@ -154,8 +157,12 @@ class Snapshot(NamedTuple):
     def verify(self) -> None:
         """After `restore`. A write that leaves no trace in the version could have come from any batch."""
         for owner, name, copy in self.slots:
-            if copy is not None and owner._buffers.get(name) is copy.buffer and copy.is_outdated():
+            if copy is not None and _buffer(owner, name) is copy.buffer and copy.is_outdated():
                 raise _untraced(owner, name, "was constant, and has since been changed")
+
+
+def _buffer(owner: nn.Module, name: str) -> Tensor | None:
+    return dict(owner._buffers.items()).get(name)  # a scripted module's registry has no `get`
 
 
 def _untraced(owner: nn.Module, name: str, happened: str) -> BatchError:

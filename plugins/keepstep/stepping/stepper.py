@@ -16,6 +16,7 @@ from keepstep._patching import replaced
 from keepstep._report import warn
 from keepstep._tree import ModuleTree
 from keepstep.engines.base import Engine
+from keepstep.protocol.failures import drop_queued_backward
 from keepstep.protocol.team import Redo, Setback, Team
 from keepstep.stepping.kept_batch import KeptBatch
 from keepstep.stepping.merging import Outcome
@@ -98,6 +99,13 @@ class Stepper:
             Team(self.team.device) if alone else self.team, [_Entry(task)], training=False, closes=True
         )
 
+    def changes_made_by(self, action: Callable[[], None]) -> Snapshot:
+        """For what a pass runs only once. A later attempt restores the result, in place of running it."""
+        recorder, owners = self._recorders[True], self._owners()
+        before = recorder.mark(owners)
+        action()
+        return recorder.snapshot(owners, before)
+
     def _run(self, team: Team, window: list[_Entry], training: bool, closes: bool) -> Any:
         current, todo, failures = window[-1], window[-1:], 0
         if self._tree.is_stale():
@@ -105,7 +113,7 @@ class Stepper:
         try:
             self.engine.prepare(training)
             while setback := team.attempt(lambda: self._attempt(team, window, todo, training, closes)):  # noqa: B023
-                self._undo(team, window, training, failures)
+                self._undo(team, window, training)
                 if setback.fatal:
                     raise setback.fatal
                 self._setback, todo, failures = setback, window, failures + 1
@@ -118,7 +126,7 @@ class Stepper:
         finally:
             self._traces = self._running = self._setback = self._result = None
 
-    def _undo(self, team: Team, window: list[_Entry], training: bool, failures: int) -> None:
+    def _undo(self, team: Team, window: list[_Entry], training: bool) -> None:
         if team is self.team:
             self.rules.abandon()
         if training:
@@ -135,8 +143,9 @@ class Stepper:
             window[0].start.restore()
         if self._traces:
             self._traces.restore()
-        if failures:
-            gc.collect()  # slow, so only if the young generations were not enough
+        if training:
+            drop_queued_backward()
+        gc.collect()  # a cycle that holds activations may be of any generation
         if team.device.type == "cuda":
             torch.cuda.empty_cache()
 

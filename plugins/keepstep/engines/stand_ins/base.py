@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from keepstep._patching import never_compiled, replaced
+from keepstep._patching import never_compiled, overridden
 
 GATHER, USE, REDUCE, FLUSH = "gather", "use", "reduce", "flush"
 Event = tuple[str, Any]
@@ -51,7 +51,7 @@ class StandIn:
             finally:
                 self.is_watching = True
 
-        cleanup.enter_context(replaced(owner, name, intercepted))
+        cleanup.enter_context(overridden(owner, name, intercepted))
 
     def manage(self, is_managed: bool) -> None:
         self.is_managed = is_managed

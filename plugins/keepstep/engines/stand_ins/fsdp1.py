@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import _runtime_utils
+from torch.distributed.fsdp import _common_utils, _runtime_utils
 
 from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced
@@ -26,13 +26,15 @@ class FSDP1StandIn(StandIn):
         self._units = [unit for unit in engine.units if unit._handle is not None]
         self._index = {id(handle): index for index, handle in enumerate(self._handles)}
         self.owners = [names.get(unit, names.get(unit.module, "")) for unit in self._units]
-        self._managing, self._syncing = ExitStack(), ExitStack()
+        self._managing = ExitStack()
+        self._has_trained = False  # FSDP prefetches in forward only after its first iteration
         self._served: dict[int, Tensor] = {}
         self._reduced: set[int] = set()
         self._earlier: list[Tensor | None] = []
 
     def install(self, cleanup: ExitStack) -> None:
         require(_runtime_utils, ["_reduce_grad"], f"torch {torch.__version__}")
+        require(_common_utils, ["_no_dispatch_record_stream"], f"torch {torch.__version__}")
         for index, (unit, handle) in enumerate(zip(self._units, self._handles, strict=True)):
             require(handle, ["_all_gather_flat_param", "_force_full_precision"], f"torch {torch.__version__}")
             replicas = getattr(unit, "_inter_node_pg", None)
@@ -42,7 +44,6 @@ class FSDP1StandIn(StandIn):
             self.intercept(cleanup, handle, "_all_gather_flat_param", partial(self._on_gather, index))
         self.intercept(cleanup, _runtime_utils, "_reduce_grad", self._on_reduce)
         cleanup.push(self._managing)
-        cleanup.push(self._syncing)
 
     def manage(self, is_managed: bool) -> None:
         super().manage(is_managed)
@@ -52,17 +53,31 @@ class FSDP1StandIn(StandIn):
             self._managing.enter_context(replaced(unit, "forward_prefetch", False))
 
     def variant(self) -> Hashable:
-        return bool(self._units and self._units[0]._exec_order_data.is_first_iter)
+        # FSDP's own count of iterations will not do: it stays behind on a rank that has had no loss.
+        return self._has_trained, bool(self._units and self._units[0]._sync_gradients)
 
     def begin(self, training: bool) -> None:
         for root in self._engine.roots:  # a rank that calls no unit has not waited for the optimizer
             root._unshard_stream.wait_stream(root._device_handle.current_stream())
-        for unit in self._units:
-            if not unit._sync_gradients:  # a gradient kept by no_sync could be left behind by a skipped unit
-                self._syncing.enter_context(replaced(unit, "_sync_gradients", True))
 
     def begin_backward(self, has_loss: bool) -> None:
+        for handle in self._handles:
+            # `no_sync` leaves this set, and FSDP would then insist on a reduced gradient for a skipped unit.
+            handle.flat_param._post_backward_called = False
+            if handle.flat_param.grad is not None:  # a `zero_grad` after forward has cleared only its views
+                handle._reset_flat_param_grad_info_if_needed()
         self._earlier = [handle.flat_param.grad for handle in self._handles]
+
+    @torch.no_grad()
+    def end_backward(self, has_loss: bool) -> None:
+        """FSDP reduces what `no_sync` has kept only in the unit's backward, which this rank may skip."""
+        for index, (unit, handle) in reversed(list(enumerate(zip(self._units, self._handles, strict=True)))):
+            if index in self._reduced or not unit._sync_gradients or not _has_whole_gradient(handle):
+                continue
+            self.need((REDUCE, index))
+            gradient, handle.flat_param.grad, self._earlier[index] = handle.flat_param.grad, None, None
+            self._reduce_aside(index, gradient)
+            self._reduced.add(index)
 
     def _on_gather(self, index: int, gather: Callable[[Tensor], Tensor], output: Tensor) -> Tensor:
         if not self.is_managed:
@@ -96,10 +111,19 @@ class FSDP1StandIn(StandIn):
         kind, index = event
         if kind == GATHER:
             self.fetch([index])
-            return
+        elif self._units[
+            index
+        ]._sync_gradients:  # otherwise it is left over in the plan, and no rank needs it
+            self._reduce_aside(index, None)
+
+    def _reduce_aside(self, index: int, gradient: Tensor | None) -> None:
         unit, handle = self._units[index], self._handles[index]
-        with unit._device_handle.stream(unit._post_backward_stream):
-            shard, earlier = _reduce_zeros(unit, handle), self._served.get(index)
+        stream = unit._post_backward_stream
+        if gradient is not None:
+            stream.wait_stream(unit._device_handle.current_stream())
+            _common_utils._no_dispatch_record_stream(gradient, stream)
+        with unit._device_handle.stream(stream):
+            shard, earlier = _reduce(unit, handle, gradient), self._served.get(index)
             self._served[index] = shard if earlier is None else earlier.add_(shard)
 
     def absent(self) -> int:
@@ -109,9 +133,9 @@ class FSDP1StandIn(StandIn):
     def finish(self, absent_everywhere: int, is_irregular: bool) -> None:
         if is_irregular:
             self._engine.settle()
-            for root in self._engine.roots:
-                root._device_handle.current_stream().wait_stream(root._post_backward_stream)
-        unused = set(bits(absent_everywhere))
+        for root in self._engine.roots if is_irregular or self._served else ():
+            root._device_handle.current_stream().wait_stream(root._post_backward_stream)
+        unused, has_trained = set(bits(absent_everywhere)), self._has_trained or bool(self._earlier)
         for index, handle in enumerate(self._handles):
             if index in self._reduced and index not in self._served:
                 continue
@@ -128,10 +152,11 @@ class FSDP1StandIn(StandIn):
             if handle._use_orig_params and (is_lost or index in self._served):
                 _show_gradients(handle, is_new=shard is not None)
         self.abandon()
+        self._has_trained = has_trained
 
     def abandon(self) -> None:
         self._served, self._reduced, self._earlier = {}, set(), []
-        self._syncing.close()
+        self._has_trained = False
 
     def place(self, event: Event) -> int:
         return int(event[1] if event[0] == REDUCE else event[1][0])
@@ -140,8 +165,13 @@ class FSDP1StandIn(StandIn):
         return [self.owners[self.place(event)]]
 
 
-def _reduce_zeros(unit: Any, handle: Any) -> Tensor:
-    """This rank's shard of its peers' gradient."""
+def _has_whole_gradient(handle: Any) -> bool:
+    flat = handle.flat_param
+    return flat.grad is not None and flat.grad.shape != flat._local_shard.shape
+
+
+def _reduce(unit: Any, handle: Any, gradient: Tensor | None) -> Tensor:
+    """This rank's shard of all ranks' gradient. Without one of its own, it adds zeros."""
     flat = handle.flat_param
     dtype = handle._reduce_dtype
     if _runtime_utils._low_precision_hook_enabled(unit):
@@ -149,11 +179,15 @@ def _reduce_zeros(unit: Any, handle: Any) -> Tensor:
     if handle._force_full_precision:
         dtype = handle._orig_param_dtype
     shard = torch.empty(flat._local_shard.numel(), dtype=dtype, device=handle.device)
-    zeros = shard.new_zeros(shard.numel() * handle.world_size)
+    padded = shard.new_zeros(shard.numel() * handle.world_size)
+    if gradient is not None:
+        padded[: gradient.numel()] = gradient
     if unit._comm_hook is not None:
-        unit._comm_hook(unit._comm_hook_state, zeros, shard)
+        unit._comm_hook(unit._comm_hook_state, padded, shard)
     else:
-        dist.reduce_scatter_tensor(shard, zeros, group=handle.process_group)
+        if gradient is not None:
+            padded.div_(unit._gradient_predivide_factor)
+        dist.reduce_scatter_tensor(shard, padded, group=handle.process_group)
         if replicas := getattr(unit, "_inter_node_pg", None):
             dist.all_reduce(shard, group=replicas)
         shard.div_(unit._gradient_postdivide_factor)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from keepstep._errors import UnsupportedError
-from keepstep._patching import replaced
+from keepstep._patching import overridden, replaced
 from keepstep.engines.base import require, require_whole_world
 from keepstep.engines.fsdp2 import FSDP2
 from keepstep.engines.stand_ins.base import GATHER, REDUCE, USE, Event, StandIn, bits
@@ -45,7 +45,7 @@ class FSDP2StandIn(StandIn):
         super().manage(is_managed)
         self._managing.close()
         for group in self._groups if is_managed else ():
-            self._managing.enter_context(replaced(group, "_backward_prefetch", lambda: None))
+            self._managing.enter_context(overridden(group, "_backward_prefetch", lambda: None))
         for state in self._engine.states if is_managed else ():
             self._managing.enter_context(replaced(state, "_states_to_forward_prefetch", []))
             self._managing.enter_context(replaced(state, "_states_to_backward_prefetch", []))

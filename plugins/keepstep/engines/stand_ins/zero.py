@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from keepstep._errors import UnsupportedError
 from keepstep.engines.base import require, require_whole_world
+from keepstep.engines.inspection import own_parameters
 from keepstep.engines.stand_ins.base import FLUSH, REDUCE, Event, StandIn, thawed
 from keepstep.engines.zero import Zero
 
@@ -25,9 +26,7 @@ class ZeroStandIn(StandIn):
     def __init__(self, engine: Zero, names: Mapping[nn.Module, str]) -> None:
         super().__init__(names)
         self._engine, self._zero = engine, engine.optimizer
-        owned = {
-            id(p): (p, name) for m, name in names.items() for p in dict.values(m._parameters) if p is not None
-        }
+        owned = {id(p): (p, name) for m, name in names.items() for _, p in own_parameters(m)}
         self._parameters: list[Any] = [parameter for parameter, _ in owned.values()]
         self._owners = [name for _, name in owned.values()]
         self._index = {key: index for index, key in enumerate(owned)}
@@ -100,6 +99,8 @@ class ZeroStandIn(StandIn):
         self._round.add(index)
 
     def _flush(self) -> None:
+        if self._engine.stage == 2:  # a round with no gradient has allocated no bucket
+            self._zero.setup_buckets()
         getattr(self._zero, _EMPTY_BUCKETS)()
         self._round.clear()
         self._diverting.close()

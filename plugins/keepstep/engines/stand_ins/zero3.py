@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._errors import UnsupportedError
-from keepstep._patching import replaced
+from keepstep._patching import overridden
 from keepstep.engines.base import require
 from keepstep.engines.stand_ins.base import FLUSH, GATHER, REDUCE, USE, Event
 from keepstep.engines.stand_ins.zero import ZeroStandIn
@@ -53,7 +53,7 @@ class Zero3StandIn(ZeroStandIn):
         self._managing.close()
         if is_managed:
             self._forget_trace()
-            self._managing.enter_context(replaced(self._coordinator, "reset_step", lambda: None))
+            self._managing.enter_context(overridden(self._coordinator, "reset_step", lambda: None))
             self.intercept(self._managing, self._coordinator, "fetch_sub_module", self._on_use)
             self.intercept(
                 self._managing, self._coordinator, f"{PRIVATE}release_param", _release_unless_persistent
