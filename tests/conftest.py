@@ -25,7 +25,7 @@ FRAMEWORKS = {
 def pytest_addoption(parser):
     parser.addoption("--environment", choices=list(FRAMEWORKS), default="current")
     parser.addoption(
-        "--full", action="store_true", help="also runs the core and Lightning on Composer's torch"
+        "--full", action="store_true", help="runs whole matrices, and every test on Composer's torch"
     )
 
 
@@ -47,10 +47,18 @@ def pytest_ignore_collect(collection_path, config):
     return True if only_for not in (None, config.getoption("--environment")) else None
 
 
+def is_selected(item, config):
+    if item.get_closest_marker("current") and config.getoption("--environment") != "current":
+        return False
+    in_ci = item.get_closest_marker("in_ci")
+    if in_ci is None or config.getoption("--full"):
+        return True
+    return all(item.callspec.params[name] in values for name, values in in_ci.kwargs.items())
+
+
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--environment") != "current":
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("current")])
-        items[:] = [item for item in items if not item.get_closest_marker("current")]
+    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item, config)])
+    items[:] = [item for item in items if is_selected(item, config)]
     gc.freeze()  # keeps collections in the forked ranks short
 
 

@@ -30,6 +30,7 @@ def evaluator(size="auto"):
 @pytest.mark.parametrize(
     ("engine", "children"), [("ddp", 1), ("fsdp1", 1), ("fsdp1", 2), ("fsdp2", 1), ("fsdp2", 2)]
 )
+@pytest.mark.in_ci(children=[1])
 def test_first_late_and_after_evaluation(engine, children):
     def case():
         places = [("forward", 0), ("backward", 0), ("loss", 3), ("forward", 5), ("backward", 5), ("eval", 5)]

@@ -31,6 +31,7 @@ class Recorder(Callback):
 
 @pytest.mark.parametrize("size", [toy.BATCH, 3])
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.in_ci(size=[3])
 def test_every_event_sees_the_same_in_the_same_order(engine, size):
     def case(callbacks):
         model, recorder = Measured(), Recorder()

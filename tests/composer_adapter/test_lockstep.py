@@ -24,6 +24,7 @@ def loader(steps):
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
 @pytest.mark.parametrize(("world", "callback"), [(2, KeepStep), (3, Lockstep)])
+@pytest.mark.in_ci(world=[2])
 def test_skipped_layers_with_evaluation_and_a_failure(engine, world, callback):
     def case():
         model = Routed(toy.Fault("loss", 5) if callback is KeepStep else None)

@@ -106,6 +106,7 @@ class Cyclic(composer_runs.Model):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("holder", ["root", "child", "sibling"])
+@pytest.mark.in_ci(engine=["fsdp1"])
 def test_a_loss_that_holds_its_model_trains_to_the_reference(engine, holder):
     def case():
         model = keepstep.break_cycles(Cyclic().link(holder))

@@ -22,6 +22,7 @@ def first_run(kind, callbacks):
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize(("saves", "resumes", "size"), [(False, True, 4), (True, True, 4), (True, False, 8)])
+@pytest.mark.in_ci(kind=["sharded"])
 def test_adding_or_removing_keepstep_resumes_and_only_keepstep_keeps_the_size(kind, saves, resumes, size):
     def case():
         options = first_run(kind, [KeepStep()] * saves)

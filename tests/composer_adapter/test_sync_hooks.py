@@ -34,6 +34,7 @@ def evaluator():
 
 @pytest.mark.parametrize("place", ["forward", "backward"])
 @pytest.mark.parametrize(("step", "block"), [(0, 0), (6, 0), (6, 1), (6, 2)])
+@pytest.mark.in_ci(block=[0])
 def test_one_rank_recovers_on_any_batch(place, step, block):
     def case():
         fault = toy.Fault(place, step, block)
@@ -51,6 +52,7 @@ def test_control_a_late_failure_is_not_survived():
 
 @pytest.mark.parametrize("place", ["forward", "loss", "backward"])
 @pytest.mark.parametrize("children", [1, 2])
+@pytest.mark.in_ci(children=[2])
 def test_after_eval(place, children):
     def case():
         fault = toy.Fault(place, 5)
@@ -82,6 +84,7 @@ def test_a_failure_to_allocate_the_gather_buffer():
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize(("autoresume", "place"), [(False, "forward"), (True, "backward")])
+@pytest.mark.in_ci(kind=["sharded"])
 def test_after_a_resume(kind, autoresume, place):
     def case():
         options = {"fsdp": CHECKPOINTS[kind], "save_folder": "saved", "save_interval": "2ba"}

@@ -59,6 +59,7 @@ def test_ranks_with_no_loss_and_different_numbers_of_batches(engine):
     [(dist.barrier, "Ranks disagree at step 1"), (lambda: 1 / 0, "rank 1 raised ZeroDivisionError")],
 )
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.in_ci(engine=["fsdp1"])
 def test_a_barrier_or_an_exception_on_one_rank(engine, deed, expected):
     class Misbehaving(Callback):
         def batch_end(self, state, logger):

@@ -47,6 +47,7 @@ def train(
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("world", "seeds"), [(2, range(4)), (3, range(4, 6))])
+@pytest.mark.in_ci(world=[2])
 def test_random_trees_and_random_routes(engine, world, seeds):
     results = ranks.run(lambda: [train(engine, Maze(seed), accumulate=1 + seed % 2) for seed in seeds], world)
     for seed, weights in zip(seeds, zip(*results, strict=True), strict=True):
@@ -54,6 +55,7 @@ def test_random_trees_and_random_routes(engine, world, seeds):
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
+@pytest.mark.in_ci(engine=["fsdp1", "zero2"])
 def test_checkpointing_and_adamw(engine):
     def adamw(parameters):
         return torch.optim.AdamW([p for p in parameters if p.requires_grad], 1e-3, eps=1e-3, weight_decay=0.5)
@@ -109,6 +111,7 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize(("engine", "options"), VARIANTS, ids=str)
+@pytest.mark.in_ci(engine=["ddp", "fsdp2", "zero3"])
 def test_engine_options_with_accumulation_and_a_failure_in_a_divergent_step(engine, options):
     def case():
         fault = toy.Fault("backward", 5, next(i for i in range(3) if routed_batch(5, 1)[0, i] > 0))
@@ -121,6 +124,7 @@ def test_engine_options_with_accumulation_and_a_failure_in_a_divergent_step(engi
 
 
 @pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.in_ci(world=[2])
 def test_fsdp1_reduces_what_no_sync_has_kept_for_a_unit_that_the_last_batch_skips(world):
     variants = [{}, {"use_orig_params": False}, {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}]
 

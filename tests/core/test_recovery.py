@@ -32,6 +32,7 @@ def train(engine, fault, steps=4, around=contextlib.nullcontext, data=toy.batch,
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.in_ci(world=[2])
 def test_any_place_rank_and_step(engine, world):
     def case():
         results = []
@@ -45,6 +46,7 @@ def test_any_place_rank_and_step(engine, world):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.in_ci(engine=["ddp", "fsdp2"])
 def test_each_allocation_of_a_step_may_fail(engine):
     """One long run, in which step n fails its n-th allocation. Each step starts unsplit."""
 
@@ -103,6 +105,7 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize(("engine", "options"), VARIANTS, ids=str)
+@pytest.mark.in_ci(engine=["ddp", "fsdp1", "zero2"])
 def test_engine_options(engine, options):
     def case():
         faults = [toy.Fault(place, step, 0) for place in ("forward", "backward") for step in (0, 2)]

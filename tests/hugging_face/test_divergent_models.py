@@ -136,6 +136,7 @@ def expected(engine, build, loss=lambda model, inputs: model(**inputs).loss):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2", "zero2", "zero3"])
+@pytest.mark.in_ci(engine=["fsdp2", "zero2"])
 def test_the_weights_are_those_of_one_process(engine):
     builds = [bart, lora_bart, whisper, opt, switch, llava]
     references = [expected(engine, build) for build in builds]  # first, so that the ranks inherit the imports

@@ -17,6 +17,7 @@ ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.in_ci(engine=["ddp", "fsdp1", "zero2"])
 def test_a_failure_anywhere_in_an_accumulation_window_changes_nothing(engine):
     def case():
         options = {"steps": 6, "accumulate_grad_batches": 3}
@@ -105,6 +106,7 @@ class Logging(Module):
 
 
 @pytest.mark.parametrize("engine", engines.cases("single", "ddp", "fsdp1", "fsdp2", "zero3"))
+@pytest.mark.in_ci(engine=["single", "fsdp2"])
 def test_logs_outputs_and_metrics_are_those_of_a_run_that_never_failed(engine):
     def story(fault, callbacks):
         module, trainer = (

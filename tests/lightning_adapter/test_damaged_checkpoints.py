@@ -46,6 +46,7 @@ def assert_refused(engine, cause, world=2, **options):
 
 
 @pytest.mark.parametrize("engine", engines.cases("fsdp1", "fsdp2", "zero2", "zero3"))
+@pytest.mark.in_ci(engine=["fsdp2", "zero2"])
 def test_files_from_different_steps_are_refused(engine):
     ranks.run(lambda: [fit(engine, 1, save="old"), fit(engine, 2, save="new")])
     is_zero = engine.startswith("zero")

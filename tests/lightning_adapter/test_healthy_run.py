@@ -131,6 +131,7 @@ def assert_unchanged(kind, engine, others=(), **options):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("engine", engines.cases("single", "ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
+@pytest.mark.in_ci(accumulate=[2])
 def test_every_hook_sees_the_same_in_the_same_order(engine, accumulate):
     assert_unchanged(Job, engine, accumulate_grad_batches=accumulate)
 

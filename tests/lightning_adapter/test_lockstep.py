@@ -36,6 +36,7 @@ def loader(steps):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("world", "callback"), [(2, KeepStep), (3, Lockstep)])
+@pytest.mark.in_ci(world=[2])
 def test_skipped_layers_with_validation_saving_and_a_failure(engine, world, callback):
     def case():
         block = next(i for i in range(3) if routed_batch(5, 1)[0, i] > 0)
@@ -51,6 +52,7 @@ def test_skipped_layers_with_validation_saving_and_a_failure(engine, world, call
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero3"))
+@pytest.mark.in_ci(engine=["ddp"])
 def test_control_without_it_the_job_does_not_finish(engine):
     outcomes = ranks.outcomes(
         lambda: lightning_runs.trainer(engine).fit(Routed(), loader(8)), deadline=4, grace=1

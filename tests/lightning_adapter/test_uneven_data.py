@@ -31,6 +31,7 @@ class Choosy(lightning_runs.Module):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("world", "accumulate"), [(2, 1), (3, 2)])
+@pytest.mark.in_ci(engine=["fsdp2", "zero3"])
 def test_ranks_with_no_loss(engine, world, accumulate):
     def case():
         module, guard = Choosy(toy.Fault("backward", 7)), KeepStep(lockstep={"skip_non_finite": True})
@@ -109,6 +110,7 @@ def loader(counts, iterable):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("counts", "iterable"), [((1, 4), True), ((0, 4, 3), False)])
+@pytest.mark.in_ci(engine=["ddp", "fsdp1", "zero2"])
 def test_ranks_with_different_numbers_of_batches(engine, counts, iterable):
     def fit(epochs, **options):
         saves = engine != "fsdp1"  # which cannot save on a CPU
