@@ -187,6 +187,10 @@ def test_a_running_trainer_can_be_copied(engine, variable, monkeypatch):
     toy.assert_same(weights, toy.reference(2, world), prefix="net.")
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has none")
+
+
+@needs_torchscript
 def test_a_model_can_be_scripted_in_the_run_and_a_copy_of_it_afterwards():
     class Exporting(lightning_runs.Module):
         def __init__(self):
@@ -214,6 +218,7 @@ class Scaled(nn.Module):
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "zero2"))
+@needs_torchscript
 def test_a_model_with_a_scripted_part(engine):
     def weights(callbacks):
         module = lightning_runs.Module(toy.Fault("backward", 1) if callbacks else None)
