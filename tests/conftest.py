@@ -25,7 +25,9 @@ FRAMEWORKS = {
 def pytest_addoption(parser):
     parser.addoption("--environment", choices=list(FRAMEWORKS), default="current")
     parser.addoption(
-        "--full", action="store_true", help="runs whole matrices, and every test on Composer's torch"
+        "--full",
+        action="store_true",
+        help="runs whole matrices, and the core and Lightning on Composer's torch",
     )
 
 
@@ -57,8 +59,9 @@ def is_selected(item, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item, config)])
-    items[:] = [item for item in items if is_selected(item, config)]
+    deselected = [item for item in items if not is_selected(item, config)]
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = [item for item in items if item not in deselected]
     gc.freeze()  # keeps collections in the forked ranks short
 
 
