@@ -28,7 +28,7 @@ def per_collective():
 
     with Guarded(model, optimizer) as guarded:
         for _ in range(400):
-            guarded._stage.team.attempt(lambda: issue(True))
+            guarded._stage.coordinator.attempt(lambda: issue(True))
             with harness.unobserved(guarded):
                 issue(False)
     return [pick(found[True]) - pick(found[False]) for pick in (min, statistics.median)]

@@ -7,7 +7,7 @@ import sys
 import harness
 import torch
 
-from keepstep.guards.auto_microbatch import AutoMicrobatch
+from keepstep._guards.auto_microbatch import AutoMicrobatch
 from keepstep.loop import Guarded
 from memory_limit import return_large_blocks
 from support import ranks
@@ -30,10 +30,10 @@ def fail_once(block):
 def exchanges(engine, blocks):
     model, optimizer = harness.wrap(engine, harness.Stack(blocks, 8))
     with Guarded(model, optimizer, lockstep=False) as guarded:
-        team, counts = guarded._stage.team, []
+        coordinator, counts = guarded._stage.coordinator, []
         for _ in range(6):
             harness.guarded_step(guarded, model, optimizer, torch.ones(4, 8))
-            counts.append(team.log._counts[team._group_name])
+            counts.append(coordinator.log._counts[coordinator._group_name])
     return counts[-1] - counts[-2]
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from composer import Event, State
 from composer.utils import dist
 
+from keepstep._engines.inspection import fsdp2_groups
+from keepstep._guards.auto_microbatch import AutoMicrobatch
 from keepstep._patching import overridden
 from keepstep._report import say
 from keepstep._settings import Origin
 from keepstep._suite import Run
-from keepstep.engines.inspection import fsdp2_groups
-from keepstep.guards.auto_microbatch import AutoMicrobatch
 from keepstep_composer import _upstream
 
 

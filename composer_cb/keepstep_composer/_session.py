@@ -7,13 +7,13 @@ from functools import partial
 from composer import Callback, Event, Logger, State
 from composer.utils import dist
 
+from keepstep._guards.loss_cycle_guard import LossCycleGuard
+from keepstep._guards.parameter_guard import ParameterGuard
+from keepstep._guards.registry import GUARDS
+from keepstep._guards.train_mode import TrainMode
 from keepstep._settings import winning_requests
 from keepstep._suite import Run, Suite
 from keepstep._tree import unwrapped
-from keepstep.guards.loss_cycle_guard import LossCycleGuard
-from keepstep.guards.parameter_guard import ParameterGuard
-from keepstep.guards.registry import GUARDS
-from keepstep.guards.train_mode import TrainMode
 from keepstep_composer import _upstream
 from keepstep_composer._auto_microbatch import ComposerMicrobatch
 from keepstep_composer._loops.stage import Loops

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from composer import Event, State
 from torch import nn
 
+from keepstep._engines import fsdp1
 from keepstep._settings import Origin
 from keepstep._suite import Guard, Run
-from keepstep.engines import fsdp1
 from keepstep_composer import _upstream
 
 

@@ -26,7 +26,7 @@ class Hooks(Settings):
         # Being lent `log` is the only notice of the model before other callbacks walk it in `setup`.
         module = getattr(value, "__self__", None) if name == "log" else None
         if module is not None and "LossCycleGuard" in winning_requests(module.trainer.callbacks):
-            from keepstep.guards.loss_cycle_guard import cut_and_tell
+            from keepstep._guards.loss_cycle_guard import cut_and_tell
 
             cut_and_tell(module, set())
 

@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from keepstep._guards.auto_microbatch import AutoMicrobatch
+from keepstep._guards.elastic_resume import ElasticResume
+from keepstep._guards.lockstep import Lockstep
+from keepstep._guards.parameter_guard import ParameterGuard
+from keepstep._guards.registry import GUARDS
 from keepstep._patching import wrapped
 from keepstep._settings import winning_requests
 from keepstep._suite import Run, Suite
-from keepstep.guards.auto_microbatch import AutoMicrobatch
-from keepstep.guards.elastic_resume import ElasticResume
-from keepstep.guards.lockstep import Lockstep
-from keepstep.guards.parameter_guard import ParameterGuard
-from keepstep.guards.registry import GUARDS
 from keepstep_lightning import _entry
 from keepstep_lightning._discovery import without_stale_discoveries
 from keepstep_lightning._loops import data, shards
@@ -111,8 +111,8 @@ def save(session: Session | None, trainer: Any, module: Any, checkpoint: dict[st
         session.remember()
     if module in _found:
         _entry.add(checkpoint, **_found[module])
-    team = session.suite.team if session and session.suite.find(Lockstep) else None
-    if team and team.size > 1 and (states := data.save_loader_states(checkpoint, team)):
+    coordinator = session.suite.coordinator if session and session.suite.find(Lockstep) else None
+    if coordinator and coordinator.size > 1 and (states := data.save_loader_states(checkpoint, coordinator)):
         _entry.add(checkpoint, loaders=states)
     if "ElasticResume" in winning_requests(trainer.callbacks):
         shards.stamp_next_save(trainer)

@@ -18,13 +18,13 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
+from keepstep._distributed.c10d.log import CollectiveLog
+from keepstep._engines import slots
+from keepstep._engines.choice import find_engine
+from keepstep._engines.fsdp1 import FSDP1
+from keepstep._engines.stand_ins.choice import find_stand_in
+from keepstep._engines.zero_state import ZeroState
 from keepstep._tree import ModuleTree
-from keepstep.engines import slots
-from keepstep.engines.choice import find_engine
-from keepstep.engines.fsdp1 import FSDP1
-from keepstep.engines.stand_ins.choice import find_stand_in
-from keepstep.engines.zero_state import ZeroState
-from keepstep.protocol.c10d.log import CollectiveLog
 
 _TESTED = {
     "torch": "2.7, 2.13, 2.16",

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+from keepstep._engines import wrapped_by
 from keepstep._errors import ConfigurationError
 from keepstep._tree import children, join
-from keepstep.engines import wrapped_by
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 LossT = TypeVar("LossT")

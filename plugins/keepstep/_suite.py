@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from keepstep._distributed.coordinator import Coordinator, GroupCoordinator, connect
+from keepstep._distributed.handshake import Handshake
+from keepstep._engines.base import Engine
+from keepstep._engines.choice import find_engine
 from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._report import say, warn
 from keepstep._settings import Origin, Request
+from keepstep._step import statistics
+from keepstep._step.sizing import Size, Splitter
+from keepstep._step.stepper import Stepper
 from keepstep._tree import watching_registrations
-from keepstep.engines.base import Engine
-from keepstep.engines.choice import find_engine
-from keepstep.protocol.handshake import Handshake
-from keepstep.protocol.team import Ranks, Team, assembled
-from keepstep.stepping import statistics
-from keepstep.stepping.sizing import Size, Splitter
-from keepstep.stepping.stepper import Stepper
 
 
 @dataclass
@@ -40,9 +40,9 @@ class Run:
 
 @dataclass
 class Stage:
-    """One run of a trainer's loop, with the ranks assembled and the model wrapped."""
+    """One run of a trainer's loop, with the ranks connect and the model wrapped."""
 
-    team: Team
+    coordinator: Coordinator
     engine: Engine
     stepper: Stepper
     training: bool
@@ -54,21 +54,21 @@ class Stage:
 
     def hold_sigterm(self) -> None:
         """Until `deliver_signals`, or the end of the stage."""
-        if self.team.size > 1:
-            self.team.signals.hold([signal.SIGTERM])
-            self.cleanup.push(self.team.signals.release)
+        if self.coordinator.size > 1:
+            self.coordinator.signals.hold([signal.SIGTERM])
+            self.cleanup.push(self.coordinator.signals.release)
 
     def deliver_signals(self) -> None:
         """After a batch, runs the handlers of the signals that any rank has received. Collective."""
         if not self.runs_steps:  # otherwise the batch's own votes have carried them
-            self.team.exchange([])
-        self.team.signals.deliver()
+            self.coordinator.exchange([])
+        self.coordinator.signals.deliver()
 
 
 class Guard:
     """One protection. All that it installs goes on `cleanup`, or on the stage's."""
 
-    needs_team = False
+    communicates = False
 
     def __init__(self, run: Run, origin: Origin) -> None:
         self.run = run
@@ -78,8 +78,8 @@ class Guard:
     def model_ready(self) -> None:
         """The model is complete and has its optimizers. Sent before the first step."""
 
-    def team_assembled(self, team: Ranks, cleanup: ExitStack) -> None:
-        """Sent if there are several ranks, and any guard needs a team."""
+    def connected(self, coordinator: GroupCoordinator, cleanup: ExitStack) -> None:
+        """Sent if there are several ranks, and any guard needs a coordinator."""
 
     def engine_ready(self) -> None:
         """The engine has taken the model, for training or evaluation."""
@@ -88,7 +88,7 @@ class Guard:
         """Raises UnsupportedError if the guard cannot work in the stage that is about to start."""
 
     def stage_started(self, stage: Stage) -> None:
-        """Sent on all ranks, if any guard needs a team."""
+        """Sent on all ranks, if any guard needs a coordinator."""
 
     def stage_ended(self) -> None:
         """Sent on all ranks, unless an exception ends the stage."""
@@ -113,7 +113,7 @@ class Suite:
         self, run: Run, requests: Mapping[str, Request], factories: Mapping[str, Callable[..., Guard]]
     ) -> None:
         self.run, run.requested = run, frozenset(requests)
-        self.team: Team | None = None
+        self.coordinator: Coordinator | None = None
         self._guards: dict[str, Guard] = {}
         self._stage: Stage | None = None
         self._logged: dict[str, float] = {}
@@ -125,7 +125,7 @@ class Suite:
                     self._guards[name] = factory(run, request.origin, **(request.options or {}))
                 except UnsupportedError as error:
                     _refuse(name, request.origin, error)
-            self._handshake = Handshake(requests) if run.world > 1 and self.needs_team() else None
+            self._handshake = Handshake(requests) if run.world > 1 and self.communicates() else None
         except BaseException:
             self.close()
             raise
@@ -151,46 +151,48 @@ class Suite:
     def check_engine(self, training: bool) -> None:
         """Turns away the guards that cannot work with the engine as it is now."""
         engine = functools.cache(lambda: find_engine(self.run.wrapped()))
-        self.check(lambda guard: guard.check(engine(), training) if guard.needs_team else None)
+        self.check(lambda guard: guard.check(engine(), training) if guard.communicates else None)
 
-    def needs_team(self) -> bool:
-        return any(guard.needs_team for guard in self._guards.values())
+    def communicates(self) -> bool:
+        return any(guard.communicates for guard in self._guards.values())
 
     @contextmanager
-    def assembled(self, device: torch.device, patience: float) -> Iterator[None]:
+    def connect(self, device: torch.device, patience: float) -> Iterator[None]:
         """Around all that the ranks do together. Peers get `patience` seconds to announce themselves."""
         handshake, self._handshake = self._handshake, None
         if handshake:
             handshake.verify(patience)
-        if not self.needs_team():
+        if not self.communicates():
             yield
             return
-        with ExitStack() as cleanup, assembled(device, self.run.world) as team:
-            cleanup.enter_context(replaced(self, "team", team))
-            if isinstance(team, Ranks):
-                self.check(lambda guard: guard.team_assembled(team, cleanup))
+        with ExitStack() as cleanup, connect(device, self.run.world) as coordinator:
+            cleanup.enter_context(replaced(self, "coordinator", coordinator))
+            if isinstance(coordinator, GroupCoordinator):
+                self.check(lambda guard: guard.connected(coordinator, cleanup))
             yield
 
     @contextmanager
     def stage(self, training: bool) -> Iterator[Stage | None]:
-        """Around a trainer's loop, inside `assembled`. Gives None if no guard needs a team."""
+        """Around a trainer's loop, inside `connect`. Gives None if no guard needs a coordinator."""
         self.check_engine(training)
-        if not (self.team and self.needs_team()):
+        if not (self.coordinator and self.communicates()):
             yield None
             return
         with ExitStack() as cleanup:
             engine = find_engine(self.run.wrapped())
-            stage = Stage(self.team, engine, Stepper(self.team, engine, self.run.model), training, cleanup)
+            stage = Stage(
+                self.coordinator, engine, Stepper(self.coordinator, engine, self.run.model), training, cleanup
+            )
             cleanup.enter_context(replaced(self, "_stage", stage))
             cleanup.enter_context(watching_registrations())
             for guard in self._guards.values():
                 guard.stage_started(stage)
             yield stage
-            stage.team.end_together()
+            stage.coordinator.end_together()
             for guard in self._guards.values():
                 guard.stage_ended()
-            stage.team.exchange([])
-            stage.team.signals.deliver()
+            stage.coordinator.exchange([])
+            stage.coordinator.signals.deliver()
         if lines := statistics.summary(stage.stepper, stage.sizes):
             say("\n  ".join(["In this run:", *lines]))
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from keepstep._engines import wrapped_by
 from keepstep._hooks import EagerHook
-from keepstep.engines import wrapped_by
 
 _LOOK_EVERY = 16
 _registrations = [0]

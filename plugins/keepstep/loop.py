@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from keepstep._engines.choice import is_deepspeed, is_distributed
 from keepstep._errors import ConfigurationError
+from keepstep._guards.auto_microbatch import optimizer_step
+from keepstep._guards.registry import GUARDS
 from keepstep._settings import KeepStepSettings, winning_requests
+from keepstep._step.merging import merged
+from keepstep._step.rules import Rules
+from keepstep._step.tasks import Pass, Task
 from keepstep._suite import Run, Stage, Suite
 from keepstep._tree import unwrapped
-from keepstep.engines.choice import is_deepspeed, is_distributed
-from keepstep.guards.auto_microbatch import optimizer_step
-from keepstep.guards.registry import GUARDS
-from keepstep.stepping.merging import merged
-from keepstep.stepping.rules import Rules
-from keepstep.stepping.tasks import Pass, Task
 
 __all__ = ["Guarded"]
 
@@ -55,7 +55,7 @@ class Guarded:
             suite.engine_ready()
             if isinstance(self._optimizer, torch.optim.Optimizer):
                 cleanup.enter_context(self._optimizer.register_step_post_hook(self._on_step))
-            cleanup.enter_context(suite.assembled(_device_of(model), patience=120))
+            cleanup.enter_context(suite.connect(_device_of(model), patience=120))
             self._stage = cleanup.enter_context(suite.stage(training=True))
             if self._stage:
                 self._stage.hold_sigterm()

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import keepstep
+from keepstep._step import splitting
+from keepstep._step.merging import Outcome, merged
 from keepstep.loop import Guarded
-from keepstep.stepping import splitting
-from keepstep.stepping.merging import Outcome, merged
 
 X, Y = torch.arange(12.0).view(4, 3), torch.arange(4)
 Pair = collections.namedtuple("Pair", "x y")

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from keepstep.stepping.copying import copied
+from keepstep._step.copying import copied
 
 
 def random_view(base, choices):

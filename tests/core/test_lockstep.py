@@ -176,11 +176,11 @@ def test_ranks_that_do_not_diverge_make_two_exchanges_a_pass(engine):
     def case():
         model, optimizer = engines.wrap(engine, toy.Net())
         with Guarded(model, optimizer) as guarded:
-            team, counts = guarded._stage.team, []
+            coordinator, counts = guarded._stage.coordinator, []
             for step in range(7):
                 guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step))
                 guarded.step()
-                counts.append(team.log._counts[team._group_name])
+                counts.append(coordinator.log._counts[coordinator._group_name])
         return counts[-1] - counts[-3]
 
     assert ranks.run(case) == [4, 4]

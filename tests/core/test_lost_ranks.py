@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from keepstep.protocol.team import assembled
+from keepstep._distributed.abort import Phase
+from keepstep._distributed.coordinator import connect
 from support import engines, ranks
 from support.ranks import die
 
@@ -23,7 +24,7 @@ def survivors_errors(case, world):
 def test_a_rank_whose_connections_close_one_by_one_is_named():
     def case():
         engines.join()
-        with assembled(CPU, 3):
+        with connect(CPU, 3):
             dist.barrier()
             if ranks.rank() == 2:
                 with contextlib.suppress(RuntimeError):  # a timeout closes this one group
@@ -40,14 +41,14 @@ def test_a_rank_whose_connections_close_one_by_one_is_named():
 def test_a_late_survivor_does_not_take_an_early_one_for_dead(killed):
     def case():
         engines.join()
-        with assembled(CPU, 3) as team:
+        with connect(CPU, 3) as coordinator:
             dist.barrier()
             time.sleep(2.5 if ranks.rank() == 2 else 0.2)
             if ranks.rank() == killed:
                 die()
             with contextlib.suppress(RuntimeError):
                 dist.recv(torch.zeros(1), killed)
-            team.exchange([0])
+            coordinator.exchange([0])
 
     errors = survivors_errors(case, 3)
     assert [error[:22] for error in errors] == [f"HangError: Rank {killed} died"] * 2, errors
@@ -56,8 +57,8 @@ def test_a_late_survivor_does_not_take_an_early_one_for_dead(killed):
 def test_no_survivor_blames_the_transport_while_another_writes_the_report():
     def case():
         engines.join()
-        with assembled(CPU, 3) as team:
-            team.stop.on_cause = lambda cause: time.sleep(cause.kind == "HangError")
+        with connect(CPU, 3) as coordinator:
+            coordinator.stop.on_cause = lambda cause: time.sleep(cause.kind == "HangError")
             dist.barrier()
             time.sleep(0.2)
             if ranks.rank() == 2:
@@ -71,14 +72,14 @@ def test_no_survivor_blames_the_transport_while_another_writes_the_report():
 def test_a_timeout_is_not_taken_for_a_death_while_its_rank_unwinds():
     def case():
         engines.join()
-        dist.barrier()  # the team inherits the timeout, and must assemble within it
+        dist.barrier()  # the coordinator inherits the timeout, and must assemble within it
         dist.group.WORLD._get_backend(CPU).options._timeout = timedelta(seconds=4)
-        with assembled(CPU, 2) as team:
+        with connect(CPU, 2) as coordinator:
             store = dist.distributed_c10d._get_default_store()
             if ranks.rank() == 1:
                 store.wait(["timed out"])
             try:
-                team.exchange([0])
+                coordinator.exchange([0])
             finally:
                 if ranks.rank() == 0:
                     store.set("timed out", "")
@@ -99,9 +100,9 @@ def test_an_error_in_a_step_is_not_lost_to_a_peer_that_never_comes(peer):
 
     def case():
         engines.join()
-        with assembled(CPU, 3) as team:
+        with connect(CPU, 3) as coordinator:
             dist.barrier()
-            raise team.attempt(body).fatal
+            raise coordinator.attempt(body).fatal
 
     outcomes = ranks.outcomes(case, 3, grace=30 if peer == "killed" else 5)
     assert "rank 1 raised KeyError" in outcomes[1].error, outcomes[1]
@@ -111,8 +112,8 @@ def test_an_error_in_a_step_is_not_lost_to_a_peer_that_never_comes(peer):
 def test_a_launchers_sigterm_does_not_cut_the_explanation_short():
     def case():
         engines.join()
-        with assembled(CPU, 2) as team:
-            team.stop.on_cause = lambda _: signal.raise_signal(signal.SIGTERM)
+        with connect(CPU, 2) as coordinator:
+            coordinator.stop.on_cause = lambda _: signal.raise_signal(signal.SIGTERM)
             dist.barrier()
             if ranks.rank() == 1:
                 die()
@@ -126,8 +127,8 @@ def test_a_sigterm_is_passed_on_if_the_groups_survive():
         engines.join()
         received = []
         signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
-        with pytest.raises(KeyError), assembled(CPU, 2) as team:
-            team.stop.on_cause = lambda _: signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(KeyError), connect(CPU, 2) as coordinator:
+            coordinator.stop.on_cause = lambda _: signal.raise_signal(signal.SIGTERM)
             raise KeyError
         return len(received)
 
@@ -146,12 +147,12 @@ def test_an_exit_is_reported_only_if_a_peer_has_died(error, peer_dies, told):
     def case():
         engines.join()
         causes = []
-        with pytest.raises(error), assembled(CPU, 2) as team:
-            team.stop.on_cause = causes.append
+        with pytest.raises(error), connect(CPU, 2) as coordinator:
+            coordinator.stop.on_cause = causes.append
             dist.barrier()
             if peer_dies and ranks.rank() == 1:
                 die()
-            while peer_dies and not team.any_gone([1]):
+            while peer_dies and not coordinator.any_gone([1]):
                 time.sleep(0.05)
             raise error
         return [cause.kind for cause in causes]
@@ -163,9 +164,9 @@ def test_an_exit_is_reported_only_if_a_peer_has_died(error, peer_dies, told):
 def test_a_rank_that_dies_once_all_have_finished_costs_nothing():
     def case():
         engines.join()
-        with assembled(CPU, 2) as team:
+        with connect(CPU, 2) as coordinator:
             if ranks.rank() == 1:
-                team.mailbox.close = die
+                coordinator.mailbox.close = die
 
     assert [outcome.status for outcome in ranks.outcomes(case, grace=30)] == ["ok", "abort"]
 
@@ -173,10 +174,10 @@ def test_a_rank_that_dies_once_all_have_finished_costs_nothing():
 def test_after_a_timeout_on_any_group_all_know_that_the_groups_are_closed():
     def case():
         engines.join()
-        with pytest.raises(RuntimeError, match="Timed out"), assembled(CPU, 2) as team:
+        with pytest.raises(RuntimeError, match="Timed out"), connect(CPU, 2) as coordinator:
             if ranks.rank() == 0:
                 dist.irecv(torch.zeros(1), 1).wait(timedelta(milliseconds=100))
-            team.mailbox.wait(lambda: team.stop.cause, ranks.DEADLINE)
-        return team.stop.is_severed
+            coordinator.mailbox.wait(lambda: coordinator.stop.cause, ranks.DEADLINE)
+        return coordinator.stop.phase
 
-    assert ranks.run(case) == [True, True]
+    assert ranks.run(case) == [Phase.ABORTED] * 2

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 import keepstep
-from keepstep.hangs.diagnosis import Report, deadlock
-from keepstep.hangs.whereabouts import Whereabouts
-from keepstep.protocol.leveling import Position
-from keepstep.protocol.team import assembled
+from keepstep._distributed.coordinator import connect
+from keepstep._distributed.drain import Position
+from keepstep._guards.hang_report.diagnosis import Report, deadlock
+from keepstep._guards.hang_report.whereabouts import Whereabouts
 from support import engines, ranks
 
 CPU = torch.device("cpu")
@@ -73,9 +73,9 @@ def test_after_any_failure_all_ranks_agree_and_every_group_still_works(world, vo
         engines.join()
         rank, everyone = ranks.rank(), list(range(world))
         subsets = [everyone, everyone] + ([] if votes else [[0, 1], everyone[-2:]])
-        groups, setbacks = [dist.new_group(members) for members in subsets], 0
-        with assembled(CPU, world) as team:
-            team.votes_before_collectives = votes
+        groups, failures = [dist.new_group(members) for members in subsets], 0
+        with connect(CPU, world) as coordinator:
+            coordinator.votes_before_collectives = votes
             for seed in range(60):
                 shared = random.Random(seed)
                 kinds = KINDS[:-2] if votes else KINDS
@@ -95,19 +95,19 @@ def test_after_any_failure_all_ranks_agree_and_every_group_still_works(world, vo
                         if kind and rank in subsets[which]:
                             checks.append(issue(kind, groups[which], subsets[which], detail, rank))
 
-                setback = team.attempt(body)
-                assert (setback is not None) == bool(faults)
-                if setback:
-                    assert setback.fatal is None, setback
-                    setbacks += 1
+                failure = coordinator.attempt(body)
+                assert (failure is not None) == bool(faults)
+                if failure:
+                    assert failure.fatal is None, failure
+                    failures += 1
                     faults.clear()
-                    assert team.attempt(body) is None
+                    assert coordinator.attempt(body) is None
                 assert all(check() for check in checks), seed
-            return setbacks, team.log.recent()
+            return failures, coordinator.log.recent()
 
-    setbacks, histories = zip(*ranks.run(case, world), strict=True)
-    assert min(setbacks) > 20
-    # HangReport reads the same history, and must not take a blank for a collective of another kind.
+    failures, histories = zip(*ranks.run(case, world), strict=True)
+    assert min(failures) > 20
+    # HangReport reads the same history, and must not take a dummy for a collective of another kind.
     reports = [
         Report(0, Position({}, {}), recent, True, Whereabouts("", frozenset(), False)) for recent in histories
     ]
@@ -123,19 +123,21 @@ class Custom(Exception):
 @pytest.mark.parametrize("inside_attempt", [True, False])
 @pytest.mark.parametrize("peer_is", ["blocked", "behind"])
 def test_one_ranks_error_is_raised_on_all_with_its_type_message_and_rank(inside_attempt, peer_is):
-    def body(team):
+    def body(coordinator):
         time.sleep(0.3 * ((ranks.rank() == 1) == (peer_is == "blocked")))
         if ranks.rank() == 1:
             raise KeyError("no such field")
         if peer_is == "behind" and not inside_attempt:
-            team.mailbox.wait(lambda: team.stop.cause, ranks.DEADLINE)
+            coordinator.mailbox.wait(lambda: coordinator.stop.cause, ranks.DEADLINE)
         dist.all_reduce(torch.ones(1))
 
     def case():
         engines.join()
         expected = pytest.raises(KeyError, match="rank 1 raised KeyError: 'no such field'")
-        with expected as caught, assembled(CPU, 3) as team:
-            raise team.attempt(lambda: body(team)).fatal if inside_attempt else body(team)
+        with expected as caught, connect(CPU, 3) as coordinator:
+            raise (
+                coordinator.attempt(lambda: body(coordinator)).fatal if inside_attempt else body(coordinator)
+            )
         if inside_attempt or peer_is == "behind":
             dist.barrier()  # the group has survived
         return isinstance(caught.value, keepstep.RankFailedError)
@@ -146,7 +148,7 @@ def test_one_ranks_error_is_raised_on_all_with_its_type_message_and_rank(inside_
 def test_an_error_on_all_ranks_keeps_its_attributes_and_the_group():
     def case():
         engines.join()
-        with pytest.raises(Custom) as caught, assembled(CPU, 2):
+        with pytest.raises(Custom) as caught, connect(CPU, 2):
             raise Custom(ranks.rank(), "text")
         dist.barrier()
         return caught.value.code
@@ -155,7 +157,7 @@ def test_an_error_on_all_ranks_keeps_its_attributes_and_the_group():
 
 
 @pytest.mark.current
-def test_a_blank_has_the_reduction_that_its_peer_asked_for():
+def test_a_dummy_has_the_reduction_that_its_peer_asked_for():
     def case():
         engines.join()
         values, issued = torch.full((1024,), 3.0), dist.distributed_c10d._get_default_store()
@@ -168,9 +170,9 @@ def test_a_blank_has_the_reduction_that_its_peer_asked_for():
             issued.set("issued", "")
             work.wait()
 
-        with assembled(CPU, 2) as team:
-            assert team.attempt(dist.barrier) is None
-            assert team.attempt(body)
+        with connect(CPU, 2) as coordinator:
+            assert coordinator.attempt(dist.barrier) is None
+            assert coordinator.attempt(body)
         return values
 
     assert not ranks.run(case)[0].any()  # had rank 1 summed its share, threes would be left

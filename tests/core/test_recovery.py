@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
 
 import keepstep
-from keepstep.guards.auto_microbatch import AutoMicrobatch
+from keepstep._guards.auto_microbatch import AutoMicrobatch
 from keepstep.loop import Guarded
 from memory_limit import headroom
 from support import engines, ranks, toy

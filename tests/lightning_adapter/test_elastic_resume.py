@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from keepstep.resume import universal
+from keepstep._guards.elastic_resume import universal
 from keepstep_lightning import ElasticResume, KeepStep
 from support import engines, lightning_runs, ranks, toy
 

@@ -9,13 +9,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from keepstep.hangs import diagnosis
-from keepstep.hangs.whereabouts import Whereabouts
-from keepstep.protocol import mailbox
-from keepstep.protocol.abandoning import Abandonment
-from keepstep.protocol.leveling import Collective, Lane, Position, Spec
+from keepstep._distributed import mailbox
+from keepstep._distributed.abandoning import Abandonment
+from keepstep._distributed.drain import Collective, GroupId, Position, Spec
+from keepstep._guards.hang_report import diagnosis
+from keepstep._guards.hang_report.whereabouts import Whereabouts
 
-LANE = Lane("0", 0)
+GROUP = GroupId("0", 0)
 
 
 class CountingStore:
@@ -38,23 +38,23 @@ class SimulatedLog:
         self.rank, self.lock, self.gate, self.owed = rank, threading.RLock(), None, None
 
     def counts(self):
-        return {LANE: int(self.rank > 0)}
+        return {GROUP: int(self.rank > 0)}
 
     def places(self):
-        return {LANE: self.rank}
+        return {GROUP: self.rank}
 
     def recent(self, after=None):
-        return [Collective(LANE, 1, "allreduce_", [[Spec((4,), torch.float32, True, 0)]], {})] * (
+        return [Collective(GROUP, 1, "allreduce_", [[Spec((4,), torch.float32, True, 0)]], {})] * (
             self.rank > 0
         )
 
-    def issue_blanks(self, blanks, device):
-        self.owed = len(blanks)
+    def issue_dummies(self, dummies, device):
+        self.owed = len(dummies)
 
     def report(self, *_):
-        recent = self.recent() or [Collective(LANE, 1, "barrier", [Spec((1,), torch.uint8, True, 0)], {})]
+        recent = self.recent() or [Collective(GROUP, 1, "barrier", [Spec((1,), torch.uint8, True, 0)], {})]
         return diagnosis.Report(
-            7, Position({LANE: 1}, self.places()), recent, True, Whereabouts("", frozenset(), False)
+            7, Position({GROUP: 1}, self.places()), recent, True, Whereabouts("", frozenset(), False)
         )
 
 
@@ -74,7 +74,7 @@ def store_traffic(world):
         box.handlers["survey"] = log.report
         protocol.begin_attempt()
     for protocol in protocols:  # rank 0 fails first, and so leads
-        protocol.level(torch.device("cpu"))
+        protocol.drain(torch.device("cpu"))
     assert [log.owed for log in logs] == [1] + [0] * (world - 1)
     abandoning = list(traffic)
     assert f"ranks 1-{world - 1}" in diagnosis.deadlock(boxes[0].ask("survey", None, 60, lambda _: False))

@@ -7,11 +7,11 @@ from typing import Any
 from composer import Event, Time, TimeUnit
 from composer.core import TrainerMode
 
+from keepstep._guards.lockstep.idling import Example
 from keepstep._patching import overridden, replaced, wrapped
+from keepstep._step.sizing import Size, Splitter
+from keepstep._step.tasks import IDLE, Pass, Task
 from keepstep._suite import Stage
-from keepstep.lockstep.idling import Example
-from keepstep.stepping.sizing import Size, Splitter
-from keepstep.stepping.tasks import IDLE, Pass, Task
 
 
 class Batches:
@@ -21,7 +21,7 @@ class Batches:
         self._trainer, self._stage = trainer, stage
         self._examples: dict[str, Example] = {}
         stage.cleanup.enter_context(wrapped(trainer, "_accumulate_time_across_ranks", self._count))
-        if pads and stage.team.size > 1:
+        if pads and stage.coordinator.size > 1:
             stage.cleanup.enter_context(overridden(trainer, "_iter_dataloader", self._until_all_are_done))
             if stage.training:
                 self._even_out_length()
@@ -30,7 +30,7 @@ class Batches:
         """Schedules and intervals that are given in epochs are worked out from it."""
         state = self._trainer.state
         own = state.dataloader_len
-        lengths = [n for (n,) in self._stage.team.exchange([-1 if own is None else int(own)])]
+        lengths = [n for (n,) in self._stage.coordinator.exchange([-1 if own is None else int(own)])]
         if min(lengths) >= 0 and len(set(lengths)) > 1:
             longest = Time(max(lengths), TimeUnit.BATCH)
 
@@ -44,17 +44,17 @@ class Batches:
 
     def _until_all_are_done(self, mode: TrainerMode) -> Iterator[Any]:
         """Composer's own stops every rank when the first runs out, and drops the others' samples."""
-        state, engine, team = self._trainer.state, self._trainer.engine, self._stage.team
+        state, engine, coordinator = self._trainer.state, self._trainer.engine, self._stage.coordinator
         own = itertools.islice(
             state.dataloader, None if state.dataloader_len is None else int(state.dataloader_len)
         )
-        example = self._examples.setdefault(state.dataloader_label, Example(team))
+        example = self._examples.setdefault(state.dataloader_label, Example(coordinator))
         while True:
             if mode is TrainerMode.TRAIN:
                 engine.run_event(Event.BEFORE_DATALOADER)
             batch = next(own, IDLE)
             self.is_idle = batch is IDLE or batch is None
-            if not any(map(any, team.exchange([batch is not IDLE]))):
+            if not any(map(any, coordinator.exchange([batch is not IDLE]))):
                 break
             yield example.instead_of(None if self.is_idle else batch)
         self.is_idle = False

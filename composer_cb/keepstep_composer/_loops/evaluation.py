@@ -11,8 +11,8 @@ from composer.core import get_precision_context
 from composer.utils import dist
 
 from keepstep._patching import replaced, wrapped
+from keepstep._step.tasks import IDLE, Pass
 from keepstep._suite import Stage
-from keepstep.stepping.tasks import IDLE, Pass
 from keepstep_composer._loops.batches import Batches
 
 

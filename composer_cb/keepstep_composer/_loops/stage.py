@@ -1,4 +1,4 @@
-"""Runs each `fit` and `eval` of a Trainer with the ranks assembled."""
+"""Runs each `fit` and `eval` of a Trainer with the ranks connect."""
 
 import inspect
 import weakref
@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from composer import State, Trainer
 
+from keepstep._engines.base import require
 from keepstep._errors import UnsupportedError
+from keepstep._guards.auto_microbatch import AutoMicrobatch
+from keepstep._guards.lockstep import Lockstep
 from keepstep._patching import replaced
 from keepstep._suite import Guard, Stage, Suite
-from keepstep.engines.base import require
-from keepstep.guards.auto_microbatch import AutoMicrobatch
-from keepstep.guards.lockstep import Lockstep
 from keepstep_composer import _upstream
 from keepstep_composer._loops.batches import Batches
 from keepstep_composer._loops.evaluation import Evaluation
@@ -47,7 +47,7 @@ class Loops:
         self.training: Training | None = None
         trainer = _trainer_of(state)
         suite.check(partial(self._check, trainer))
-        if suite.needs_team():
+        if suite.communicates():
             # Weakly, and so without `replaced`: a Trainer closes its callbacks when it is collected.
             self._trainer, reference = weakref.proxy(trainer), weakref.ref(trainer)
             for name in ("_train_loop", "eval"):
@@ -56,7 +56,7 @@ class Loops:
                 cleanup.callback(_forget, reference, name)
 
     def _check(self, trainer: Any, guard: Guard) -> None:
-        if guard.needs_team:
+        if guard.communicates:
             require_private_names(trainer)
 
     def _check_stage(self, guard: Guard) -> None:
@@ -68,12 +68,12 @@ class Loops:
     def _run_stage(
         self, loop: Callable[..., Any], trainer: Any, training: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._suite.team:
+        if self._suite.coordinator:
             return loop(trainer(), *args, **kwargs)
         self._suite.check(self._check_stage)
         device = self._state.device.tensor_to_device(torch.empty(0)).device
         try:
-            with self._suite.assembled(device, patience=30), self._suite.stage(training) as self._stage:
+            with self._suite.connect(device, patience=30), self._suite.stage(training) as self._stage:
                 if self._stage:
                     self._stage.hold_sigterm()
                 if self._stage and self._stage.runs_steps:

@@ -9,13 +9,13 @@ import torch
 from composer import Event
 from composer.distributed import ddp_sync_context
 
+from keepstep._guards.auto_microbatch import optimizer_step
+from keepstep._guards.lockstep.losses import placeholder
+from keepstep._guards.lockstep.passes import Passes
 from keepstep._patching import overridden, replaced, wrapped
+from keepstep._step.fields import mapped, tensors
+from keepstep._step.tasks import IDLE, Pass
 from keepstep._suite import Stage
-from keepstep.guards.auto_microbatch import optimizer_step
-from keepstep.lockstep.losses import placeholder
-from keepstep.lockstep.passes import Passes
-from keepstep.stepping.fields import mapped, tensors
-from keepstep.stepping.tasks import IDLE, Pass
 from keepstep_composer._loops.batches import Batches
 
 
@@ -87,7 +87,7 @@ class Training:
     def _add_up(self, losses: dict[str, Any], parts: Sequence[dict[str, Any]]) -> None:
         names = [name for part in parts for name in part]
         if self._rules.is_uneven:  # Composer all-reduces each key in turn
-            names = [name for listed in self._stage.team.gather(names) for name in listed]
+            names = [name for listed in self._stage.coordinator.gather(names) for name in listed]
         for name in dict.fromkeys(names):
             total = losses.setdefault(f"loss/train/{name}", torch.zeros_like(losses["loss/train/total"]))
             for part in parts:
@@ -97,7 +97,7 @@ class Training:
         trainer, state = self._trainer, self._state
         if step.batch is IDLE:
             self._rules.loss_factor(None, 0)
-            nothing = placeholder(self._stage.team.device)
+            nothing = placeholder(self._stage.coordinator.device)
             (state.scaler.scale(nothing) if self._scales else nothing).backward()
             return {}
         state.batch = trainer._train_data_spec.microbatch_transforms(state.device.batch_to_device(step.batch))
@@ -117,7 +117,7 @@ class Training:
     def _loss(self, loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         value = loss(*args, **kwargs)
         self._returned_none = value is None
-        return placeholder(self._stage.team.device) if value is None else value
+        return placeholder(self._stage.coordinator.device) if value is None else value
 
     def before_backward(self) -> None:
         if not isinstance(self._rules, Passes):

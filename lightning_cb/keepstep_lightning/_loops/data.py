@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from keepstep._distributed.coordinator import Coordinator
+from keepstep._guards.lockstep.idling import Example
 from keepstep._patching import replaced, wrapped
+from keepstep._step.tasks import IDLE
 from keepstep._suite import Stage
-from keepstep.lockstep.idling import Example
-from keepstep.protocol.team import Team
-from keepstep.stepping.tasks import IDLE
 from keepstep_lightning._entry import own_loader_state
 from keepstep_lightning._loops import logs
 
@@ -52,10 +52,10 @@ def has_sure_length(combined_loader: Any) -> bool:
     )
 
 
-def may_be_uneven(loop: Any, team: Team) -> bool:
+def may_be_uneven(loop: Any, coordinator: Coordinator) -> bool:
     """Whether the ranks may have different numbers of batches in an evaluation loop. Collective."""
     counts = hash(tuple(loop.max_batches)) if has_sure_length(loop._combined_loader) else -1
-    return any(other == -1 or other != counts for (other,) in team.exchange([counts]))
+    return any(other == -1 or other != counts for (other,) in coordinator.exchange([counts]))
 
 
 def evaluation_loops(trainer: Any) -> list[Any]:
@@ -67,7 +67,11 @@ class TrainingBatches:
 
     def __init__(self, trainer: Any, stage: Stage) -> None:
         self.is_idle = self.done = False
-        self._trainer, self._team, self._example = trainer, stage.team, Example(stage.team)
+        self._trainer, self._coordinator, self._example = (
+            trainer,
+            stage.coordinator,
+            Example(stage.coordinator),
+        )
         self._fetcher: Any = None
         stage.cleanup.enter_context(wrapped(trainer.fit_loop.epoch_loop, "advance", self._advance))
 
@@ -93,7 +97,7 @@ class TrainingBatches:
                 - self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
             )
         else:
-            remaining = max(self._team.exchange([0 if item is None else 2 - fetcher.done]))[0]
+            remaining = max(self._coordinator.exchange([0 if item is None else 2 - fetcher.done]))[0]
         if remaining <= 0:
             raise StopIteration
         self.done, self.is_idle = remaining == 1, item is None or item[0] is None
@@ -103,8 +107,8 @@ class TrainingBatches:
 class EvaluationBatches:
     """Stands in for Lightning's fetcher. No rank moves on to the next loader before all have."""
 
-    def __init__(self, fetcher: Any, team: Team) -> None:
-        self._fetcher, self._team = fetcher, team
+    def __init__(self, fetcher: Any, coordinator: Coordinator) -> None:
+        self._fetcher, self._coordinator = fetcher, coordinator
         self._item: Any = None
         self.done = False
 
@@ -113,7 +117,7 @@ class EvaluationBatches:
 
     def __next__(self) -> tuple[Any, int, int]:
         item = self._item = self._item or next(self._fetcher, None)
-        rows = self._team.exchange([item[2], not self._fetcher.done] if item else [sys.maxsize, 0])
+        rows = self._coordinator.exchange([item[2], not self._fetcher.done] if item else [sys.maxsize, 0])
         loader = min(rows)[0]
         if loader == sys.maxsize:
             raise StopIteration
@@ -124,11 +128,11 @@ class EvaluationBatches:
         return tuple(item)
 
 
-def save_loader_states(checkpoint: dict[str, Any], team: Team) -> list[Any] | None:
+def save_loader_states(checkpoint: dict[str, Any], coordinator: Coordinator) -> list[Any] | None:
     """Lightning saves rank 0's alone, yet ranks are at different places. Collective if there are any."""
     own = own_loader_state(checkpoint)
     with suppress(RuntimeError):  # the groups are closed, and the weights matter more
-        return team.gather(own) if own else None
+        return coordinator.gather(own) if own else None
     return None
 
 

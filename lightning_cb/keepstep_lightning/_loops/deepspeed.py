@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from keepstep._guards.elastic_resume import ElasticResume, can_map
 from keepstep._patching import wrapped
-from keepstep.guards.elastic_resume import ElasticResume, can_map
 
 
 class Resuming:

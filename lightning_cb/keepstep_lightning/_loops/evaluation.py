@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from keepstep._patching import wrapped
+from keepstep._step.merging import Outcome, merged
+from keepstep._step.sizing import Size
+from keepstep._step.tasks import IDLE, Pass, Task
+from keepstep._step.traces import Traces
 from keepstep._suite import Stage
-from keepstep.stepping.merging import Outcome, merged
-from keepstep.stepping.sizing import Size
-from keepstep.stepping.tasks import IDLE, Pass, Task
-from keepstep.stepping.traces import Traces
 from keepstep_lightning._loops import logs, tuning
 from keepstep_lightning._loops.data import EvaluationBatches, evaluation_loops
 
@@ -28,10 +28,10 @@ class Evaluation:
     def started(self, may_be_uneven: bool) -> None:
         loop, stage, size = self._trainer._active_loop, self._stage, self._stage.sizes["eval"]
         size.value = min(
-            (value for (value,) in stage.team.exchange([size.value or 0]) if value), default=None
+            (value for (value,) in stage.coordinator.exchange([size.value or 0]) if value), default=None
         )
         if self._pads and may_be_uneven:
-            loop._data_fetcher = EvaluationBatches(loop._data_fetcher, stage.team)
+            loop._data_fetcher = EvaluationBatches(loop._data_fetcher, stage.coordinator)
         # With replicated weights, uneven ranks work without keepstep. They must not wait for votes.
         self._is_alone = may_be_uneven and not (self._pads or stage.engine.gathers)
 

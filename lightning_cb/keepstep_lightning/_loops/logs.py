@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from keepstep._patching import overridden, replaced, wrapped
+from keepstep._step.merging import Outcome, batch_value, weighted_mean
+from keepstep._step.traces import Traces
 from keepstep._suite import Stage
-from keepstep.stepping.merging import Outcome, batch_value, weighted_mean
-from keepstep.stepping.traces import Traces
 
 # The options of `log` that a rank needs to repeat a peer's call.
 _PORTABLE = ["prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist"]
@@ -77,7 +77,7 @@ def release(trainer: Any, entries: Sequence[Entry], stage: Stage) -> None:
         key: (float(e.value) if isinstance(e.value, Tensor) else None, {k: e.options[k] for k in _PORTABLE})
         for key, e in own.items()
     }
-    everyone = stage.team.gather(described)
+    everyone = stage.coordinator.gather(described)
     for key in dict.fromkeys(key for logged in everyone for key in logged):
         if key in own:
             _log(trainer, [own[key]])

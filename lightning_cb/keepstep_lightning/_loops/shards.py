@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from keepstep._guards.elastic_resume import can_map, files, torn
 from keepstep._patching import wrapped
-from keepstep.guards.elastic_resume import can_map
-from keepstep.resume import files, torn
 from keepstep_lightning import _entry
 
 _SAVE_SHARDS, _TRAINER_FILE = "_distributed_checkpoint_save", "meta.pt"

@@ -18,7 +18,7 @@ class Signals:
         requeue = getattr(trainer.strategy.cluster_environment, "requeue_signal", None)
         # Never released: Lightning's teardown puts back the handlers that it found. Until then a late
         # signal stays held, so that it cannot break into the checkpoint that `on_exception` saves.
-        stage.team.signals.hold([signal.SIGTERM, *filter(None, [requeue])])
+        stage.coordinator.signals.hold([signal.SIGTERM, *filter(None, [requeue])])
         for loop in data.evaluation_loops(trainer):
             stage.cleanup.enter_context(wrapped(loop, "_evaluation_step", partial(self._evaluate, loop)))
 

@@ -1,4 +1,4 @@
-"""Runs each of a Trainer's stages with the ranks assembled."""
+"""Runs each of a Trainer's stages with the ranks connect."""
 
 import sys
 from collections.abc import Callable
@@ -6,15 +6,15 @@ from contextlib import ExitStack, suppress
 from inspect import signature
 from typing import Any
 
+from keepstep._distributed.coordinator import GroupCoordinator
+from keepstep._engines.base import require
 from keepstep._errors import UnsupportedError
+from keepstep._guards.auto_microbatch import AutoMicrobatch
+from keepstep._guards.hang_report import HangReport
+from keepstep._guards.lockstep import Lockstep
 from keepstep._patching import replaced, wrapped
 from keepstep._report import warn
 from keepstep._suite import Guard, Stage, Suite
-from keepstep.engines.base import require
-from keepstep.guards.auto_microbatch import AutoMicrobatch
-from keepstep.guards.hang_report import HangReport
-from keepstep.guards.lockstep import Lockstep
-from keepstep.protocol.team import Ranks
 from keepstep_lightning._loops import data, syncing, tuning
 from keepstep_lightning._loops.evaluation import Evaluation
 from keepstep_lightning._loops.signals import Signals
@@ -52,7 +52,7 @@ class Loops:
         self._pads = False
         self._together, self.after_failure = ExitStack(), ExitStack()
         suite.check(self._check)
-        if suite.needs_team():
+        if suite.communicates():
             cleanup.enter_context(wrapped(trainer.strategy, "barrier", self._barrier))
             cleanup.enter_context(wrapped(trainer, "_run_stage", self._run_stage))
             cleanup.enter_context(wrapped(trainer.fit_loop, "run", self._run_trial))
@@ -61,7 +61,7 @@ class Loops:
 
     def _check(self, guard: Guard) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
-        if guard.needs_team:
+        if guard.communicates:
             require_private_names(trainer)
         if not isinstance(guard, AutoMicrobatch | Lockstep):
             return
@@ -77,19 +77,17 @@ class Loops:
     def _barrier(self, barrier: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         barrier(*args, **kwargs)
         if args == ("post_setup",):  # every rank that has keepstep has announced it by now
-            self._together.enter_context(
-                self._suite.assembled(self._trainer.strategy.root_device, patience=2)
-            )
+            self._together.enter_context(self._suite.connect(self._trainer.strategy.root_device, patience=2))
 
     def disband(self, error: BaseException | None) -> None:
-        team = self._suite.team
+        coordinator = self._suite.coordinator
         try:
             if error is None:
                 self._together.close()
             else:
                 self._together.__exit__(type(error), error, error.__traceback__)
         finally:
-            if isinstance(team, Ranks) and team.stop.is_severed:
+            if isinstance(coordinator, GroupCoordinator) and coordinator.stop.phase.name == "ABORTED":
                 _survive_failed_saves(self._trainer, self.after_failure)
 
     def _has_lockstep(self) -> bool:
@@ -120,7 +118,7 @@ class Loops:
             self._stage = self._evaluation = self._signals = None
 
     def _take_over(self, stage: Stage, handles_signals: bool) -> None:
-        trainer, has_peers = self._trainer, stage.team.size > 1
+        trainer, has_peers = self._trainer, stage.coordinator.size > 1
         self._pads = has_peers and self._suite.find(Lockstep) is not None
         if stage.runs_steps:
             self._evaluation = Evaluation(trainer, stage, self._pads)
@@ -134,7 +132,7 @@ class Loops:
 
     def evaluation_started(self) -> None:
         if self._stage:
-            may_be_uneven = data.may_be_uneven(self._trainer._active_loop, self._stage.team)
+            may_be_uneven = data.may_be_uneven(self._trainer._active_loop, self._stage.coordinator)
             if self._evaluation:
                 self._evaluation.started(may_be_uneven)
             if self._signals:
@@ -142,7 +140,7 @@ class Loops:
 
     def batch_ended(self) -> None:
         self._suite.batch_ended()
-        if self._suite.team and self._trainer._logger_connector.should_update_logs:
+        if self._suite.coordinator and self._trainer._logger_connector.should_update_logs:
             self._log_metrics()
         if self._stage:
             self._stage.deliver_signals()
@@ -155,7 +153,7 @@ class Loops:
 
 
 def _survive_failed_saves(trainer: Any, patches: ExitStack) -> None:
-    """Until Lightning has handled the exception. A save on severed groups must not replace the real error."""
+    """Until Lightning has handled the exception. A save on aborted groups must not replace the real error."""
     save, on_exception = trainer.save_checkpoint, trainer.strategy.on_exception
 
     def try_to_save(path: Any, *args: Any, **kwargs: Any) -> None:

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from keepstep._guards.hang_report import HangReport
 from keepstep._patching import wrapped
-from keepstep.guards.hang_report import HangReport
 from keepstep_lightning._loops.data import evaluation_loops
 
 

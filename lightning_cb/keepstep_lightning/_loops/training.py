@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from keepstep._guards.auto_microbatch import optimizer_step
+from keepstep._guards.lockstep.passes import Passes
 from keepstep._patching import wrapped
+from keepstep._step.merging import Outcome, merged
+from keepstep._step.snapshot import Snapshot
+from keepstep._step.stepper import Stepper
+from keepstep._step.tasks import IDLE, Pass, Task
+from keepstep._step.traces import Traces
 from keepstep._suite import Stage
-from keepstep.guards.auto_microbatch import optimizer_step
-from keepstep.lockstep.passes import Passes
-from keepstep.stepping.merging import Outcome, merged
-from keepstep.stepping.snapshot import Snapshot
-from keepstep.stepping.stepper import Stepper
-from keepstep.stepping.tasks import IDLE, Pass, Task
-from keepstep.stepping.traces import Traces
 from keepstep_lightning._loops import logs, tuning
 from keepstep_lightning._loops.data import TrainingBatches
 
@@ -51,12 +51,12 @@ class Training:
         self._trainer, self._stage, self._rules = trainer, stage, stage.stepper.rules
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
         self._batches = TrainingBatches(trainer, stage) if pads else None
-        self._nothing = torch.zeros((), device=stage.team.device)
+        self._nothing = torch.zeros((), device=stage.coordinator.device)
         self._returned_none = False
         self._warning_cache = sys.modules[type(self._loop).__module__].WarningCache()
         self._hooks_zero_grad = _is_hooked(trainer, "on_before_zero_grad")
         acts_after_backward = _is_hooked(trainer, "on_after_backward")  # and so could still fail then
-        self._ends_with_backward = not any(map(any, stage.team.exchange([acts_after_backward])))
+        self._ends_with_backward = not any(map(any, stage.coordinator.exchange([acts_after_backward])))
         # On one process Lightning has its own rules for a step that returns None, and they stay.
         self._stands_in = isinstance(self._rules, Passes) and not self._rules.is_alone
         patch = stage.cleanup.enter_context

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keepstep.stepping.sizing import Size
+from keepstep._step.sizing import Size
 
 
 def is_finding_batch_size(trainer: Any) -> bool:

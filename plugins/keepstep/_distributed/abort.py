@@ -1,0 +1,218 @@
+"""Makes every rank raise when one has failed for good, wherever the others are.
+
+Peers may still issue what the failed rank had issued; their first collective beyond that raises. If a
+peer is already beyond it, the groups are aborted. Feeding it zeros instead could put them in a checkpoint.
+"""
+
+import contextlib
+import ctypes
+import enum
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from keepstep._distributed.abandoning import Abandoned
+from keepstep._distributed.c10d import groups
+from keepstep._distributed.c10d.log import CollectiveLog
+from keepstep._distributed.drain import GroupId
+from keepstep._distributed.failures import Failure, is_lost_peer, is_timeout
+from keepstep._distributed.mailbox import NO_ANSWER, Mailbox
+from keepstep._errors import DriftError, HangError, RankFailedError
+from keepstep._report import rank_ranges
+
+# How long a failed rank stays, so that the others can raise before a launcher kills them.
+_GRACE_SECONDS = 8.0
+_DYING_SECONDS = 4.0  # from the first of a killed process's connections to close, to the last
+_COMMON = (DriftError, HangError)  # no one rank's doing
+_USUAL_DEATHS = (
+    "The usual causes are a host that ran out of memory (see dmesg), a kill by a scheduler, and a crash in "
+    "native code."
+)
+
+
+class Phase(enum.Enum):
+    RUNNING = enum.auto()
+    ABORTING = enum.auto()  # the groups are about to be aborted, so no new collective may start
+    ABORTED = enum.auto()
+    FINISHED = enum.auto()  # every rank has ended its run, so one that leaves has not died
+
+
+class Stopped(Exception):
+    """Unwinds a rank whose peer has failed for good. `Stop.error_for` turns it into that failure."""
+
+
+class Stop:
+    def __init__(
+        self,
+        log: CollectiveLog,
+        mailbox: Mailbox,
+        device: torch.device,
+        gone: Callable[[Iterable[int]], list[int]],
+    ) -> None:
+        self.cause: Failure | None = None
+        self.phase = Phase.RUNNING
+        self.on_cause: Callable[[Failure], None] = lambda _: None  # called on one rank
+        self._log, self._mailbox, self._device, self._gone = log, mailbox, device, gone
+        self._limits: dict[GroupId, int] = {}
+        self._main_thread: int | None = threading.get_ident()  # None once it has unwound
+        self._question: tuple[int, int] | None = None
+        self._is_settled = False  # whether all ranks know the cause
+        mailbox.handlers |= {"stop": self._on_stop, "stopped": self._on_stopped, "abort": self._on_abort}
+
+    def error_for(self, error: BaseException) -> BaseException:
+        """Every rank calls it once, with what ended its run. Returns what to raise."""
+        with self._log.lock:
+            self._main_thread = None
+        is_effect = isinstance(error, Abandoned | Stopped) or is_lost_peer(error) or _is_loss(error)
+        failure = Failure.of(error, self._mailbox.rank)
+        is_exit = isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit)
+        with self._holding_sigterm():
+            if is_timeout(error):  # gloo has closed that group, and every peer may look dead
+                self.abort_all(failure)
+            elif (is_effect or (is_exit and self.loss_of_ranks())) and (loss := self._unexplained_loss()):
+                self.abort_all(loss)
+            try:
+                self._settle(failure, not is_exit)
+            except RuntimeError:  # the store is gone
+                self.abort_groups()
+        if self.cause and is_effect:
+            return self.cause.exception().with_traceback(error.__traceback__)
+        if isinstance(error, (RankFailedError, *_COMMON)) or not isinstance(error, Exception):
+            return error
+        return failure.exception(error)
+
+    @contextlib.contextmanager
+    def _holding_sigterm(self) -> Iterator[None]:
+        """A launcher sends it to the survivors of a dead rank, before they have said why they stop."""
+        handler, received = signal.getsignal(signal.SIGTERM), []
+        if handler is None or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+            if received and self.phase is not Phase.ABORTED:  # after an abort, the error ends the job
+                signal.raise_signal(signal.SIGTERM)
+
+    @contextlib.contextmanager
+    def unless_told_in_time(self, error: BaseException) -> Iterator[None]:
+        """Around telling the peers of an error in a way that needs them all, although one may be stuck."""
+        timer = threading.Timer(_GRACE_SECONDS, self.abort_all, [Failure.of(error, self._mailbox.rank)])
+        timer.name, timer.daemon = "keepstep-grace", True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+
+    def _unexplained_loss(self) -> Failure | None:
+        end = time.monotonic() + _DYING_SECONDS
+        while not (self.cause or self.loss_of_ranks()) and time.monotonic() < end:
+            time.sleep(0.2)
+        # A peer that has aborted its groups looks dead too, but its reason is on its way.
+        return None if self._mailbox.wait(lambda: self.cause, 1.0) else self.loss_of_ranks()
+
+    def _settle(self, failure: Failure, is_error: bool) -> None:
+        mailbox = self._mailbox
+        if self._is_settled:
+            return
+        if self.cause is None and mailbox.is_first("stop"):
+            if is_error:
+                self.on_cause(failure)
+            news = failure, self._log.counts()
+            answers = mailbox.ask("stop", news, _GRACE_SECONDS, lambda late: bool(self._gone(late)))
+            mailbox.send_all("stopped", len(answers) == mailbox.world and all(answers.values()))
+        elif mailbox.wait(lambda: self.cause, _GRACE_SECONDS) and self._question:
+            mailbox.answer(*self._question, self._is_in_step())
+        if not mailbox.wait(lambda: self._is_settled, _GRACE_SECONDS + 2) or self.phase is Phase.ABORTING:
+            self.abort_groups()
+
+    def loss_of_ranks(self) -> Failure | None:
+        gone = [] if self.phase in (Phase.ABORTED, Phase.FINISHED) else self._gone(range(self._mailbox.world))
+        message = f"{rank_ranges(gone).capitalize()} died without raising an exception. {_USUAL_DEATHS}"
+        if self._mailbox.is_cut_off and 0 in gone:  # so no rank that has left can have said why
+            message = (
+                "Rank 0 died or left, and took the store along. Look for an error in its output, or in "
+                f"HangReport's file. If there is none, it died. {_USUAL_DEATHS}"
+            )
+        return Failure.of(HangError(message)) if gone else None
+
+    def abort_all(self, cause: Failure) -> None:
+        """Ends every rank's run, with no hope of keeping the groups. Any thread may call it."""
+        mailbox = self._mailbox
+        try:
+            if not mailbox.is_first("abort"):
+                # Without the first rank's cause, this one would announce its own error, a mere effect.
+                if not mailbox.wait(lambda: self.cause, _GRACE_SECONDS):
+                    self.abort(cause)
+                return
+            self.on_cause(cause)
+            # All must know the cause before the first connection breaks.
+            mailbox.ask("abort", cause, 2.0, lambda late: len(self._gone(late := list(late))) == len(late))
+            mailbox.send_all("stopped", False)
+        except RuntimeError:  # the store is gone
+            self.abort(cause)
+
+    def abort(self, cause: Failure) -> None:
+        """Like `abort_all`, on a rank that can no longer reach the others."""
+        self._on_abort(0, 0, cause)
+        if len(self._gone(range(self._mailbox.rank))) == self._mailbox.rank:  # the lowest survivor
+            self.on_cause(cause)
+        self._on_stopped(0, 0, False)
+
+    def _on_abort(self, _: int, __: int, cause: Failure) -> None:
+        with self._log.lock:
+            self.cause, self._log.gate = self.cause or cause, self._gate
+            if self.phase is Phase.RUNNING:
+                self.phase = Phase.ABORTING
+
+    def abort_groups(self) -> None:
+        with self._log.lock:
+            if self.phase is Phase.ABORTED:
+                return
+            self.phase = Phase.ABORTED
+            # A host that waits in a device sync gets no error from an aborted collective, only garbage.
+            if self._device.type != "cpu" and self._main_thread is not None:
+                thread = ctypes.c_ulong(self._main_thread)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Stopped))
+        with contextlib.suppress(RuntimeError, ValueError):
+            groups.abort_all()
+
+    def _is_in_step(self) -> bool:
+        """Whether this rank has issued exactly what the failed rank had, so that the groups stay usable."""
+        is_even = all(self._limits.get(group_id, n) == n for group_id, n in self._log.counts().items())
+        return is_even and self.phase is not Phase.ABORTED and not self._log.is_skewed
+
+    def _gate(self, local: Any, number: int) -> None:
+        group_id = self._log.group_id(local)
+        is_beyond = group_id and number > self._limits.get(group_id, 0 if group_id.pair else number)
+        if is_beyond or self.phase in (Phase.ABORTING, Phase.ABORTED):
+            raise Stopped
+
+    def _on_stop(self, sender: int, question: int, content: tuple[Failure, dict[GroupId, int]]) -> Any:
+        with self._log.lock:
+            self.cause, self._limits = self.cause or content[0], content[1]
+            self._log.gate = self._gate
+            is_ahead = any(n > self._limits.get(group_id, n) for group_id, n in self._log.counts().items())
+            has_unwound = self._main_thread is None
+            self._question = None if has_unwound else (sender, question)
+        if is_ahead:
+            self.abort_groups()
+        return self._is_in_step() if has_unwound else NO_ANSWER
+
+    def _on_stopped(self, _: int, __: int, is_in_step: bool) -> None:
+        if not is_in_step:
+            self.abort_groups()
+        self._is_settled = True
+
+
+def _is_loss(error: BaseException) -> bool:
+    """keepstep's own notice that a peer is missing, which says less than the peer's failure does."""
+    return type(error) is RankFailedError and "was lost" in str(error)

@@ -1,0 +1,123 @@
+"""Decides from all ranks' reports whether they can ever go on, and says why not. No communication."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from keepstep._distributed.c10d.operators import OPERATORS, VOTE
+from keepstep._distributed.drain import Collective, GroupId, Position, Spec, members
+from keepstep._guards.hang_report.whereabouts import Whereabouts
+from keepstep._report import rank_table
+
+_SAME_SIZE = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_", "_reduce_scatter_base_")
+_A_VOTE_AND_ITS_DUMMY = {OPERATORS[VOTE].label, OPERATORS["alltoall_base_"].label}
+# The first whose function is on some ranks' stacks, and not on all.
+_ADVICE = {
+    "save_checkpoint": "save_checkpoint is collective: call it on every rank, not under `is_global_zero`.",
+    "log_dir": "trainer.log_dir is collective: read it on every rank, or use default_root_dir.",
+    "_sync_dist": "A metric's compute() is collective: call it on all ranks, or set sync_on_compute=False.",
+    "log": "sync_dist=True is collective: log the key on every rank, or pass rank_zero_only=True.",
+    "_get_cache": "A key that is logged with sync_dist=True, or a Metric, must be logged on every rank.",
+    "end_together": "Some ranks have ended the run. Set should_stop on all of them.",
+    "state_dict": "state_dict() of a sharded model is collective: call it on every rank.",
+    "summon_full_params": "summon_full_params is collective: enter it on every rank.",
+    "generate": "generate() on a sharded model is collective: call it on all ranks, or in a Lockstep step.",
+}
+_USERS_COLLECTIVE = (
+    "Every rank must make the same collective calls in the same order. Look for one under an `if`."
+)
+_DIVERGENCE = "The ranks took different paths through the model, or have different numbers of batches."
+_WITH_LOCKSTEP = {
+    _ADVICE["end_together"]: " For uneven data, add Lockstep().",
+    _DIVERGENCE: " Add Lockstep().",
+}
+
+
+class Report(NamedTuple):
+    step: int
+    position: Position
+    recent: list[Collective]
+    is_blocked: bool
+    where: Whereabouts
+
+
+def awaited(reports: Mapping[int, Report]) -> dict[int, set[int]]:
+    """For each blocked rank, those that have not yet issued a collective that it has."""
+    waits: dict[int, set[int]] = {rank: set() for rank, report in reports.items() if report.is_blocked}
+    for group_id, ranks in members({rank: report.position for rank, report in reports.items()}).items():
+        counts = {rank: reports[rank].position.counts.get(group_id, 0) for rank in ranks.values()}
+        behind = {count: {rank for rank in counts if counts[rank] < count} for count in set(counts.values())}
+        for rank in counts.keys() & waits.keys():
+            waits[rank] = waits[rank] | behind[counts[rank]] if waits[rank] else behind[counts[rank]]
+    return waits
+
+
+def _wait_in_a_circle(reports: Mapping[int, Report]) -> bool:
+    waits = awaited(reports)
+    stuck = set(waits)
+    while free := {rank for rank in stuck if waits[rank].isdisjoint(stuck)}:
+        stuck -= free
+    return bool(stuck)
+
+
+def _signature(collective: Collective) -> str:
+    label, first = OPERATORS[collective.operator].label, collective.tensors[0]
+    spec: Spec = first[0] if isinstance(first, list) and first else first
+    if collective.operator not in _SAME_SIZE or spec.sparse_dims:
+        return label
+    return f"{label} of {math.prod(spec.shape)} {str(spec.dtype).removeprefix('torch.')}"
+
+
+def _first_mismatch(reports: Mapping[int, Report]) -> dict[int, str]:
+    """What each rank issued at the first place where two differ. Under NCCL the hosts have moved on since."""
+    issued: dict[tuple[int, GroupId], dict[int, str]] = defaultdict(dict)
+    for rank, report in reports.items():
+        for collective in report.recent:
+            if not collective.group_id.pair:
+                issued[collective.number, collective.group_id][rank] = _signature(collective)
+    differing = [
+        key
+        for key, by_rank in issued.items()
+        if len(kinds := set(by_rank.values())) > 1 and kinds != _A_VOTE_AND_ITS_DUMMY
+    ]
+    return issued[min(differing)] if differing else {}
+
+
+def table(reports: Mapping[int, Report], ranks: Iterable[int], doing: Mapping[int, str]) -> str:
+    def activity(rank: int) -> str:
+        report = reports[rank]
+        latest = (
+            OPERATORS[report.recent[-1].operator].label if report.recent and report.is_blocked else "running"
+        )
+        return doing.get(rank, latest)
+
+    width = max(map(len, map(activity, ranks := list(ranks)))) + 3
+    return rank_table({rank: f"{activity(rank):{width}}{reports[rank].where.text}" for rank in ranks})
+
+
+def deadlock(reports: Mapping[int, Report], offers_lockstep: bool = True) -> str | None:
+    """None while some rank may yet release the others, however long it takes."""
+    doing = _first_mismatch(reports)
+    if not (any(reports[rank].is_blocked for rank in doing) or _wait_in_a_circle(reports)):
+        return None
+    if len({label.split()[0] for label in doing.values()}) > 1:
+        doing = {rank: label.split()[0] for rank, label in doing.items()}
+    steps = sorted({report.step for report in reports.values()})
+    when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+    headline = f"Ranks disagree at {when}, and none of them can go on."
+    advice = _advice(reports)
+    advice += _WITH_LOCKSTEP.get(advice, "") * offers_lockstep
+    return "\n".join([headline, table(reports, reports, doing), advice])
+
+
+def _advice(reports: Mapping[int, Report]) -> str:
+    places = [report.where for report in reports.values()]
+    for function, advice in _ADVICE.items():
+        if 0 < sum(function in place.functions for place in places) < len(places):
+            return advice
+    engines = {"_engine_run_backward", "unshard", "fetch_sub_module"}
+    is_in_engine = any(engines & place.functions for place in places)
+    return (
+        _DIVERGENCE if is_in_engine and not any(place.is_by_hand for place in places) else _USERS_COLLECTIVE
+    )

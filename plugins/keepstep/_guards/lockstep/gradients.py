@@ -1,0 +1,145 @@
+"""Lockstep fills in for a missing gradient or loss, so it must notice when one is missing by mistake."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from keepstep._distributed.coordinator import Coordinator
+from keepstep._engines import optimized_parameters
+from keepstep._engines.arrivals import Arrivals
+from keepstep._engines.base import Engine
+from keepstep._errors import NoGradientError
+from keepstep._guards.lockstep.reentrant import CutCheckpoints
+from keepstep._report import listing, warn
+from keepstep._tree import inside_compiled
+
+_EARLY_BATCHES = 10
+_WATCH_EVERY = 50  # passes with a checkpoint that is cut off. A frozen tower has those on every step.
+
+
+class GradientWatch:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        engine: Engine,
+        names: Mapping[nn.Module, str],
+        optimizers: Callable[[], Sequence[Any]],
+        cleanup: ExitStack,
+    ) -> None:
+        self._coordinator, self._engine, self._names, self._optimizers = (
+            coordinator,
+            engine,
+            names,
+            optimizers,
+        )
+        self._checkpoints = CutCheckpoints(cleanup)
+        self._batches = self._cut_passes = self._detached_passes = 0
+        self._is_watching = self._has_had_loss = self._has_warned = False
+        self._watched: set[int] = set()
+        self._arrived: set[int] = set()
+        cleanup.callback(self.abandon)
+
+    @functools.cached_property
+    def _arrivals(self) -> Arrivals:
+        """Made at the first pass, because FSDP2's lazy set-up may replace parameters."""
+        return Arrivals(self._engine, self._names)
+
+    def before_forward(self) -> None:
+        self._is_watching = self._batches < _EARLY_BATCHES or self._cut_passes % _WATCH_EVERY == 1
+        self._checkpoints.begin(self._modules_that_train if self._is_watching else None)
+        if self._is_watching:
+            self._arrivals.before_forward()
+
+    def before_backward(self, has_loss: bool) -> None:
+        self._has_had_loss |= has_loss
+        self._cut_passes += self._checkpoints.has_occurred
+        self._checkpoints.stop_watching()
+        if self._is_watching:
+            self._arrivals.before_backward()
+
+    def losses_counted(self, any_has_loss: bool, is_detached: bool) -> None:
+        """Raises on this rank alone. None is a deliberate skip, but a detached loss may be a late mistake."""
+        self._detached_passes = 0 if any_has_loss else self._detached_passes + is_detached
+        if self._detached_passes and not self._has_warned:
+            self._has_warned = True
+            warn("No rank's loss is attached to the model, so this batch trains nothing.")
+        if self._detached_passes > _EARLY_BATCHES:
+            raise NoGradientError(
+                f"No rank has had a loss that is attached to the model in {self._detached_passes} passes "
+                "in a row. Look for a detach(), a no_grad(), or a model that is frozen as a whole."
+            )
+
+    def after_backward(self, meant_to_train: bool) -> None:
+        """Raises on this rank alone."""
+        if not self._is_watching:
+            return
+        self.abandon()
+        self._arrivals.after_backward()
+        training, weights = self._training(), self._arrivals.weights
+        self._watched |= training
+        self._arrived |= self._arrivals.arrived
+        cut = {m: line for outer, line in self._checkpoints.inside.items() for m in outer.modules()}
+        lost = [weights[i] for i in sorted(training - self._arrivals.arrived) if weights[i].module in cut]
+        if lost and meant_to_train:
+            raise NoGradientError(
+                f"These parameters get no gradient: {listing([weight.name for weight in lost], 4)}. They run "
+                f"in a reentrant checkpoint, called from {cut[lost[0].module]}, none of whose inputs "
+                "requires a gradient. Pass use_reentrant=False, or call requires_grad_() on an input. "
+                'For a transformers model: gradient_checkpointing_enable({"use_reentrant": False}).'
+            )
+
+    def abandon(self) -> None:
+        self._checkpoints.stop_watching()
+        if self._is_watching:
+            self._is_watching = False
+            self._arrivals.close()
+
+    def batch_ended(self) -> None:
+        """Collective."""
+        self._batches += 1
+        if self._batches == _EARLY_BATCHES:
+            self._judge(needs_loss=True)
+
+    def run_ended(self, was_resumed: bool) -> None:
+        """Collective. The few batches that a resume has left may all lack a loss by chance."""
+        if 0 < self._batches < _EARLY_BATCHES:
+            self._judge(needs_loss=not was_resumed)
+
+    def _judge(self, needs_loss: bool) -> None:
+        own = self._has_had_loss, sum(1 << i for i in self._watched), sum(1 << i for i in self._arrived)
+        had_loss, watched, arrived = (
+            functools.reduce(int.__or__, column)
+            for column in zip(*self._coordinator.gather(own), strict=True)
+        )
+        batches = f"the first {self._batches} batches" if self._batches > 1 else "the first batch"
+        if watched and needs_loss and not had_loss:
+            raise NoGradientError(
+                f"No rank has had a loss in {batches}, so this run trains nothing. The step has returned "
+                "None, or a tensor that is not attached to the model. Look for a missing `return`, a "
+                "detach() or a no_grad()."
+            )
+        unused = [w.name for i, w in enumerate(self._arrivals.weights) if (watched & ~arrived) >> i & 1]
+        if unused and had_loss and self._coordinator.rank == 0:
+            warn(
+                f"These trainable parameters got no gradient on any rank in {batches}: {listing(unused, 20)}."
+            )
+
+    def _training(self) -> set[int]:
+        """A teacher is often frozen just by being left out of the optimizer."""
+        optimized, weights = optimized_parameters(self._optimizers()), self._arrivals.weights
+        learning = {index for index, weight in enumerate(weights) if weight.parameter.requires_grad}
+        return {index for index in learning if weights[index].parameter in optimized} or learning
+
+    def _modules_that_train(self) -> list[nn.Module]:
+        owners = {self._arrivals.weights[index].module for index in self._training()}
+        compiled = inside_compiled(self._names)
+        return [
+            module
+            for module in self._names
+            if not (module in compiled or isinstance(module, torch.jit.ScriptModule))
+            and not owners.isdisjoint(module.modules())
+        ]

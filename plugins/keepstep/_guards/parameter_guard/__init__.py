@@ -1,0 +1,242 @@
+"""ParameterGuard: notices parameters that change hands after the engine has taken the model."""
+
+import itertools
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as registration
+
+from keepstep._engines import slots
+from keepstep._engines.base import Engine
+from keepstep._engines.choice import find_engine
+from keepstep._engines.ddp import DDP
+from keepstep._engines.fsdp1 import FSDP1
+from keepstep._engines.zero import Zero3
+from keepstep._errors import ConfigurationError, ParameterError
+from keepstep._frames import calling_line, outwards
+from keepstep._guards.parameter_guard.shadows import Shadows
+from keepstep._guards.parameter_guard.thaws import Thaws
+from keepstep._hooks import EagerHook
+from keepstep._report import say, suggestion, warn
+from keepstep._settings import Origin
+from keepstep._suite import Guard, Run
+from keepstep._tree import ModuleTree, children, join
+
+_ENGINES = ("torch.distributed.", "deepspeed.")
+_FIX = (
+    "Create it before training starts, in __init__ or configure_model, and change its values in place. "
+    "If it is not meant to train, make it a buffer, or freeze it before training starts."
+)
+
+
+class ParameterGuard(Guard):
+    def __init__(self, run: Run, origin: Origin, keep_unsharded: Sequence[str] = ()) -> None:
+        super().__init__(run, origin)
+        self._patterns = keep_unsharded
+        self._watching = self.cleanup.enter_context(ExitStack())
+        self._hooks = ExitStack()
+        self._engine = Engine(run.model)
+        self._names: dict[nn.Module, str] = {}
+        self._slots: dict[slots.Slot, tuple[Any, Any]] = {}
+        self._known: set[int] = set()
+        self._shadows = Shadows()
+        self._unsettled: list[tuple[Tensor, str]] = []  # new tables that their module has yet to freeze
+        self._registries: list[Any] = []
+        self._count = 0
+        self._has_moved = False
+        self._tree: ModuleTree | None = None
+        self._thaws: Thaws | None = None
+
+    def engine_ready(self) -> None:
+        self.stop_watching()
+        self._engine = engine = find_engine(self.run.wrapped())
+        tree = ModuleTree(self.run.model)
+        self._names = tree.names
+        self._slots = slots.slots(engine, self._names)
+        kept = self._kept()
+        if type(engine) is Engine:
+            return
+        if kept and isinstance(engine, Zero3):
+            self._watching.enter_context(engine.keeping_whole(kept))
+        self._known = {id(parameter) for parameter, _ in self._slots.values()}
+        self._shadows = self._watching.enter_context(Shadows(reapplies=isinstance(engine, FSDP1)))
+        self._shadows.adopt(self._slots)
+        self._tree = tree
+        if not engine.swaps_parameters:  # one that does restores what was deleted
+            self._registries = self._read_registries()
+        if self.run.world > 1 or not isinstance(engine, DDP):
+            self._thaws = Thaws(engine, self._by_name(), self.run.optimizers)
+        self._count = self._count_parameters()
+        hooks: Any = registration
+        self._watching.push(self._hooks)
+        self._hooks.enter_context(
+            hooks.register_module_parameter_registration_hook(EagerHook(self._on_parameter))
+        )
+        self._hooks.enter_context(hooks.register_module_module_registration_hook(EagerHook(self._on_module)))
+
+    def allow_changes(self) -> None:
+        """No step remains."""
+        self._hooks.close()
+
+    def stop_watching(self) -> None:
+        self._watching.close()
+        self._registries, self._count, self._tree, self._thaws = [], 0, None, None
+
+    def _by_name(self) -> dict[str, Any]:
+        return {join(self._names.get(module, ""), name): p for (module, name), (p, _) in self._slots.items()}
+
+    def _kept(self) -> list[Any]:
+        named, kept = self._by_name(), {}
+        for pattern in self._patterns:
+            found = [
+                p
+                for name, p in named.items()
+                if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+            ]
+            if not found:
+                raise ConfigurationError(
+                    f"keep_unsharded: {pattern!r} matches no parameter. {suggestion(pattern, named)}"
+                )
+            kept.update({id(parameter): parameter for parameter in found})
+        return list(kept.values())
+
+    def _on_parameter(self, module: nn.Module, name: str, new: nn.Parameter) -> None:
+        """Runs before any module in the process registers a parameter."""
+        old, shape = self._slots.get((module, name), (None, None))
+        if new is old or module not in self._names or _is_the_engines_doing():
+            return
+        if id(new) in self._known:
+            self._has_moved = True
+            return
+        path = join(self._names[module], name)
+        message = (
+            f"{type(module).__name__} {'adds' if old is None else 'replaces'} the trainable parameter {path} "
+            f"at {calling_line()}, after {self._engine.name} has taken the model. The new one would be "
+            f"unknown to the optimizer and to the other ranks. {_FIX}"
+        )
+        if new.requires_grad if old is None else old.requires_grad:
+            raise ParameterError(message)
+        self._unsettled.append((new, message))
+        if old is not None and name not in module._parameters and not self._engine.swaps_parameters:
+            module._parameters[name] = old  # it was deleted to make room
+        if new.shape == shape and not self._engine.gathers:
+            slots.swap(self._engine, old, new)
+            self._shadows.tables.pop((module, name), None)
+            self._slots[module, name] = new, shape
+            self._known = self._known - {id(old)} | {id(new)}
+            return
+        if new.shape == shape and (module, name) not in self._shadows.tables:
+            warn(f"{self._engine.name} goes on saving the first values of {path}. Make it a buffer.")
+        if self._shadows.put(module, name, new):
+            say(f"ParameterGuard: {path} was set at {calling_line()}. Each rank keeps its own.")
+
+    def _on_module(self, holder: nn.Module, name: str, added: nn.Module | None) -> None:
+        if added is None or added in self._names or holder not in self._names or _is_the_engines_doing():
+            return
+        self._admit(holder, name, added, f"at {calling_line()}")
+
+    def _find_inserted(self) -> None:
+        """A list's `insert` calls no registration hook."""
+        if self._tree is None or not self._tree.is_stale():
+            return
+        before, self._tree = self._tree.names, ModuleTree(self.run.model)
+        for holder in self._names:
+            for name, added in children(holder):
+                if added not in before and added not in self._names:
+                    self._admit(holder, name, added, "by insertion")
+
+    def _admit(self, holder: nn.Module, name: str, added: nn.Module, where: str) -> None:
+        owners = [module for module in added.modules() if module not in self._names]
+        new = [
+            (m, key, p)
+            for m in owners
+            for key, p in m._parameters.items()
+            if p is not None and id(p) not in self._known
+        ]
+        message = (
+            f"{type(holder).__name__} adds {join(self._names[holder], name)}, with trainable parameters, "
+            f"{where}, after {self._engine.name} has taken the model. They would never train. {_FIX}"
+        )
+        is_zero3 = isinstance(self._engine, Zero3)
+        is_called = any(frame.f_code.co_name == "_call_impl" for frame in outwards(sys._getframe()))
+        for module, key, parameter in new:
+            if parameter.requires_grad and (is_called or is_zero3 or parameter.grad is not None):
+                raise ParameterError(message)
+            if parameter.requires_grad:  # an average or a teacher may never be asked for a gradient
+                self._watching.enter_context(parameter.register_hook(lambda _: _raise(message)))
+            elif is_zero3 and not hasattr(parameter, "ds_id"):  # it takes every parameter for one of its own
+                del module._parameters[key]
+                module.register_buffer(key, parameter.data)
+
+    def _read_registries(self) -> list[Any]:
+        """A scripted module's registry is no dict, and cannot change."""
+        return [m._parameters for m in self._names if isinstance(m._parameters, dict) and m._parameters]
+
+    def _count_parameters(self) -> int:
+        values = itertools.chain.from_iterable(map(dict.values, self._registries))
+        return len([None for value in values if value is not None])
+
+    def before_forward(self) -> None:
+        self._find_inserted()
+
+    def after_backward(self) -> None:
+        self._find_inserted()
+        if self._thaws:
+            self._thaws.check()
+        unsettled, self._unsettled = self._unsettled, []
+        for table, message in unsettled:
+            if table.requires_grad:
+                raise ParameterError(message)
+        if self._has_moved or self._count_parameters() != self._count:
+            self._has_moved = False
+            self._report_moves()
+
+    def _report_moves(self) -> None:
+        before, self._slots = self._slots, slots.slots(self._engine, self._names)
+        now = {
+            id(p): join(self._names.get(module, ""), name)
+            for (module, name), (p, _) in reversed(self._slots.items())
+        }
+        for (module, name), (parameter, _) in before.items():
+            path = join(self._names.get(module, ""), name)
+            if id(parameter) not in now:
+                warn(f"ParameterGuard: {path} was removed from the model, and no longer trains.")
+                slots.forget(self._engine, parameter)
+            elif self._slots.get((module, name), (None,))[0] is not parameter:
+                warn(f"ParameterGuard: {path} is now {now[id(parameter)]}, and is saved under that name.")
+                slots.rename(self._engine, parameter, now[id(parameter)])
+        if self._registries:
+            self._registries = self._read_registries()
+        self._count = self._count_parameters()
+
+    def state(self) -> dict[str, Tensor]:
+        """The tables that have regrown or were added. The engine saves only what it was first given."""
+        return {
+            join(self._names[module], name): table.detach().cpu()
+            for (module, name), table in self._shadows.tables.items()
+        }
+
+    def load(self, state: object) -> None:
+        """Also before the engine is ready."""
+        modules = {name: module for module, name in ModuleTree(self.run.model).names.items()} if state else {}
+        self._shadows.forget_unless_regrown(self._slots)
+        for path, table in state.items() if isinstance(state, Mapping) else ():
+            owner, _, name = path.rpartition(".")
+            if owner in modules and isinstance(table, Tensor):
+                self._shadows.restore(modules[owner], name, nn.Parameter(table.clone(), requires_grad=False))
+
+
+def _is_the_engines_doing() -> bool:
+    """Whether the code that assigns, past torch.nn and keepstep, belongs to an engine."""
+    callers = (frame.f_globals.get("__name__", "") for frame in outwards(sys._getframe(2)))
+    return str(
+        next((name for name in callers if not name.startswith(("torch.nn.", "keepstep."))), "")
+    ).startswith(_ENGINES)
+
+
+def _raise(message: str) -> None:
+    raise ParameterError(message)

@@ -1,0 +1,171 @@
+"""TrainMode: before each training forward, what trains is in train mode and what is held is in eval."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from keepstep._engines import optimized_parameters, parameters_by_module
+from keepstep._guards.train_mode.eval_intent import EvalIntent
+from keepstep._hooks import EagerHook, before_forward
+from keepstep._report import listing, say, warn, with_argument
+from keepstep._settings import Origin
+from keepstep._suite import Guard, Run
+from keepstep._tree import ModuleTree, children, inside_compiled, read_all, unwrapped
+
+
+class TrainMode(Guard):
+    def __init__(self, run: Run, origin: Origin, keep_eval: Sequence[str] = ()) -> None:
+        super().__init__(run, origin)
+        self._intent = EvalIntent(keep_eval)
+        self._only_warn = origin is Origin.INSTALLED
+        self._tree = ModuleTree(run.model)
+        self._frozen: list[Tensor] = []  # whose thawing could wake a module
+        self._held: set[nn.Module] = set()
+        self._settled: tuple[list[bool], object] | None = None
+        self._told: set[tuple[int, bool]] = set()  # by id: the hash of a torchmetrics Metric changes
+        self._in_step = self._generated = self._warned = False
+        self._trainable: set[nn.Module] = set()
+        self._hooks = self.cleanup.enter_context(ExitStack())
+        self._hooks_after_generation = self.cleanup.enter_context(ExitStack())
+
+    def model_ready(self) -> None:
+        self._intent.check_patterns(self.run.model)
+        trainable = self.observe()
+        if not self._only_warn:  # before a sanity check compiles the model, or the hooks would recompile it
+            self._watch_generation(trainable)
+
+    def observe(self) -> set[nn.Module]:
+        """Learns what the user holds in eval. Send it before a trainer calls `train()` on everything.
+
+        Returns the modules that contain something to train.
+        """
+        self._tree = ModuleTree(self.run.model)
+        owned = parameters_by_module(self._tree.modules)
+        parameters = [parameter for own in owned.values() for parameter in own]
+        learning = {parameter for parameter in parameters if parameter.requires_grad}
+        # A teacher is often frozen just by being left out of the optimizer.
+        learning = learning & optimized_parameters(self.run.optimizers()) or learning
+        self._held, trainable = self._intent.read(self.run.model, owned, learning)
+        self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+        self._settled = None
+        return trainable
+
+    def hold(self) -> None:
+        """Puts the held modules back in eval, after a trainer has called `train()` on everything."""
+        before = self._modes()
+        self._put_held_in_eval()
+        self._tell(before)
+
+    def before_forward(self) -> None:
+        self._in_step, self._generated = True, False
+        if not self._warned:
+            self._repair()
+
+    def after_backward(self) -> None:
+        self._in_step = False
+        self._hooks_after_generation.close()
+
+    def _modes(self) -> list[bool]:
+        return read_all(self._tree.modules, "training")
+
+    def _what_trains(self) -> object:
+        sizes = [len(g["params"]) for o in self.run.optimizers() for g in getattr(o, "param_groups", ())]
+        return sizes, read_all(self._frozen if self._held else (), "requires_grad")
+
+    def _repair(self, rehook: bool = True) -> None:
+        if self._settled and not self._tree.is_stale():
+            now = self._modes(), self._what_trains()
+            if now[1] == self._settled[1] and all(now[0]) and self._held and not self._only_warn:
+                self._put_held_in_eval()  # Composer calls train() after each microbatch that has metrics
+                self._tell(now[0])
+                now = self._modes(), now[1]
+            if now == self._settled:
+                return
+        trainable = self.observe()
+        before = self._modes()
+        asleep = [m for m in self._tree.modules if not m.training and m not in self._held]
+        if self._only_warn:
+            self._warn(asleep, trainable)
+        else:
+            if asleep:
+                self.run.model.train()  # from the top, so that a model's own train() has the last word
+            self._put_held_in_eval()
+            self._tell(before)
+            if rehook:
+                self._watch_generation(trainable)
+        self._settled = self._modes(), self._what_trains()
+
+    def _put_held_in_eval(self) -> None:
+        for module in self._tree.modules:
+            if module.training and module in self._held:
+                if self._held.issuperset(module.modules()):
+                    module.eval()
+                else:
+                    module.training = False
+
+    def _watch_generation(self, trainable: set[nn.Module]) -> None:
+        self._hooks.close()
+        compiled = inside_compiled(self._tree.modules)
+        self._trainable = trainable - compiled
+        models = {child for _, child in children(unwrapped(self.run.model))}
+        for module in self._tree.modules:
+            if module in self._trainable and (module in models or hasattr(type(module), "generate")):
+                _hook(self._hooks, module, self._on_forward)
+        for module in _outermost([module for module in self._tree.modules if module in self._held]):
+            if module not in compiled:
+                _hook(self._hooks, module, self._on_held_forward)
+
+    def _on_held_forward(self, module: nn.Module, _: object) -> None:
+        """Catches the user's own `train()` in the middle of a step."""
+        if module.training and self._in_step:
+            self.hold()
+
+    def _on_forward(self, module: nn.Module, _: object) -> None:
+        """Catches `eval()`, `generate()` and then the loss, all in one step."""
+        if module.training or not self._in_step or torch.is_grad_enabled() != self._generated:
+            return
+        self._generated = not self._generated
+        self._hooks_after_generation.close()
+        if self._generated:
+            for module in self._trainable:  # the loss may enter the model anywhere
+                _hook(self._hooks_after_generation, module, self._on_forward)
+        else:
+            self._repair(rehook=False)
+
+    def _labels(self, modules: Sequence[nn.Module]) -> list[str]:
+        return [self._tree.label(module) for module in _outermost(modules)]
+
+    def _tell(self, before: list[bool]) -> None:
+        changed = [m for m, was in zip(self._tree.modules, before, strict=True) if m.training != was]
+        changed = [m for m in changed if (id(m), m.training) not in self._told and unwrapped(m) is m]
+        self._told.update((id(module), module.training) for module in changed)
+        if woken := [module for module in changed if module.training]:
+            held = self._labels([module for module in self._tree.modules if module in self._held])
+            say(
+                f"TrainMode: put {listing(self._labels(woken))} in train mode. "
+                + (f"Left in eval: {listing(held)}. " if held else "")
+                + "To hold modules in eval, name them in a list: "
+                + with_argument("train_mode", "keep_eval", "names")
+            )
+        if slept := [module for module in changed if not module.training]:
+            say(f"TrainMode: put {listing(self._labels(slept))} back in eval mode.")
+
+    def _warn(self, asleep: Sequence[nn.Module], trainable: set[nn.Module]) -> None:
+        if names := self._labels([module for module in asleep if module in trainable]):
+            self._warned = True
+            warn(
+                f"Training in eval mode, so with no dropout and no gradient checkpointing: {listing(names)}. "
+                "Nothing was changed. To repair it, add the TrainMode() callback or set KEEPSTEP=all."
+            )
+
+
+def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    inside = {inner for module in modules for inner in module.modules() if inner is not module}
+    return [module for module in modules if module not in inside]
+
+
+def _hook(hooks: ExitStack, module: nn.Module, function: Callable[..., None]) -> None:
+    if not isinstance(module, torch.jit.ScriptModule):
+        hooks.enter_context(before_forward(module, EagerHook(function)))

@@ -1,1 +1,0 @@
-"""Finds out why ranks wait for each other. Internal: nothing here is a public name."""

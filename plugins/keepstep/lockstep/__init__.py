@@ -1,1 +1,0 @@
-"""Lets ranks take different paths through a model. Internal: nothing here is a public name."""
