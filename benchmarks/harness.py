@@ -127,7 +127,7 @@ def on_ranks(function, *arguments, world=2):
 @contextlib.contextmanager
 def unobserved(guarded):
     """Takes keepstep's kernels off the collectives, so that an unguarded step pays nothing."""
-    log = guarded._stage.coordinator.log
+    log = guarded._session.coordinator.log
     log.uninstall()
     try:
         yield

@@ -28,7 +28,7 @@ def per_collective():
 
     with Guarded(model, optimizer) as guarded:
         for _ in range(400):
-            guarded._stage.coordinator.attempt(lambda: issue(True))
+            guarded._session.coordinator.attempt(lambda: issue(True))
             with harness.unobserved(guarded):
                 issue(False)
     return [pick(found[True]) - pick(found[False]) for pick in (min, statistics.median)]
@@ -57,8 +57,9 @@ def per_batch(engine, modules, steps):
         losses.append(model(batch))  # freeing its graph is the model's cost, so that waits
         return losses[-1]
 
+    owner = type(model) if model is optimizer else torch.Tensor
+    owner.backward = timed(owner.backward)
     with Guarded(model, optimizer) as guarded:
-        guarded._backward = timed(guarded._backward)
         for _ in range(steps + SAMPLES):
             inside.clear()
             losses.clear()

@@ -30,7 +30,7 @@ def fail_once(block):
 def exchanges(engine, blocks):
     model, optimizer = harness.wrap(engine, harness.Stack(blocks, 8))
     with Guarded(model, optimizer, lockstep=False) as guarded:
-        coordinator, counts = guarded._stage.coordinator, []
+        coordinator, counts = guarded._session.coordinator, []
         for _ in range(6):
             harness.guarded_step(guarded, model, optimizer, torch.ones(4, 8))
             counts.append(coordinator.log._counts[coordinator._group_name])
@@ -43,7 +43,7 @@ def recovery(engine):
     healthy, failing = [], []
     with Guarded(model, optimizer, lockstep=False) as guarded:
         for _ in range(5):
-            guarded._suite.find(AutoMicrobatch).sizes["train"].value = None
+            guarded._session.find(AutoMicrobatch).splitting.sizes["train"].value = None
             healthy.append(
                 min(harness.seconds(harness.guarded_step, guarded, model, optimizer, batch) for _ in range(4))
             )
@@ -58,7 +58,7 @@ def memory_after(engine, fails):
     armed, (model, optimizer) = fail_once(stack.blocks[0]), harness.wrap(engine, stack)
     with Guarded(model, optimizer, lockstep=False) as guarded:
         armed.append(fails)
-        guarded._suite.find(AutoMicrobatch).sizes["train"].value = None if fails else ROWS // 2
+        guarded._session.find(AutoMicrobatch).splitting.sizes["train"].value = None if fails else ROWS // 2
         for _ in range(4):
             harness.guarded_step(guarded, model, optimizer, batch)
         ctypes.CDLL(None).malloc_trim(0)

@@ -50,7 +50,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def is_selected(item, config):
-    if item.get_closest_marker("current") and config.getoption("--environment") != "current":
+    if any(item.get_closest_marker(name) for name in FRAMEWORKS if name != config.getoption("--environment")):
         return False
     in_ci = item.get_closest_marker("in_ci")
     if in_ci is None or config.getoption("--full"):

@@ -21,6 +21,7 @@ def call(*command, **options):
     return result.stdout
 
 
+@pytest.mark.current
 def test_the_core_imports_no_trainer_and_no_deepspeed():
     loaded = call(sys.executable, "-c", "import sys, keepstep, keepstep.loop; print(*sys.modules)").split()
     assert not {"lightning", "pytorch_lightning", "composer", "deepspeed"} & set(loaded)

@@ -1,23 +1,6 @@
 """keepstep's callbacks for Composer."""
 
-from keepstep_composer._callbacks import (
-    AutoMicrobatch,
-    HangReport,
-    KeepStep,
-    Lockstep,
-    LossCycleGuard,
-    ParameterGuard,
-    SyncHooks,
-    TrainMode,
-)
+from keepstep_composer._callbacks import *  # noqa: F403
 
-__all__ = [
-    "AutoMicrobatch",
-    "HangReport",
-    "KeepStep",
-    "Lockstep",
-    "LossCycleGuard",
-    "ParameterGuard",
-    "SyncHooks",
-    "TrainMode",
-]
+__all__ = ["AutoMicrobatch", "HangReport", "KeepStep", "Lockstep"]  # noqa: F405
+__all__ += ["LossCycleGuard", "ParameterGuard", "SyncHooks", "TrainMode"]  # noqa: F405

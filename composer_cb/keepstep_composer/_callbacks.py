@@ -8,52 +8,39 @@ from typing import Any
 try:
     from composer import Callback, Event, Logger, State
 except ModuleNotFoundError as error:
-    raise ImportError(
-        "keepstep_composer needs Composer. Install keepstep with its `composer` extra."
-    ) from error
+    raise ImportError("keepstep_composer needs Composer. Install keepstep's `composer` extra.") from error
 
-from keepstep._settings import (
-    AutoMicrobatchSettings,
-    HangReportSettings,
-    LockstepSettings,
-    LossCycleGuardSettings,
-    Option,
-    ParameterGuardSettings,
-    Settings,
-    SyncHooksSettings,
-    TrainModeSettings,
-    bundle,
-)
-from keepstep_composer._session import Session
+from keepstep import _config
+from keepstep._config import Option
+from keepstep_composer._job import Job
 
 
-class _Events(Settings, Callback):
+class _Events(_config.Options, Callback):
     """The first keepstep callback of a trainer runs the guards of all, so their order does not matter."""
 
-    _session: Session | None = None
+    _job: Job | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_session"}
+        return {key: value for key, value in vars(self).items() if key != "_job"}
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
         if event is Event.INIT:
             ours = [callback for callback in state.callbacks if isinstance(callback, _Events)]
-            if not any(callback._session for callback in ours):
-                self._session = Session(state, ours)
+            if not any(callback._job for callback in ours):
+                self._job = Job(state, logger, ours)
                 # Last, so that it sees what the user's callbacks did at the same event.
                 state.callbacks[:] = [*(c for c in state.callbacks if c is not self), self]
-        if self._session:
+        if self._job:
             try:
-                self._session.on_event(event, logger)
+                self._job.on_event(event)
             except BaseException:
                 if event in (Event.INIT, Event.BEFORE_LOAD):  # the user gets no Trainer to close
                     self.close(state, logger)
                 raise
 
     def close(self, state: State, logger: Logger) -> None:
-        if self._session and self._session.state is state:
-            session, self._session = self._session, None
-            session.close()
+        if self._job and self._job.state is state:
+            vars(self).pop("_job").session.close()
 
 
 class KeepStep(_Events):
@@ -70,40 +57,32 @@ class KeepStep(_Events):
         hang_report: Option = True,
         sync_hooks: Option = True,
     ) -> None:
-        self._requests = bundle(
-            train_mode=train_mode,
-            loss_cycle_guard=loss_cycle_guard,
-            auto_microbatch=auto_microbatch,
-            lockstep=lockstep,
-            parameter_guard=parameter_guard,
-            hang_report=hang_report,
-            sync_hooks=sync_hooks,
-        )
+        self._requests = _config.bundle(locals())
 
 
-class TrainMode(TrainModeSettings, _Events):
+class TrainMode(_config.TrainModeOptions, _Events):
     """Keeps what trains in train mode, and frozen teachers and frozen BatchNorm in eval."""
 
 
-class LossCycleGuard(LossCycleGuardSettings, _Events):
+class LossCycleGuard(_config.LossCycleGuardOptions, _Events):
     """Repairs a loss that holds its own model, and stops a loss that bypasses DDP."""
 
 
-class SyncHooks(SyncHooksSettings, _Events):
+class SyncHooks(_config.SyncHooksOptions, _Events):
     """Keeps Composer's FSDP out-of-memory hooks installed for every batch."""
 
 
-class AutoMicrobatch(AutoMicrobatchSettings, _Events):
+class AutoMicrobatch(_config.AutoMicrobatchOptions, _Events):
     """When any rank runs out of memory, all ranks redo the batch in smaller parts."""
 
 
-class ParameterGuard(ParameterGuardSettings, _Events):
+class ParameterGuard(_config.ParameterGuardOptions, _Events):
     """Lets frozen tables regrow, and stops trainable parameters from being replaced unnoticed."""
 
 
-class HangReport(HangReportSettings, _Events):
+class HangReport(_config.HangReportOptions, _Events):
     """Turns a deadlock into an error, on every rank, that names its cause."""
 
 
-class Lockstep(LockstepSettings, _Events):
+class Lockstep(_config.LockstepOptions, _Events):
     """Lets ranks skip layers, call them in any order, have no loss, or run out of data."""

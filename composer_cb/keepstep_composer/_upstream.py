@@ -1,4 +1,4 @@
-"""Private names of Composer's modules. Those of its Trainer object are in `_loops/`."""
+"""Private names of Composer's modules. Those of its Trainer are probed in `_host`."""
 
 import importlib
 import pickle
@@ -8,25 +8,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
 
-import composer
 from composer import Callback, State
 
-from keepstep._errors import UnsupportedError
-from keepstep._patching import replaced
+from keepstep._patching import replaced, require
 
 _trainer: Any = importlib.import_module("composer.trainer.trainer")
 _notices: list[Callable[[Path, Any], None]] = []
 
 
-def _require(*names: str) -> None:
-    if missing := [name for name in names if not hasattr(_trainer, name)]:
-        raise UnsupportedError(
-            f"Composer {composer.__version__} has no {', '.join(missing)}. keepstep is tested with 0.32.1."
-        )
-
-
 def probe_sync_hooks() -> None:
-    _require("_readd_fsdp_sync_hooks", "generate_oom_hook", "patch_unshard_for_automicrobatching")
+    require(_trainer, "_readd_fsdp_sync_hooks generate_oom_hook patch_unshard_for_automicrobatching")
 
 
 def vote(state: State) -> Callable[..., None]:
@@ -81,9 +72,9 @@ def on_resumption_file(notice: Callable[[Path, Any], None]) -> Iterator[None]:
 def optional_in_resumption_files(callbacks: Sequence[Callback]) -> AbstractContextManager[None]:
     """`composer.checkpoint.load` raises KeyError for a callback that its file does not list."""
 
-    def add_blanks(_: Path, loaded: Any) -> None:
+    def add_missing(_: Path, loaded: Any) -> None:
         if isinstance(loaded, dict) and "callbacks" in loaded:
-            blanks: dict[str, Any] = {type(callback).__qualname__: {} for callback in callbacks}
-            loaded["callbacks"] = list((blanks | dict(loaded["callbacks"])).items())
+            missing: dict[str, Any] = {type(callback).__qualname__: {} for callback in callbacks}
+            loaded["callbacks"] = list((missing | dict(loaded["callbacks"])).items())
 
-    return on_resumption_file(add_blanks)
+    return on_resumption_file(add_missing)

@@ -4,16 +4,7 @@ import contextlib
 import importlib
 from typing import TYPE_CHECKING
 
-from keepstep._settings import (
-    AutoMicrobatchSettings,
-    ElasticResumeSettings,
-    HangReportSettings,
-    KeepStepSettings,
-    LockstepSettings,
-    LossCycleGuardSettings,
-    ParameterGuardSettings,
-    TrainModeSettings,
-)
+from keepstep import _config
 from keepstep_lightning._hooks import Hooks
 
 
@@ -33,35 +24,35 @@ else:
     _Callback = type("_Callback", _installed_bases(), {})
 
 
-class KeepStep(KeepStepSettings, Hooks, _Callback):
+class KeepStep(_config.KeepStepOptions, Hooks, _Callback):
     """All of keepstep's guards."""
 
 
-class TrainMode(TrainModeSettings, Hooks, _Callback):
+class TrainMode(_config.TrainModeOptions, Hooks, _Callback):
     """Keeps what trains in train mode, and frozen teachers and frozen BatchNorm in eval."""
 
 
-class LossCycleGuard(LossCycleGuardSettings, Hooks, _Callback):
+class LossCycleGuard(_config.LossCycleGuardOptions, Hooks, _Callback):
     """Repairs a loss that holds its own model, and stops a loss that bypasses DDP."""
 
 
-class AutoMicrobatch(AutoMicrobatchSettings, Hooks, _Callback):
+class AutoMicrobatch(_config.AutoMicrobatchOptions, Hooks, _Callback):
     """When any rank runs out of memory, all ranks redo the batch in smaller parts."""
 
 
-class ParameterGuard(ParameterGuardSettings, Hooks, _Callback):
+class ParameterGuard(_config.ParameterGuardOptions, Hooks, _Callback):
     """Lets frozen tables regrow, and stops trainable parameters from being replaced unnoticed."""
 
 
-class HangReport(HangReportSettings, Hooks, _Callback):
+class HangReport(_config.HangReportOptions, Hooks, _Callback):
     """Turns a deadlock into an error, on every rank, that names its cause."""
 
 
-class ElasticResume(ElasticResumeSettings, Hooks, _Callback):
+class ElasticResume(_config.ElasticResumeOptions, Hooks, _Callback):
     """Loads DeepSpeed checkpoints at any world size, and in little memory."""
 
 
-class Lockstep(LockstepSettings, Hooks, _Callback):
+class Lockstep(_config.LockstepOptions, Hooks, _Callback):
     """Lets ranks skip layers, call them in any order, have no loss, or run out of data."""
 
 

@@ -1,34 +1,38 @@
-"""Lightning's hooks, sent on to the guards. Imports neither distribution."""
+"""Lightning's hooks, sent on to the job. Imports neither distribution, nor any guard before it is needed."""
 
+import importlib
 import inspect
-from typing import TYPE_CHECKING, Any
+import warnings
+from typing import Any
 
 from keepstep import break_cycles
-from keepstep._report import warn
-from keepstep._settings import Settings, winning_requests
-
-if TYPE_CHECKING:
-    from keepstep_lightning._session import Session
+from keepstep._config import Options, winning_requests
 
 
-class Hooks(Settings):
+def _sent_to_job(event: str) -> Any:
+    return lambda self, *_, **__: self._job.on_event(event) if self._job else None
+
+
+class Hooks(Options):
     """The first keepstep callback of a trainer runs the guards of all, so their order does not matter."""
 
-    _session: "Session | None" = None
+    _job: Any = None
+    on_fit_start, on_train_start = _sent_to_job("fit_start"), _sent_to_job("train_start")
+    on_after_backward, on_train_batch_end = _sent_to_job("after_backward"), _sent_to_job("batch_end")
+    on_train_end = _sent_to_job("train_end")
+    on_validation_start = on_test_start = _sent_to_job("evaluation_start")
 
     def __getstate__(self) -> dict[str, Any]:
         self._before_pickling()
         # Lightning lends each callback the module's log methods, which would drag the model along.
-        return {key: value for key, value in vars(self).items() if key not in ("_session", "log", "log_dict")}
+        return {key: value for key, value in vars(self).items() if key not in ("_job", "log", "log_dict")}
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         # Being lent `log` is the only notice of the model before other callbacks walk it in `setup`.
         module = getattr(value, "__self__", None) if name == "log" else None
         if module is not None and "LossCycleGuard" in winning_requests(module.trainer.callbacks):
-            from keepstep._guards.loss_cycle_guard import cut_and_tell
-
-            cut_and_tell(module, set())
+            importlib.import_module("keepstep._adapter").cut_and_tell(module, set())
 
     def _before_pickling(self) -> None:
         """The process that spawns the ranks runs no hook, yet it loads their weights at the end."""
@@ -43,66 +47,30 @@ class Hooks(Settings):
         return self is next((callback for callback in trainer.callbacks if isinstance(callback, Hooks)), None)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close()
+        Hooks.teardown(self, trainer, pl_module, stage)
         if self._is_first(trainer):
-            from keepstep_lightning._session import Session
-
-            self._session = Session(trainer, pl_module)
+            self._job = importlib.import_module("keepstep_lightning._job").Job(trainer)
 
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         """Only Fabric calls it."""
-        warn(
-            f"{type(self).__name__} does nothing under Fabric, which has no loop for it to guard. "
-            "Guard your own loop with `keepstep.loop.Guarded`, or use a Trainer."
-        )
-
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._session:
-            self._session.suite.model_ready()
-
-    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if self._session:
-            self._session.suite.after_backward()
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        if self._session:
-            self._session.batch_ended()
-
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._session and self._session.resuming:
-            self._session.resuming.training_started()
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session:
-            self._session.training_ended()
-
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._session:
-            self._session.evaluation_started()
-
-    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        self.on_validation_start(trainer, pl_module)
+        problem = f"{type(self).__name__} does nothing under Fabric, which has no loop for it to guard"
+        advice = "Guard your own loop with `keepstep.loop.Guarded`, or use a Trainer."
+        warnings.warn(f"keepstep: {problem}. {advice}", stacklevel=1)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not `state_dict`: Lightning refuses two callbacks of one class that have one.
         if self._is_first(trainer):
-            from keepstep_lightning._session import save
-
-            save(self._session, trainer, pl_module, checkpoint)
+            session = self._job and self._job.session
+            importlib.import_module("keepstep_lightning._checkpoints").save(trainer, session, checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._session:
-            self._session.load(checkpoint)
+        if self._job:
+            self._job.session.load(checkpoint)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        session, self._session = self._session, None
-        if session:
-            session.fail(exception)
+        if job := vars(self).pop("_job", None):
+            job.fail(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close()
-
-    def _close(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            session.close()
+        if job := vars(self).pop("_job", None):
+            job.close()

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from keepstep._engines import wrapped_by
 from keepstep._errors import ConfigurationError
-from keepstep._tree import children, join
+from keepstep._tree import children, join, wrapped_by
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 LossT = TypeVar("LossT")
@@ -148,10 +147,8 @@ def is_loss(link: Link) -> bool:
 
 def _links(holder: nn.Module, path: str) -> Iterator[Link]:
     """Losses come last: where a model and a loss hold each other, the model is the owner."""
-    inner = wrapped_by(holder)
-    links = [
-        Link(holder, n, child, path if child is inner else join(path, n)) for n, child in children(holder)
-    ]
+    inner, found = wrapped_by(holder), children(holder)
+    links = [Link(holder, name, child, path if child is inner else join(path, name)) for name, child in found]
     return iter(sorted(links, key=is_loss))
 
 
@@ -181,9 +178,8 @@ def bind_model(loss: LossT, wrapped: nn.Module) -> LossT:
     The loss keeps its parameters and `state_dict()` keys, and no cycle arises. Returns `loss`.
     """
     if not isinstance(wrapped, nn.Module):
-        raise ConfigurationError(
-            f"bind_model(loss, wrapped) takes the wrapped model second, not a {type(wrapped).__name__}."
-        )
+        kind = type(wrapped).__name__
+        raise ConfigurationError(f"bind_model(loss, wrapped) takes the wrapped model second, not a {kind}.")
     layers = _layers(wrapped)
     if not _rebind(loss, wrapped, layers[-1], set()):
         raise ConfigurationError(

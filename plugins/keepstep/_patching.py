@@ -1,7 +1,8 @@
-"""Reversible changes to other people's objects."""
+"""Reversible changes to other people's objects, and probes of their private names."""
 
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,11 +10,36 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from keepstep._errors import UnsupportedError
+
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 _ABSENT = object()
 # For each replaced attribute, its original value and then the replacements, newest last.
 _layers: dict[tuple[int, str], dict[object, object]] = {}
+
+
+def require(owner: Any, names: str, has: Callable[[str], bool] | None = None) -> None:
+    """Probes private names at start-up, so that no guard finds one missing in the middle of a failure."""
+    has = has or (lambda name: hasattr(type(owner), name) or hasattr(owner, name))  # runs no property
+    if missing := [name for name in names.split() if not has(name)]:
+        kind = getattr(owner, "__name__", type(owner).__name__)
+        advice = "`python -m keepstep check` lists the tested versions."
+        raise UnsupportedError(f"{kind} has no {', '.join(missing)} in this version. {advice}")
+
+
+def require_used(owner: Any, names: str) -> None:
+    """For attributes that are set only later. Probes whether the code of the owner's module uses them."""
+    module: Any = sys.modules[getattr(owner, "__module__", None) or owner.__name__]
+    require(module, names, _names_used_by(module).__contains__)
+
+
+@functools.cache
+def _names_used_by(module: Any) -> set[str]:
+    code = [module.__loader__.get_code(module.__name__)]
+    for each in code:
+        code += [constant for constant in each.co_consts if isinstance(constant, types.CodeType)]
+    return {name for each in code for name in each.co_names}
 
 
 @contextmanager
@@ -45,9 +71,7 @@ class _Override(functools.partial[Any]):
         return operator.getitem, ([self.original], 0)
 
 
-def overridden(
-    owner: object, name: str, function: Callable[..., Any], *first: Any
-) -> AbstractContextManager[None]:
+def overridden(owner: object, name: str, function: Any, *first: Any) -> AbstractContextManager[None]:
     """Makes `owner.name(...)` call `function(*first, ...)`."""
     override = _Override(function, *first)
     override.original = getattr(owner, name)

@@ -50,9 +50,8 @@ def with_argument(guard_option: str, argument: str, value: str) -> str:
 def rank_ranges(ranks: Iterable[int]) -> str:
     """Such as "rank 3" or "ranks 0, 4-7"."""
     ordered = sorted(ranks)
-    runs = [
-        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])
-    ]
+    groups = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in groups]
     spans = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
     return f"rank{'s' * (len(ordered) > 1)} {listing(spans)}"
 

@@ -1,4 +1,4 @@
-"""Ways to tell whether a tensor has changed."""
+"""Reads, compares and overwrites tensors of any kind."""
 
 import torch
 from torch import Tensor
@@ -11,12 +11,15 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-def is_plain(tensor: Tensor) -> bool:
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor. Any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _is_plain(tensor: Tensor) -> bool:
     """Whether its bytes, shape and strides are all there is to it."""
-    is_special = (
-        tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
-    )
-    return type(tensor) is Tensor and tensor.layout is torch.strided and not is_special
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj()
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not (is_special or tensor.is_neg())
 
 
 def _as_integers(values: Tensor) -> Tensor:
@@ -25,20 +28,18 @@ def _as_integers(values: Tensor) -> Tensor:
 
 def are_equal(a: Tensor, b: Tensor) -> bool:
     """Bit for bit, where that can be told. Syncs the device."""
-    if is_plain(a) and is_plain(b):
+    if _is_plain(a) and _is_plain(b):
         return a.shape == b.shape and torch.equal(_as_integers(a), _as_integers(b))
     return a.layout is torch.strided and not a.is_nested and torch.equal(a, b)
 
 
-def checksum(values: Tensor, ordered: bool = False) -> Tensor:
-    """A sum of the bits: exact, whatever the order in which the device adds.
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Leaves the version as it was. An expanded view cannot be written to, and is left alone."""
+    if tensor.layout is not torch.strided or 0 not in tensor.stride():
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.data.copy_(values)
 
-    In 32 bits it would be the same for 512 zeros as for 512 ones. If `ordered`, it also tells a shuffle.
-    """
-    sums = []
-    for index, chunk in enumerate(_as_integers(values).split(_CHUNK)):
-        if ordered:
-            places = torch.arange(index * _CHUNK, index * _CHUNK + len(chunk), device=chunk.device)
-            chunk = places.mul_(places).mul_(2).add_(1).mul_(chunk)
-        sums.append(chunk.sum(dtype=torch.int64))
-    return torch.stack(sums).sum()
+
+def checksum(values: Tensor) -> Tensor:
+    """A sum of the bits: exact, whatever the order in which the device adds."""
+    return torch.stack([chunk.sum(dtype=torch.int64) for chunk in _as_integers(values).split(_CHUNK)]).sum()

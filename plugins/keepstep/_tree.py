@@ -1,26 +1,55 @@
 """Walks over module trees, with the names that the user wrote."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from keepstep._engines import wrapped_by
 from keepstep._hooks import EagerHook
 
 _LOOK_EVERY = 16
 _registrations = [0]
 _watchers: list[object] = []
+# By class name, so that asking does not import an engine.
+_INNER_MODULE = dict.fromkeys(["DataParallel", "DeepSpeedEngine", "DistributedDataParallel"], "module")
+_INNER_MODULE |= {"FullyShardedDataParallel": "_fsdp_wrapped_module", "OptimizedModule": "_orig_mod"}
+_INNER_MODULE |= {"ActivationWrapper": "_checkpoint_wrapped_module", "_FabricModule": "_forward_module"}
+
+
+@functools.lru_cache(maxsize=1024)
+def _inner_name(kind: Any) -> str | None:
+    return next((_INNER_MODULE[c.__name__] for c in kind.__mro__ if c.__name__ in _INNER_MODULE), None)
+
+
+def wrapped_by(module: Any) -> nn.Module | None:
+    """The module inside an engine's, compiler's or checkpointing wrapper. None for other modules."""
+    name = _inner_name(cast(type, type(module)))
+    return None if name is None else module._modules.get(name)
+
+
+def own_parameters(module: Any) -> list[tuple[str, Any]]:
+    """Past ZeRO-3's dict, which gathers what is read from it. A scripted module's registry is no dict."""
+    registry = module._parameters
+    items = dict.items(registry) if isinstance(registry, dict) else registry.items()
+    return [(name, parameter) for name, parameter in items if parameter is not None]
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Unlike `named_children`, lists a module once for each name that it has."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def unwrapping(module: nn.Module | None) -> Iterator[nn.Module]:
+    """A wrapper, what it wraps, and so on down to the bare model."""
+    while module is not None:
+        yield module
+        module = wrapped_by(module)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

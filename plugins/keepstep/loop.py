@@ -1,27 +1,69 @@
 """keepstep in a plain PyTorch loop."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from keepstep._engines.choice import is_deepspeed, is_distributed
-from keepstep._errors import ConfigurationError
-from keepstep._guards.auto_microbatch import optimizer_step
-from keepstep._guards.registry import GUARDS
-from keepstep._settings import KeepStepSettings, winning_requests
-from keepstep._step.merging import merged
-from keepstep._step.rules import Rules
-from keepstep._step.tasks import Pass, Task
-from keepstep._suite import Run, Stage, Suite
-from keepstep._tree import unwrapped
+from keepstep import ConfigurationError
+from keepstep._adapter import Guard, Host, Logged, Session, Step, Zero, is_distributed, unwrapped
+from keepstep._config import KeepStepOptions
 
 __all__ = ["Guarded"]
 
-_UNANNOUNCED = "earlier gradients were waiting. Pass accumulate=True for each batch but the last of a step."
+
+class _Loop(Host):
+    accumulation_advice = "Pass accumulate=True for each batch but the last of a step."
+
+    def __init__(self, model: nn.Module, optimizer: Any) -> None:
+        super().__init__(unwrapped(model), dist.get_world_size() if is_distributed(model) else 1)
+        self.batches, self._wrapped, self._optimizers = 0, model, [] if optimizer is None else [optimizer]
+
+    def wrapped(self) -> nn.Module:
+        return self._wrapped
+
+    def optimizers(self) -> list[Any]:
+        return self._optimizers
+
+    def step_count(self) -> int:
+        return self.batches
+
+    def acts_after_backward(self) -> bool:
+        return False
+
+    def device(self) -> torch.device:
+        """Where the model computes. Offloaded parameters lie on the CPU all the same."""
+        devices = [p.device for p in self._wrapped.parameters() if p.device.type != "cpu"]
+        if not devices and is_distributed(self._wrapped) and "nccl" in dist.get_backend():
+            return torch.device("cuda", torch.cuda.current_device())
+        return devices[0] if devices else torch.device("cpu")
+
+
+class _Evaluation(Step):
+    def __init__(self, session: Session, compute: Callable[[Any], Any], batch: Any) -> None:
+        super().__init__(batch)
+        self.session, self.compute = session, compute
+
+    def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
+        return None, self.compute(batch)
+
+
+class _Training(_Evaluation):
+    @contextmanager
+    def around_pass(self) -> Iterator[list[Logged]]:
+        self.session.notify(Guard.before_forward)
+        yield []
+        self.session.notify(Guard.after_backward)
+
+    def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
+        return self.compute(batch), None
+
+    def backward(self, loss: Tensor) -> None:
+        model: Any = self.session.host.wrapped()
+        return model.backward(loss) if Zero.is_unit(model) else loss.backward()  # type: ignore[no-any-return]
 
 
 class Guarded:
@@ -36,30 +78,19 @@ class Guarded:
     def __init__(self, model: nn.Module, optimizer: Any = None, **options: Any) -> None:
         if not isinstance(model, nn.Module):
             raise ConfigurationError(f"Guarded takes the wrapped model, not a {type(model).__name__}.")
-        self._requests = winning_requests([KeepStepSettings(**options)])
-        self._model, self._optimizer = model, optimizer
-        self._suite: Suite | None = None
-        self._stage: Stage | None = None
-        self._cleanup = ExitStack()
-        self._batches = 0
-        self._is_accumulating = self._has_stepped = self._is_in_batch = False
+        self._model, self._optimizer, self._options = model, optimizer, KeepStepOptions(**options)
+        self._session: Session | None = None
+        self._cleanup, self._is_in_batch = ExitStack(), False
 
     def __enter__(self) -> "Guarded":
-        model, optimizers = self._model, [] if self._optimizer is None else [self._optimizer]
+        self._host = _Loop(self._model, self._optimizer)
         with ExitStack() as cleanup:
-            world = dist.get_world_size() if is_distributed(model) else 1
-            run = Run(unwrapped(model), lambda: model, lambda: optimizers, world, lambda: self._batches)
-            suite = Suite(run, self._requests, GUARDS)
-            cleanup.callback(suite.close)
-            suite.model_ready()
-            suite.engine_ready()
-            if isinstance(self._optimizer, torch.optim.Optimizer):
-                cleanup.enter_context(self._optimizer.register_step_post_hook(self._on_step))
-            cleanup.enter_context(suite.connect(_device_of(model), patience=120))
-            self._stage = cleanup.enter_context(suite.stage(training=True))
-            if self._stage:
-                self._stage.hold_sigterm()
-            self._suite, self._cleanup = suite, cleanup.pop_all()
+            session = Session(self._host, [self._options])
+            cleanup.callback(session.close)
+            session.notify(Guard.model_ready)
+            session.notify(Guard.engine_ready)
+            cleanup.enter_context(session.start(is_training=True))
+            self._session, self._cleanup = session, cleanup.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -68,104 +99,52 @@ class Guarded:
         try:
             self._cleanup.__exit__(*exception)
         finally:
-            self._suite = self._stage = None
+            self._session = None
 
     def backward(
         self, compute_loss: Callable[[Any], Tensor | None], batch: Any, *, accumulate: bool = False
     ) -> Tensor | None:
-        """Runs `compute_loss` and its backward pass, on the batch or on parts of it. Collective.
+        """Runs `compute_loss` and its backward pass, on the batch or on microbatches of it. Collective.
 
         Pass `accumulate=True` if another batch follows before the optimizer steps. DeepSpeed needs no
         telling. Under Lockstep `compute_loss` may return None. Returns the loss, detached.
         """
-        suite, stage = self._entered(), self._stage
-        rules = stage.stepper.rules if stage else Rules()
-        self._end_batch()  # only now is the last one's optimizer step sure to be over
-        self._batches, self._is_in_batch = self._batches + 1, True
-
-        def run(step: Pass) -> Tensor | None:
-            suite.before_forward()
-            loss = compute_loss(step.batch)
-            if (target := rules.backward_target(loss, step.share)) is not None:
-                self._backward(target)
-            suite.after_backward()
-            return None if loss is None else loss.detach()
-
-        if stage is None or not stage.runs_steps:
-            return run(Pass(batch, 1.0, True))
-        opens, counts_itself = not self._is_accumulating, stage.engine.closes_window() is not None
-        is_unannounced = opens and not (self._has_stepped or counts_itself) and _has_gradients(self._model)
-        self._is_accumulating, self._has_stepped = accumulate, False
-        task = Task(batch, run, _merge, stage.sizes["train"], stage.splitter)
-        with stage.engine.accumulating() if accumulate and not counts_itself else nullcontext():
-            reason = _UNANNOUNCED if is_unannounced else None
-            result: Tensor | None = stage.stepper.train(
-                task, opens=opens, closes=not accumulate, lost_gradients=reason
-            )
-        return result
+        step = _Training(self._entered(), compute_loss, batch)
+        step.closes_window, step.skips_sync = not accumulate, accumulate
+        self._end_batch()  # only now is the last batch's optimizer step sure to be over
+        self._host.batches, self._is_in_batch = self._host.batches + 1, True
+        return step.session.train(step).loss
 
     def step(self) -> None:
         """Steps the optimizer and clears the gradients, unless no rank has had a loss since the last step."""
-        stage, optimizer = self._stage, self._optimizer
-        self._entered()
+        session, optimizer = self._entered(), self._optimizer
         if optimizer is None:
-            raise ConfigurationError(
-                "step() needs Guarded(model, optimizer). For DeepSpeed, give the engine twice."
-            )
-        if stage and stage.stepper.closes_window and not stage.stepper.rules.has_gradient:
-            stage.engine.skip_step()
-        else:
-            with optimizer_step():
+            raise ConfigurationError("step() needs Guarded(model, optimizer). DeepSpeed's engine is both.")
+        if session.has_gradient:
+            with session.optimizer_step():
                 optimizer.step()
             if optimizer is not self._model:
                 optimizer.zero_grad()
+        else:
+            session.skip_step()
         self._end_batch()
 
     def evaluate(self, compute: Callable[[Any], Any], batch: Any) -> Any:
-        """Runs `compute` with no gradients, on the batch or on parts of it. Collective."""
-        self._entered()
+        """Runs `compute` with no gradients, on the batch or on microbatches of it. Collective."""
+        session = self._entered()
         with torch.no_grad():
-            if (stage := self._stage) is None or not stage.runs_steps:
-                return compute(batch)
-            task = Task(batch, lambda step: compute(step.batch), _merge, stage.sizes["eval"], stage.splitter)
-            result = stage.stepper.evaluate(task)
-        stage.deliver_signals()
-        return result
+            outputs = session.evaluate(_Evaluation(session, compute, batch)).outputs
+        if session.runs_steps:  # otherwise the ranks need not evaluate together
+            session.deliver_signals()
+        return outputs
 
     def _end_batch(self) -> None:
         if self._is_in_batch:
             self._is_in_batch = False
-            self._entered().batch_ended()
-            if self._stage:
-                self._stage.deliver_signals()
+            self._entered().notify(Guard.batch_ended)
+            self._entered().deliver_signals()
 
-    def _entered(self) -> Suite:
-        if self._suite is None:
+    def _entered(self) -> Session:
+        if self._session is None:
             raise ConfigurationError("Call it inside `with Guarded(model) as guarded:`.")
-        return self._suite
-
-    def _on_step(self, *_: object) -> None:
-        self._has_stepped = True
-
-    def _backward(self, loss: Tensor) -> None:
-        model: Any = self._model
-        if is_deepspeed(model):
-            model.backward(loss)
-        else:
-            loss.backward()
-
-
-def _has_gradients(model: nn.Module) -> bool:
-    return any(parameter.grad is not None for parameter in model.parameters())
-
-
-def _merge(outcomes: Any, _: object) -> Any:
-    return merged(outcomes)
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    """Where the model computes. Offloaded parameters lie on the CPU all the same."""
-    devices = [parameter.device for parameter in model.parameters() if parameter.device.type != "cpu"]
-    if not devices and is_distributed(model) and "nccl" in dist.get_backend():
-        return torch.device("cuda", torch.cuda.current_device())
-    return devices[0] if devices else torch.device("cpu")
+        return self._session

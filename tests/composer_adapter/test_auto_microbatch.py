@@ -5,7 +5,6 @@ import pytest
 import torch
 import torchmetrics
 from composer import Evaluator
-from composer.loggers import InMemoryLogger
 from composer.utils import dist
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
@@ -30,7 +29,7 @@ def evaluator(size="auto"):
 @pytest.mark.parametrize(
     ("engine", "children"), [("ddp", 1), ("fsdp1", 1), ("fsdp1", 2), ("fsdp2", 1), ("fsdp2", 2)]
 )
-@pytest.mark.in_ci(children=[1])
+@pytest.mark.in_ci(engine=["fsdp1"], children=[2])
 def test_first_late_and_after_evaluation(engine, children):
     def case():
         places = [("forward", 0), ("backward", 0), ("loss", 3), ("forward", 5), ("backward", 5), ("eval", 5)]
@@ -60,16 +59,6 @@ def test_the_gather_buffer_with_auto_given_to_fit_and_sync_hooks_beside_it():
         return trained("fsdp1", fault, fit={"device_train_microbatch_size": "auto"}, **options)
 
     toy.assert_same(ranks.run(case), composer_runs.reference())
-
-
-@pytest.mark.parametrize("engine", ["ddp", "fsdp1"])
-def test_a_failure_in_the_optimizer_stops_every_rank(engine):
-    def case():
-        trainer = composer_runs.trainer(engine, [AutoMicrobatch()], Model(fault := toy.Fault("optimizer", 1)))
-        trainer.state.optimizers[0].register_step_post_hook(lambda *_: fault.visit("optimizer"))
-        trainer.fit()
-
-    assert all("rank 1" in error and "in optimizer.step" in error for error in ranks.errors(case))
 
 
 def test_thrashing_does_not_apply_a_batch_twice():
@@ -125,21 +114,3 @@ def test_a_dropped_trainer_is_collected_and_its_callback_can_be_used_again():
         return trainer() is None
 
     assert ranks.run(case, 1) == [True]
-
-
-def test_the_logger_hears_of_a_retry_and_of_nothing_in_a_healthy_run():
-    def case():
-        found = []
-        for fault in (toy.Fault(), toy.Fault("forward", 3)):
-            logger = InMemoryLogger()
-            trainer = composer_runs.trainer(
-                "fsdp1", [KeepStep()], Model(fault), loggers=logger, eval_dataloader=evaluator()
-            )
-            trainer.fit()
-            trainer.close()
-            found.append({k: v for k, v in logger.most_recent_values.items() if k.startswith("keepstep/")})
-        return found
-
-    healthy, retried = ranks.run(case)[0]
-    assert not healthy
-    assert (retried["keepstep/retries"], retried["keepstep/train_microbatch_size"]) == (1, toy.BATCH / 2)

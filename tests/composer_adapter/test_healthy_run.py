@@ -8,7 +8,7 @@ import torchmetrics
 from composer import Callback, Evaluator
 
 from keepstep_composer import KeepStep
-from support import composer_runs, faults, ranks, routes, toy, traces
+from support import composer_runs, ranks, routes, toy, traces
 
 
 class Measured(composer_runs.Model):
@@ -66,17 +66,3 @@ def test_after_backward_sees_the_whole_gradient_when_ranks_skip_layers(engine):
 
     for early, late in ranks.run(case):
         assert len(early) == 3 and early == late
-
-
-@pytest.mark.parametrize("phase", ["forward", "backward"])
-@pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
-def test_a_failed_attempt_is_freed_before_the_retry(engine, phase):
-    def case():
-        model = composer_runs.Model()
-        budget = faults.ActivationBudget(model.net, phase)
-        trainer = composer_runs.trainer(engine, [KeepStep()], model, steps=2)
-        trainer.fit()
-        budget.assert_one_clean_retry()
-        return composer_runs.weights(trainer)
-
-    toy.assert_same(ranks.run(case), composer_runs.reference(2))

@@ -24,8 +24,8 @@ def loader(steps):
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
 @pytest.mark.parametrize(("world", "callback"), [(2, KeepStep), (3, Lockstep)])
-@pytest.mark.in_ci(world=[2])
-def test_skipped_layers_with_evaluation_and_a_failure(engine, world, callback):
+@pytest.mark.in_ci(world=[2], engine=["fsdp1", "fsdp2"])
+def test_ranks_skip_a_whole_child_that_composer_has_sharded_on_its_own(engine, world, callback):
     def case():
         model = Routed(toy.Fault("loss", 5) if callback is KeepStep else None)
         options = {"train_dataloader": loader(8), "optimizers": routes.decaying_sgd(model.parameters())}

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from composer import Callback, Evaluator
 from composer.checkpoint.load import load_checkpoint
@@ -44,15 +46,24 @@ def test_one_rank_recovers_on_any_batch(place, step, block):
 
 
 def test_control_a_late_failure_is_not_survived():
-    def case():
-        composer_runs.trainer(model=Model(toy.Fault("forward", 6))).fit()
+    class Announcing(toy.Fault):
+        def visit(self, *where):
+            try:
+                super().visit(*where)
+            finally:
+                if self.fired:
+                    Path("fired").touch()
 
-    assert {outcome.status for outcome in ranks.outcomes(case, deadline=8, grace=1)} & {"hang", "abort"}
+    def case():
+        composer_runs.trainer(model=Model(Announcing("forward", 6))).fit()
+
+    statuses = {outcome.status for outcome in ranks.outcomes(case, grace=3, stalls_after=Path("fired"))}
+    assert Path("fired").exists() and statuses & {"hang", "abort"} and "ok" not in statuses
 
 
 @pytest.mark.parametrize("place", ["forward", "loss", "backward"])
 @pytest.mark.parametrize("children", [1, 2])
-@pytest.mark.in_ci(children=[2])
+@pytest.mark.in_ci(children=[2], place=["backward"])
 def test_after_eval(place, children):
     def case():
         fault = toy.Fault(place, 5)

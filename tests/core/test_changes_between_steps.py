@@ -80,19 +80,29 @@ def test_fields_that_share_memory_still_do_in_a_retry(fields):
     assert_a_retry_changes_nothing(loss, 4, batch=lambda step: fields(toy.batch(step)))
 
 
-def test_columns_of_a_whole_data_set_are_not_copied_and_may_not_be_changed():
-    corpus = torch.randn(toy.BATCH, 2**17, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize("factor", [1, 2])
+def test_overlapping_columns_of_a_whole_data_set(factor):
+    def weights(fails_at):
+        corpus = torch.randn(toy.BATCH, 2**17, generator=torch.Generator().manual_seed(0))
 
-    def batch(step):
-        return corpus[:, step : step + toy.WIDTH], corpus[:, step + 1 : step + 1 + toy.WIDTH]
+        def batch(step):
+            return corpus[:, step : step + toy.WIDTH], corpus[:, step + 1 : step + 1 + toy.WIDTH]
 
-    def loss(model, pair, _):
-        assert pair[0].untyped_storage().data_ptr() == corpus.data_ptr()
-        return (model(pair[0]) - pair[1]).square().mean()
+        def loss(model, pair, _):
+            assert pair[0].untyped_storage().data_ptr() == corpus.data_ptr()
+            return (model(pair[0].mul_(factor) / 64) - pair[1]).square().mean()
 
-    assert_a_retry_changes_nothing(loss, 0, batch=batch)
-    with pytest.raises(keepstep.BatchError, match=r"batch\[0\] was changed in place"):
-        trained(lambda model, pair, _: model(pair[0].mul_(2)).mean(), 0, batch=batch)
+        return trained(loss, fails_at, 3, batch=batch)
+
+    torch.testing.assert_close(weights(1), weights(None))
+
+
+def test_a_batch_that_is_first_changed_late_is_named():
+    def loss(model, x, step):
+        return model(x.mul_(2) if step == 3 else x).mean()
+
+    with pytest.raises(keepstep.BatchError, match="batch was changed in place"):
+        trained(loss, 3)
 
 
 def test_a_constant_buffer_that_begins_to_change_with_no_trace():
@@ -103,7 +113,7 @@ def test_a_constant_buffer_that_begins_to_change_with_no_trace():
 
     with pytest.raises(keepstep.BatchError, match=r"Sequential\.large was constant"):
         trained(loss, 4)
-    assert_a_retry_changes_nothing(loss, 68, steps=70)
+    assert_a_retry_changes_nothing(loss, 9, steps=10)
 
 
 def scaled_loss(model, x, _):
@@ -125,12 +135,11 @@ def test_a_buffer_that_is_changed_between_the_batches_of_a_window(change, fails_
 
 @pytest.mark.parametrize("fails_at", [2, 5, 8])
 @pytest.mark.parametrize("change", [lambda values: values + 1, lambda values: values.roll(1)])
-def test_a_large_buffer_that_is_changed_with_no_trace_inside_a_window_is_named(change, fails_at):
+def test_a_large_buffer_that_is_changed_with_no_trace_inside_a_window(change, fails_at):
     def between(model, step):
         model.large.data.copy_(change(model.large) if step else torch.arange(4096) < 100)
 
-    with pytest.raises(keepstep.BatchError, match=r"Sequential\.large .* through \.data"):
-        trained(scaled_loss, fails_at, 9, between, window=3)
+    assert_a_retry_changes_nothing(scaled_loss, fails_at, steps=9, between=between, window=3)
 
 
 def test_a_failure_while_the_buffers_are_copied_loses_no_earlier_batchs_change():

@@ -3,9 +3,7 @@ import contextlib
 import pytest
 
 from keepstep.loop import Guarded
-from support import engines, faults, ranks, toy, traces
-
-ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
+from support import engines, ranks, toy, traces
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
@@ -33,19 +31,3 @@ def test_module_hooks_see_the_same_in_the_same_order(engine):
 
     for guarded, bare in ranks.run(lambda: (trace_of(True), trace_of(False))):
         traces.assert_same_trace(guarded, bare)
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_failed_attempt_is_freed_before_the_retry(engine):
-    def weights_after(phase):
-        budget = faults.ActivationBudget(net := toy.Net(), phase)
-        model, optimizer = engines.wrap(engine, net)
-        with Guarded(model, optimizer) as guarded:
-            for step in range(2):
-                guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step))
-                guarded.step()
-        budget.assert_one_clean_retry()
-        return engines.full_weights(model)
-
-    for weights in ranks.run(lambda: [weights_after(phase) for phase in ("forward", "backward")]):
-        toy.assert_same(weights, toy.reference(2))

@@ -164,7 +164,7 @@ def one_skipped_each(step, rank=None):
 
 
 def test_control_skipping_layers_of_one_size_gives_wrong_weights_and_no_error():
-    weights, _ = ranks.run(lambda: train("fsdp2", Skipping(), one_skipped_each, guards=engines.NO_TEAM))
+    weights, _ = ranks.run(lambda: train("fsdp2", Skipping(), one_skipped_each, guards=engines.UNCONNECTED))
     with pytest.raises(AssertionError, match="not close"):
         toy.assert_same(
             [weights], routes.reference("fsdp2", Skipping(), STEPS, data=one_skipped_each), tolerance=1e-3
@@ -176,7 +176,7 @@ def test_ranks_that_do_not_diverge_make_two_exchanges_a_pass(engine):
     def case():
         model, optimizer = engines.wrap(engine, toy.Net())
         with Guarded(model, optimizer) as guarded:
-            coordinator, counts = guarded._stage.coordinator, []
+            coordinator, counts = guarded._session.coordinator, []
             for step in range(7):
                 guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step))
                 guarded.step()
@@ -247,21 +247,23 @@ def test_collectives_of_different_skipped_modules_are_never_paired(engine, hook,
         net = Skipping()
         for block in net.blocks:
             block.up.register_forward_hook(hook)
-        train(engine, net, data)
+        return train(engine, net, data)
 
-    ranks.run(lambda: case(lambda step: routed_batch(step, 0)))
-    assert all(named in error for error in ranks.errors(lambda: case(one_skipped_each)))
+    expected = routes.reference(engine, Skipping(), STEPS, data=lambda step, _: routed_batch(step, 0))
+    toy.assert_same(ranks.run(lambda: case(lambda step: routed_batch(step, 0))), expected)
+    for error in ranks.errors(lambda: case(one_skipped_each)):
+        assert error.startswith("UnsupportedError") and named in error, error
 
 
 def test_ddp_does_not_show_its_zeros_to_a_parameters_hook():
-    def build():
+    def build(norm):
         net = Skipping()
-        net.blocks[1].up.weight.register_hook(lambda gradient: 0.1 * gradient / gradient.norm())
+        net.blocks[1].up.weight.register_hook(lambda gradient: norm * gradient / gradient.norm())
         return net
 
-    first, second = ranks.run(lambda: train("ddp", build(), one_skipped_each))
-    assert all(weight.isfinite().all() for weight in first.values())
-    toy.assert_same([first], second)
+    # The reference has halved each rank's gradient before the hook, where DDP does so after it.
+    expected = routes.reference("ddp", build(0.05), STEPS, data=one_skipped_each)
+    toy.assert_same(ranks.run(lambda: train("ddp", build(0.1), one_skipped_each)), expected)
 
 
 def test_fsdp2_passes_that_do_not_sync_with_a_failed_evaluation_between_them():

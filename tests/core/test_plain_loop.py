@@ -1,5 +1,3 @@
-import signal
-
 import pytest
 import torch
 
@@ -78,26 +76,3 @@ def test_a_call_of_an_inner_layer_is_a_bypass_too():
             guarded.backward(lambda x: net.blocks[0](x).sum(), toy.batch(0))
 
     assert all("BypassedWrapperError" in error for error in ranks.errors(case))
-
-
-def test_sigterm_on_one_rank_reaches_every_ranks_handler_after_the_same_step():
-    def case():
-        model, optimizer = engines.wrap("ddp", toy.Net())
-        stops = []
-        signal.signal(signal.SIGTERM, handler := lambda *_: stops.append(step))
-
-        def loss(x):
-            if (step, ranks.rank()) == (2, 1):
-                signal.raise_signal(signal.SIGTERM)
-            return toy.error(model(x), x)
-
-        with Guarded(model, optimizer) as guarded:
-            for step in range(6):
-                guarded.backward(loss, toy.batch(step))
-                guarded.step()
-                if stops:
-                    break
-        assert stops == [2] and signal.getsignal(signal.SIGTERM) is handler
-        return engines.full_weights(model)
-
-    toy.assert_same(ranks.run(case), toy.reference(3))

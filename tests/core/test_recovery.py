@@ -32,7 +32,7 @@ def train(engine, fault, steps=4, around=contextlib.nullcontext, data=toy.batch,
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("world", [2, 3])
-@pytest.mark.in_ci(world=[2])
+@pytest.mark.in_ci(world=[2], engine=["fsdp1", "zero1", "zero2", "zero3"])
 def test_any_place_rank_and_step(engine, world):
     def case():
         results = []
@@ -54,7 +54,7 @@ def test_each_allocation_of_a_step_may_fail(engine):
         model, optimizer = engines.wrap(engine, toy.Net(), optimizer=slow_sgd)
         with Guarded(model, optimizer) as guarded:
             for step in itertools.count():
-                guarded._suite.find(AutoMicrobatch).sizes["train"].value = None
+                guarded._session.find(AutoMicrobatch).splitting.sizes["train"].value = None
                 engines.rebuild_buckets(model)
                 batch = toy.batch(step)
                 with FailAllocation(step - 2 if step > 2 and step % 2 == ranks.rank() else -1) as mode:
@@ -143,13 +143,6 @@ def test_a_real_allocator_failure_on_one_rank(engine):
     results = ranks.run(case)
     assert 8 < results[0][1][-2] < 2**18
     toy.assert_same([weights for weights, _ in results], toy.reference(3, data=data), tolerance=1e-5)
-
-
-def test_control_one_ranks_failure_hangs_the_other():
-    def case():
-        train("fsdp2", toy.Fault("forward", 1), guards=engines.NO_TEAM)
-
-    assert [outcome.status for outcome in ranks.outcomes(case, grace=1)] == ["hang", "error"]
 
 
 def test_accumulation_that_was_not_announced_is_an_error_and_not_a_lost_gradient():

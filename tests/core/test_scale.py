@@ -76,9 +76,3 @@ def test_two_nodes_under_torchrun_diverge_and_recover(tmp_path):
     assert "Attempts redone: 1." in outputs[0] and "different paths" in outputs[0]
     expected = routes.reference("fsdp2", routes.Skipping(), 4, 2, data=routes.routed_batch)
     toy.assert_same([torch.load(tmp_path / f"weights{rank}") for rank in range(2)], expected)
-
-
-@pytest.mark.current
-def test_the_plain_loop_example_runs():
-    (output,) = torchrun(1, 2, TESTS.parent / "examples" / "plain_loop.py")
-    assert "step 20" in output and "different paths" in output

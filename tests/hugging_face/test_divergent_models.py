@@ -164,7 +164,7 @@ def test_generating_to_different_lengths_inside_a_step(engine):
 
 def test_a_model_with_its_own_workaround_is_unchanged():
     def case():
-        return train("fsdp2", wav2vec2), train("fsdp2", wav2vec2, **engines.NO_TEAM)
+        return train("fsdp2", wav2vec2), train("fsdp2", wav2vec2, **engines.UNCONNECTED)
 
     for guarded, stock in ranks.run(case):
         toy.assert_same([guarded], stock)

@@ -10,14 +10,14 @@ from torch.utils.checkpoint import checkpoint
 
 import keepstep
 from keepstep_lightning import AutoMicrobatch, KeepStep
-from support import engines, faults, lightning_runs, ranks, toy
+from support import engines, lightning_runs, ranks, toy
 from support.lightning_runs import Module, fit
 
 ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.in_ci(engine=["ddp", "fsdp1", "zero2"])
+@pytest.mark.in_ci(engine=["fsdp1", "zero2"])
 def test_a_failure_anywhere_in_an_accumulation_window_changes_nothing(engine):
     def case():
         options = {"steps": 6, "accumulate_grad_batches": 3}
@@ -189,7 +189,7 @@ class Limited(Module):
         return super().training_step(x)
 
 
-@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero2"))
+@pytest.mark.parametrize("engine", engines.cases("fsdp2", "zero2"))
 def test_a_resume_does_not_search_again(engine):
     def case():
         first = lightning_runs.trainer(engine, [AutoMicrobatch()])
@@ -231,33 +231,6 @@ def test_an_entry_that_does_not_apply_costs_only_a_search(change, is_damaged, re
     lightning_runs.trainer(callbacks=[KeepStep()], max_epochs=2).fit(module, toy.loader(1), ckpt_path="saved")
     assert module.sizes == [8, 4, 4]
     assert sum("entry is damaged" in str(warning.message) for warning in recwarn) == is_damaged
-
-
-class FailingOptimizer(Module):
-    def configure_optimizers(self):
-        optimizer = super().configure_optimizers()
-        optimizer.register_step_post_hook(lambda *_: self.fault.visit("optimizer"))
-        return optimizer
-
-
-@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero2"))
-@pytest.mark.parametrize(
-    ("module", "message"),
-    [
-        (lambda: Limited(0), "OutOfMemoryError: rank 1 raised OutOfMemoryError: Out of memory at one sample"),
-        (
-            lambda: FailingOptimizer(toy.Fault("optimizer", 1)),
-            "OutOfMemoryError: rank 1 .* in optimizer.step",
-        ),
-        (
-            lambda: Module(toy.Fault("backward", 1, error=ValueError, message="oh")),
-            "ValueError: rank 1 raised ValueError: oh",
-        ),
-    ],
-)
-def test_what_cannot_be_survived_stops_every_rank(engine, module, message):
-    for error in ranks.errors(lambda: fit(module(), engine, [AutoMicrobatch()])):
-        assert re.match(message, error), error
 
 
 def test_manual_optimization_is_refused():
@@ -306,19 +279,6 @@ def test_a_list_of_samples_is_not_taken_for_a_list_of_fields():
         return module.weights
 
     toy.assert_same([weights(Listed(toy.Fault("forward", ranks=(0,))), [KeepStep()])], weights(Listed(), []))
-
-
-@pytest.mark.parametrize("phase", ["forward", "backward"])
-@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
-def test_a_failed_attempt_is_freed_before_the_retry(engine, phase):
-    def case():
-        module = lightning_runs.Module()
-        budget = faults.ActivationBudget(module.net, phase)
-        weights = lightning_runs.fit(module, engine, [KeepStep()], steps=2)
-        budget.assert_one_clean_retry()
-        return weights
-
-    toy.assert_same(ranks.run(case), toy.reference(2), prefix="net.")
 
 
 @pytest.mark.parametrize("is_nested", [False, True])

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from keepstep._guards.elastic_resume import universal
 from keepstep_lightning import ElasticResume, KeepStep
 from support import engines, lightning_runs, ranks, toy
 
@@ -110,24 +109,14 @@ def resume(**options):
 
 def test_control_it_fails_without_keepstep(saved):
     (error,) = ranks.errors(lambda: fit(Rich(1), "zero3", 2, resume="saved"), 1)
-    assert not error.startswith("CheckpointError")
+    assert error.startswith("RuntimeError: The size of tensor a (64) must match"), error
 
 
-def test_conversion_happens_once_and_survives_a_kill_and_a_full_disk(saved):
-    def with_publishing(replacement):
-        universal._publish = replacement
-        return resume(convert_dir="copies")
-
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    assert ranks.outcomes(lambda: with_publishing(lambda *_: os._exit(1)), 1)[0].status == "abort"
-    (despite_full_disk,) = ranks.run(lambda: with_publishing(full), 1)
-    assert all("partial" in path.name for path in Path("copies").iterdir())
-    toy.assert_same(ranks.run(lambda: resume(convert_dir="copies"), 1), despite_full_disk, tolerance=0)
-    times = {path: path.stat().st_mtime_ns for path in Path("copies").rglob("*")}
-    toy.assert_same(ranks.run(lambda: resume(convert_dir="copies"), 3), despite_full_disk)
-    assert times == {path: path.stat().st_mtime_ns for path in Path("copies").rglob("*")}
+def test_a_resume_writes_nothing_even_if_it_is_given_a_convert_dir(saved):
+    before = contents(".")
+    expected = ranks.run(lambda: fit(Rich(), "zero3", 2))[0]
+    toy.assert_same(ranks.run(lambda: resume(convert_dir="copies"), 1), expected)
+    assert contents(".") == before
 
 
 @pytest.mark.parametrize(("world", "kind", "damage"), [(2, "optim", "missing"), (3, "model", "truncated")])
@@ -224,7 +213,8 @@ def test_from_pretrained_with_lora_inside_configure_model():
         expected["net.base_model.model.model.decoder.embed_tokens.weight"], pretrained.lm_head.weight
     )
     toy.assert_same(ranks.run(lambda: fit(Tuned(), "zero3", 2, [KeepStep()], "saved"), 3), expected)
-    assert ranks.errors(lambda: fit(Tuned(), "zero3", 1))
+    for error in ranks.errors(lambda: fit(Tuned(), "zero3", 1)):  # the control
+        assert error.startswith("IndexError: index 1 is out of bounds"), error
 
 
 def test_round_robin_gradients():

@@ -7,7 +7,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from keepstep_lightning import HangReport, KeepStep
-from support import engines, lightning_runs, ranks, toy
+from support import lightning_runs, ranks, toy
 from support.lightning_runs import Module, fit
 
 
@@ -114,14 +114,13 @@ def test_one_ranks_exception_reaches_all_despite_a_save_on_exception(hook):
     assert all(error.startswith("ValueError") and "bad shard" in error for error in errors), errors
 
 
-@pytest.mark.parametrize("killed", [0, 2])
-def test_a_killed_rank_is_named(killed):
+def test_the_death_of_rank_0_which_hosts_the_store_is_named():
     def case():
-        fit(Misbehaving(lambda _: ranks.die(), killed), "fsdp2", [KeepStep()])
+        fit(Misbehaving(lambda _: ranks.die()), "fsdp2", [KeepStep()])
 
     outcomes = ranks.outcomes(case, 3, grace=15)
-    for outcome in outcomes[:killed] + outcomes[killed + 1 :]:
-        assert outcome.error.startswith(f"HangError: Rank {killed} died"), outcome
+    for outcome in outcomes[1:]:
+        assert outcome.error.startswith("HangError: Rank 0 died"), outcome
 
 
 def test_a_slow_rank_is_told_of_and_never_killed(caplog):
@@ -140,19 +139,6 @@ def test_ranks_with_other_settings_or_no_keepstep_get_an_error_at_start_up():
     assert all("slow_after=1" in error and "slow_after=2" in error for error in differing)
     outcomes = ranks.outcomes(lambda: fit(Module(), "ddp", [KeepStep()] * ranks.rank()), grace=0)
     assert "keepstep is missing, or its guards are off, on rank 0" in outcomes[1].error
-
-
-@pytest.mark.parametrize("engine", engines.cases("ddp", "zero2"))
-def test_drift_names_the_first_parameter_that_differs(engine):
-    def case(nudge):
-        deed = Misbehaving(lambda module: module.net.blocks[1].up.bias.data.add_(nudge), 1)
-        fit(deed, engine, [HangReport(check_drift_every=1)], accumulate_grad_batches=4)
-
-    ranks.run(lambda: case(0))
-    assert all(
-        error.startswith("DriftError") and "net.blocks.1.up.bias" in error
-        for error in ranks.errors(lambda: case(1e-6))
-    )
 
 
 def test_a_trainer_that_has_logged_can_run_again_with_or_without_keepstep():

@@ -172,9 +172,7 @@ class CopiesTrainer(lightning_runs.Module):
     def copy_trainer(self, *_):
         twin = copy.deepcopy(self.trainer)
         assert twin.strategy.training_step.__self__ is twin.strategy is not self.trainer.strategy
-        assert b"keepstep." not in pickle.dumps(self.trainer.strategy.model).replace(
-            b"keepstep._settings", b""
-        )
+        assert b"keepstep." not in pickle.dumps(self.trainer.strategy.model).replace(b"keepstep._config", b"")
 
     on_fit_start = on_train_epoch_end = on_train_batch_end = copy_trainer
 

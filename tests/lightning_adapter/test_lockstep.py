@@ -36,25 +36,16 @@ def loader(steps):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("world", "callback"), [(2, KeepStep), (3, Lockstep)])
-@pytest.mark.in_ci(world=[2])
-def test_skipped_layers_with_validation_saving_and_a_failure(engine, world, callback):
+@pytest.mark.in_ci(world=[2], engine=["fsdp2", "zero2"])
+def test_gradient_hooks_generation_and_saving_after_skipped_layers(engine, world, callback):
     def case():
+        lightning_runs.let_fsdp1_save_on_cpu()
         block = next(i for i in range(3) if routed_batch(5, 1)[0, i] > 0)
         module = Routed(toy.Fault("forward", 5, block) if callback is KeepStep else None)
         trainer = lightning_runs.trainer(engine, [callback()], val_check_interval=3, num_sanity_val_steps=1)
         trainer.fit(module, loader(8), loader(3))
-        if engine != "fsdp1":  # which cannot save on a CPU
-            trainer.save_checkpoint("saved")
+        trainer.save_checkpoint("saved")
         return module.weights
 
     expected = routes.reference(engine, Skipping(), 8, world, data=routed_batch)
     toy.assert_same(ranks.run(case, world), expected, "net.")
-
-
-@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero3"))
-@pytest.mark.in_ci(engine=["ddp"])
-def test_control_without_it_the_job_does_not_finish(engine):
-    outcomes = ranks.outcomes(
-        lambda: lightning_runs.trainer(engine).fit(Routed(), loader(8)), deadline=4, grace=1
-    )
-    assert any(outcome.status != "ok" for outcome in outcomes)

@@ -38,15 +38,15 @@ class Cyclic(lightning_runs.Module):
 
     def on_train_end(self):
         super().on_train_end()
-        self.keys = [engines.plain_name(name) for name, _ in self.named_parameters(remove_duplicate=False)]
-        if not hasattr(self.trainer.strategy, "mixed_precision"):  # FSDP1 cannot save a full state on CPU
-            self.trainer.save_checkpoint(f"{self.when}.ckpt")
-            self.keys = list(self.state_dict())
+        self.trainer.save_checkpoint(f"{self.when}.ckpt")
+        self.keys = list(self.state_dict())
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.in_ci(engine=["fsdp1", "zero2"])
 def test_a_cycle_made_in_any_hook_trains_and_saves_like_the_model_without_it(engine):
     def case():
+        lightning_runs.let_fsdp1_save_on_cpu()
         modules = [Cyclic(when) for when in HOOKS]
         return [(lightning_runs.fit(module, engine, [LossCycleGuard()]), module.keys) for module in modules]
 
@@ -79,10 +79,10 @@ class Rebinding(lightning_runs.Module):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_rebinding_to_the_wrapper_keeps_the_keys_of_a_fresh_model(engine):
     def case():
+        lightning_runs.let_fsdp1_save_on_cpu()
         module = Rebinding()
         weights = lightning_runs.fit(module, engine, [KeepStep()])
-        if engine != "fsdp1":
-            assert list(module.state_dict()) == list(Rebinding().state_dict())
+        assert list(module.state_dict()) == list(Rebinding().state_dict())
         return weights
 
     toy.assert_same(ranks.run(case), toy.reference(4), "net.")

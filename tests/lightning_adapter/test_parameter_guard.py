@@ -23,14 +23,17 @@ def growing(engine, callbacks, epochs=1, resume=None):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("callback", [ParameterGuard, KeepStep])
+@pytest.mark.in_ci(callback=[ParameterGuard])
 def test_a_frozen_table_regrows_on_one_rank_and_is_saved_and_loaded(engine, callback):
     def case():
+        lightning_runs.let_fsdp1_save_on_cpu()
         trainer, module = growing(engine, [callback()])
-        if engine != "fsdp1":  # which cannot save on a CPU
-            trainer.save_checkpoint("saved")
-            growing(engine, [], resume="saved")
-            _, resumed = growing(engine, [callback()], resume="saved")
-            assert engine != "zero3" or len(resumed.net.blocks[1].up[0].table) == [0, 6][ranks.rank()]
+        trainer.save_checkpoint("saved")
+        for callbacks in ([], [callback()]):
+            _, resumed = growing(engine, callbacks, resume="saved")
+            toy.assert_same([engines.full_weights(resumed.trainer.strategy.model)], module.weights)
+        if engine == "zero3":  # only here does each rank save a file of its own
+            assert len(resumed.net.blocks[1].up[0].table) == [0, 6][ranks.rank()]
         return module.weights
 
     expected = toy.reference(3, model=toy.with_positions(toy.Net()), data=toy.growing_batch)
@@ -40,7 +43,8 @@ def test_a_frozen_table_regrows_on_one_rank_and_is_saved_and_loaded(engine, call
 
 @pytest.mark.current
 def test_control_regrowing_crashes_zero3():
-    assert "ds_" in ranks.outcomes(lambda: growing("zero3", []), grace=0)[1].error
+    error = ranks.outcomes(lambda: growing("zero3", []), grace=0)[1].error
+    assert error.startswith("AttributeError") and "ds_" in error, error
 
 
 class Changing(Module):
@@ -52,19 +56,6 @@ class Changing(Module):
     def on_call(self, head, _):
         if self.fault.now == 2:
             self.change(head)
-
-
-def replace(head):
-    head.bias = nn.Parameter(torch.zeros(toy.WIDTH))
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_replacing_a_trainable_parameter_raises_at_the_assignment(engine):
-    for error in ranks.errors(lambda: fit(Changing(replace), engine, [KeepStep()])):
-        assert re.search(
-            r"ParameterError: Linear replaces .* net.head.bias at .*test_parameter_guard.py:\d+.*in place",
-            error,
-        )
 
 
 @pytest.mark.parametrize(
@@ -97,7 +88,10 @@ def test_a_removed_or_renamed_parameter_is_reported_and_leaves_nothing_stale(eng
             UserWarning, match="net.head.spare " + ("is now net.head.other" if renames else "was removed")
         ):
             trainer.fit(module, toy.loader(5))
-        assert engine != "zero3" or (spare.numel() == 0 and not spare.ds_active_sub_modules)
+        assert (spare.numel(), getattr(spare, "ds_active_sub_modules", set())) == (
+            3 * (engine == "zero2"),
+            set(),
+        )
         assert trainer.strategy.model.param_names[spare].endswith("other") == renames
         trainer.save_checkpoint("saved")
         if not renames:

@@ -41,6 +41,7 @@ def fit(engine, *callbacks):
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
+@pytest.mark.in_ci(engine=["fsdp2", "zero3"])
 def test_the_student_trains_and_what_is_frozen_stays_in_eval(engine):
     results = ranks.run(lambda: fit(engine, TrainMode()))
     toy.assert_same([weights for weights, _ in results], reference())

@@ -31,7 +31,7 @@ class Choosy(lightning_runs.Module):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("world", "accumulate"), [(2, 1), (3, 2)])
-@pytest.mark.in_ci(engine=["fsdp2", "zero3"])
+@pytest.mark.in_ci(engine=["zero3"])
 def test_ranks_with_no_loss(engine, world, accumulate):
     def case():
         module, guard = Choosy(toy.Fault("backward", 7)), KeepStep(lockstep={"skip_non_finite": True})
@@ -110,50 +110,49 @@ def loader(counts, iterable):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("counts", "iterable"), [((1, 4), True), ((0, 4, 3), False)])
-@pytest.mark.in_ci(engine=["ddp", "fsdp1", "zero2"])
+@pytest.mark.in_ci(engine=["ddp", "zero2"])
 def test_ranks_with_different_numbers_of_batches(engine, counts, iterable):
-    def fit(epochs, **options):
-        saves = engine != "fsdp1"  # which cannot save on a CPU
-        callbacks = [
-            Lockstep() if iterable else KeepStep(),
-            *[ModelCheckpoint(".", "saved", enable_version_counter=False)] * saves,
-        ]
+    def fit(epochs, resume=None):
+        lightning_runs.let_fsdp1_save_on_cpu()
+        saver = ModelCheckpoint(".", "saved", enable_version_counter=False)
+        options = {"max_epochs": epochs, "val_check_interval": 2, "enable_checkpointing": True}
+        trainer = lightning_runs.trainer(engine, [Lockstep() if iterable else KeepStep(), saver], **options)
         module = Counting()
-        trainer = lightning_runs.trainer(
-            engine, callbacks, max_epochs=epochs, val_check_interval=2, enable_checkpointing=saves
-        )
         validation = [loader(counts, iterable), loader(counts[::-1], iterable)]
-        trainer.fit(module, loader(counts, iterable), validation, **options)
+        trainer.fit(module, loader(counts, iterable), validation, ckpt_path=resume)
         return trainer, module
 
     def case():
         trainer, module = fit(1)
         assert (module.seen, module.validations, trainer.global_step) == (counts[ranks.rank()], 2, 4)
         metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        return (
-            module.weights,
-            metrics,
-            engine == "fsdp1" or fit(2, ckpt_path="saved.ckpt")[0].global_step == 8,
-        )
+        resumed, later = fit(2, "saved.ckpt")
+        assert resumed.global_step == 8
+        return module.weights, metrics, later.weights
 
     steps = [
         [toy.batch(step, rank) for rank, count in enumerate(counts) if step < count] for step in range(4)
     ]
     second = [toy.batch(step, rank) for rank, count in enumerate(counts[::-1]) for step in range(count)]
     everything = torch.stack([batch for step in steps for batch in step])
-    for weights, metrics, has_resumed in ranks.run(case, len(counts)):
+    for weights, metrics, resumed in ranks.run(case, len(counts)):
         toy.assert_same([weights], toy.uneven_reference(steps), "net.")
         assert metrics["x/dataloader_idx_0"] == pytest.approx(float(everything.mean()), abs=1e-6)
         assert metrics["mean/dataloader_idx_1"] == pytest.approx(float(torch.stack(second).mean()), abs=1e-6)
         assert metrics["first_step"] == pytest.approx(float(steps[-1][0][0, 0]), abs=1e-6)
-        assert has_resumed
+        toy.assert_same([resumed], toy.uneven_reference(steps * 2), "net.")
 
 
 def test_control_a_short_rank_hangs_the_job():
-    outcomes = ranks.outcomes(
-        lambda: lightning_runs.trainer("ddp").fit(lightning_runs.Module(), loader((1, 4), False)), deadline=3
-    )
-    assert outcomes[1].status != "ok"
+    class Announcing(lightning_runs.Module):
+        def on_train_epoch_end(self):
+            Path(f"rank {ranks.rank()} is done").touch()
+
+    def case():
+        lightning_runs.trainer("ddp").fit(Announcing(), loader((2, 4), False))
+
+    long = ranks.outcomes(case, grace=1.5, stalls_after=Path("rank 0 is done"))[1]
+    assert Path("rank 0 is done").exists() and long.status == "hang", long
 
 
 def test_what_was_done_reaches_the_logger_and_the_last_lines(caplog):

@@ -22,7 +22,7 @@ if (
 
 
 # The options that leave each rank to itself.
-NO_TEAM = {"auto_microbatch": False, "lockstep": False, "hang_report": False}
+UNCONNECTED = {"auto_microbatch": False, "lockstep": False, "hang_report": False}
 
 
 def cases(*names):

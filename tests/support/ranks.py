@@ -76,8 +76,8 @@ def _rank_main(function, index, world, port, folder):
             time.sleep(60)
 
 
-def outcomes(function, world=2, deadline=DEADLINE, grace=5):
-    """What each rank did. Once a rank has failed, its peers get `grace` more seconds."""
+def outcomes(function, world=2, deadline=DEADLINE, grace=5, stalls_after=None):
+    """What each rank did. Once a rank has failed, or made the file `stalls_after`, `grace` s remain."""
     with tempfile.TemporaryDirectory() as name:
         folder, port, fork = Path(name), free_port(), multiprocessing.get_context("fork")
         ranks = [
@@ -89,6 +89,8 @@ def outcomes(function, world=2, deadline=DEADLINE, grace=5):
                 process.start()
             while len(results) < world and time.monotonic() < end:
                 time.sleep(0.01)
+                if stalls_after and stalls_after.exists():
+                    end = min(end, time.monotonic() + grace)
                 for index in set(range(world)) - set(results):
                     if (folder / f"result{index}").exists():
                         results[index] = pickle.loads((folder / f"result{index}").read_bytes())

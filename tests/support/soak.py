@@ -8,7 +8,7 @@ import random
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from keepstep._step.sizing import Size
+from keepstep._step.microbatching import Size
 from keepstep_lightning import KeepStep
 from memory_limit import data_size
 from support import lightning_runs, ranks, routes, toy

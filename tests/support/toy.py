@@ -24,6 +24,9 @@ class Fault:
     now: int = -1
     fired: bool = False
 
+    def set_step(self, step):
+        self.now = step
+
     def visit(self, place, block=None):
         is_here = place == self.place and block in (None, self.block) and self.now == self.step
         if is_here and rank() in self.ranks and not self.fired:

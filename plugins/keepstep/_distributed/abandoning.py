@@ -5,14 +5,14 @@ reports how far it has come. The leader tells each rank which collectives a peer
 not. Issuing those with zeros releases whoever is blocked, and leaves every group usable.
 """
 
-from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 
 from keepstep._distributed.c10d.log import CollectiveLog
 from keepstep._distributed.drain import Collective, GroupId, Position, common_counts, plan
-from keepstep._distributed.mailbox import NO_ANSWER, Mailbox
+from keepstep._distributed.mailbox import NO_ANSWER, GiveUp, Mailbox
 from keepstep._errors import RankFailedError
 
 
@@ -21,9 +21,7 @@ class Abandoned(Exception):
 
 
 class Abandonment:
-    def __init__(
-        self, log: CollectiveLog, mailbox: Mailbox, seconds: float, give_up: Callable[[Iterable[int]], bool]
-    ) -> None:
+    def __init__(self, log: CollectiveLog, mailbox: Mailbox, seconds: float, give_up: GiveUp) -> None:
         self.is_frozen = False
         self._log, self._mailbox, self._seconds, self._give_up = log, mailbox, seconds, give_up
         self._attempt = 0
@@ -42,10 +40,8 @@ class Abandonment:
         """Every rank calls it once, after its attempt has unwound. Collective."""
         if not self.is_frozen and self._mailbox.is_first(f"abandon/{self._attempt}"):
             self._lead()
-        everyone = range(self._mailbox.world)
-        if not self._mailbox.wait(
-            lambda: self._dummies is not None, self._seconds, lambda: self._give_up(everyone)
-        ):
+        is_hopeless = partial(self._give_up, range(self._mailbox.world))
+        if not self._mailbox.wait(lambda: self._dummies is not None, self._seconds, is_hopeless):
             raise RankFailedError("A rank was lost while the others were abandoning a step.")
         with self._log.lock:
             dummies, self._dummies, self.is_frozen = self._dummies or [], None, False
@@ -74,7 +70,7 @@ class Abandonment:
         with self._log.lock:
             if attempt == self._attempt:
                 return self._freeze()
-            self._early_question = sender, question  # this rank has yet to finish the step before
+            self._early_question = sender, question  # this rank has yet to finish the previous attempt
             return NO_ANSWER
 
     def _on_ahead(self, _: int, __: int, common: dict[GroupId, int]) -> list[Collective]:
@@ -86,12 +82,7 @@ class Abandonment:
 
 def _uneven(positions: dict[int, Position]) -> dict[GroupId, int]:
     common = common_counts(positions)
-    return {
-        group_id: common[group_id]
-        for p in positions.values()
-        for group_id, count in p.counts.items()
-        if count > common[group_id]
-    }
+    return {key: common[key] for p in positions.values() for key, n in p.counts.items() if n > common[key]}
 
 
 def _refuse(*_: object) -> None:

@@ -27,7 +27,8 @@ from keepstep._report import rank_ranges
 # How long a failed rank stays, so that the others can raise before a launcher kills them.
 _GRACE_SECONDS = 8.0
 _DYING_SECONDS = 4.0  # from the first of a killed process's connections to close, to the last
-_COMMON = (DriftError, HangError)  # no one rank's doing
+_COMMON = (DriftError, HangError)  # the errors that belong to all ranks, and name none as their source
+_FindGone = Callable[[Iterable[int]], list[int]]
 _USUAL_DEATHS = (
     "The usual causes are a host that ran out of memory (see dmesg), a kill by a scheduler, and a crash in "
     "native code."
@@ -46,13 +47,7 @@ class Stopped(Exception):
 
 
 class Stop:
-    def __init__(
-        self,
-        log: CollectiveLog,
-        mailbox: Mailbox,
-        device: torch.device,
-        gone: Callable[[Iterable[int]], list[int]],
-    ) -> None:
+    def __init__(self, log: CollectiveLog, mailbox: Mailbox, device: torch.device, gone: _FindGone) -> None:
         self.cause: Failure | None = None
         self.phase = Phase.RUNNING
         self.on_cause: Callable[[Failure], None] = lambda _: None  # called on one rank
@@ -137,7 +132,7 @@ class Stop:
     def loss_of_ranks(self) -> Failure | None:
         gone = [] if self.phase in (Phase.ABORTED, Phase.FINISHED) else self._gone(range(self._mailbox.world))
         message = f"{rank_ranges(gone).capitalize()} died without raising an exception. {_USUAL_DEATHS}"
-        if self._mailbox.is_cut_off and 0 in gone:  # so no rank that has left can have said why
+        if self._mailbox.is_cut_off and 0 in gone:  # without the store, a rank that left could not say why
             message = (
                 "Rank 0 died or left, and took the store along. Look for an error in its output, or in "
                 f"HangReport's file. If there is none, it died. {_USUAL_DEATHS}"

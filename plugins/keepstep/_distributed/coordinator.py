@@ -6,6 +6,7 @@ import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -43,13 +44,20 @@ def _is_fatal(error: BaseException | None) -> bool:
 
 
 class Coordinator:
-    """The ranks of a job. This base class is a coordinator of one."""
+    """The ranks of a job. This base class serves a job of one process."""
 
     rank, size = 0, 1
+    votes_before_collectives = False
+    on_collective: Callable[[str], None] | None = None  # before each of an attempt, with its operator's name
+    note = ""  # what the main thread is doing, where its stack does not tell
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.signals = HeldSignals()
+
+    @property
+    def is_aborted(self) -> bool:
+        return False
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Each rank's numbers. Collective, on the host: all ranks pass equally many, at the same point."""
@@ -93,9 +101,6 @@ class GroupCoordinator(Coordinator):
         super().__init__(device)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.cleanup = cleanup
-        self.votes_before_collectives = False
-        # Runs before each collective of an attempt but the coordinator's own. Takes the operator's name.
-        self.on_collective: Callable[[str], None] | None = None
         self.log = CollectiveLog()
         self._boxes: dict[int, _Box] = {}
         self._is_committed = False
@@ -114,6 +119,10 @@ class GroupCoordinator(Coordinator):
         cleanup.callback(self.mailbox.close)
         self.stop = Stop(self.log, self.mailbox, device, self.gone)
         self._abandonment = Abandonment(self.log, self.mailbox, timeout.total_seconds(), self._is_hopeless)
+
+    @property
+    def is_aborted(self) -> bool:
+        return self.stop.phase is Phase.ABORTED
 
     def _destroy_group(self) -> None:
         if dist.is_initialized():
@@ -201,13 +210,8 @@ class GroupCoordinator(Coordinator):
             self.log.forget_options()
             return None
         except Exception as error:
-            if (
-                self._is_committed
-                or self.log.is_skewed
-                or self.stop.cause
-                or isinstance(error, Stopped)
-                or is_lost_peer(error)
-            ):
+            is_too_late = self._is_committed or self.log.is_skewed or self.stop.cause
+            if is_too_late or isinstance(error, Stopped) or is_lost_peer(error):
                 raise
             # Once frozen, any other error may be the effect of a peer's zeros.
             is_own = is_out_of_memory(error) or not self._abandonment.is_frozen
@@ -245,12 +249,41 @@ class GroupCoordinator(Coordinator):
             self.exchange([0])
 
 
+@dataclass
+class _Connection:
+    coordinator: Coordinator
+    stack: ExitStack
+    users: int = 0
+
+
+_open: list[_Connection] = []
+
+
 @contextmanager
 def connect(device: torch.device, world: int) -> Iterator[Coordinator]:
-    """For one run. An exception that leaves the block on one rank leaves it on all. Collective."""
+    """An exception that leaves the block on one rank leaves it on all. Collective.
+
+    Only one log can observe a process, so overlapping sessions share a coordinator. An error ends it.
+    """
     if world == 1:
         yield Coordinator(device)
         return
+    if not _open:
+        stack = ExitStack()
+        _open.append(_Connection(stack.enter_context(_connected(device)), stack))
+        stack.callback(_open.clear)
+    shared = _open[0]
+    shared.users += 1
+    with ExitStack() as closing:
+        closing.push(shared.stack)
+        yield shared.coordinator
+        shared.users -= 1
+        if shared.users:
+            closing.pop_all()
+
+
+@contextmanager
+def _connected(device: torch.device) -> Iterator[Coordinator]:
     with ExitStack() as cleanup:
         coordinator = GroupCoordinator(device, cleanup)
         try:

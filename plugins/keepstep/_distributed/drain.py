@@ -43,9 +43,7 @@ def members(positions: Mapping[int, Position]) -> dict[GroupId, dict[int, int]]:
     for rank, position in positions.items():
         for group_id, place in position.places.items():
             found[group_id][place] = rank
-    for group_id in {
-        group_id for position in positions.values() for group_id in position.counts if group_id.pair
-    }:
+    for group_id in {key for position in positions.values() for key in position.counts if key.pair}:
         group = found[group_id._replace(pair=())]
         found[group_id] = {place: group[place] for place in group_id.pair[:2] if place in group}
     return dict(found)
@@ -98,7 +96,7 @@ def _dummy(issued: Mapping[int, Collective], place: int, size: int) -> Collectiv
     """The counterpart, for the member at `place`, of what its peers have issued."""
     model = next(iter(issued.values()))
     operator, tensors, options = model.operator, model.tensors, model.options
-    is_root = options.get("root_rank") == place
+    is_root, peers = options.get("root_rank") == place, list(map(issued.get, range(size)))
     if operator in ("send", "recv_"):
         operator = "recv_" if operator == "send" else "send"
     elif operator == "allgather_":
@@ -111,16 +109,12 @@ def _dummy(issued: Mapping[int, Collective], place: int, size: int) -> Collectiv
         tensors = [tensors[0], [tensors[0] * size] if is_root else []]
     elif operator == "alltoall_":
         like = tensors[0][0]  # between two debtors any shape will do, as long as both use it
-        tensors = [
-            [issued[p].tensors[side][place] if p in issued else like for p in range(size)] for side in (1, 0)
-        ]
+        tensors = [[peer.tensors[side][place] if peer else like for peer in peers] for side in (1, 0)]
     elif operator == "alltoall_base_":
-        rows = [[_rows(issued.get(p), side, place, size) for p in range(size)] for side in (1, 0)]
+        rows = [[_rows(peer, side, place, size) for peer in peers] for side in (1, 0)]
         if not any(any(c.options.values()) for c in issued.values()):
             return model  # equal splits
-        tensors = [
-            spec._replace(shape=(sum(r), *spec.shape[1:])) for spec, r in zip(tensors, rows, strict=True)
-        ]
+        tensors = [tensors[i]._replace(shape=(sum(rows[i]), *tensors[i].shape[1:])) for i in range(2)]
         options = {"output_split_sizes": rows[0], "input_split_sizes": rows[1]}
     return model._replace(operator=operator, tensors=tensors, options=options)
 

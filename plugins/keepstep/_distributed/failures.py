@@ -14,25 +14,21 @@ _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|DefaultCPUAllocator|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
     r"|std::bad_alloc"
 )
-_LOST_PEER = re.compile(
-    r"gloo[/\\]transport|pair closure|Connection (closed|reset) by peer|NCCL communicator"
-)
+_LOST_PEER = r"gloo[/\\]transport|pair closure|Connection (closed|reset) by peer|NCCL communicator"
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether a smaller batch may help. False for keepstep's own verdict that it will not."""
-    if isinstance(error, KeepStepError):
-        return False
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
-    )
+    says_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    is_one = says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_one and not isinstance(error, KeepStepError)
 
 
 def is_lost_peer(error: BaseException) -> bool:
     """Whether the transport failed, which is the effect of a fault elsewhere."""
     if isinstance(error, KeepStepError) or not isinstance(error, RuntimeError):
         return False
-    return isinstance(error, dist.DistError) or _LOST_PEER.search(str(error)) is not None
+    return isinstance(error, dist.DistError) or re.search(_LOST_PEER, str(error)) is not None
 
 
 def is_timeout(error: BaseException) -> bool:
@@ -80,9 +76,8 @@ class Failure(NamedTuple):
         kind: Any = type(original) if original else sys.modules.get(self.module)
         for name in () if original else self.kind.split("."):
             kind = getattr(kind, name, None)
-        error: BaseException = (
-            kind(self.message) if kind in (DriftError, HangError) else _build(kind, self.message)
-        )
+        is_common = kind in (DriftError, HangError)
+        error: BaseException = kind(self.message) if is_common else _build(kind, self.message)
         if original is not None:
             vars(error).update(vars(original))
             error.__cause__ = original

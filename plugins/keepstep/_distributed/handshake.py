@@ -12,10 +12,10 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from keepstep._config import Request
 from keepstep._distributed.c10d.groups import default_store
 from keepstep._errors import ConfigurationError
 from keepstep._report import rank_ranges
-from keepstep._settings import Request
 
 _runs = itertools.count()
 
@@ -41,9 +41,8 @@ class Handshake:
     def __init__(self, requests: Mapping[str, Request]) -> None:
         self._store, rank, mine = default_store(), dist.get_rank(), _description(requests)
         self._key = f"keepstep/hello/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
-        first_rank, _, first = (
-            self._store.compare_set(f"{self._key}/first", "", f"{rank} {mine}").decode().partition(" ")
-        )
+        winner = self._store.compare_set(f"{self._key}/first", "", f"{rank} {mine}")
+        first_rank, _, first = winner.decode().partition(" ")
         if first != mine:
             self._store.set(f"{self._key}/conflict", f"  rank {first_rank}: {first}\n  rank {rank}: {mine}")
         self._store.set(f"{self._key}/{rank}", "here")

@@ -19,6 +19,7 @@ from keepstep._report import logger
 
 # Returns the answer, or NO_ANSWER. Takes the sender, the question's number and the content.
 Handler = Callable[[int, int, Any], Any]
+GiveUp = Callable[[Iterable[int]], bool]  # is shown the ranks that have yet to answer
 NO_ANSWER = object()
 _FOREVER = timedelta(days=365)
 
@@ -57,9 +58,8 @@ class Mailbox:
 
     def send(self, rank: int, topic: str, content: Any = None, question: int = 0) -> None:
         number = self._outgoing.add(f"{self.name}/{rank}", 1)
-        self._outgoing.set(
-            f"{self.name}/{rank}/{number}", pickle.dumps((topic, self.rank, question, content))
-        )
+        message = pickle.dumps((topic, self.rank, question, content))
+        self._outgoing.set(f"{self.name}/{rank}/{number}", message)
 
     def send_all(self, topic: str, content: Any = None, question: int = 0) -> None:
         for rank in reversed(range(self.world)):  # rank 0 last: once it exits, the store may go with it
@@ -68,19 +68,14 @@ class Mailbox:
     def answer(self, rank: int, question: int, content: Any) -> None:
         self.send(rank, "answer", content, question)
 
-    def ask(
-        self, topic: str, content: Any, seconds: float, give_up: Callable[[Iterable[int]], bool]
-    ) -> dict[int, Any]:
-        """Every rank's answer, or those that came in time. `give_up` is shown the missing ranks."""
+    def ask(self, topic: str, content: Any, seconds: float, give_up: GiveUp) -> dict[int, Any]:
+        """Every rank's answer, or those that came in time."""
         question = next(self._questions)
         answers = self._answers[question] = {}
         try:
             self.send_all(topic, content, question)
-            self.wait(
-                lambda: len(answers) == self.world,
-                seconds,
-                lambda: give_up([rank for rank in range(self.world) if rank not in answers]),
-            )
+            everyone = set(range(self.world))
+            self.wait(lambda: len(answers) == self.world, seconds, lambda: give_up(everyone - set(answers)))
         finally:
             with self.changed:
                 del self._answers[question]

@@ -31,12 +31,18 @@ class HeldSignals:
         self._held: list[_Held] = []
         self._process = os.getpid()
 
-    def hold(self, numbers: Iterable[int]) -> None:
-        """All ranks name the same signals. One that has no Python handler keeps its default effect."""
+    def hold(self, numbers: Iterable[int]) -> bool:
+        """All ranks name the same signals. One that has no Python handler keeps its default effect.
+
+        False if another session of the process holds them already.
+        """
+        if self._held:
+            return False
         self._held = [_Held(number) for number in dict.fromkeys(numbers)]
         for held in self._held if threading.current_thread() is threading.main_thread() else ():
             if callable(signal.getsignal(held.number)):
                 held.handler = signal.signal(held.number, self._receive)
+        return True
 
     def _receive(self, number: int, frame: Any) -> None:
         held = next(held for held in self._held if held.number == number)

@@ -11,9 +11,7 @@ from torch import Tensor
 from keepstep._errors import BatchError
 from keepstep._report import with_argument
 
-OWN_SPLIT = (
-    f"To cut it with your own split(batch, size), use {with_argument('auto_microbatch', 'split', 'split')}."
-)
+OWN_SPLIT = f"For your own split(batch, size), use {with_argument('auto_microbatch', 'split', 'split')}."
 
 
 def is_numpy(value: Any) -> bool:

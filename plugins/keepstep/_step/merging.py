@@ -1,6 +1,5 @@
-"""Puts the outputs of a batch's parts together, as if it had not been split."""
+"""Puts the outputs of a batch's microbatches together, as if it had not been split."""
 
-import copy
 import numbers
 import re
 from collections.abc import Sequence
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor
 
 from keepstep._step.fields import fields, is_numpy, rebuilt
-from keepstep._step.traces import Traces
 
 _INDEX_NAME = re.compile(r"(^|_)(id|idx|index|step|epoch|rank|task|version)$")
 
@@ -22,7 +20,7 @@ class Outcome(NamedTuple):
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    """A part with no weight has a mean of 0/0, and is left out."""
+    """A microbatch with no weight has a mean of 0/0, and is left out."""
     total = sum(weights)
     terms = [value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight]
     return sum(terms[1:], terms[0]) if terms else values[-1]
@@ -47,15 +45,13 @@ def merged(outcomes: Sequence[Outcome], name: object = "") -> Any:
     if contents[-1] is None:
         return last
     if type(last) in (list, tuple) and [len(value) for value in values] == samples:
-        # A pair of tensors is two fields, also when a part happens to have two samples.
+        # A pair of tensors is two fields, also when a microbatch happens to have two samples.
         is_pair = len(last) == 2 and all(isinstance(i, Tensor) and i.shape[:1] in ((), (2,)) for i in last)
         if (type(last) is list and not is_pair) or len(set(samples)) > 1 or isinstance(last[0], str):
             return type(last)(item for value in values for item in value)
     keys = dict.fromkeys(key for content in contents for key in content or ())
-    columns = {
-        key: [o._replace(value=c[key]) for o, c in zip(outcomes, contents, strict=True) if c and key in c]
-        for key in keys
-    }
+    pairs = [(outcome, content or {}) for outcome, content in zip(outcomes, contents, strict=True)]
+    columns = {key: [o._replace(value=own[key]) for o, own in pairs if key in own] for key in keys}
     return rebuilt(last, {key: merged(column, key) for key, column in columns.items()})
 
 
@@ -79,21 +75,3 @@ def _padded(value: Tensor, shape: list[int]) -> Tensor:
             index = torch.arange(shape[dim], device=value.device).clamp(max=value.shape[dim] - 1)
             value = value.index_select(dim, index)
     return value
-
-
-def batch_value(metric: Any, traces: Traces) -> Any:
-    """What a torchmetrics Metric computes from the current batch alone. None if its states do not tell."""
-    before = next((states for known, _, states in traces.metrics if known is metric), None)
-    if not before:
-        return None
-    twin = copy.copy(metric)
-    for name, saved in before.items():
-        now = getattr(metric, name)
-        if isinstance(now, list):
-            vars(twin)[name] = now[len(saved) :]
-        elif getattr(metric._reductions[name], "__name__", "") == "dim_zero_sum":
-            vars(twin)[name] = now - saved
-        else:
-            return None
-    value = type(metric).compute(twin)  # the class's method does not sync
-    return value.squeeze() if isinstance(value, Tensor) else None

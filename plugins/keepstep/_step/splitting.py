@@ -90,9 +90,8 @@ def _counts_of_fields(value: Any, path: str) -> _Counts:
         if common is not None and counts is not None:
             if not common.keys() & counts.keys():
                 (a, first), (b, second) = next(iter(common.items())), next(iter(counts.items()))
-                raise BatchError(
-                    f"Cannot split the batch: {first} has length {a}, but {second} has {b}. {_FIX}"
-                )
+                lengths = f"{first} has length {a}, but {second} has {b}"
+                raise BatchError(f"Cannot split the batch: {lengths}. {_FIX}")
             counts = {count: field for count, field in common.items() if count in counts}
         common = common if counts is None else counts
     return common
@@ -107,10 +106,8 @@ def _cut(value: Any, path: str, count: int, rows: slice, is_top: bool = False) -
         if count in _counts_if_fields(value, path):
             raise BatchError(f"Cannot split {path}: it may be {count} samples or {count} fields. {_FIX}")
         return value[rows]
-    contents = fields(value) or {}
-    part = rebuilt(
-        value, {k: _cut(item, path_to(path, value, k), count, rows) for k, item in contents.items()}
-    )
+    contents = (fields(value) or {}).items()
+    part = rebuilt(value, {key: _cut(item, path_to(path, value, key), count, rows) for key, item in contents})
     if getattr(part, "__dict__", {}).get("_encodings"):  # BatchEncoding's offsets and words, per sample
         part._encodings = part._encodings[rows]
     return part

@@ -1,1 +1,1 @@
-"""The only place that uses private names of c10d. Internal: nothing here is a public name."""
+"""The only place that uses private names of c10d."""

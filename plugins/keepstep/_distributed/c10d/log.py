@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keepstep._distributed.c10d.groups import by_name
+from keepstep._distributed.c10d.groups import by_name, probe
 from keepstep._distributed.c10d.operators import DISPATCHED, OPERATORS, VOTE, argument_names, issue_dummy
 from keepstep._distributed.drain import Collective, GroupId, Spec
 from keepstep._errors import UnsupportedError
@@ -73,13 +73,12 @@ class CollectiveLog:
     def install(self) -> None:
         self._library = torch.library.Library("c10d", "IMPL")
         try:
+            probe()
             for name in DISPATCHED:
                 self._library.impl(name, self._kernel(name), "BackendSelect", with_keyset=True)
-        except (AttributeError, RuntimeError, ValueError) as error:
+        except (AttributeError, RuntimeError, UnsupportedError, ValueError) as error:
             self.uninstall()
-            raise UnsupportedError(
-                f"cannot observe the collectives of torch {torch.__version__}: {error}"
-            ) from error
+            raise UnsupportedError(f"cannot observe the collectives of this torch: {error}") from error
 
     def uninstall(self) -> None:
         self._library._destroy()
@@ -175,9 +174,7 @@ class CollectiveLog:
 
     def places(self) -> dict[GroupId, int]:
         """This rank's number within each of its groups."""
-        return {
-            group_id: group.rank() for name, group in by_name().items() if (group_id := self.group_id(name))
-        }
+        return {key: group.rank() for name, group in by_name().items() if (key := self.group_id(name))}
 
     def recent(self, after: dict[GroupId, int] | None = None) -> list[Collective]:
         """In the order of issue. With `after`, only those beyond the given counts."""
@@ -219,9 +216,7 @@ class CollectiveLog:
 def _published(record: _Record, rest: tuple[Any, ...], group_id: GroupId) -> Collective:
     name, _, number, specs = record
     given = dict(zip(argument_names(name)[len(specs) + 1 :], rest, strict=False)) if rest else {}
-    options = {
-        key: value for key, value in given.items() if key == "root_rank" or key.endswith("split_sizes")
-    }
+    options = {key: given[key] for key in given if key == "root_rank" or key.endswith("split_sizes")}
     if hasattr(given.get("reduce_op"), "op"):  # torch 2.7 does not tell, so there dummies are sums
         options["reduce_op"] = given["reduce_op"].op()
     return Collective(group_id, number, name, _portable(list(specs)), options)

@@ -10,37 +10,32 @@ from keepstep._distributed.drain import Collective
 
 class _Operator(NamedTuple):
     label: str
-    method: str  # of ProcessGroup
     options: str | None
 
 
 OPERATORS = {
-    "allreduce_": _Operator("all_reduce", "allreduce", "AllreduceOptions"),
-    "allreduce_coalesced_": _Operator("all_reduce", "allreduce_coalesced", "AllreduceCoalescedOptions"),
-    "broadcast_": _Operator("broadcast", "broadcast", "BroadcastOptions"),
-    "reduce_": _Operator("reduce", "reduce", "ReduceOptions"),
-    "allgather_": _Operator("all_gather", "allgather", "AllgatherOptions"),
-    "_allgather_base_": _Operator("all_gather", "_allgather_base", "AllgatherOptions"),
-    "allgather_coalesced_": _Operator("all_gather", "allgather_coalesced", "AllgatherOptions"),
-    "allgather_into_tensor_coalesced_": _Operator(
-        "all_gather", "allgather_into_tensor_coalesced", "AllgatherOptions"
-    ),
-    "reduce_scatter_": _Operator("reduce_scatter", "reduce_scatter", "ReduceScatterOptions"),
-    "_reduce_scatter_base_": _Operator("reduce_scatter", "_reduce_scatter_base", "ReduceScatterOptions"),
-    "reduce_scatter_tensor_coalesced_": _Operator(
-        "reduce_scatter", "reduce_scatter_tensor_coalesced", "ReduceScatterOptions"
-    ),
-    "alltoall_": _Operator("all_to_all", "alltoall", "AllToAllOptions"),
-    "alltoall_base_": _Operator("all_to_all", "alltoall_base", "AllToAllOptions"),
-    "gather_": _Operator("gather", "gather", "GatherOptions"),
-    "scatter_": _Operator("scatter", "scatter", "ScatterOptions"),
-    "barrier": _Operator("barrier", "barrier", "BarrierOptions"),
-    "send": _Operator("send", "send", None),
-    "recv_": _Operator("recv", "recv", None),
+    "allreduce_": _Operator("all_reduce", "AllreduceOptions"),
+    "allreduce_coalesced_": _Operator("all_reduce", "AllreduceCoalescedOptions"),
+    "broadcast_": _Operator("broadcast", "BroadcastOptions"),
+    "reduce_": _Operator("reduce", "ReduceOptions"),
+    "allgather_": _Operator("all_gather", "AllgatherOptions"),
+    "_allgather_base_": _Operator("all_gather", "AllgatherOptions"),
+    "allgather_coalesced_": _Operator("all_gather", "AllgatherOptions"),
+    "allgather_into_tensor_coalesced_": _Operator("all_gather", "AllgatherOptions"),
+    "reduce_scatter_": _Operator("reduce_scatter", "ReduceScatterOptions"),
+    "_reduce_scatter_base_": _Operator("reduce_scatter", "ReduceScatterOptions"),
+    "reduce_scatter_tensor_coalesced_": _Operator("reduce_scatter", "ReduceScatterOptions"),
+    "alltoall_": _Operator("all_to_all", "AllToAllOptions"),
+    "alltoall_base_": _Operator("all_to_all", "AllToAllOptions"),
+    "gather_": _Operator("gather", "GatherOptions"),
+    "scatter_": _Operator("scatter", "ScatterOptions"),
+    "barrier": _Operator("barrier", "BarrierOptions"),
+    "send": _Operator("send", None),
+    "recv_": _Operator("recv", None),
 }
 DISPATCHED = list(OPERATORS)
 VOTE = "vote"  # the coordinator's own exchange, which goes past the dispatcher
-OPERATORS[VOTE] = _Operator("vote", "alltoall_base", "AllToAllOptions")
+OPERATORS[VOTE] = _Operator("vote", "AllToAllOptions")
 
 
 def argument_names(operator: str) -> list[str]:
@@ -56,7 +51,8 @@ def _zeros(spec: Any, device: torch.device) -> Any:
 
 def issue_dummy(dummy: Collective, group: Any, device: torch.device) -> Any:
     operator = OPERATORS[dummy.operator]
-    arguments, method = _zeros(dummy.tensors, device), getattr(group, operator.method)
+    name = "alltoall_base" if dummy.operator == VOTE else dummy.operator.removesuffix("_")
+    arguments, method = _zeros(dummy.tensors, device), getattr(group, name)
     if operator.options is None:
         sender, receiver, tag = dummy.group_id.pair
         return method(*arguments, receiver if dummy.operator == "send" else sender, tag)
@@ -70,6 +66,6 @@ def issue_dummy(dummy: Collective, group: Any, device: torch.device) -> Any:
     if dummy.operator == "barrier":
         options.device = arguments.pop().device
         options.device_ids = [] if options.device.type == "cpu" else [options.device.index]
-    elif operator.method == "alltoall_base":
+    elif name == "alltoall_base":
         arguments += [dummy.options.get(f"{side}_split_sizes", []) for side in ("output", "input")]
     return method(*arguments, options)

@@ -1,5 +1,6 @@
 """Opens checkpoint files without reading them into private memory."""
 
+import os
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,14 @@ def check(path: Path) -> Path:
     if not zipfile.is_zipfile(path):  # the index is at the end of the file
         raise CheckpointError(f"{path} is truncated or damaged ({path.stat().st_size} bytes).")
     return path
+
+
+def can_map(path: Any) -> bool:
+    """A damaged zip file counts, so that it is reported as one."""
+    if not os.path.isfile(path):
+        return "://" not in str(path)
+    with open(path, "rb") as file:
+        return zipfile.is_zipfile(path) or file.read(2) == b"PK"
 
 
 @contextmanager

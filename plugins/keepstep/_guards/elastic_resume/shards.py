@@ -13,7 +13,7 @@ from torch import Tensor
 from keepstep._errors import CheckpointError
 from keepstep._guards.elastic_resume import files
 
-WEIGHTS = "fp32"  # the name of the weights among a parameter's states, as in a universal checkpoint
+WEIGHTS = "fp32"  # the name of the weights among a parameter's states
 _ENGINE_KEYS = ("module", "skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler")
 
 
@@ -30,24 +30,18 @@ class Shards:
     def __init__(self, path: Path, rank: int) -> None:
         tag = (path / "latest").read_text().strip() if (path / "latest").is_file() else "checkpoint"
         self.folder = path / tag
-        self.is_stage3 = (
-            any(self.folder.glob("zero_pp_rank_*_model_states.pt")) and not self._stage12_is_newer()
-        )
+        has_stage3 = any(self.folder.glob("zero_pp_rank_*_model_states.pt"))
+        self.is_stage3 = has_stage3 and not self._stage12_is_newer()
         # DeepSpeed pickles its own objects into these files, and itself unpickles them in full.
         load = functools.partial(files.mapped, weights_only=False)
         self._model = functools.cache(lambda rank: load(self.model_file(rank)))
-        self.optimizer_state = functools.cache(
-            lambda rank: load(self.optimizer_file(rank))["optimizer_state_dict"]
-        )
+        self.optimizer_state = functools.cache(lambda r: load(self.optimizer_file(r))["optimizer_state_dict"])
         # With node-local storage a rank has only its own files.
-        self.header = self._model(
-            0 if self.model_file(0).exists() or not self.model_file(rank).exists() else rank
-        )
+        has_only_own = self.model_file(rank).exists() and not self.model_file(0).exists()
+        self.header = self._model(rank if has_only_own else 0)
         self.world = int(self.header["dp_world_size"])
         self.stage = int(self.header["ds_config"].get("zero_optimization", {}).get("stage", 0))
-        self.trained = {
-            name: shape for group in self.header["param_shapes"] or () for name, shape in group.items()
-        }
+        self.trained = {n: shape for group in self.header["param_shapes"] or () for n, shape in group.items()}
 
     @property
     def removed(self) -> set[str]:
@@ -56,9 +50,7 @@ class Shards:
 
     def _stage12_is_newer(self) -> bool:
         """For a folder that was saved to at more than one stage."""
-        whole, first = (
-            self.folder / f"{prefix}mp_rank_00_model_states.pt" for prefix in ("", "zero_pp_rank_0_")
-        )
+        whole, first = (self.folder / f"{p}mp_rank_00_model_states.pt" for p in ("", "zero_pp_rank_0_"))
         return whole.exists() and first.exists() and whole.stat().st_mtime > first.stat().st_mtime
 
     def model_file(self, rank: int) -> Path:
@@ -72,8 +64,8 @@ class Shards:
         expected, other = (bf16, plain) if is_bf16 else (plain, bf16)
         return other if other.exists() and not expected.exists() else expected
 
-    def files_of(self, ranks: Sequence[int], with_optimizer: bool = True) -> list[Path]:
-        optimizers = [self.optimizer_file(rank) for rank in ranks if self.trained and with_optimizer]
+    def files_of(self, ranks: Sequence[int]) -> list[Path]:
+        optimizers = [self.optimizer_file(rank) for rank in ranks if self.trained]
         return list(dict.fromkeys([*map(self.model_file, ranks), *optimizers]))
 
     def global_steps(self, rank: int) -> int:
@@ -81,12 +73,8 @@ class Shards:
 
     def client_state(self, rank: int) -> dict[str, Any]:
         """What the trainer saved."""
-        state = self._model(rank % self.world)
-        return {
-            key: value
-            for key, value in state.items()
-            if key not in _ENGINE_KEYS and "frozen_param" not in key
-        }
+        state = self._model(rank % self.world).items()
+        return {key: value for key, value in state if key not in _ENGINE_KEYS and "frozen_param" not in key}
 
     @functools.cached_property
     def shapes(self) -> dict[str, torch.Size]:
@@ -101,13 +89,9 @@ class Shards:
     def read(self, name: str, state: str, start: int, stop: int) -> Tensor:
         """A range of a flattened parameter's weights, or of one of its optimizer states."""
         if name in self.trained:
-            pieces = [
-                self._flat(p.rank, p.flat, state).narrow(0, p.start, p.length) for p in self._pieces[name]
-            ]
+            pieces = [self._flat(p.rank, p.flat, state).narrow(0, *p[2:]) for p in self._pieces[name]]
         else:
-            pieces = [
-                self._model(rank)["frozen_param_fragments"][name].flatten() for rank in range(self.world)
-            ]
+            pieces = [self._model(r)["frozen_param_fragments"][name].flatten() for r in range(self.world)]
         wanted, offset = [], 0
         for piece in pieces:
             wanted.append(piece.detach()[max(start - offset, 0) : max(stop - offset, 0)])
@@ -141,17 +125,13 @@ class Shards:
 
     def _flat(self, rank: int, flat: int, state: str) -> Tensor:
         weights = "fp32_flat_groups" if self.is_stage3 else "single_partition_of_fp32_groups"
-        found: Tensor = (
-            self.optimizer_state(rank)[weights][flat]
-            if state == WEIGHTS
-            else self._inner(rank)["state"][flat][state]
-        )
+        flats = self.optimizer_state(rank)[weights]
+        found: Tensor = flats[flat] if state == WEIGHTS else self._inner(rank)["state"][flat][state]
         return found.view(-1)
 
     def _inner(self, rank: int) -> dict[str, Any]:
-        inner = self.optimizer_state(rank)[
-            "optimizer_state_dict" if self.is_stage3 else "base_optimizer_state"
-        ]
+        key = "optimizer_state_dict" if self.is_stage3 else "base_optimizer_state"
+        inner = self.optimizer_state(rank)[key]
         if not isinstance(inner, dict):
             raise CheckpointError(f"{self.folder} has DeepSpeed's deprecated elastic_checkpoint format.")
         return inner
@@ -160,17 +140,11 @@ class Shards:
         """A parameter's states that have a value for each element, and those that are one for all."""
         flat = self._pieces[name][0].flat
         saved = self._inner(0)["state"].get(flat, {})
-        elementwise = [
-            key for key, value in saved.items() if isinstance(value, Tensor) and value.ndim and key != "step"
-        ]
+        elementwise = [k for k, v in saved.items() if isinstance(v, Tensor) and v.ndim and k != "step"]
         for key in elementwise:
-            if (
-                saved[key].numel() < self._flat(0, flat, WEIGHTS).numel()
-                or not saved[key].is_floating_point()
-            ):
-                raise CheckpointError(
-                    f"The optimizer's {key!r} is not one float for each weight: it cannot be resharded."
-                )
+            if saved[key].numel() < len(self._flat(0, flat, WEIGHTS)) or not saved[key].is_floating_point():
+                problem = "is not one float for each weight: it cannot be resharded"
+                raise CheckpointError(f"The optimizer's {key!r} {problem}.")
         return elementwise, {key: value for key, value in saved.items() if key not in elementwise}
 
     def group_of(self, name: str) -> dict[str, Any]:
@@ -179,6 +153,4 @@ class Shards:
         return next(group for group in groups if flat in group["params"])
 
     def loss_scale(self) -> dict[str, Any]:
-        return {
-            key: self.optimizer_state(0)[key] for key in ("loss_scaler", "dynamic_loss_scale", "overflow")
-        }
+        return {k: self.optimizer_state(0)[k] for k in ("loss_scaler", "dynamic_loss_scale", "overflow")}

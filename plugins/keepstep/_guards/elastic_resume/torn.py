@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from keepstep._engines.zero_state import ZeroState
+from keepstep._engines.zero.state import ZeroState
 from keepstep._errors import CheckpointError
+from keepstep._guards import entry
 from keepstep._guards.elastic_resume import files
 from keepstep._guards.elastic_resume.shards import Shards
 from keepstep._patching import wrapped
@@ -28,8 +29,9 @@ def stamping_zero(engine: Any) -> AbstractContextManager[None]:
     return wrapped(engine.optimizer, "state_dict", lambda state: state() | {STAMP: engine.global_steps})
 
 
-def stamped(state: Mapping[str, Any], step: int) -> dict[str, Any]:
+def stamped(state: Mapping[str, Any], checkpoint: dict[str, Any], step: int) -> dict[str, Any]:
     """For torch.distributed.checkpoint, which writes a key that only one rank has to that rank's file."""
+    entry.add(checkpoint, {"shard_step": step})  # the rest of the checkpoint is written after the shards
     return {**state, STAMP: {str(dist.get_rank()): step}}
 
 
@@ -54,8 +56,11 @@ def _optimizer_step(state: Mapping[str, Any]) -> int | None:
     return max((int(owner["step"]) for owner in owners if "step" in owner), default=None)
 
 
-def check_distributed(folder: Path, trainers_own: Callable[[], tuple[str, object]]) -> None:
-    """For torch.distributed.checkpoint. `trainers_own` gives another file's name and its step. Collective."""
+def check_fsdp(folder: Path, is_sharded: bool, trainer_file: str, weights_only: bool | None) -> None:
+    """For a single file, or for torch.distributed.checkpoint beside the trainer's own file. Collective."""
+    if not is_sharded:
+        files.on_every_rank(lambda: folder.is_file() and files.can_map(folder) and files.check(folder))
+        return
     from torch.distributed.checkpoint import FileSystemReader  # type: ignore[attr-defined]
 
     def facts() -> Iterator[Fact]:
@@ -65,24 +70,22 @@ def check_distributed(folder: Path, trainers_own: Callable[[], tuple[str, object
         for place in places.values():
             sizes[place.relative_path] = max(sizes.get(place.relative_path, 0), place.offset + place.length)
         # With node-local storage a rank has only some of the files. The loader names one that it lacks.
-        own = {
-            name
-            for name in sorted(sizes)[dist.get_rank() :: dist.get_world_size()]
-            if (folder / name).exists()
-        }
+        share = sorted(sizes)[dist.get_rank() :: dist.get_world_size()]
+        own = {name for name in share if (folder / name).exists()}
         for name in own:
             if (size := (folder / name).stat().st_size) != sizes[name]:
-                raise CheckpointError(
-                    f"{folder / name} is truncated, or from another save: {size} bytes, not {sizes[name]}."
-                )
+                problem = f"is truncated, or from another save: {size} bytes, not {sizes[name]}"
+                raise CheckpointError(f"{folder / name} {problem}.")
         for index, place in places.items():
             if index.fqn.startswith(f"{STAMP}.") and place.relative_path in own:
                 with files.reading(path := folder / place.relative_path), path.open("rb") as file:
                     file.seek(place.offset)
                     step = torch.load(io.BytesIO(file.read(place.length)), weights_only=True)
                 yield "step", path.name, step
-        if dist.get_rank() == 0 and (other := trainers_own())[1] is not None:
-            yield "step", *other
+        if dist.get_rank() == 0 and files.can_map(folder / trainer_file):
+            saved = files.mapped(folder / trainer_file, weights_only).get(entry.KEY)
+            if isinstance(saved, dict) and type(saved.get("shard_step")) is int:
+                yield "step", trainer_file, saved["shard_step"]
 
     _compare(folder, facts)
 
@@ -96,12 +99,5 @@ def _compare(folder: Path, own_facts: Callable[[], Iterator[Fact]]) -> None:
     for kind, by_count in found.items():
         if len(by_count) > 1:
             lines = [f"  {kind} {count}: {listing(sorted(names), 3)}" for count, names in by_count.items()]
-            raise CheckpointError(
-                "\n".join(
-                    [
-                        f"The files in {folder} are from different saves:",
-                        *lines,
-                        "Resume from another checkpoint.",
-                    ]
-                )
-            )
+            headline = f"The files in {folder} are from different saves:"
+            raise CheckpointError("\n".join([headline, *lines, "Resume from another checkpoint."]))

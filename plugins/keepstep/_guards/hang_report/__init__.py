@@ -1,81 +1,78 @@
 """HangReport: turns a deadlock into an error that names its cause, and catches ranks that drift apart."""
 
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
-from torch import nn
+import torch
 
-from keepstep._distributed.coordinator import GroupCoordinator
-from keepstep._distributed.failures import Failure
-from keepstep._engines.replicas import replicas
-from keepstep._guards.hang_report.drift import check_drift
+from keepstep._distributed import Coordinator, Failure, GroupCoordinator
+from keepstep._engines import Replica
+from keepstep._errors import DriftError
+from keepstep._guards.base import Guard
 from keepstep._guards.hang_report.watch import Watch
 from keepstep._patching import replaced
-from keepstep._report import logger
-from keepstep._settings import Origin
-from keepstep._suite import Guard, Run, Stage
+from keepstep._report import fingerprint, logger
+from keepstep._step import Runner
+from keepstep._tensors import checksum
 from keepstep._tree import ModuleTree
 
 
 class HangReport(Guard):
     communicates = True
+    _coordinator: GroupCoordinator | None = None
+    _runner: Runner | None = None
+    _batches = 0
 
-    def __init__(
-        self,
-        run: Run,
-        origin: Origin,
-        report_dir: str | None = None,
-        slow_after: float | None = None,
-        check_drift_every: int | None = None,
-    ) -> None:
-        super().__init__(run, origin)
-        self._report_dir, self._slow_after = report_dir, slow_after
-        self._check_drift_every = check_drift_every
-        self._coordinator: GroupCoordinator | None = None
-        self._watch: Watch | None = None
-        self._stage: Stage | None = None
-        self._batches = 0
+    def connected(self, coordinator: GroupCoordinator) -> None:
+        coordinator.cleanup.enter_context(replaced(self, "_coordinator", coordinator))
+        if "survey" not in coordinator.mailbox.handlers:  # otherwise another session's thread is watching
+            watch = Watch(coordinator, self.host, self.options.slow_after, "Lockstep" not in self.requests)
+            coordinator.cleanup.callback(watch.close)  # it also watches the ranks' last meeting
+            coordinator.stop.on_cause = self._write
 
-    def connected(self, coordinator: GroupCoordinator, cleanup: ExitStack) -> None:
-        watch = Watch(
-            coordinator, self.run.step, self._names, self._slow_after, "Lockstep" not in self.run.requested
-        )
-        coordinator.cleanup.callback(watch.close)  # it also watches the ranks' last meeting
-        coordinator.stop.on_cause = self._write
-        cleanup.enter_context(replaced(self, "_coordinator", coordinator))
-        cleanup.enter_context(replaced(self, "_watch", watch))
-
-    def stage_started(self, stage: Stage) -> None:
-        stage.cleanup.enter_context(replaced(self, "_stage", stage))
-
-    def _names(self) -> dict[nn.Module, str]:
-        return ModuleTree(self.run.wrapped()).names
+    def loop_started(self, runner: Runner) -> None:
+        runner.cleanup.enter_context(replaced(self, "_runner", runner))
 
     def batch_ended(self) -> None:
-        self._batches += 1
-        stage, every = self._stage, self._check_drift_every
-        if stage and self._coordinator and every and self._batches % every == 0:
-            check_drift(stage.coordinator, replicas(stage.engine, self._names()), self.run.step())
+        self._batches, every = self._batches + 1, self.options.check_drift_every
+        if self._runner and self._coordinator and every and self._batches % every == 0:
+            replicas = self._runner.topology.engine.replicas(ModuleTree(self.host.wrapped()).names)
+            _check_drift(self._coordinator, list(replicas), self.host.step_count())
 
-    def before_syncing(self, key: str) -> None:
-        """Before a logged value is reduced over the ranks. Collective."""
-        if self._coordinator and self._watch:
-            doing = f"logging {key!r} with sync_dist=True"
-            self._watch.note = doing
-            self._coordinator.agree(doing, "Log the same keys, in the same order, on every rank.")
-            self._watch.note = ""
+    def before_syncing(self, name: str) -> None:
+        if coordinator := self._coordinator:
+            coordinator.note = f"logging {name!r} with sync_dist=True"
+            coordinator.agree(coordinator.note, "Log the same keys, in the same order, on every rank.")
+            coordinator.note = ""
 
     def _write(self, cause: Failure) -> None:
         """On one rank, in case the launcher loses the output."""
         job = self._coordinator.mailbox.name[-6:] if self._coordinator else "end"
-        path = (
-            Path(self._report_dir or self.run.directory)
-            / f"keepstep-{time.strftime('%Y%m%d-%H%M%S')}-{job}.txt"
-        )
+        folder = Path(self.options.report_dir or self.host.directory)
+        path = folder / f"keepstep-{time.strftime('%Y%m%d-%H%M%S')}-{job}.txt"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{cause.kind}: {cause.message}\n")
             logger.warning("keepstep: HangReport: the job stops. The reason is also in %s.", path)
         except OSError as error:
             logger.warning("keepstep: HangReport could not write %s: %s", path, error)
+
+
+def _check_drift(coordinator: Coordinator, found: list[Replica], step: int) -> None:
+    """Compares checksums of what should be equal across ranks. Collective, with one device sync."""
+    checksums = [checksum(replica.values).to(coordinator.device) for replica in found]
+    sums = torch.stack(checksums).tolist() if found else []
+    # Ranks are compared if they hold the same shard of everything.
+    shards = fingerprint([(replica.name, replica.shard) for replica in found])
+    first: dict[int, tuple[int, int]] = {}
+    for rank, (shard, digest) in enumerate(coordinator.exchange([shards, fingerprint(sums)])):
+        other, expected = first.setdefault(shard, (rank, digest))
+        if digest != expected:
+            named = [(replica.name, value) for replica, value in zip(found, sums, strict=True)]
+            pairs = zip(coordinator.share(named, other), coordinator.share(named, rank), strict=True)
+            name = next(ours[0] for ours, theirs in pairs if ours != theirs)
+            raise DriftError(
+                f"Ranks {other} and {rank} have different values of {name} at step {step}. "
+                "Look for code that changes a weight or a gradient on some ranks only, or for a "
+                "learning rate that differs between them."
+            )

@@ -24,14 +24,9 @@ _ADVICE = {
     "summon_full_params": "summon_full_params is collective: enter it on every rank.",
     "generate": "generate() on a sharded model is collective: call it on all ranks, or in a Lockstep step.",
 }
-_USERS_COLLECTIVE = (
-    "Every rank must make the same collective calls in the same order. Look for one under an `if`."
-)
+_BY_HAND = "Every rank must make the same collective calls in the same order. Look for one under an `if`."
 _DIVERGENCE = "The ranks took different paths through the model, or have different numbers of batches."
-_WITH_LOCKSTEP = {
-    _ADVICE["end_together"]: " For uneven data, add Lockstep().",
-    _DIVERGENCE: " Add Lockstep().",
-}
+_OFFERS = {_ADVICE["end_together"]: " For uneven data, add Lockstep().", _DIVERGENCE: " Add Lockstep()."}
 
 
 class Report(NamedTuple):
@@ -76,21 +71,15 @@ def _first_mismatch(reports: Mapping[int, Report]) -> dict[int, str]:
         for collective in report.recent:
             if not collective.group_id.pair:
                 issued[collective.number, collective.group_id][rank] = _signature(collective)
-    differing = [
-        key
-        for key, by_rank in issued.items()
-        if len(kinds := set(by_rank.values())) > 1 and kinds != _A_VOTE_AND_ITS_DUMMY
-    ]
+    kinds = {key: set(by_rank.values()) for key, by_rank in issued.items()}
+    differing = [key for key in kinds if len(kinds[key]) > 1 and kinds[key] != _A_VOTE_AND_ITS_DUMMY]
     return issued[min(differing)] if differing else {}
 
 
 def table(reports: Mapping[int, Report], ranks: Iterable[int], doing: Mapping[int, str]) -> str:
     def activity(rank: int) -> str:
-        report = reports[rank]
-        latest = (
-            OPERATORS[report.recent[-1].operator].label if report.recent and report.is_blocked else "running"
-        )
-        return doing.get(rank, latest)
+        recent = reports[rank].recent if reports[rank].is_blocked else []
+        return doing.get(rank, OPERATORS[recent[-1].operator].label if recent else "running")
 
     width = max(map(len, map(activity, ranks := list(ranks)))) + 3
     return rank_table({rank: f"{activity(rank):{width}}{reports[rank].where.text}" for rank in ranks})
@@ -107,7 +96,7 @@ def deadlock(reports: Mapping[int, Report], offers_lockstep: bool = True) -> str
     when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
     headline = f"Ranks disagree at {when}, and none of them can go on."
     advice = _advice(reports)
-    advice += _WITH_LOCKSTEP.get(advice, "") * offers_lockstep
+    advice += _OFFERS.get(advice, "") * offers_lockstep
     return "\n".join([headline, table(reports, reports, doing), advice])
 
 
@@ -118,6 +107,4 @@ def _advice(reports: Mapping[int, Report]) -> str:
             return advice
     engines = {"_engine_run_backward", "unshard", "fetch_sub_module"}
     is_in_engine = any(engines & place.functions for place in places)
-    return (
-        _DIVERGENCE if is_in_engine and not any(place.is_by_hand for place in places) else _USERS_COLLECTIVE
-    )
+    return _DIVERGENCE if is_in_engine and not any(place.is_by_hand for place in places) else _BY_HAND

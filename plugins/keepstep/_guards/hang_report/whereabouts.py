@@ -11,11 +11,7 @@ from torch import nn
 
 from keepstep._frames import LIBRARIES, calling_module, outwards, package
 
-_WAITING_MODULES = (
-    "torch.distributed.distributed_c10d",
-    "torch.nn.parallel.",
-    "keepstep._distributed.c10d.",
-)
+_WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.nn.parallel.", "keepstep._distributed.c10d.")
 _WAITING_WORDS = ("wait(", "wait_tensor(", "run_backward(")
 _COLLECTIVE_CALLS = ("all_", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
 _ENTRY_POINTS = ("fit", "validate", "test", "predict", "eval", "backward", "_wrapped_call_impl")
@@ -41,10 +37,8 @@ def _name(frame: FrameType) -> str:
 
 
 def _is_public(frame: FrameType) -> bool:
-    name = frame.f_code.co_name
-    return not name.startswith(
-        ("_", "<", "wrap", "decorate", "inner", "launch")
-    ) and "keepstep" not in package(frame)
+    is_inner = frame.f_code.co_name.startswith(("_", "<", "wrap", "decorate", "inner", "launch"))
+    return not is_inner and "keepstep" not in package(frame)
 
 
 def _unit_in_backward(stack: list[FrameType], names: Mapping[nn.Module, str]) -> str:

@@ -1,79 +1,70 @@
 """Lockstep: lets ranks take different paths through a model."""
 
-import sys
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from torch import nn
-
-from keepstep._distributed.coordinator import GroupCoordinator
-from keepstep._engines.arrivals import Arrivals
-from keepstep._engines.base import Engine
-from keepstep._engines.stand_ins.base import StandIn
-from keepstep._engines.stand_ins.choice import find_stand_in
-from keepstep._engines.zero import Zero
+from keepstep._distributed import Coordinator
+from keepstep._engines import ENGINES, StandIn
+from keepstep._engines.topology import Topology
+from keepstep._guards.base import Guard
 from keepstep._guards.lockstep.gradients import GradientWatch
-from keepstep._guards.lockstep.passes import Passes
+from keepstep._guards.lockstep.passes import LockstepPasses
+from keepstep._integrations import transformers
 from keepstep._patching import replaced
-from keepstep._settings import Origin
-from keepstep._suite import Guard, Run, Stage
+from keepstep._step import Runner
 from keepstep._tree import ModuleTree
 
 
 class Lockstep(Guard):
-    communicates = True
+    communicates = runs_steps = True
+    part = "loaders"
+    _gradients: GradientWatch | None = None
+    _coordinator: Coordinator | None = None
 
-    def __init__(self, run: Run, origin: Origin, skip_non_finite: bool = False) -> None:
-        super().__init__(run, origin)
-        self.passes: Passes | None = None
-        self._skip_non_finite = skip_non_finite
-        self._gradients: GradientWatch | None = None
-        self._was_resumed = False
+    def _stand_in(self, topology: Topology, cleanup: ExitStack) -> StandIn:
+        kind = ENGINES.get(type(topology.engine), StandIn) if self.host.world_size > 1 else StandIn
+        return kind(topology.engine, ModuleTree(self.host.model).names, cleanup)
 
-    def _stand_in(self, engine: Engine, names: Mapping[nn.Module, str], cleanup: ExitStack) -> StandIn:
-        stand_in = find_stand_in(engine, names) if self.run.world > 1 else StandIn(names)
-        stand_in.install(cleanup)
-        return stand_in
-
-    def check(self, engine: Engine, training: bool) -> None:
-        Arrivals.check(engine)
+    def check(self, topology: Topology, is_training: bool) -> None:
+        if self.host.world_size > 1:
+            topology.require_data_parallel()
         with ExitStack() as trial:
-            self._stand_in(engine, ModuleTree(self.run.model).names, trial)
+            self._stand_in(topology, trial)
 
-    def stage_started(self, stage: Stage) -> None:
-        coordinator, engine, names = stage.coordinator, stage.engine, ModuleTree(self.run.model).names
-        stand_in = self._stand_in(engine, names, stage.cleanup)
-        gradients = GradientWatch(coordinator, engine, names, self.run.optimizers, stage.cleanup)
-        stage.cleanup.enter_context(replaced(self, "_gradients", gradients))
-        self._was_resumed = self.run.step() > 0
-        # DeepSpeed needs a backward pass for every batch, also on one rank.
-        is_alone = coordinator.size == 1 and not isinstance(engine, Zero)
-        self.passes = stage.stepper.rules = Passes(
-            coordinator, stand_in, gradients, self._skip_non_finite, is_alone
-        )
-        stage.runs_steps = True
-        stage.cleanup.enter_context(_generating_alone(stand_in))
-        if isinstance(coordinator, GroupCoordinator):
-            stage.cleanup.enter_context(replaced(coordinator, "on_collective", self.passes.on_collective))
+    def connected(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+
+    def loop_started(self, runner: Runner) -> None:
+        stand_in = self._stand_in(runner.topology, runner.cleanup)
+        passes = LockstepPasses(self.host, runner.coordinator, stand_in, self.options.skip_non_finite)
+        runner.passes = passes
+        runner.cleanup.enter_context(replaced(self, "_gradients", passes.gradients))
+        runner.cleanup.enter_context(transformers.generating_alone(lambda: stand_in.is_watching))
 
     def batch_ended(self) -> None:
         if self._gradients:
             self._gradients.batch_ended()
 
-    def stage_ended(self) -> None:
+    def loop_ended(self) -> None:
         if self._gradients:
-            self._gradients.run_ended(self._was_resumed)
+            self._gradients.loop_ended()
+
+    def save(self, checkpoint: dict[str, Any]) -> list[Any] | None:
+        """A trainer saves rank 0's loaders alone, yet ranks are at different places. Collective."""
+        own = self.host.loader_states(checkpoint)
+        with suppress(RuntimeError):  # the groups are closed, and the weights matter more
+            return self._coordinator.gather(own) if self._coordinator and own else None
+        return None
+
+    def is_whole(self, state: Any, checkpoint: dict[str, Any]) -> bool:
+        own = _outline(self.host.loader_states(checkpoint))
+        return isinstance(state, list) and all(_outline(states) == own for states in state)
+
+    def load(self, state: Any, checkpoint: dict[str, Any]) -> None:
+        own, coordinator = self.host.loader_states(checkpoint), self._coordinator
+        if own and coordinator and len(state or ()) == coordinator.size:
+            own[:] = state[coordinator.rank]
 
 
-def _generating_alone(stand_in: StandIn) -> AbstractContextManager[None]:
-    """Within a pass, turns off transformers' `synced_gpus`, which needs every rank to call `generate`."""
-    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
-    original = getattr(mixin, "_has_unfinished_sequences", None)
-    if original is None:
-        return nullcontext()
-
-    def has_unfinished(model: Any, is_finished: bool, synced_gpus: bool, *args: Any, **kwargs: Any) -> Any:
-        return original(model, is_finished, synced_gpus and not stand_in.is_watching, *args, **kwargs)
-
-    return replaced(mixin, "_has_unfinished_sequences", has_unfinished)
+def _outline(states: object) -> object:
+    return isinstance(states, list) and [set(s) if isinstance(s, dict) else type(s) for s in states]

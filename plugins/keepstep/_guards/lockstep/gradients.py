@@ -1,20 +1,17 @@
 """Lockstep fills in for a missing gradient or loss, so it must notice when one is missing by mistake."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import nn
 
-from keepstep._distributed.coordinator import Coordinator
-from keepstep._engines import optimized_parameters
-from keepstep._engines.arrivals import Arrivals
-from keepstep._engines.base import Engine
+from keepstep._distributed import Coordinator
+from keepstep._engines import StandIn, optimized_parameters
 from keepstep._errors import NoGradientError
+from keepstep._guards.lockstep.arrivals import Arrivals
 from keepstep._guards.lockstep.reentrant import CutCheckpoints
 from keepstep._report import listing, warn
+from keepstep._step import Host
 from keepstep._tree import inside_compiled
 
 _EARLY_BATCHES = 10
@@ -22,26 +19,15 @@ _WATCH_EVERY = 50  # passes with a checkpoint that is cut off. A frozen tower ha
 
 
 class GradientWatch:
-    def __init__(
-        self,
-        coordinator: Coordinator,
-        engine: Engine,
-        names: Mapping[nn.Module, str],
-        optimizers: Callable[[], Sequence[Any]],
-        cleanup: ExitStack,
-    ) -> None:
-        self._coordinator, self._engine, self._names, self._optimizers = (
-            coordinator,
-            engine,
-            names,
-            optimizers,
-        )
-        self._checkpoints = CutCheckpoints(cleanup)
+    def __init__(self, host: Host, coordinator: Coordinator, stand_in: StandIn) -> None:
+        self._host, self._coordinator, self._was_resumed = host, coordinator, host.step_count() > 0
+        self._engine, self._names = stand_in.engine, stand_in.names
+        self._checkpoints = CutCheckpoints(stand_in.cleanup)
         self._batches = self._cut_passes = self._detached_passes = 0
         self._is_watching = self._has_had_loss = self._has_warned = False
         self._watched: set[int] = set()
         self._arrived: set[int] = set()
-        cleanup.callback(self.abandon)
+        stand_in.cleanup.callback(self.abandon)
 
     @functools.cached_property
     def _arrivals(self) -> Arrivals:
@@ -104,17 +90,15 @@ class GradientWatch:
         if self._batches == _EARLY_BATCHES:
             self._judge(needs_loss=True)
 
-    def run_ended(self, was_resumed: bool) -> None:
+    def loop_ended(self) -> None:
         """Collective. The few batches that a resume has left may all lack a loss by chance."""
         if 0 < self._batches < _EARLY_BATCHES:
-            self._judge(needs_loss=not was_resumed)
+            self._judge(needs_loss=not self._was_resumed)
 
     def _judge(self, needs_loss: bool) -> None:
         own = self._has_had_loss, sum(1 << i for i in self._watched), sum(1 << i for i in self._arrived)
-        had_loss, watched, arrived = (
-            functools.reduce(int.__or__, column)
-            for column in zip(*self._coordinator.gather(own), strict=True)
-        )
+        columns = zip(*self._coordinator.gather(own), strict=True)
+        had_loss, watched, arrived = (functools.reduce(int.__or__, column) for column in columns)
         batches = f"the first {self._batches} batches" if self._batches > 1 else "the first batch"
         if watched and needs_loss and not had_loss:
             raise NoGradientError(
@@ -124,22 +108,17 @@ class GradientWatch:
             )
         unused = [w.name for i, w in enumerate(self._arrivals.weights) if (watched & ~arrived) >> i & 1]
         if unused and had_loss and self._coordinator.rank == 0:
-            warn(
-                f"These trainable parameters got no gradient on any rank in {batches}: {listing(unused, 20)}."
-            )
+            names = listing(unused, 20)
+            warn(f"These trainable parameters got no gradient on any rank in {batches}: {names}.")
 
     def _training(self) -> set[int]:
         """A teacher is often frozen just by being left out of the optimizer."""
-        optimized, weights = optimized_parameters(self._optimizers()), self._arrivals.weights
+        optimized, weights = optimized_parameters(self._host.optimizers()), self._arrivals.weights
         learning = {index for index, weight in enumerate(weights) if weight.parameter.requires_grad}
         return {index for index in learning if weights[index].parameter in optimized} or learning
 
     def _modules_that_train(self) -> list[nn.Module]:
         owners = {self._arrivals.weights[index].module for index in self._training()}
-        compiled = inside_compiled(self._names)
-        return [
-            module
-            for module in self._names
-            if not (module in compiled or isinstance(module, torch.jit.ScriptModule))
-            and not owners.isdisjoint(module.modules())
-        ]
+        unhookable = inside_compiled(self._names)
+        unhookable.update(module for module in self._names if isinstance(module, torch.jit.ScriptModule))
+        return [m for m in self._names if m not in unhookable and not owners.isdisjoint(m.modules())]

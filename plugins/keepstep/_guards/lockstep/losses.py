@@ -3,18 +3,11 @@
 import re
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 _FEW_NODES = 32
 # What engines wrap a module's outputs in.
 _PASSES_THROUGH = re.compile("DDPSink|(Pre|Post)BackwardFunction|BackwardHookFunction")
-
-
-def placeholder(device: torch.device) -> Tensor:
-    """What a rank with no loss runs backward on, so that the trainer's hooks fire as on its peers."""
-    with torch.enable_grad():
-        return torch.zeros((), device=device, requires_grad=True).clone()
 
 
 def is_attached(loss: Tensor) -> bool:
@@ -40,7 +33,6 @@ def is_attached(loss: Tensor) -> bool:
 def _may_train(leaf: Tensor) -> bool:
     """A loss that caches gradients is a bare leaf too, and does the real backward in a hook."""
     hooks = [getattr(hook, "func", hook) for hook in (leaf._backward_hooks or {}).values()]
-    is_hooked = any(
-        not str(getattr(hook, "__module__", "")).startswith(("torch.", "deepspeed.")) for hook in hooks
-    )
+    modules = [str(getattr(hook, "__module__", "")) for hook in hooks]
+    is_hooked = any(not module.startswith(("torch.", "deepspeed.")) for module in modules)
     return isinstance(leaf, nn.Parameter) or leaf.numel() > 1 or is_hooked

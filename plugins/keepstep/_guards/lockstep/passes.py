@@ -1,82 +1,109 @@
-"""One pass under Lockstep: forward, a meeting to count the losses, backward, and a closing meeting."""
+"""Surrounds a pass: forward, a meeting to count the losses, backward, and a closing meeting."""
 
+import enum
 from collections import Counter
 from collections.abc import Hashable
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from keepstep._distributed import Coordinator, Redo
 from keepstep._distributed.c10d.operators import OPERATORS
-from keepstep._distributed.coordinator import Coordinator
-from keepstep._engines.stand_ins.base import StandIn, bits
+from keepstep._engines import StandIn, Zero, bits
 from keepstep._errors import UnsupportedError
 from keepstep._frames import calling_line, calling_module
 from keepstep._guards.lockstep.gradients import GradientWatch
-from keepstep._guards.lockstep.losses import is_attached, placeholder
+from keepstep._guards.lockstep.losses import is_attached
 from keepstep._guards.lockstep.scheduler import Meeting, Scheduler, packed, some_and_all
-from keepstep._report import listing, say
-from keepstep._step.rules import Rules
+from keepstep._report import listing, say, warn
+from keepstep._step import NO_BATCH, Host, Microbatch, PassRunner, Result, Step, Window
 from keepstep._tree import outermost
 
 _CALM_PASSES = 100  # after which the engine gets its own prefetching back
 
+Phase = enum.Enum("Phase", "IDLE FORWARD BACKWARD")
 
-class Passes(Rules):
-    def __init__(
-        self,
-        coordinator: Coordinator,
-        stand_in: StandIn,
-        gradients: GradientWatch,
-        skip_non_finite: bool,
-        is_alone: bool,
-    ) -> None:
-        super().__init__()
-        self.is_alone = is_alone  # no peer and no engine waits for this rank's backward
-        self.accepts_none = False  # whether the trainer itself would run on with no loss at all
-        self._gradients, self._meant_to_train = gradients, False
-        self.may_discard = skip_non_finite
+
+class Loss(enum.Enum):
+    """What this rank's pass has to offer."""
+
+    USABLE = enum.auto()
+    MISSING = enum.auto()  # no batch, None, or a tensor that is not attached to the model
+    NOT_FINITE = enum.auto()
+    WITHHELD = enum.auto()  # another microbatch of its batch had none
+
+
+class LockstepPasses(PassRunner):
+    def __init__(self, host: Host, coordinator: Coordinator, stand_in: StandIn, skips_nan: bool) -> None:
+        super().__init__(coordinator.device)
+        # DeepSpeed needs a backward pass for every batch, also on one rank.
+        self.stands_in = coordinator.size > 1 or isinstance(stand_in.engine, Zero)
+        self._coordinator, self._stand_in = coordinator, stand_in
+        self.gradients = GradientWatch(host, coordinator, stand_in)
+        self._accepts_none, self._skips_non_finite = host.accepts_no_loss, skips_nan
+        # Where nothing can fail after backward, the closing meeting can stand as the attempt's vote.
+        self._ends_with_backward = not any(map(any, coordinator.exchange([host.acts_after_backward()])))
         self.scheduler = Scheduler(coordinator, stand_in)
+        stand_in.need = self.scheduler.need
         self.passes = self.divergent_passes = self._first_with_loss = 0
         self.divergence: Counter[str] = Counter()
-        self._coordinator, self._stand_in = coordinator, stand_in
-        stand_in.need = self.scheduler.need
+        self._withheld: WeakSet[Step] = WeakSet()
         # For training and for evaluation: how many more regular passes end the managing of the engine.
         self._managed_for = {True: 0, False: 0}
-        self._training = self._is_first = self._is_last = self._without_loss = False
-        self._phase: str | None = None
-        self._variant: Hashable = None
-        self._unpaired = 0  # the user's collectives in backward, less those in forward that vouch for them
-        self._last_purpose = self._backward_caller = ""
-        self._diverged, self._is_regular = False, True
+        self._phase, self._loss, self._training, self._is_first = Phase.IDLE, Loss.USABLE, False, False
 
     def open_window(self) -> None:
         self.has_gradient, self._is_first = False, True
 
-    def begin(self, training: bool, is_last: bool, without_loss: bool) -> None:
+    def run(self, window: Window, step: Step, microbatch: Microbatch) -> Result:
+        saved = window.saver.save() if self._skips_non_finite and window.is_training else None
+        had_loss, self._rank_weight = self._loss is Loss.USABLE, step.rank_weight
+        self._loss = Loss.WITHHELD if step in self._withheld else Loss.USABLE
+        self._may_commit = self._ends_with_backward and microbatch.is_first and microbatch.is_last
+        self._begin(window.is_training)
+        result = super().run(window, step, microbatch)
+        if self._phase is Phase.FORWARD:
+            payloads = self._meet("the end of forward", [1, microbatch.batch is not NO_BATCH]).payloads
+            self.is_uneven = not all(has_batch for _, has_batch in payloads)
+            self._finish(0, False)
+        self.backward_ended()
+        if not microbatch.is_first and had_loss != (self._loss is Loss.USABLE):
+            warn("Only some parts of a split batch gave a loss, so this rank skips the whole batch.")
+            self._withheld.add(step)
+            raise Redo
+        if saved and self._loss is Loss.NOT_FINITE:
+            saved.restore(with_random=False)
+            saved.verify()
+            return result._replace(logged=())
+        return result
+
+    def _begin(self, training: bool) -> None:
         stand_in, is_managed = self._stand_in, self._managed_for[training] > 0
         if stand_in.is_managed != is_managed:
             stand_in.manage(is_managed)
         # What an unmanaged engine gathers also depends on what the last pass and the optimizer left.
         history = None if is_managed else (self._training, training and self._is_first)
-        self._variant = stand_in.variant(), history
-        self._training, self._is_last, self._without_loss = training, is_last, without_loss
-        self._diverged, self._is_regular, self.has_loss, self.is_discarded = False, True, True, False
-        self._unpaired, self._last_purpose = 0, ""
+        self._variant: Hashable = stand_in.variant(), history
+        self._training, self._diverged, self._is_regular = training, False, True
+        # `_unpaired` counts the user's collectives in backward, less those in forward that vouch for them.
+        self._unpaired, self._last_purpose, self._backward_caller = 0, "", ""
+        self._coordinator.on_collective = self._on_collective
         stand_in.begin(training)
         if training:
-            self._gradients.before_forward()
-        self._enter("forward", None)
+            self.gradients.before_forward()
+        self._enter(Phase.FORWARD, None)
 
-    def _enter(self, phase: str, after: str | None) -> None:
-        self._phase, backward = phase, phase == "backward"
+    def _enter(self, phase: Phase, after: str | None) -> None:
+        self._phase, backward = phase, phase is Phase.BACKWARD
         width = len(packed(0, len(self._stand_in.owners))) if backward else 2
-        self.scheduler.begin((self._training, phase, after), self._variant, backward, width)
+        self.scheduler.begin((self._training, backward, after), self._variant, backward, width)
         self._stand_in.is_watching = True
 
     def _meet(self, purpose: str, payload: list[int] | None = None) -> Meeting:
         stand_in = self._stand_in
         stand_in.is_watching = False
-        if self._phase == "backward":
+        if self._phase is Phase.BACKWARD:
             meeting = self.scheduler.meet(purpose, lambda: packed(stand_in.absent(), len(stand_in.owners)))
         else:
             meeting = self.scheduler.meet(purpose, lambda: payload or [0, 0])
@@ -84,61 +111,55 @@ class Passes(Rules):
         self._is_regular &= meeting.is_regular
         return meeting
 
-    def on_collective(self, operator: str) -> None:
+    def _on_collective(self, operator: str) -> None:
         """The user's own collectives cannot be served, so all ranks meet before each."""
         stand_in, phase = self._stand_in, self._phase
-        if not (stand_in.is_watching and phase) or stand_in.is_reducing():
+        if not stand_in.is_watching or phase is Phase.IDLE or stand_in.is_reducing():
             return
         is_paired = operator in ("send", "recv_")
         label = "send or recv" if is_paired else OPERATORS[operator].label
-        if phase == "forward":
+        if phase is Phase.FORWARD:
             purpose = f"{label} in {calling_module(stand_in.names)}, forward"
-        else:  # which names no module
+        else:  # no module's call is on the stack in backward
             purpose = f"{label} in backward{stand_in.progress()}"
         if is_paired and purpose == self._last_purpose:  # ranks differ in how many they make
             return
-        self._unpaired += 1 if phase == "backward" else -1
+        self._unpaired += 1 if phase is Phase.BACKWARD else -1
         self._last_purpose = purpose
-        if phase == "backward" and self._unpaired > 0:
+        if phase is Phase.BACKWARD and self._unpaired > 0:
             self._backward_caller = calling_line()
         self._meet(purpose)
         self._enter(phase, purpose)
 
-    def loss_factor(self, loss: Tensor | None, weight: int = 1) -> float:
-        can_train = loss is not None and (loss.requires_grad if self.is_alone else is_attached(loss))
-        self.has_loss = can_train and not self._without_loss
-        if self.has_loss and self.may_discard and loss is not None and not torch.isfinite(loss).all():
-            self.has_loss, self.is_discarded = False, True
-        self._meant_to_train = loss is not None and self.has_loss == can_train
-        if loss is None and self.accepts_none:
-            self._gradients.abandon()
-        self._gradients.before_backward(can_train)
-        payloads = self._meet("the end of forward", [weight, self.has_loss]).payloads
+    def loss_weight(self, loss: Tensor | None) -> float:
+        can_train = loss is not None and (is_attached(loss) if self.stands_in else loss.requires_grad)
+        if loss is None or not can_train:
+            self._loss = Loss.MISSING
+        elif self._loss is Loss.USABLE and self._skips_non_finite and not torch.isfinite(loss).all():
+            self._loss = Loss.NOT_FINITE
+        has_loss = self._loss is Loss.USABLE
+        self._meant_to_train = loss is not None and has_loss == can_train
+        if loss is None and self._accepts_none and not self.stands_in:
+            self.gradients.abandon()
+        self.gradients.before_backward(can_train)
+        payloads = self._meet("the end of forward", [self._rank_weight, has_loss]).payloads
         total, ranks = map(sum, zip(*payloads, strict=True))
-        with_loss = sum(weight for weight, has_loss in payloads if has_loss)
+        with_loss = sum(weight for weight, has in payloads if has)
         self.has_gradient |= ranks > 0
         self.is_uneven = ranks < len(payloads)
-        self._first_with_loss = next((rank for rank, (_, has_loss) in enumerate(payloads) if has_loss), 0)
+        self._first_with_loss = next((rank for rank, (_, has) in enumerate(payloads) if has), 0)
         self._is_regular &= not self.is_uneven
-        self._gradients.losses_counted(ranks > 0, is_detached=loss is not None and not can_train)
-        self._stand_in.begin_backward(self.has_loss)
-        self._enter("backward", None)
-        return (total / with_loss if with_loss else 1.0) if self.has_loss else 0.0
-
-    def backward_target(self, loss: Tensor | None, share: float) -> Tensor | None:
-        if factor := self.loss_factor(loss):
-            return super().backward_target(loss, share * factor)
-        return None if self.is_alone else placeholder(self._coordinator.device)
-
-    def sit_out(self) -> None:
-        self.has_loss = False
+        self.gradients.losses_counted(ranks > 0, is_detached=loss is not None and not can_train)
+        self._stand_in.begin_backward(has_loss)
+        self._enter(Phase.BACKWARD, None)
+        return (total / with_loss if with_loss else 1.0) if has_loss else 0.0
 
     def backward_ended(self) -> None:
-        if self._phase != "backward":
+        if self._phase is not Phase.BACKWARD:
             return
         self._stand_in.is_watching = False
-        self._gradients.after_backward(self._meant_to_train)
-        self._stand_in.end_backward(self.has_loss)
+        self.gradients.after_backward(self._meant_to_train)
+        self._stand_in.end_backward(self._loss is Loss.USABLE)
         some, every = some_and_all(self._meet("the end of backward").payloads)
         self.scheduler.diverging.update(self._stand_in.owners[index] for index in bits(some & ~every))
         if self._unpaired > 0 and (self._diverged or some != every):
@@ -148,21 +169,14 @@ class Passes(Rules):
             )
         if self._first_with_loss:
             self._stand_in.take_buffers_from(self._first_with_loss)
-        if self._is_last and not (self._diverged or self.is_uneven):
+        if self._may_commit and not (self._diverged or self.is_uneven):
             self._coordinator.commit()
         self._is_first = False
         self._finish(every, some != every)
 
-    def end(self) -> None:
-        if self._phase == "forward":
-            payloads = self._meet("the end of forward", [1, self.has_loss]).payloads
-            self.is_uneven = not all(has_batch for _, has_batch in payloads)
-            self._finish(0, False)
-        self.backward_ended()
-
     def _finish(self, absent_everywhere: int, gradients_diverged: bool) -> None:
         stand_in, scheduler, training = self._stand_in, self.scheduler, self._training
-        self._phase = None
+        self._phase, self._coordinator.on_collective = Phase.IDLE, None
         stand_in.finish(absent_everywhere, self._diverged or stand_in.is_managed or not self._is_regular)
         if self._diverged or scheduler.is_unpredictable or (stand_in.is_managed and not self._is_regular):
             self._managed_for[training] = _CALM_PASSES if stand_in.has_events else 0
@@ -177,19 +191,31 @@ class Passes(Rules):
         self.divergent_passes += 1
         self.divergence.update(filter(None, names))
         if str(self.divergent_passes).strip("0") == "1":  # the 1st, the 10th, the 100th...
-            say(f"Lockstep: {self.summary()}")
+            say(self._divergence())
 
-    def summary(self) -> str:
+    def metrics(self) -> dict[str, int]:
+        # Where all ranks agree, they still serve what an earlier pass had put in the plan.
+        served = self.scheduler.served if self.divergent_passes or self.skipped_batches else 0
+        counts = {"divergent_passes": self.divergent_passes, "skipped_batches": self.skipped_batches}
+        return counts | {"stand_ins": served}
+
+    def summary(self) -> list[str]:
+        skipped = f"Batches for which a rank had no data or no loss: {self.skipped_batches}."
+        lines = [self._divergence()] if self.divergent_passes else []
+        return [*lines, skipped] if self.skipped_batches else lines
+
+    def _divergence(self) -> str:
         counts = outermost(self.divergence, self._stand_in.names)
         modules = [f"{name} ({count})" for name, count in sorted(counts.items(), key=lambda i: (-i[1], i[0]))]
         where = f", at {listing(modules, 5)}" if modules else ""
-        return f"ranks took different paths in {self.divergent_passes} of {self.passes} passes{where}."
+        how_often = f"{self.divergent_passes} of {self.passes} passes"
+        return f"Lockstep: ranks took different paths in {how_often}{where}."
 
     def abandon(self) -> None:
         """Ranks may have learnt different things from the failed attempt, so all start afresh."""
-        self._phase, self._stand_in.is_watching = None, False
+        self._phase, self._stand_in.is_watching = Phase.IDLE, False
         self._managed_for, self._training = {True: 0, False: 0}, False
         self._stand_in.abandon()
-        self._gradients.abandon()
+        self.gradients.abandon()
         self.scheduler.forget()
         self.scheduler.diverging, self.scheduler.is_unpredictable = set(), False

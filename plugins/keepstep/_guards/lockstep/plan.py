@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from keepstep._engines.stand_ins.base import Event
+from keepstep._engines.stand_in import Event
 from keepstep._report import fingerprint
 
 # A loop that runs longer, as in generation, goes through the plan again instead of making it grow.
@@ -61,6 +61,4 @@ class Plan:
         self._needed |= mask
         self._passes += 1
         if self._passes == _FORGET_AFTER:
-            self.replace(
-                [event for position, event in enumerate(self.events) if self._needed >> position & 1]
-            )
+            self.replace([event for place, event in enumerate(self.events) if self._needed >> place & 1])

@@ -1,5 +1,6 @@
 """Notices a reentrant checkpoint none of whose inputs needs a gradient. It is cut off from backward."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -26,7 +27,8 @@ class CutCheckpoints:
         self._hooks = cleanup.enter_context(ExitStack())
         for library in filter(None, map(sys.modules.get, _LIBRARIES)):
             base = library.CheckpointFunction
-            cleanup.enter_context(replaced(base, "apply", classmethod(partial(self._apply, base))))
+            earlier = inspect.getattr_static(base, "apply")  # torch's, or another session's
+            cleanup.enter_context(replaced(base, "apply", classmethod(partial(self._apply, earlier))))
 
     def begin(self, to_watch: Callable[[], Iterable[nn.Module]] | None) -> None:
         """Starts a pass. The modules are asked for, and hooked, only if a checkpoint is cut off."""
@@ -36,9 +38,8 @@ class CutCheckpoints:
         self._to_watch = None
         self._hooks.close()
 
-    def _apply(self, base: Any, kind: Any, *args: Any) -> Any:
-        # `kind` may be a subclass with a backward of its own.
-        apply = super(base, kind).apply  # type: ignore[misc]
+    def _apply(self, earlier: Any, kind: Any, *args: Any) -> Any:
+        apply = earlier.__get__(None, kind)  # `kind` may be a subclass with a backward of its own
         if not torch.is_grad_enabled() or any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
             return apply(*args)
         self.has_occurred = True

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from keepstep._distributed.coordinator import Coordinator
-from keepstep._engines.stand_ins.base import REDUCE, USE, Event, StandIn, bits
+from keepstep._distributed import Coordinator
+from keepstep._engines.stand_in import REDUCE, USE, Event, StandIn, bits
 from keepstep._errors import UnsupportedError
 from keepstep._guards.lockstep.plan import Plan
 from keepstep._report import fingerprint, rank_table
@@ -86,9 +86,8 @@ class Scheduler:
         while (position := self._plan.find(event, self._cursor)) is None:
             self._serve_until(len(self._events))
             width = 2 + self._payload_width + len(packed(0, self._mask_width()))
-            if self._grant(
-                self._coordinator.exchange([fingerprint(event), self._order(event), *[0] * width]), event
-            ):
+            rows = self._coordinator.exchange([fingerprint(event), self._order(event), *[0] * width])
+            if self._grant(rows, event):
                 return None
         self._serve_until(position)
         return position
@@ -111,9 +110,8 @@ class Scheduler:
         chosen = min(requests)[1]
         askers = [rank for rank, row in enumerate(rows) if row[0] == chosen]
         if chosen not in self._known:
-            self._known[chosen] = (
-                own if own and len(askers) == len(rows) else self._coordinator.share(own, askers[0])
-            )
+            is_common = len(askers) == len(rows)
+            self._known[chosen] = own if own and is_common else self._coordinator.share(own, askers[0])
         if self._coordinator.rank in askers:
             return True
         event = self._known[chosen]
@@ -163,9 +161,8 @@ class Scheduler:
             self._serve_until(len(self._events))
             needed = sum(1 << position for position in set(self._needed)) if self._stand_in.is_managed else 0
             numbers = payload() if payload else [0] * self._payload_width
-            rows = self._coordinator.exchange(
-                [0, 0, _purpose(purpose), self._novelty(), *numbers, *packed(needed, self._mask_width())]
-            )
+            mask = packed(needed, self._mask_width())
+            rows = self._coordinator.exchange([0, 0, _purpose(purpose), self._novelty(), *numbers, *mask])
             if not any(row[0] for row in rows):
                 break
             self._grant(rows, None)
@@ -190,10 +187,8 @@ class Scheduler:
             plan.surprises = plan.surprises + 1 if any(novelties) else 0
             self.is_unpredictable |= plan.surprises > 2
             if len(teachers) > 1:
-                paths = [Counter(self._coordinator.share(self._path, rank)) for _, rank in teachers[:2]]
-                names = [
-                    Counter(n for e in path.elements() for n in self._stand_in.modules(e)) for path in paths
-                ]
+                paths = [self._coordinator.share(self._path, rank) for _, rank in teachers[:2]]
+                names = [Counter(n for e in path for n in self._stand_in.modules(e)) for path in paths]
                 self.diverging.update((names[0] - names[1]) + (names[1] - names[0]))
             elif plan.surprises:
                 plan.replace(self._path)

@@ -5,13 +5,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from keepstep._config import Origin
 from keepstep._cycles import Link, Reference, cut_aliases, cut_cycles, find_cycle
+from keepstep._guards.base import Guard
 from keepstep._guards.loss_cycle_guard.bypass import BypassWatch
 from keepstep._hooks import EagerHook, ModuleHook, after_forward, before_forward
 from keepstep._patching import replaced
 from keepstep._report import say
-from keepstep._settings import Origin
-from keepstep._suite import Guard, Run
 from keepstep._tree import ModuleTree, children, unwrapped
 
 
@@ -28,8 +28,7 @@ def cut_and_tell(model: nn.Module, told: set[str]) -> list[Link]:
 
 
 class LossCycleGuard(Guard):
-    def __init__(self, run: Run, origin: Origin) -> None:
-        super().__init__(run, origin)
+    def set_up(self) -> None:
         self._told: set[str] = set()
         self._placeholders: list[tuple[nn.Module, str, nn.Module]] = []
         self._watches: dict[nn.Module, BypassWatch] = {}
@@ -43,7 +42,7 @@ class LossCycleGuard(Guard):
     def model_ready(self) -> None:
         self._cut()
         self._drop_placeholders()
-        self._tree = tree = ModuleTree(self.run.wrapped())
+        self._tree = tree = ModuleTree(self.host.wrapped())
         for module in tree.modules:
             if isinstance(module, DistributedDataParallel) and module not in self._watches:
                 watch = BypassWatch(module, tree, only_warn=self.origin is Origin.INSTALLED)
@@ -52,7 +51,7 @@ class LossCycleGuard(Guard):
         self._route_through_fsdp(tree)
 
     def before_forward(self) -> None:
-        if self._tree is None or self._tree.root is not self.run.wrapped() or self._tree.is_stale():
+        if self._tree is None or self._tree.root is not self.host.wrapped() or self._tree.is_stale():
             self.model_ready()
         for watch in self._watches.values():
             watch.before_forward()
@@ -61,13 +60,12 @@ class LossCycleGuard(Guard):
         for watch in self._watches.values():
             watch.backward_ended()
 
-    def cut_aliases(self) -> None:
-        """For a trainer that shards each child of the model on its own, and so refuses shared ones."""
-        for link in cut_aliases(self.run.model):
+    def before_sharding_children(self) -> None:
+        for link in cut_aliases(self.host.model):
             say(f"LossCycleGuard: {link.path} still works, but is no longer a submodule: it is sharded once.")
 
     def _cut(self) -> None:
-        if cut_and_tell(self.run.model, self._told):
+        if cut_and_tell(self.host.model, self._told):
             self._tree = None
 
     def _on_assignment(self, holder: nn.Module, name: str, value: nn.Module | None) -> nn.Module | None:

@@ -2,13 +2,13 @@
 
 import sys
 from contextlib import ExitStack
-from types import FrameType
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from keepstep._errors import BypassedWrapperError
+from keepstep._frames import outwards, package
 from keepstep._hooks import EagerHook, ModuleHook, after_forward, before_forward
 from keepstep._report import warn
 from keepstep._tree import ModuleTree
@@ -29,9 +29,7 @@ class BypassWatch:
         self._hooks.enter_context(after_forward(ddp, leave))
         self._inner_hooks = self._hooks.enter_context(ExitStack())
         outer = [ddp.module, *ddp.module.children()]
-        self._inner = [
-            module for module in ddp.module.modules() if module._parameters and module not in outer
-        ]
+        self._inner = [inner for inner in ddp.module.modules() if inner._parameters and inner not in outer]
         self._hook(self._hooks, outer)
 
     def _hook(self, hooks: ExitStack, modules: list[nn.Module]) -> None:
@@ -74,15 +72,11 @@ class BypassWatch:
 
     def _caller(self) -> str:
         """The loss that is being called, or else the nearest code outside torch and keepstep."""
-        frame: FrameType | None = sys._getframe()
-        while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "keepstep"):
-            if frame.f_code.co_name == "_call_impl" and (
-                loss := self._name_if_loss(frame.f_locals.get("self"))
-            ):
+        for frame in outwards(sys._getframe()):
+            if package(frame) not in ("torch", "keepstep"):
+                break
+            if frame.f_code.co_name == "_call_impl" and (loss := self._name_if_loss(frame.f_locals["self"])):
                 return loss
-            frame = frame.f_back
-        if frame is None:
-            return "A loss"
         owner = frame.f_locals.get("self")
         name = frame.f_code.co_name if owner is None else f"{type(owner).__name__}.{frame.f_code.co_name}"
         return f"{name} ({frame.f_code.co_filename}:{frame.f_lineno})"

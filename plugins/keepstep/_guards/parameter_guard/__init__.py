@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from typing import Any
@@ -10,21 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as registration
 
-from keepstep._engines import slots
-from keepstep._engines.base import Engine
-from keepstep._engines.choice import find_engine
-from keepstep._engines.ddp import DDP
-from keepstep._engines.fsdp1 import FSDP1
-from keepstep._engines.zero import Zero3
+from keepstep._engines import DDP, FSDP1, Engine, Slot, Zero3, find_engine
 from keepstep._errors import ConfigurationError, ParameterError
 from keepstep._frames import calling_line, outwards
+from keepstep._guards.base import Guard
 from keepstep._guards.parameter_guard.shadows import Shadows
 from keepstep._guards.parameter_guard.thaws import Thaws
 from keepstep._hooks import EagerHook
 from keepstep._report import say, suggestion, warn
-from keepstep._settings import Origin
-from keepstep._suite import Guard, Run
-from keepstep._tree import ModuleTree, children, join
+from keepstep._tree import ModuleTree, children, join, own_parameters
 
 _ENGINES = ("torch.distributed.", "deepspeed.")
 _FIX = (
@@ -34,14 +27,14 @@ _FIX = (
 
 
 class ParameterGuard(Guard):
-    def __init__(self, run: Run, origin: Origin, keep_unsharded: Sequence[str] = ()) -> None:
-        super().__init__(run, origin)
-        self._patterns = keep_unsharded
+    part = "tables"
+
+    def set_up(self) -> None:
         self._watching = self.cleanup.enter_context(ExitStack())
         self._hooks = ExitStack()
-        self._engine = Engine(run.model)
+        self._engine = Engine(self.host.model)
         self._names: dict[nn.Module, str] = {}
-        self._slots: dict[slots.Slot, tuple[Any, Any]] = {}
+        self._slots: dict[Slot, tuple[Any, Any]] = {}
         self._known: set[int] = set()
         self._shadows = Shadows()
         self._unsettled: list[tuple[Tensor, str]] = []  # new tables that their module has yet to freeze
@@ -52,11 +45,11 @@ class ParameterGuard(Guard):
         self._thaws: Thaws | None = None
 
     def engine_ready(self) -> None:
-        self.stop_watching()
-        self._engine = engine = find_engine(self.run.wrapped())
-        tree = ModuleTree(self.run.model)
+        self.release_model()
+        self._engine = engine = find_engine(self.host.wrapped())
+        tree = ModuleTree(self.host.model)
         self._names = tree.names
-        self._slots = slots.slots(engine, self._names)
+        self._slots = engine.slots(self._names)
         kept = self._kept()
         if type(engine) is Engine:
             return
@@ -68,21 +61,17 @@ class ParameterGuard(Guard):
         self._tree = tree
         if not engine.swaps_parameters:  # one that does restores what was deleted
             self._registries = self._read_registries()
-        if self.run.world > 1 or not isinstance(engine, DDP):
-            self._thaws = Thaws(engine, self._by_name(), self.run.optimizers)
+        if self.host.world_size > 1 or not isinstance(engine, DDP):
+            self._thaws = Thaws(engine, self._by_name(), self.host.optimizers)
         self._count = self._count_parameters()
-        hooks: Any = registration
-        self._watching.push(self._hooks)
-        self._hooks.enter_context(
-            hooks.register_module_parameter_registration_hook(EagerHook(self._on_parameter))
-        )
-        self._hooks.enter_context(hooks.register_module_module_registration_hook(EagerHook(self._on_module)))
+        watch = self._watching.push(self._hooks).enter_context
+        watch(registration.register_module_parameter_registration_hook(EagerHook(self._on_parameter)))
+        watch(registration.register_module_module_registration_hook(EagerHook(self._on_module)))
 
-    def allow_changes(self) -> None:
-        """No step remains."""
+    def training_ended(self) -> None:
         self._hooks.close()
 
-    def stop_watching(self) -> None:
+    def release_model(self) -> None:
         self._watching.close()
         self._registries, self._count, self._tree, self._thaws = [], 0, None, None
 
@@ -91,16 +80,11 @@ class ParameterGuard(Guard):
 
     def _kept(self) -> list[Any]:
         named, kept = self._by_name(), {}
-        for pattern in self._patterns:
-            found = [
-                p
-                for name, p in named.items()
-                if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-            ]
+        for pattern in self.options.keep_unsharded:
+            found = [p for n, p in named.items() if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
             if not found:
-                raise ConfigurationError(
-                    f"keep_unsharded: {pattern!r} matches no parameter. {suggestion(pattern, named)}"
-                )
+                hint = suggestion(pattern, named)
+                raise ConfigurationError(f"keep_unsharded: {pattern!r} matches no parameter. {hint}")
             kept.update({id(parameter): parameter for parameter in found})
         return list(kept.values())
 
@@ -124,7 +108,7 @@ class ParameterGuard(Guard):
         if old is not None and name not in module._parameters and not self._engine.swaps_parameters:
             module._parameters[name] = old  # it was deleted to make room
         if new.shape == shape and not self._engine.gathers:
-            slots.swap(self._engine, old, new)
+            self._engine.replace_parameter(old, new)
             self._shadows.tables.pop((module, name), None)
             self._slots[module, name] = new, shape
             self._known = self._known - {id(old)} | {id(new)}
@@ -143,7 +127,7 @@ class ParameterGuard(Guard):
         """A list's `insert` calls no registration hook."""
         if self._tree is None or not self._tree.is_stale():
             return
-        before, self._tree = self._tree.names, ModuleTree(self.run.model)
+        before, self._tree = self._tree.names, ModuleTree(self.host.model)
         for holder in self._names:
             for name, added in children(holder):
                 if added not in before and added not in self._names:
@@ -151,12 +135,7 @@ class ParameterGuard(Guard):
 
     def _admit(self, holder: nn.Module, name: str, added: nn.Module, where: str) -> None:
         owners = [module for module in added.modules() if module not in self._names]
-        new = [
-            (m, key, p)
-            for m in owners
-            for key, p in m._parameters.items()
-            if p is not None and id(p) not in self._known
-        ]
+        new = [(m, key, p) for m in owners for key, p in own_parameters(m) if id(p) not in self._known]
         message = (
             f"{type(holder).__name__} adds {join(self._names[holder], name)}, with trainable parameters, "
             f"{where}, after {self._engine.name} has taken the model. They would never train. {_FIX}"
@@ -196,46 +175,42 @@ class ParameterGuard(Guard):
             self._report_moves()
 
     def _report_moves(self) -> None:
-        before, self._slots = self._slots, slots.slots(self._engine, self._names)
-        now = {
-            id(p): join(self._names.get(module, ""), name)
-            for (module, name), (p, _) in reversed(self._slots.items())
-        }
+        before, self._slots = self._slots, self._engine.slots(self._names)
+        now = {id(parameter): path for path, parameter in reversed(self._by_name().items())}
         for (module, name), (parameter, _) in before.items():
             path = join(self._names.get(module, ""), name)
             if id(parameter) not in now:
                 warn(f"ParameterGuard: {path} was removed from the model, and no longer trains.")
-                slots.forget(self._engine, parameter)
+                self._engine.replace_parameter(parameter, None)
             elif self._slots.get((module, name), (None,))[0] is not parameter:
                 warn(f"ParameterGuard: {path} is now {now[id(parameter)]}, and is saved under that name.")
-                slots.rename(self._engine, parameter, now[id(parameter)])
+                self._engine.replace_parameter(parameter, parameter, now[id(parameter)])
         if self._registries:
             self._registries = self._read_registries()
         self._count = self._count_parameters()
 
-    def state(self) -> dict[str, Tensor]:
+    def save(self, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
         """The tables that have regrown or were added. The engine saves only what it was first given."""
-        return {
-            join(self._names[module], name): table.detach().cpu()
-            for (module, name), table in self._shadows.tables.items()
-        }
+        tables = self._shadows.tables.items()
+        return {join(self._names[module], name): table.detach().cpu() for (module, name), table in tables}
 
-    def load(self, state: object) -> None:
+    def is_whole(self, state: Any, checkpoint: dict[str, Any]) -> bool:
+        return isinstance(state, dict) and all(type(n) is str and isinstance(state[n], Tensor) for n in state)
+
+    def load(self, state: Any, checkpoint: dict[str, Any]) -> None:
         """Also before the engine is ready."""
-        modules = {name: module for module, name in ModuleTree(self.run.model).names.items()} if state else {}
+        modules = {name: m for m, name in ModuleTree(self.host.model).names.items()} if state else {}
         self._shadows.forget_unless_regrown(self._slots)
-        for path, table in state.items() if isinstance(state, Mapping) else ():
+        for path, table in (state or {}).items():
             owner, _, name = path.rpartition(".")
-            if owner in modules and isinstance(table, Tensor):
+            if owner in modules:
                 self._shadows.restore(modules[owner], name, nn.Parameter(table.clone(), requires_grad=False))
 
 
 def _is_the_engines_doing() -> bool:
     """Whether the code that assigns, past torch.nn and keepstep, belongs to an engine."""
-    callers = (frame.f_globals.get("__name__", "") for frame in outwards(sys._getframe(2)))
-    return str(
-        next((name for name in callers if not name.startswith(("torch.nn.", "keepstep."))), "")
-    ).startswith(_ENGINES)
+    callers = (str(frame.f_globals.get("__name__")) for frame in outwards(sys._getframe(2)))
+    return next((c for c in callers if not c.startswith(("torch.nn.", "keepstep."))), "").startswith(_ENGINES)
 
 
 def _raise(message: str) -> None:

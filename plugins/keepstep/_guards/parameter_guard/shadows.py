@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keepstep._engines.slots import Slot
+from keepstep._engines import Slot
 from keepstep._hooks import ModuleHook, after_forward, before_forward
 
 

@@ -1,22 +1,18 @@
 """DDP and ZeRO ignore for good a parameter that was frozen when they took the model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from keepstep._engines import optimized_parameters
-from keepstep._engines.base import Engine
-from keepstep._engines.ddp import DDP
+from keepstep._engines import DDP, Engine, optimized_parameters
 from keepstep._errors import ParameterError
 from keepstep._report import listing, warn
 from keepstep._tree import read_all
 
 
 class Thaws:
-    def __init__(
-        self, engine: Engine, named: Mapping[str, Tensor], optimizers: Callable[[], Sequence[Any]]
-    ) -> None:
+    def __init__(self, engine: Engine, named: Mapping[str, Tensor], optimizers: Callable[[], Any]) -> None:
         self._engine, self._optimizers = engine, optimizers
         frozen = engine.frozen_for_good()
         self._frozen = {name: parameter for name, parameter in named.items() if parameter in frozen}

@@ -6,21 +6,20 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from keepstep._config import Origin
 from keepstep._engines import optimized_parameters, parameters_by_module
+from keepstep._guards.base import Guard
 from keepstep._guards.train_mode.eval_intent import EvalIntent
 from keepstep._hooks import EagerHook, before_forward
 from keepstep._report import listing, say, warn, with_argument
-from keepstep._settings import Origin
-from keepstep._suite import Guard, Run
 from keepstep._tree import ModuleTree, children, inside_compiled, read_all, unwrapped
 
 
 class TrainMode(Guard):
-    def __init__(self, run: Run, origin: Origin, keep_eval: Sequence[str] = ()) -> None:
-        super().__init__(run, origin)
-        self._intent = EvalIntent(keep_eval)
-        self._only_warn = origin is Origin.INSTALLED
-        self._tree = ModuleTree(run.model)
+    def set_up(self) -> None:
+        self._intent = EvalIntent(self.options.keep_eval)
+        self._only_warn = self.origin is Origin.INSTALLED
+        self._tree = ModuleTree(self.host.model)
         self._frozen: list[Tensor] = []  # whose thawing could wake a module
         self._held: set[nn.Module] = set()
         self._settled: tuple[list[bool], object] | None = None
@@ -31,29 +30,28 @@ class TrainMode(Guard):
         self._hooks_after_generation = self.cleanup.enter_context(ExitStack())
 
     def model_ready(self) -> None:
-        self._intent.check_patterns(self.run.model)
-        trainable = self.observe()
+        self._intent.check_patterns(self.host.model)
+        trainable = self._observe()
         if not self._only_warn:  # before a sanity check compiles the model, or the hooks would recompile it
             self._watch_generation(trainable)
 
-    def observe(self) -> set[nn.Module]:
-        """Learns what the user holds in eval. Send it before a trainer calls `train()` on everything.
+    def before_train_mode(self) -> None:
+        self._observe()
 
-        Returns the modules that contain something to train.
-        """
-        self._tree = ModuleTree(self.run.model)
+    def _observe(self) -> set[nn.Module]:
+        """Learns what the user holds in eval. Returns the modules that contain something to train."""
+        self._tree = ModuleTree(self.host.model)
         owned = parameters_by_module(self._tree.modules)
         parameters = [parameter for own in owned.values() for parameter in own]
         learning = {parameter for parameter in parameters if parameter.requires_grad}
         # A teacher is often frozen just by being left out of the optimizer.
-        learning = learning & optimized_parameters(self.run.optimizers()) or learning
-        self._held, trainable = self._intent.read(self.run.model, owned, learning)
+        learning = learning & optimized_parameters(self.host.optimizers()) or learning
+        self._held, trainable = self._intent.read(self.host.model, owned, learning)
         self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
         self._settled = None
         return trainable
 
-    def hold(self) -> None:
-        """Puts the held modules back in eval, after a trainer has called `train()` on everything."""
+    def after_train_mode(self) -> None:
         before = self._modes()
         self._put_held_in_eval()
         self._tell(before)
@@ -71,7 +69,7 @@ class TrainMode(Guard):
         return read_all(self._tree.modules, "training")
 
     def _what_trains(self) -> object:
-        sizes = [len(g["params"]) for o in self.run.optimizers() for g in getattr(o, "param_groups", ())]
+        sizes = [len(g["params"]) for o in self.host.optimizers() for g in getattr(o, "param_groups", ())]
         return sizes, read_all(self._frozen if self._held else (), "requires_grad")
 
     def _repair(self, rehook: bool = True) -> None:
@@ -83,14 +81,14 @@ class TrainMode(Guard):
                 now = self._modes(), now[1]
             if now == self._settled:
                 return
-        trainable = self.observe()
+        trainable = self._observe()
         before = self._modes()
         asleep = [m for m in self._tree.modules if not m.training and m not in self._held]
         if self._only_warn:
             self._warn(asleep, trainable)
         else:
             if asleep:
-                self.run.model.train()  # from the top, so that a model's own train() has the last word
+                self.host.model.train()  # from the top, so that a model's own train() has the last word
             self._put_held_in_eval()
             self._tell(before)
             if rehook:
@@ -109,7 +107,7 @@ class TrainMode(Guard):
         self._hooks.close()
         compiled = inside_compiled(self._tree.modules)
         self._trainable = trainable - compiled
-        models = {child for _, child in children(unwrapped(self.run.model))}
+        models = {child for _, child in children(unwrapped(self.host.model))}
         for module in self._tree.modules:
             if module in self._trainable and (module in models or hasattr(type(module), "generate")):
                 _hook(self._hooks, module, self._on_forward)
@@ -120,7 +118,7 @@ class TrainMode(Guard):
     def _on_held_forward(self, module: nn.Module, _: object) -> None:
         """Catches the user's own `train()` in the middle of a step."""
         if module.training and self._in_step:
-            self.hold()
+            self.after_train_mode()
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
         """Catches `eval()`, `generate()` and then the loss, all in one step."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from keepstep._report import suggestion
 from keepstep._tree import children, named_paths, unwrapped
 
 _TEACHER_NAME = re.compile(r"teacher|(^|_)(ema|ref|reference)(_|$)", re.IGNORECASE)
+_Owned = Mapping[nn.Module, Sequence[Tensor]]
 
 
 class EvalIntent:
@@ -31,14 +33,10 @@ class EvalIntent:
         names = list(dict.fromkeys(name for name, _ in named_paths(root) if name))
         for pattern in self._patterns:
             if not any(fnmatchcase(name, pattern) for name in names):
-                raise ConfigurationError(
-                    f"keep_eval: {pattern!r} matches no module of {type(unwrapped(root)).__name__}. "
-                    + suggestion(pattern, names)
-                )
+                problem = f"{pattern!r} matches no module of {type(unwrapped(root)).__name__}"
+                raise ConfigurationError(f"keep_eval: {problem}. {suggestion(pattern, names)}")
 
-    def read(
-        self, root: nn.Module, owned: Mapping[nn.Module, Sequence[Tensor]], learning: set[Tensor]
-    ) -> tuple[set[nn.Module], set[nn.Module]]:
+    def read(self, root: nn.Module, owned: _Owned, learning: set[Tensor]) -> tuple[set[Any], set[Any]]:
         """Returns the modules to hold in eval, and the modules that contain something to train."""
         paths = list(named_paths(root))
         trainable: set[nn.Module] = set()
@@ -49,18 +47,12 @@ class EvalIntent:
                 trainable.add(module)
             if owned[module] or not weighted.isdisjoint(inside):
                 weighted.add(module)
-        named = {
-            inner
-            for name, module in paths
-            if name and any(fnmatchcase(name, pattern) for pattern in self._patterns)
-            for inner in module.modules()
-        }
+        matching = [m for name, m in paths if name and any(fnmatchcase(name, p) for p in self._patterns)]
+        named = {inner for module in matching for inner in module.modules()}
         named |= self._tied_teachers(paths, owned, learning, trainable)
         visited: set[nn.Module] = set()
 
-        def visit(
-            name: str, module: nn.Module, blanket: bool, beside_model: bool, in_pretrained: bool
-        ) -> None:
+        def visit(name: str, module: nn.Module, blanket: bool, is_beside: bool, in_pretrained: bool) -> None:
             if module in visited or module in named:
                 return
             visited.add(module)
@@ -68,25 +60,19 @@ class EvalIntent:
                 self._held.discard(module)
                 blanket |= not module.training
                 in_pretrained |= _is_pretrained(module)
-                is_top = not name or (beside_model and isinstance(module, nn.ModuleDict | nn.ModuleList))
+                is_top = not name or (is_beside and isinstance(module, nn.ModuleDict | nn.ModuleList))
+                are_beside = is_top and not in_pretrained  # its children lie beside the model that trains
                 for key, child in children(module):
                     # PEFT's shell starts in train mode, whatever the mode of the model inside it.
                     in_shell = key == "base_model" and hasattr(type(module), "get_base_model")
-                    visit(
-                        key,
-                        unwrapped(child),
-                        blanket or in_shell,
-                        is_top and not in_pretrained,
-                        in_pretrained,
-                    )
+                    visit(key, unwrapped(child), blanket or in_shell, are_beside, in_pretrained)
                 return
             if module not in weighted and not any(map(_keeps_statistics, module.modules())):
                 for inner in module.modules():  # such as the dropout of a block that was unfrozen
                     self._held.discard(inner)
                 return
-            is_model = (
-                beside_model or _TEACHER_NAME.search(name) or (_is_pretrained(module) and not in_pretrained)
-            )
+            is_pretrained = _is_pretrained(module) and not in_pretrained
+            is_model = is_beside or is_pretrained or _TEACHER_NAME.search(name)
             for inner in module.modules():
                 is_frozen_norm = _keeps_statistics(inner) and inner in weighted
                 stands_alone = inner not in self._seen and (is_model or is_frozen_norm)
@@ -99,11 +85,7 @@ class EvalIntent:
         return {module for module in owned if unwrapped(module) in held}, trainable
 
     def _tied_teachers(
-        self,
-        paths: Sequence[tuple[str, nn.Module]],
-        owned: Mapping[nn.Module, Sequence[Tensor]],
-        learning: set[Tensor],
-        trainable: set[nn.Module],
+        self, paths: list[Any], owned: _Owned, learning: set[Tensor], trainable: set[nn.Module]
     ) -> set[nn.Module]:
         """The unshared modules of a teacher in eval whose only learning weights are the student's."""
         held: set[nn.Module] = set()

@@ -1,0 +1,85 @@
+"""One Trainer: its session, what each of Composer's events means to it, and where its loops enter it."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from composer import Callback, Event, Logger, State
+
+from keepstep._adapter import AutoMicrobatch, Guard, Session
+from keepstep._patching import replaced
+from keepstep_composer import _upstream
+from keepstep_composer._batches import Batches
+from keepstep_composer._evaluation import Evaluation
+from keepstep_composer._host import ComposerHost
+from keepstep_composer._resume import SavedSize
+from keepstep_composer._sync_hooks import SyncHooks
+from keepstep_composer._training import Training
+
+_HOOKS: dict[Event, list[Any]] = {
+    Event.INIT: [Guard.before_train_mode],
+    Event.BEFORE_LOAD: [Guard.model_ready],
+    Event.FIT_START: [Guard.model_ready, Guard.engine_ready, Guard.before_train_mode],
+    Event.BEFORE_FORWARD: [Guard.before_forward],
+    Event.AFTER_BACKWARD: [Guard.after_backward],
+    Event.BATCH_END: [Guard.batch_ended],
+    Event.EVAL_BEFORE_ALL: [Guard.before_train_mode],
+    Event.EVAL_AFTER_ALL: [Guard.after_train_mode],
+    Event.FIT_END: [Guard.release_model, Guard.after_train_mode],
+    Event.EVAL_STANDALONE_START: [Guard.model_ready, Guard.engine_ready, Guard.before_train_mode],
+    Event.EVAL_STANDALONE_END: [Guard.after_train_mode],
+}
+
+
+class Job:
+    def __init__(self, state: State, logger: Logger, callbacks: Sequence[Callback]) -> None:
+        self.state, self._host = state, ComposerHost(state, logger)
+        self.session = session = Session(self._host, callbacks, SyncHooks)
+        self._training: Training | None = None
+        with ExitStack() as undo:
+            undo.callback(session.close)
+            self._saved_size = SavedSize(state, session.cleanup) if session.find(AutoMicrobatch) else None
+            session.cleanup.enter_context(_upstream.optional_in_resumption_files(callbacks))
+            for name in ("_train_loop", "eval") if session.communicates else ():
+                # Not with `replaced`, which would keep the Trainer alive.
+                setattr(self._host.trainer(), name, partial(self._run_loop, name))
+                session.cleanup.callback(self._unpatch, name)
+            if state.fsdp_config is not None:
+                session.notify(Guard.before_sharding_children)
+            undo.pop_all()
+
+    def _unpatch(self, name: str) -> None:
+        getattr(self._host.trainer(), "__dict__", {}).pop(name, None)
+
+    def _run_loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        session, trainer = self.session, self._host.trainer()
+        if session.coordinator:  # an evaluation within a fit
+            return getattr(type(trainer), name)(trainer, *args, **kwargs)
+        with session.start(is_training=name != "eval", patience=30), ExitStack() as patches:
+            if session.runs_steps:
+                if hooks := session.find(SyncHooks):
+                    patches.enter_context(replaced(hooks, "is_superseded", True))
+                if getattr(self.state, "automicrobatch_fsdp_hook_handles", None):
+                    _upstream.remove_sync_hooks(self.state)
+                batches = Batches(trainer, session, patches, is_training=name != "eval")
+                training = Training(trainer, session, batches, patches)
+                patches.enter_context(replaced(self, "_training", training))
+                Evaluation(trainer, session, batches, patches)
+            return getattr(type(trainer), name)(trainer, *args, **kwargs)
+
+    def on_event(self, event: Event) -> None:
+        session = self.session
+        for hook in _HOOKS.get(event, ()):
+            session.notify(hook)
+        if event is Event.BEFORE_BACKWARD and self._training:
+            self._training.before_backward()
+        elif event in (Event.BATCH_END, Event.EVAL_END):
+            session.log_metrics()
+        elif event in (Event.BATCH_CHECKPOINT, Event.EVAL_BATCH_END):
+            session.deliver_signals()
+        # At FIT_START too, because 'auto' or the dataloader may be given to fit().
+        elif event in (Event.AFTER_LOAD, Event.FIT_START) and self._saved_size:
+            self._saved_size.resume(session, forgets=event is Event.FIT_START)
+        if hooks := session.find(SyncHooks):
+            hooks.on_event(event)

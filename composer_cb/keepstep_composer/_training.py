@@ -1,0 +1,102 @@
+"""Composer's training batch. Its own retries and thrashing check would repeat the optimizer's step."""
+
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+from composer import Event
+from composer.distributed import ddp_sync_context
+
+from keepstep._adapter import NO_BATCH, FusedStep, Lockstep, Logged, Microbatch, Result, Session, tensors
+from keepstep._patching import overridden, replaced, wrapped
+from keepstep_composer._batches import Batches, ComposerStep
+
+
+class Training:
+    def __init__(self, trainer: Any, session: Session, batches: Batches, patches: ExitStack) -> None:
+        self.trainer, self._state, self._session, self._batches = trainer, trainer.state, session, batches
+        self.has_lockstep, self._is_auto = bool(session.find(Lockstep)), False
+        self.scales = self._returned_none = False
+        # A forced sync follows AFTER_BACKWARD, and sits in a `finally` clause that a failing rank runs too.
+        self.is_forced = getattr(trainer._ddp_sync_strategy, "value", None) == "forced_sync"
+        patches.enter_context(wrapped(trainer, "_train_batch", self._train_batch))
+        patches.enter_context(overridden(trainer, "_train_microbatches", self._train_microbatches))
+        if self.has_lockstep and not self.is_forced:
+            patches.enter_context(wrapped(trainer.engine, "run_event", self._run_event))
+
+    def _run_event(self, run_event: Any, event: Event) -> Any:
+        if event is Event.AFTER_BACKWARD:
+            self._session.backward_ended()  # before any callback or algorithm looks at the gradients
+        return run_event(event)
+
+    def _train_batch(self, train_batch: Any, use_grad_scaling: bool) -> Any:
+        self._is_auto, self.scales = bool(self._state.auto_microbatching), use_grad_scaling
+        # What Composer takes for its list of microbatches is then the function that cuts, and the batch.
+        uncut = wrapped(self.trainer._train_data_spec, "split_batch", lambda split, batch, _: (split, batch))
+        with uncut, replaced(self._state, "auto_microbatching", False), self._session.optimizer_step():
+            return train_batch(use_grad_scaling)
+
+    def _train_microbatches(self, uncut: Any, losses: dict[str, Any], ddp_sync: bool = True) -> Any:
+        trainer, state, (split, batch) = self.trainer, self._state, uncut
+        trainer.engine.run_event(Event.BEFORE_TRAIN_BATCH)
+        for optimizer in state.optimizers:
+            optimizer.zero_grad()
+        step, shown = _TrainingStep(NO_BATCH if self._batches.is_idle else batch, self, split), state.batch
+        step.is_size_automatic, step.skips_sync = self._is_auto, not ddp_sync  # as in SAM's first pass
+        for entry in self._session.train(step).logged:
+            name = f"loss/train/{entry.key[1]}"
+            losses.setdefault(name, torch.zeros_like(losses["loss/train/total"])).add_(entry.value)
+        state.batch, state.device_train_microbatch_size = shown, step.microbatch_size
+        for optimizer in state.optimizers if self.scales else ():
+            if not self._session.has_gradient:  # the scaler's only way to skip a step is an overflow
+                first = optimizer.param_groups[0]["params"][0]
+                first.grad = torch.full_like(first, torch.inf)
+            state.scaler.unscale_(optimizer)
+        trainer.engine.run_event(Event.AFTER_TRAIN_BATCH)
+        return losses["loss/train/total"]
+
+    def loss_or_zero(self, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        self._returned_none = (value := loss(*args, **kwargs)) is None
+        return torch.zeros((), device=self._session.host.device()) if value is None else value
+
+    def before_backward(self) -> None:
+        if self.has_lockstep:
+            loss = self._state.loss
+            terms = [t for _, t in tensors(loss.get("total", loss) if isinstance(loss, dict) else loss)]
+            total = terms[0] if len(terms) == 1 else sum((term.mean() for term in terms[1:]), terms[0].mean())
+            self._state.loss = self._session.backward_target(None if self._returned_none else total, loss)
+
+
+class _TrainingStep(ComposerStep, FusedStep):
+    def __init__(self, batch: Any, training: Training, split: Any) -> None:
+        super().__init__(batch, training.trainer, training.trainer._train_data_spec, split)
+        self._training, self.microbatch_size = training, self.state.device_train_microbatch_size
+        self.metrics = list((self.state.train_metrics or {}).values())
+        self.rank_weight = 0 if batch is NO_BATCH else int(self._measure(batch))
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        return self._measure if self.trainer.accumulate_train_batch_on_tokens else None
+
+    def _measure(self, batch: Any) -> Any:
+        if self.trainer.accumulate_train_batch_on_tokens:
+            return self._spec.get_num_tokens_in_batch(batch, token_type="loss_generating")
+        return self._spec.get_num_samples_in_batch(batch)
+
+    def run(self, microbatch: Microbatch) -> Result:
+        trainer, training, is_last = self.trainer, self._training, microbatch.is_last
+        self.load(microbatch.batch)
+        # Composer multiplies the loss by the microbatch's size over this divisor.
+        size = self._measure(self.state.batch) or 1
+        divisor = size / microbatch.factor if microbatch.factor else torch.inf
+        allows_none = wrapped(trainer._original_model, "loss", training.loss_or_zero)
+        with allows_none if training.has_lockstep else nullcontext():
+            losses = trainer._train_microbatch(training.scales, divisor, is_last and not training.is_forced)
+        if is_last and training.is_forced and not training.has_lockstep:  # Lockstep completes any sync itself
+            with ddp_sync_context(self.state, True, trainer._ddp_sync_strategy):
+                pass
+        return Result(logged=[Logged(("", name), value, "sum", shared=()) for name, value in losses.items()])
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """On a rank that has no batch."""
+        (self.state.scaler.scale(loss) if self._training.scales else loss).backward()

@@ -1,0 +1,64 @@
+"""Lightning's validation, test and prediction steps."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from keepstep._adapter import NO_BATCH, Session
+from keepstep._patching import wrapped
+from keepstep_lightning import _data, _logs
+from keepstep_lightning._host import module_of
+
+
+class _EvaluationStep(_logs.HoldingStep):
+    def __init__(self, batch: Any, trainer: Any, loader: Any, step: Any, args: Any) -> None:
+        super().__init__(batch, trainer, loader)
+        self._step, self._args = step, args
+
+    def forward(self, batch: Any) -> tuple[None, Any]:
+        return None, self._step(batch, *self._args)
+
+
+class Evaluation:
+    def __init__(self, trainer: Any, session: Session, patches: ExitStack, holds_signals: bool) -> None:
+        self._trainer, self._session, self._is_together = trainer, session, False
+        self._holds_signals = holds_signals and trainer.world_size > 1
+        for name in ("validation_step", "test_step") if session.runs_steps else ():
+            patches.enter_context(wrapped(trainer.strategy, name, self._step))
+        for loop in _data.evaluation_loops(trainer) if session.runner and trainer.world_size > 1 else ():
+            patches.enter_context(wrapped(loop, "_evaluation_step", self._step_with_hooks))
+        if session.padding and session.runner and session.runner.topology.needs_peers:
+            patches.enter_context(wrapped(trainer.strategy, "predict_step", self._predict))
+
+    def started(self) -> None:
+        loop, padding = self._trainer._active_loop, self._session.padding
+        lengths = tuple(loop.max_batches) if _data.has_sure_length(loop._combined_loader) else None
+        may_differ = self._session.evaluation_started(lengths)
+        self._is_together = bool(padding) or not may_differ
+        if padding and may_differ:
+            loop._data_fetcher = _data.EvaluationBatches(loop._data_fetcher, padding)
+
+    def _step_with_hooks(self, step: Any, batch: Any, index: int, loader: int, *rest: Any) -> None:
+        loop, connector = self._trainer._active_loop, self._trainer._logger_connector
+        if self._holds_signals and self._is_together:
+            self._session.deliver_signals()
+        if batch is not NO_BATCH:
+            return step(batch, index, loader, *rest)  # type: ignore[no-any-return]
+        # No hook of the user's runs for a batch that this rank does not have.
+        loop.batch_progress.increment_by(1, loop.batch_progress.is_last_batch)
+        connector.on_batch_start(None, loader if loop._is_sequential and loop.num_dataloaders > 1 else None)
+        self._step(None, NO_BATCH)
+        connector.on_batch_end()
+        if self._trainer.received_sigterm and not loop.batch_progress.is_last_batch:
+            raise module_of(loop).SIGTERMException
+
+    def _step(self, step: Any, batch: Any, *args: Any) -> Any:
+        trainer = self._trainer
+        loader = trainer._active_loop._combined_loader.flattened[trainer._results.dataloader_idx or 0]
+        result = self._session.evaluate(_EvaluationStep(batch, trainer, loader, step, args))
+        _logs.release(trainer, result.logged)
+        return result.outputs
+
+    def _predict(self, step: Any, batch: Any, *args: Any) -> Any:
+        whole = _EvaluationStep(batch, self._trainer, None, step, args)
+        whole.may_split = False  # any kind of output may have to be put together again
+        return self._session.evaluate(whole).outputs

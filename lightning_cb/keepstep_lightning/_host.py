@@ -1,0 +1,88 @@
+"""Lightning's Trainer as a Host, and the probes of its private names."""
+
+import importlib.util
+import signal
+import sys
+from inspect import signature
+from typing import Any
+
+from keepstep import UnsupportedError
+from keepstep._adapter import Host
+from keepstep._patching import require, require_used
+
+_STEPS = {"fit": ["training", "validation"], "validate": ["validation"], "test": ["test"]}
+
+
+class LightningHost(Host):
+    accepts_no_loss = restores_signal_handlers = True
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer.lightning_module, trainer.world_size, trainer.default_root_dir)
+        self.trainer = trainer
+
+    def wrapped(self) -> Any:
+        return self.trainer.strategy.model
+
+    def optimizers(self) -> Any:
+        return self.trainer.strategy.optimizers
+
+    def device(self) -> Any:
+        return self.trainer.strategy.root_device
+
+    def step_count(self) -> Any:
+        return self.trainer.global_step
+
+    def log_metrics(self, metrics: dict[str, float]) -> None:
+        for logger in self.trainer.loggers:
+            logger.log_metrics(metrics, step=self.trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+    def acts_after_backward(self) -> bool:
+        return is_hooked(self.trainer, "on_after_backward")
+
+    def signals(self) -> list[int]:
+        requeue = getattr(self.trainer.strategy.cluster_environment, "requeue_signal", None)  # under SLURM
+        return [signal.SIGTERM, *filter(None, [requeue])]
+
+    def loader_states(self, checkpoint: dict[str, Any]) -> Any:
+        return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
+
+    def check_loops(self) -> None:
+        trainer, fit_loop, test_loop = self.trainer, self.trainer.fit_loop, self.trainer.test_loop
+        require(trainer, "_run_stage _results _logger_connector _active_loop")
+        require(fit_loop, "_combined_loader _should_accumulate")
+        require(fit_loop.epoch_loop, "_batches_that_stepped")
+        require(trainer._logger_connector, "should_update_logs")
+        require(fit_loop.epoch_loop.automatic_optimization, "_make_closure _training_step")
+        require_used(fit_loop.epoch_loop.automatic_optimization, "_zero_grad_fn _backward_fn")
+        require(test_loop, "_evaluation_step _data_fetcher _combined_loader _is_sequential")
+        require(module_of(fit_loop), "sized_len")
+        require(module_of(test_loop), "_parse_num_batches")
+        require(test_loop._results, "_get_cache")
+        require(module_of(test_loop._results)._Sync, "_generate_sync_fn")
+
+    def check_steps(self) -> None:
+        function = self.trainer.state.fn.value
+        if function == "fit" and not self.model.automatic_optimization:
+            raise UnsupportedError("with manual optimization, the step runs backward and the optimizer.")
+        steps = [getattr(self.model, f"{name}_step") for name in _STEPS.get(function, ["predict"])]
+        if any(step and "dataloader_iter" in signature(step).parameters for step in steps):
+            raise UnsupportedError("a step that takes dataloader_iter has no batch of its own.")
+
+
+def module_of(owner: object) -> Any:
+    """Finds Lightning's modules in whichever distribution the trainer is from."""
+    return sys.modules[type(owner).__module__]
+
+
+def is_hooked(trainer: Any, hook: str) -> bool:
+    """Whether any code of the user's runs in that hook."""
+    owners = [trainer.lightning_module, *trainer.callbacks]
+    packages = {getattr(getattr(owner, hook), "__module__", "").partition(".")[0] for owner in owners}
+    return not packages <= {"lightning", "pytorch_lightning", "keepstep_lightning"}
+
+
+def probe() -> None:
+    """For `python -m keepstep check`."""
+    for package in filter(importlib.util.find_spec, ("lightning", "pytorch_lightning")):
+        trainer = importlib.import_module(package).Trainer(accelerator="cpu", barebones=True)
+        LightningHost(trainer).check_loops()

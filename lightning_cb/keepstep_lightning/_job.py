@@ -1,0 +1,114 @@
+"""One call of fit, validate, test or predict: its session, and where Lightning's loops enter it."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from keepstep._adapter import ElasticResume, Guard, HangReport, Lockstep, Session, warn
+from keepstep._patching import replaced, wrapped
+from keepstep_lightning import _checkpoints, _data, _syncing
+from keepstep_lightning._discovery import drop_stale_discoveries
+from keepstep_lightning._evaluation import Evaluation
+from keepstep_lightning._host import LightningHost
+from keepstep_lightning._training import Training
+
+_HOOKS = {"fit_start": Guard.model_ready, "after_backward": Guard.after_backward}
+_HOOKS |= {"batch_end": Guard.batch_ended, "train_end": Guard.training_ended}
+
+
+class Job:
+    def __init__(self, trainer: Any) -> None:
+        drop_stale_discoveries(trainer)
+        self.session = session = Session(LightningHost(trainer), trainer.callbacks)
+        self._trainer, self._after_abort, patch = trainer, ExitStack(), session.cleanup.enter_context
+        self._resume = session.find(ElasticResume)
+        with ExitStack() as undo:
+            undo.callback(session.close)
+            # No callback hook runs after the module's own on_train_batch_start.
+            patch(wrapped(trainer.strategy, "training_step", self._training_step))
+            patch(wrapped(trainer.strategy, "setup", self._setup_strategy))
+            if self._resume:
+                _checkpoints.Loading(trainer, self._resume, session.cleanup)
+            if session.communicates:
+                patch(wrapped(trainer.strategy, "barrier", self._barrier))
+                patch(wrapped(trainer, "_run_stage", self._run_loop))
+                patch(wrapped(trainer.fit_loop, "run", self._run_trial))
+            if (lockstep := session.find(Lockstep)) and trainer.world_size > 1:
+                _data.even_out_lengths(trainer, session, lockstep.cleanup)
+            session.load(None)
+            undo.pop_all()
+
+    def _training_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
+        self.session.notify(Guard.before_forward)
+        return step(*args, **kwargs)
+
+    def _setup_strategy(self, setup: Any, trainer: Any) -> None:
+        setup(trainer)
+        self.session.notify(Guard.engine_ready)
+
+    def _barrier(self, barrier: Any, *args: Any, **kwargs: Any) -> None:
+        barrier(*args, **kwargs)
+        if args == ("post_setup",):  # every rank that has keepstep has announced it by now
+            self.session.connect(patience=2)
+
+    def _run_trial(self, run: Any) -> Any:
+        """The tuners run the fit loop early. The batch size finder takes all callbacks away meanwhile."""
+        is_ours = self._trainer.callbacks and not self.session.runner
+        return self._run_loop(run, holds_signals=False) if is_ours else run()
+
+    def _run_loop(self, run: Any, holds_signals: bool = True) -> Any:
+        trainer, session, is_fit = self._trainer, self.session, self._trainer.state.fn == "fit"
+        try:
+            with session.start(is_fit, holds_signals), ExitStack() as patches:
+                patches.callback(session.log_metrics)
+                self._evaluation = Evaluation(trainer, session, patches, holds_signals)
+                if is_fit and session.runs_steps:
+                    Training(trainer, session, patches)
+                if trainer.world_size > 1 and (session.padding or session.find(HangReport)):
+                    _syncing.watch(trainer, session, patches)
+                return run()
+        except BaseException as error:
+            if type(error).__name__ != "_TunerExitException":
+                self.close(error)  # before another callback's on_exception waits for the peers
+            raise
+
+    def on_event(self, event: str) -> None:
+        trainer, session = self._trainer, self.session
+        if event in _HOOKS:
+            session.notify(_HOOKS[event])
+        if event == "batch_end" and session.runner:
+            if trainer._logger_connector.should_update_logs:
+                session.log_metrics()
+            session.deliver_signals()
+        elif event == "evaluation_start" and session.runner:
+            self._evaluation.started()
+        elif event == "train_start" and hasattr(trainer.strategy, "zero_stage_3") and self._resume:
+            self._resume.compare_batch_sizes(getattr(trainer.train_dataloader, "batch_size", None))
+
+    def fail(self, error: BaseException) -> None:
+        """From `on_exception`. Raising there ends Lightning's handling, so it is only for a peer's error."""
+        try:
+            self.close(error)
+        except BaseException as shared:
+            if shared.__cause__ is not error:
+                self._after_abort.close()
+                raise
+
+    def close(self, error: BaseException | None = None) -> None:
+        strategy, patch = self._trainer.strategy, self._after_abort.enter_context
+        try:
+            self.session.close(error)
+        finally:
+            if self.session.was_aborted:  # collectives now fail, and that must not hide the real error
+                patch(replaced(strategy, "barrier", lambda *_, **__: None))  # the tuner's, on its way out
+                patch(wrapped(self._trainer, "save_checkpoint", _try_to_save))
+                patch(wrapped(strategy, "on_exception", self._last_hook))
+
+    def _last_hook(self, on_exception: Any, error: BaseException) -> None:
+        self._after_abort.close()
+        on_exception(error)
+
+
+def _try_to_save(save: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    with suppress(RuntimeError):
+        return save(path, *args, **kwargs)
+    warn(f"The ranks could not finish saving {path} together. It may be missing or incomplete.")

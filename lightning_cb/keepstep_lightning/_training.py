@@ -1,0 +1,100 @@
+"""Lightning's training step. Only its closure spans forward and backward, and not the optimizer."""
+
+import copy
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from keepstep._adapter import NO_BATCH, Logged, Session
+from keepstep._patching import wrapped
+from keepstep_lightning import _logs
+from keepstep_lightning._data import TrainingBatches
+from keepstep_lightning._host import is_hooked, module_of
+
+
+class _NothingToApply(Exception):
+    """Leaves `optimizer.step` from its closure."""
+
+
+class Training:
+    def __init__(self, trainer: Any, session: Session, patches: ExitStack) -> None:
+        self.trainer, self.loop = trainer, trainer.fit_loop.epoch_loop.automatic_optimization
+        self.returned_none, self.warnings = False, module_of(self.loop).WarningCache()
+        self.hooks_zero_grad = is_hooked(trainer, "on_before_zero_grad")
+        self._session, self._nothing = session, torch.zeros((), device=session.host.device())
+        self._batches = session.padding and TrainingBatches(trainer, session.padding, patches)
+        patches.enter_context(wrapped(self.loop, "_make_closure", self._make_closure))
+        patches.enter_context(wrapped(trainer.strategy, "optimizer_step", self._optimizer_step))
+        patches.enter_context(wrapped(trainer.precision_plugin, "backward", self._backward))
+        if session.stands_in:  # otherwise Lightning's own rules for a step that returns None stay
+            patches.enter_context(wrapped(trainer.strategy, "training_step", self._training_step))
+
+    def _training_step(self, step: Any, *args: Any) -> Any:
+        self.returned_none = (output := step(*args)) is None
+        return self._nothing if output is None else output  # Lightning refuses None from several ranks
+
+    def _backward(self, backward: Any, *args: Any, **kwargs: Any) -> None:
+        backward(*args, **kwargs)
+        self._session.backward_ended()  # before on_after_backward looks at the gradients
+
+    def _optimizer_step(self, step: Any, optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with self._session.optimizer_step():
+                return step(optimizer, partial(self._checked, closure), *args, **kwargs)
+        except _NothingToApply:
+            return self._session.skip_step()
+
+    def _checked(self, closure: Any, *args: Any, **kwargs: Any) -> Any:
+        loss, session = closure(*args, **kwargs), self._session
+        if not session.stands_in:
+            return loss if session.has_gradient else None
+        if not session.has_gradient:
+            raise _NothingToApply
+        return self._nothing if loss is None else loss  # given None, this rank alone would skip the step
+
+    def _make_closure(self, make: Any, kwargs: Any, optimizer: Any, batch_index: int) -> Any:
+        closure = make(kwargs, optimizer, batch_index)
+        closure.closure = partial(self._train, kwargs, copy.copy(closure), optimizer)
+        return closure
+
+    def _train(self, kwargs: Any, closure: Any, optimizer: Any, *_: Any, **__: Any) -> Any:
+        batch = NO_BATCH if self._batches and self._batches.is_idle else kwargs["batch"]
+        with torch.enable_grad():
+            result = self._session.train(step := _TrainingStep(batch, self, kwargs, closure, optimizer))
+        _logs.release(self.trainer, [*result.logged, *step.logged_by_zero_grad])
+        outputs = dict(result.outputs or {})
+        return self.loop.output_result_cls(outputs.pop("loss", None), extra=outputs)
+
+
+class _TrainingStep(_logs.HoldingStep):
+    def __init__(self, batch: Any, training: Training, kwargs: Any, closure: Any, optimizer: Any) -> None:
+        super().__init__(batch, training.trainer, training.trainer.train_dataloader)
+        self.logged_by_zero_grad: list[Logged] = []  # which runs once, so it outlasts a failed attempt
+        self._training, self._kwargs, self._closure, self._optimizer = training, kwargs, closure, optimizer
+        self.closes_window = not training.trainer.fit_loop._should_accumulate()
+        self.zero_grad_runs_user_code = training.hooks_zero_grad
+        self.has_zero_grad = closure._zero_grad_fn is not None
+
+    def zero_grad(self) -> None:
+        with self.around_pass() as self.logged_by_zero_grad:
+            self._closure._zero_grad_fn()
+
+    def before_replay(self) -> None:
+        if self.has_zero_grad:  # DeepSpeed's windows may start elsewhere than Lightning's
+            self._optimizer.zero_grad()
+
+    def forward(self, batch: Any) -> tuple[Any, Any]:
+        result = self._training.loop._training_step(self._kwargs | {"batch": batch})
+        if result.closure_loss is not None and not self._training.returned_none:
+            return result.closure_loss, result.asdict()
+        # A closure with no backward and no zero_grad only warns of the None, in Lightning's own words.
+        notice = type(self._closure)(lambda: type(result)(None))
+        notice.warning_cache = self._training.warnings
+        notice.closure()
+        return None, result.extra
+
+    def backward(self, loss: torch.Tensor) -> None:
+        if self._closure._backward_fn:
+            self._closure._backward_fn(loss)

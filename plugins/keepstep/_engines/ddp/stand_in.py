@@ -1,0 +1,138 @@
+"""DDP reduces its buckets in a fixed order, so a rank only has to finish the ones that it left open."""
+
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from keepstep._engines.ddp import DDP
+from keepstep._engines.stand_in import StandIn, bits, thawed
+from keepstep._errors import UnsupportedError
+from keepstep._patching import require
+
+
+class _ZeroGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sparse: list[bool], *parameters: Tensor) -> Tensor:
+        ctx.parameters, ctx.sparse = parameters, sparse
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        zeros = (torch.zeros_like(parameter) for parameter in ctx.parameters)
+        return None, *(z.to_sparse(1) if sparse else z for z, sparse in zip(zeros, ctx.sparse, strict=True))
+
+
+class DDPStandIn(StandIn):
+    def __init__(self, engine: DDP, names: Mapping[nn.Module, str], cleanup: ExitStack) -> None:
+        super().__init__(engine, names, cleanup)
+        self._ddp = ddp = engine.model
+        reduced = set(ddp._module_parameters) - engine.frozen_for_good()
+        owned = {id(p): (p, m) for m in names for p in m._parameters.values() if p in reduced}
+        self._parameters: list[Any] = [parameter for parameter, _ in owned.values()]
+        self._sparse = [getattr(module, "sparse", False) is True for _, module in owned.values()]
+        self.owners = [names[module] for _, module in owned.values()]
+        self._arrived: list[Tensor] | None = None  # set once gradients cannot tell by being None
+        self._had_gradient: set[int] = set()
+        self._absent = self._buckets = 0
+        self._thread = threading.current_thread()
+        self._training = False
+        require(ddp, "_sync_buffers _assign_modules_buffers _sync_module_buffers")
+        require(ddp.reducer, "_check_reducer_finalized")
+        require(torch._C, "_current_graph_task_id")
+        if ddp.static_graph or ddp._delay_all_reduce_params or getattr(ddp, "_use_python_reducer", False):
+            raise UnsupportedError("DDP's static_graph, delayed all-reduce and Python reducer fix one path.")
+        self.intercept(ddp, "_check_sync_bufs_pre_fwd", lambda _: False)  # `begin` has done it
+
+    def begin(self, training: bool) -> None:
+        if self._ddp._check_sync_bufs_pre_fwd():
+            self._ddp._sync_buffers()
+        self._ddp.require_forward_param_sync = False  # a forward that arms the reducer sets it
+        self._absent, self._buckets, self._training = 0, 0, training
+
+    def begin_backward(self, has_loss: bool) -> None:
+        if not self._ddp.require_backward_grad_sync:
+            return
+        self._had_gradient = {id(parameter) for parameter in self._parameters if parameter.grad is not None}
+        if self._arrived is None and (self._had_gradient or self._ddp.find_unused_parameters):
+            self._arrived = []
+            for parameter in self._parameters:
+                with thawed(parameter):
+                    hook = parameter.register_post_accumulate_grad_hook(self._arrived.append)
+                self.cleanup.enter_context(hook)
+        if self._arrived is not None:
+            self._arrived.clear()
+
+    def end_backward(self, has_loss: bool) -> None:
+        ddp, parameters = self._ddp, self._parameters
+        if not ddp.require_backward_grad_sync or not parameters:
+            return
+        if has_loss and self._buckets and not ddp.find_unused_parameters and self._is_complete():
+            return
+        if self._arrived is None:
+            missing = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
+        else:
+            arrived = set(map(id, self._arrived))
+            missing = [index for index, parameter in enumerate(parameters) if id(parameter) not in arrived]
+        self._absent = sum(1 << index for index in missing if id(parameters[index]) not in self._had_gradient)
+        if not (has_loss and ddp.require_forward_param_sync):
+            self._give_zeros(range(len(parameters)), arm=True)
+        elif missing and not ddp.find_unused_parameters:
+            self._give_zeros(missing, arm=False)
+
+    def _is_complete(self) -> bool:
+        """Cheaper than looking at every parameter."""
+        try:
+            self._ddp.reducer._check_reducer_finalized()
+        except RuntimeError:
+            return False
+        return not self._ddp._comm_hooks and bool(self._ddp.require_forward_param_sync)
+
+    def _give_zeros(self, indices: Any, arm: bool) -> None:
+        parameters = [self._parameters[index] for index in indices]
+        with ExitStack() as undo, torch.enable_grad():
+            for parameter in parameters:
+                for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+                    undo.callback(hooks.update, dict(hooks))  # the user's could turn zeros into anything
+                    hooks.clear()
+                undo.enter_context(thawed(parameter))
+            sparse = [self._sparse[index] for index in indices]
+            token = _ZeroGradients.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
+            if arm:
+                self._ddp.reducer.prepare_for_forward()
+                self._ddp.reducer.prepare_for_backward([token] if self._ddp.find_unused_parameters else [])
+            token.backward()
+
+    def is_reducing(self) -> bool:
+        """The reducer calls from C++. A communication hook calls from Python, like the user."""
+        if torch._C._current_graph_task_id() == -1 and threading.current_thread() is self._thread:
+            return False
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals["__name__"].startswith("keepstep."):
+            frame = frame.f_back
+        is_from_python = frame.f_globals["__name__"].startswith("torch.distributed")
+        is_reducer = bool(self._ddp._comm_hooks) or not is_from_python
+        self._buckets += is_reducer
+        return is_reducer
+
+    def progress(self) -> str:
+        return f", after {self._buckets} of DDP's buckets"
+
+    @torch.no_grad()
+    def take_buffers_from(self, rank: int) -> None:
+        """DDP would go on to overwrite every rank's with those of rank 0, which have learnt nothing."""
+        if self._ddp.broadcast_buffers and self._ddp.modules_buffers:
+            self._ddp._assign_modules_buffers()
+            self._ddp._sync_module_buffers(rank)
+
+    def absent(self) -> int:
+        return self._absent
+
+    def finish(self, absent_everywhere: int, is_irregular: bool) -> None:
+        self._ddp.require_forward_param_sync = self._training and self._ddp.require_backward_grad_sync
+        for index in bits(absent_everywhere):
+            self._parameters[index].grad = None

@@ -1,0 +1,137 @@
+"""What an adapter implements: a Host for its trainer, and a Step for each batch."""
+
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+NO_BATCH: Any = object()  # the batch of a rank that has run out of data
+
+
+class Host:
+    """A trainer, as the core sees it. Engines wrap the model late, so what may change is a method."""
+
+    accepts_no_loss = False  # whether one process trains on when its step returns None
+    restores_signal_handlers = False  # whether its own teardown puts back the handlers that it found
+    accumulation_advice = ""  # how the user tells it that a window goes on
+
+    def __init__(self, model: nn.Module, world_size: int, directory: str = ".") -> None:
+        self.model, self.world_size, self.directory = model, world_size, directory
+
+    def wrapped(self) -> nn.Module:
+        """The model inside its engine's wrapper."""
+        raise NotImplementedError
+
+    def optimizers(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def device(self) -> torch.device:
+        raise NotImplementedError
+
+    def step_count(self) -> int:
+        raise NotImplementedError
+
+    def log_metrics(self, metrics: dict[str, float]) -> None:
+        """Hands keepstep's counts to the trainer's loggers."""
+
+    def check_loops(self) -> None:
+        """Probes the trainer's private names. Raises UnsupportedError if its loops cannot be wrapped."""
+
+    def check_steps(self) -> None:
+        """Raises UnsupportedError if the job's batches cannot be run as Steps."""
+
+    def acts_after_backward(self) -> bool:
+        """Whether a pass runs code of the user's after backward, which could still fail."""
+        return True
+
+    def signals(self) -> list[int]:
+        """The signals whose handlers must run between batches, on all ranks together."""
+        return [signal.SIGTERM]
+
+    def loader_states(self, checkpoint: dict[str, Any]) -> list[Any] | None:
+        """The list in which a checkpoint keeps the state of each stateful loader."""
+        return None
+
+
+class Logged(NamedTuple):
+    """A value that a pass would have logged. It is held back until the batch has succeeded."""
+
+    key: tuple[str, str]  # a scope, such as the hook, and the value's name
+    value: Any  # a tensor or a torchmetrics Metric. In a filler, a float, or None for a Metric.
+    reduction: str = "mean"  # or "sum", "min" or "max"
+    batch_size: int | None = None
+    shared: Any = None  # if ranks reduce the value, picklable facts that let a peer log a filler
+    own: Any = None  # for the adapter. None in a filler, which only keeps this rank in step.
+    step_value: Any = None  # what a Metric made of this pass alone
+
+
+class Result(NamedTuple):
+    loss: Tensor | None = None
+    outputs: Any = None
+    logged: Sequence[Logged] = ()
+
+
+class Microbatch(NamedTuple):
+    batch: Any
+    share: float = 1.0  # of its batch's weight
+    samples: int = 0  # 0 if they were not counted
+    factor: float = 1.0  # for the loss
+    counts: bool = True  # False for a repeat that only keeps this rank in step
+    is_first: bool = True  # of its batch
+    is_last: bool = True  # of the attempt
+
+
+class Step:
+    """One batch. Its methods may run many times: for each microbatch, and for each attempt."""
+
+    is_training = False  # the session sets it
+    closes_window = True  # whether the optimizer steps after this batch
+    skips_sync = False  # True to have keepstep hold back the engine's gradient sync
+    has_zero_grad = False  # if so, the batch opens a window
+    zero_grad_runs_user_code = False  # which may change buffers
+    metrics: Sequence[Any] = ()  # the torchmetrics outside the model that a pass updates
+    counts = True  # False if the batch is only there to keep this rank in step
+    label = ""  # batches with one label share a microbatch size. By default "train" or "eval".
+    may_split = True
+    loader_batch_size: int | None = None  # tells a list of samples from a list of fields
+    # For a trainer with microbatches of its own. After the batch, `microbatch_size` is the size now in use.
+    microbatch_size: int | None = None
+    is_size_automatic = False
+    rank_weight = 1  # how much this rank's batch counts among all ranks'
+    split: Callable[[Any, int], Sequence[Any]] | None = None
+    count_samples: Callable[[Any], int] | None = None
+    weight: Callable[[Any], Any] | None = None
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
+        """The loss and the outputs for the batch, or for a microbatch of it."""
+        raise NotImplementedError
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def zero_grad(self) -> None:
+        """If it `has_zero_grad`, clears the gradients between its first forward and backward. Runs once."""
+
+    def around_pass(self) -> AbstractContextManager[list[Logged]]:
+        """Around forward and backward. Gives the list that collects what the pass logs."""
+        return nullcontext([])
+
+    def release(self) -> None:
+        """Frees what an abandoned pass has left with the trainer."""
+
+    def before_replay(self) -> None:
+        """Before the batch runs again in the middle of a window."""
+
+
+class FusedStep(Step):
+    """For a trainer that runs forward and backward in one call."""
+
+    def run(self, microbatch: Microbatch) -> Result:
+        """Weights the loss by `microbatch.factor`, and calls `Session.backward_target` before backward."""
+        raise NotImplementedError

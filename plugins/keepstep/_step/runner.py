@@ -1,0 +1,69 @@
+"""Runs the batches of one loop."""
+
+from contextlib import ExitStack, nullcontext
+
+from keepstep._distributed import Coordinator
+from keepstep._engines.topology import Topology
+from keepstep._step.attempts import Attempts
+from keepstep._step.interface import Host, Result, Step
+from keepstep._step.logs import with_fillers
+from keepstep._step.microbatching import Splitting
+from keepstep._step.passes import PassRunner
+from keepstep._step.remedies import Remedy
+from keepstep._step.saved_state import StateSaver
+from keepstep._step.window import Window
+
+
+class Runner:
+    """Guards change its `passes` and `remedies`, and put what they install for the loop on its `cleanup`."""
+
+    def __init__(self, host: Host, coordinator: Coordinator, topology: Topology, cleanup: ExitStack) -> None:
+        self.coordinator, self.topology, self.cleanup = coordinator, topology, cleanup
+        self.passes = PassRunner(coordinator.device)
+        # In the order in which they are tried. By default only the trainer's own microbatches are cut.
+        self.remedies: list[Remedy] = [Splitting()]
+        self.retries = 0
+        self.evaluates_alone = False  # for ranks that need not have equally many batches
+        saver = StateSaver(coordinator.device, host.model, [each.model for each in topology.trained_beside])
+        self.window, self._evaluation = (Window(host, topology, saver, mode) for mode in (True, False))
+
+    def train(self, step: Step) -> Result:
+        """Adds a batch's gradient. Collective."""
+        engine, step.label, step.is_training = self.topology.engine, step.label or "train", True
+        if self.window.add(step):
+            self.passes.open_window()
+        with engine.accumulating() if step.skips_sync and engine.closes_window() is None else nullcontext():
+            result = self._run(step, self.window, self.coordinator, self.passes)
+        self.passes.skipped_batches += self.passes.is_uneven
+        return result
+
+    def evaluate(self, step: Step) -> Result:
+        """Collective, unless it `evaluates_alone`."""
+        step.label, device = step.label or "eval", self.coordinator.device
+        self._evaluation.add(step)
+        if self.evaluates_alone:
+            return self._run(step, self._evaluation, Coordinator(device), PassRunner(device))
+        return self._run(step, self._evaluation, self.coordinator, self.passes)
+
+    def _run(self, step: Step, window: Window, ranks: Coordinator, passes: PassRunner) -> Result:
+        remedies = [remedy for remedy in self.remedies if remedy.begin(step)]
+        attempts = Attempts(window, ranks, passes, remedies)
+        try:
+            result = attempts.run()
+        except BaseException:
+            window.end_batch(keeps_batches=False)
+            raise
+        finally:
+            self.retries += attempts.retries
+        window.end_batch(keeps_batches=bool(remedies))
+        return result._replace(logged=with_fillers(result.logged, ranks)) if passes.is_uneven else result
+
+    def metrics(self) -> dict[str, float]:
+        """Counts since the loop began. Those that are still zero are left out."""
+        found = {"retries": self.retries} | self.passes.metrics()
+        found |= {k: v for remedy in self.remedies for k, v in remedy.metrics(self.retries).items()}
+        return {f"keepstep/{name}": float(value) for name, value in found.items() if value}
+
+    def summary(self) -> list[str]:
+        redone = [f"Attempts redone: {self.retries}.", *filter(None, (r.summary() for r in self.remedies))]
+        return [" ".join(redone)] * bool(self.retries) + self.passes.summary()

@@ -1,0 +1,122 @@
+"""The accumulation window. A failure drops all of its gradients, so its batches are kept for a replay."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+
+from torch import Tensor
+
+from keepstep._distributed import is_out_of_memory
+from keepstep._engines.topology import Topology
+from keepstep._errors import OutOfMemoryError
+from keepstep._step.interface import Host, Microbatch, Step
+from keepstep._step.kept_batch import KeptBatch
+from keepstep._step.saved_state import SavedState, StateSaver
+
+
+@dataclass
+class Record:
+    """A batch, with all that it takes to run it again."""
+
+    step: Step
+    kept: KeptBatch | None = None
+    start: SavedState | None = None
+    end: SavedState | None = None
+    has_zeroed: bool = False
+    around_zero_grad: tuple[SavedState, SavedState] | None = None
+
+
+class Window:
+    """Evaluation has one too, which each batch opens and closes."""
+
+    def __init__(self, host: Host, topology: Topology, saver: StateSaver, is_training: bool) -> None:
+        self.saver, self.is_training = saver, is_training
+        self.records: list[Record] = []
+        self.running: Record | None = None
+        self.is_closed = True  # whether the optimizer steps after the latest batch
+        self.changes_batches: bool | None = None  # whether steps write to their batch, once one has shown it
+        self._host, self._topology, self.engine = host, topology, topology.engine
+        self._batches, self._stamp, self._problem = 0, object(), ""
+        # Any item is true if there are gradients that the records would not bring back. None until known.
+        self._foreign: Sequence[object] | None = ()
+
+    def add(self, step: Step) -> bool:
+        """True if the batch opens the window. An engine that counts batches overrules the step."""
+        counted = self.engine.closes_window() if self.is_training else True
+        opens = self.is_closed or (counted is None and step.has_zero_grad)
+        self.is_closed, self._batches = step.closes_window if counted is None else counted, self._batches + 1
+        if opens:
+            self.records = []
+        if opens and self.is_training:
+            self._foreign = None
+            self._topology.open_window()
+        elif not opens and self._stamp != self.engine.gradient_stamp(self._parameters()):
+            self._foreign = [True]
+        self.records.append(Record(step))
+        return opens
+
+    def _parameters(self) -> list[Tensor]:
+        groups = [g["params"] for each in self._host.optimizers() for g in getattr(each, "param_groups", ())]
+        return list(chain.from_iterable(groups) if groups else self._host.model.parameters())
+
+    def save_start(self) -> None:
+        """Inside the first attempt, because it allocates."""
+        record, (first, *_) = self.records[-1], self.records
+        if record.start is None:
+            is_due = self._batches.bit_count() == 1  # ever more rarely, because a check syncs the device
+            record.start = self.saver.save(checks=is_due, attributes=record is not first)
+        if self._foreign is None and (not first.step.has_zero_grad or first.has_zeroed):
+            self._foreign = self.engine.waiting_gradients(self._parameters())
+
+    def after_forward(self, microbatch: Microbatch) -> None:
+        """The trainer's `zero_grad` runs once. What its hooks did to the buffers is redone in a retry."""
+        record = self.running
+        if record and record.around_zero_grad and microbatch.is_first:
+            record.around_zero_grad[1].restore(unless_equal_to=record.around_zero_grad[0])
+        if record and record.step.has_zero_grad and not record.has_zeroed:
+            before = self.saver.save() if record.step.zero_grad_runs_user_code else None
+            record.step.zero_grad()
+            record.has_zeroed, record.around_zero_grad = True, before and (before, self.saver.save())
+            self.save_start()
+
+    def end_batch(self, keeps_batches: bool) -> None:
+        if self.is_closed or not keeps_batches:
+            self.records, self.running, self._stamp = [], None, object()
+            return
+        self._stamp = self.engine.gradient_stamp(self._parameters())
+        try:
+            self.records[-1].end = self.saver.save(attributes=True, largest=StateSaver.SMALL)
+        except Exception as error:  # the ranks have voted, so it is too late to redo the batch
+            if not is_out_of_memory(error):
+                raise
+            self.records[-1].end = self.saver.save(attributes=True, largest=-1)
+
+    def reset_engines(self, ranks: int) -> None:
+        if len(self.records) > 1 or self._foreign is None:
+            self.save_start()  # the failure may have come before that, and the state is about to go back
+        self._problem = self._topology.reset(self.is_training, ranks)
+
+    def rewind(self) -> None:
+        """Puts back the saved state of the window's start."""
+        for earlier, later in reversed(list(pairwise(self.records))):
+            if earlier.end and later.start:
+                earlier.end.restore_attributes(unless_equal_to=later.start)
+        if self.records[0].start:
+            self.records[0].start.restore()
+
+    def verify(self, error: BaseException | None) -> None:
+        """Raises unless a replay gives all that the failure has undone."""
+        lost = f"it would lose gradients from outside this window's batches. {self._host.accumulation_advice}"
+        if problem := lost if any(self._foreign or ()) else self._problem:
+            raise OutOfMemoryError(f"Cannot redo the step: {problem}\n{error or ''}") from error
+        if self.records[0].start:
+            self.records[0].start.verify()
+
+    def replay(self) -> Iterator[Record]:
+        """Each record. What was changed between two batches is changed again before the later one."""
+        yield self.records[0]
+        for earlier, later in pairwise(self.records):
+            if later.start:
+                later.start.restore(unless_equal_to=earlier.end)
+            later.step.before_replay()
+            yield later

@@ -1,0 +1,31 @@
+"""Runs each test on every driver in `support/drivers`, and on each of the driver's engines."""
+
+import importlib
+import pkgutil
+
+import pytest
+
+from support import drivers
+
+
+def available(config):
+    """Only Composer's environment has Composer. With --full it runs the other drivers too."""
+    names = [module.name for module in pkgutil.iter_modules(drivers.__path__)]
+    if config.getoption("--environment") == "current":
+        names.remove("composer_trainer")
+    elif not config.getoption("--full"):
+        names = ["composer_trainer"]
+    return {name: importlib.import_module(f"support.drivers.{name}") for name in names}
+
+
+def pytest_generate_tests(metafunc):
+    """`contract(*engines, needs=...)` names the engines that CI runs. With --full, `every=True` runs all."""
+    mark = metafunc.definition.get_closest_marker("contract")
+    is_whole = mark.kwargs.get("every") and metafunc.config.getoption("--full")
+    cases = [
+        pytest.param(driver, engine, id=f"{name}-{engine}", marks=[pytest.mark.current] * ("zero" in engine))
+        for name, driver in available(metafunc.config).items()
+        for engine in driver.ENGINES
+        if (is_whole or engine in mark.args) and mark.kwargs.get("needs") not in driver.LACKS
+    ]
+    metafunc.parametrize(("driver", "engine"), cases)

@@ -1,0 +1,138 @@
+"""A recovery is exact, and what cannot be recovered stops every rank with its cause."""
+
+import re
+
+import pytest
+import torch
+import torchmetrics
+
+from support import faults, ranks, toy
+from support.drivers import Job
+
+contract = pytest.mark.contract
+
+
+def failing(engine, fault, **job):
+    return Job(engine, toy.Net(fault), before_batch=fault.set_step, **job)
+
+
+@contract("ddp", "fsdp1", "fsdp2", "zero3", every=True)
+def test_one_ranks_failure_in_the_first_step_or_a_later_one(driver, engine):
+    def case():
+        found = [toy.Fault("forward", 0), toy.Fault("backward", 2, 0, ranks=(0,))]
+        weights = [driver.fit(failing(engine, fault)).weights for fault in found]
+        assert [fault.fired for fault in found] == [ranks.rank() in fault.ranks for fault in found]
+        return weights
+
+    for weights in ranks.run(case):
+        toy.assert_same(weights, toy.reference(4))
+
+
+@contract("fsdp2")
+def test_control_without_keepstep_the_peer_never_hears_of_it(driver, engine):
+    job = {"options": None}
+    peer, failed = ranks.outcomes(
+        lambda: driver.fit(failing(engine, toy.Fault("forward", 1), **job)), grace=1
+    )
+    assert peer.status == "hang" and failed.error.startswith("OutOfMemoryError: CUDA"), (peer, failed)
+
+
+@contract("ddp", "fsdp1", "zero2", every=True)
+def test_a_failed_attempt_is_freed_before_the_retry(driver, engine):
+    def weights_after(phase):
+        budget = faults.ActivationBudget(net := toy.Net(), phase)
+        weights = driver.fit(Job(engine, net)).weights
+        budget.assert_one_clean_retry()
+        return weights
+
+    for weights in ranks.run(lambda: [weights_after(phase) for phase in ("forward", "backward")]):
+        toy.assert_same(weights, toy.reference(4))
+
+
+@contract("ddp", "fsdp2", needs="windows")
+def test_a_failure_late_in_a_window_replays_its_earlier_batches(driver, engine):
+    results = ranks.run(lambda: driver.fit(failing(engine, toy.Fault("backward", 3), accumulate=2)).weights)
+    toy.assert_same(results, toy.reference(4, accumulate=2))
+
+
+@contract("ddp", needs="windows")
+def test_a_redo_that_would_lose_a_gradient_is_refused(driver, engine):
+    def case():
+        job = failing(engine, toy.Fault("backward", 1), accumulate=2)
+        job.after_batch = lambda index: job.net.head.bias.grad.add_(1)
+        driver.fit(job)
+
+    for error in ranks.errors(case):
+        assert error.startswith("OutOfMemoryError") and "it would lose gradients" in error, error
+
+
+@contract("fsdp2", every=True)
+def test_a_failed_evaluation_counts_each_sample_once(driver, engine):
+    def case():
+        job = failing(engine, fault := toy.Fault("eval", 3, block=2), validation=[toy.batch(7), toy.batch(8)])
+        job.net.total = total = torchmetrics.SumMetric()
+        job.net.blocks[0].register_forward_pre_hook(lambda b, x: None if b.training else total.update(x[0]))
+        driver.fit(job)
+        assert fault.fired == (ranks.rank() == 1)
+        torch.testing.assert_close(total.sum_value, torch.stack(job.validation).sum())
+
+    ranks.run(case)
+
+
+def too_large(output, x):
+    if ranks.rank() == 1:
+        raise torch.OutOfMemoryError("CUDA out of memory. (injected)")
+    return toy.error(output, x)
+
+
+def in_the_optimizer(engine):
+    def optimizer(parameters):
+        built = toy.sgd(parameters)
+        built.register_step_post_hook(lambda *_: fault.visit("optimizer"))
+        return built
+
+    return failing(engine, fault := toy.Fault("optimizer", 1), optimizer=optimizer)
+
+
+@contract("fsdp2", every=True)
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (lambda engine: Job(engine, toy.Net(), loss=too_large), "OutOfMemoryError: rank 1 .* at one sample"),
+        (in_the_optimizer, "OutOfMemoryError: rank 1 .* in optimizer.step"),
+        (
+            lambda engine: failing(engine, toy.Fault("backward", 1, error=ValueError, message="oh")),
+            "ValueError: rank 1 raised ValueError: oh",
+        ),
+    ],
+    ids=["one sample", "optimizer", "another error"],
+)
+def test_what_cannot_be_survived_stops_every_rank(driver, engine, job, message):
+    for error in ranks.errors(lambda: driver.fit(job(engine))):
+        assert re.match(message, error), error
+
+
+@contract("ddp", needs="metrics")
+def test_the_logger_hears_of_a_retry_and_of_nothing_in_a_healthy_run(driver, engine):
+    def case():
+        return [
+            driver.fit(failing(engine, fault)).metrics for fault in (toy.Fault(), toy.Fault("forward", 2))
+        ]
+
+    healthy, retried = ranks.run(case)[0]
+    assert not healthy
+    assert (retried["keepstep/retries"], retried["keepstep/train_microbatch_size"]) == (1, toy.BATCH / 2)
+
+
+@contract("ddp", needs="checkpoints")
+def test_a_resume_goes_on_at_the_size_that_was_found(driver, engine):
+    def second_epoch(options):
+        net, sizes = toy.Net(seed=1), set()
+        net.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+        return driver.fit(Job(engine, net, options=options, resume="saved")).weights, sizes
+
+    ranks.run(lambda: driver.fit(failing(engine, toy.Fault("forward", 1), save="saved")))
+    expected = toy.reference(8, data=lambda step, rank: toy.batch(step % 4, rank))
+    for (guarded, sizes), (bare, bare_sizes) in ranks.run(lambda: [second_epoch({}), second_epoch(None)]):
+        toy.assert_same([guarded, bare], expected)
+        assert (sizes, bare_sizes) == ({4}, {8})

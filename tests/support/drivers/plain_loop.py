@@ -1,0 +1,48 @@
+import contextlib
+
+import torch
+
+from keepstep.loop import Guarded
+from support import engines
+from support.drivers import Finished
+
+ENGINES = ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"]
+LACKS = {"uneven_data", "metrics", "checkpoints"}
+
+
+class Unguarded:
+    def __init__(self, model, optimizer):
+        self.model, self.optimizer = model, optimizer
+
+    def backward(self, compute_loss, batch, accumulate):
+        loss = compute_loss(batch)
+        self.model.backward(loss) if self.model is self.optimizer else loss.backward()
+
+    def step(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def evaluate(self, compute, batch):
+        with torch.no_grad():
+            return compute(batch)
+
+
+def fit(job):
+    model, optimizer = engines.wrap(job.engine, job.net, optimizer=job.optimizer)
+
+    def loss(x):
+        value = job.loss(model(x), x)
+        return None if value is None else value / job.accumulate
+
+    unguarded = contextlib.nullcontext(Unguarded(model, optimizer))
+    with unguarded if job.options is None else Guarded(model, optimizer, **job.options) as guarded:
+        for index, batch in enumerate(job.batches):
+            job.before_batch(index)
+            guarded.backward(loss, batch, accumulate=(accumulate := (index + 1) % job.accumulate > 0))
+            if not accumulate:
+                guarded.step()
+            job.after_batch(index)
+        for batch in job.validation:
+            model.eval()
+            guarded.evaluate(model, batch)
+    return Finished(engines.full_weights(model), {})

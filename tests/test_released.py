@@ -1,0 +1,82 @@
+"""What was written against a release, or stored by one, keeps working. `released/` has a folder for each."""
+
+import pickle
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import pytest
+import torch
+
+from keepstep._guards import auto_microbatch
+from support import public_api, ranks, released_jobs, toy
+
+RELEASES = sorted(Path(__file__).with_name("released").iterdir())
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+
+@each_release
+def test_the_public_names_and_signatures(release, pytestconfig):
+    packages = ["keepstep", "keepstep.loop", "keepstep_lightning"]
+    packages += ["keepstep_composer"] * (pytestconfig.getoption("--environment") == "composer")
+    now = {line for package in packages for line in public_api.describe(package)}
+    released = (release / "api.txt").read_text().splitlines()
+    assert {line for line in released if "composer" not in line or len(packages) > 3} - now == set()
+
+
+@each_release
+def test_the_entry_points(release):
+    for group, name, value in map(str.split, (release / "entry_points.txt").read_text().splitlines()):
+        assert entry_points(group=group)[name].value == value
+
+
+@pytest.fixture
+def same_hardware(monkeypatch, release):
+    saved = torch.load(release / "ddp.ckpt", weights_only=True)["keepstep"]["microbatch"]
+    monkeypatch.setattr(auto_microbatch, "_device_memory", lambda _: saved["device_memory_gib"])
+
+
+@each_release
+@pytest.mark.current
+def test_lightning_resumes_with_the_size_the_table_and_each_ranks_place(release, same_hardware):
+    results = ranks.run(lambda: released_jobs.with_lightning("ddp", 4, resume=release / "ddp.ckpt"))
+    model = toy.with_positions(toy.Net())
+    optimizer = toy.sgd(model.parameters())
+    for step, present in enumerate([[0, 1], [1], [1], [1]]):
+        for microbatch in (half for rank in present for half in toy.batch(step, rank).chunk(2)):
+            (toy.error(model(microbatch), microbatch) / 2 / len(present)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    expected = dict(model.named_parameters())
+    toy.assert_same([weights for weights, _, _ in results], expected, "net.")
+    assert [(sizes, rows) for _, sizes, rows in results] == [([], [8]), ([4] * 4, [8])]
+
+
+@each_release
+@pytest.mark.current
+def test_lightning_resumes_zero_at_another_world_size(release, caplog):
+    def case():
+        weights, _, _ = released_jobs.with_lightning("zero3", 3, resume=release / "zero2")
+        return weights, caplog.text
+
+    ((weights, said),) = ranks.run(case, 1)
+    steps = [[toy.batch(step, rank) for rank in range(2)] for step in range(2)]
+    toy.assert_same([weights], toy.uneven_reference([*steps, [toy.batch(0, 0)]]), "net.")
+    assert "the global batch size changes from 16 to 8" in said
+
+
+@each_release
+@pytest.mark.current
+def test_a_pickled_callback(release):
+    from support import lightning_runs
+
+    callback = pickle.loads((release / "callback.pickle").read_bytes())
+    lightning_runs.fit(module := lightning_runs.Module(), callbacks=[callback])
+    assert module.net.training and not module.net.head.training
+
+
+@each_release
+@pytest.mark.composer
+def test_composer_resumes_with_the_size(release):
+    results = ranks.run(lambda: released_jobs.with_composer(4, load_path=str(release / "composer.pt")))
+    toy.assert_same([weights for weights, _ in results], toy.reference(4), "net.")
+    assert [size for _, size in results] == [4, 4]
