@@ -20,15 +20,14 @@ def probe_sync_hooks() -> None:
     require(_trainer, "_readd_fsdp_sync_hooks generate_oom_hook patch_unshard_for_automicrobatching")
 
 
-def vote(state: State) -> Callable[..., None]:
+def vote(state: State) -> Any:
     """One round of Composer's vote, which raises if a peer is out of memory. Collective."""
-    hook: Callable[..., None] = _trainer.generate_oom_hook(state.device)
-    return hook
+    return _trainer.generate_oom_hook(state.device)
 
 
 def remove_sync_hooks(state: State) -> None:
     """Finds the hooks on the modules, because `composer.checkpoint.load` loses their handles."""
-    code = vote(state).func.__code__  # type: ignore[attr-defined]
+    code = vote(state).func.__code__
     for module in state.model.modules():
         for hooks in (module._forward_pre_hooks, module._backward_pre_hooks, module._backward_hooks):
             for key, hook in list(hooks.items()):

@@ -40,10 +40,6 @@ def has_sure_length(combined_loader: Any) -> bool:
     return all(isinstance(x, Sized) and not isinstance(getattr(x, "dataset", x), stream) for x in loaders)
 
 
-def evaluation_loops(trainer: Any) -> list[Any]:
-    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
-
-
 class TrainingBatches:
     def __init__(self, trainer: Any, padding: Padding, patches: ExitStack) -> None:
         self._trainer, self._padding, self.is_idle, self.done = trainer, padding, False, False

@@ -6,7 +6,7 @@ from typing import Any
 from keepstep._adapter import NO_BATCH, Session
 from keepstep._patching import wrapped
 from keepstep_lightning import _data, _logs
-from keepstep_lightning._host import module_of
+from keepstep_lightning._host import evaluation_loops, module_of
 
 
 class _EvaluationStep(_logs.HoldingStep):
@@ -24,7 +24,7 @@ class Evaluation:
         self._holds_signals = holds_signals and trainer.world_size > 1
         for name in ("validation_step", "test_step") if session.runs_steps else ():
             patches.enter_context(wrapped(trainer.strategy, name, self._step))
-        for loop in _data.evaluation_loops(trainer) if session.runner and trainer.world_size > 1 else ():
+        for loop in evaluation_loops(trainer) if session.runner and trainer.world_size > 1 else ():
             patches.enter_context(wrapped(loop, "_evaluation_step", self._step_with_hooks))
         if session.padding and session.runner and session.runner.topology.needs_peers:
             patches.enter_context(wrapped(trainer.strategy, "predict_step", self._predict))

@@ -74,6 +74,10 @@ def module_of(owner: object) -> Any:
     return sys.modules[type(owner).__module__]
 
 
+def evaluation_loops(trainer: Any) -> list[Any]:
+    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
+
+
 def is_hooked(trainer: Any, hook: str) -> bool:
     """Whether any code of the user's runs in that hook."""
     owners = [trainer.lightning_module, *trainer.callbacks]

@@ -5,7 +5,7 @@ from typing import Any
 
 from keepstep._adapter import ElasticResume, Guard, HangReport, Lockstep, Session, warn
 from keepstep._patching import replaced, wrapped
-from keepstep_lightning import _checkpoints, _data, _syncing
+from keepstep_lightning import _checkpoints, _data, _logs
 from keepstep_lightning._discovery import drop_stale_discoveries
 from keepstep_lightning._evaluation import Evaluation
 from keepstep_lightning._host import LightningHost
@@ -64,7 +64,7 @@ class Job:
                 if is_fit and session.runs_steps:
                     Training(trainer, session, patches)
                 if trainer.world_size > 1 and (session.padding or session.find(HangReport)):
-                    _syncing.watch(trainer, session, patches)
+                    _logs.watch_syncs(trainer, session, patches)
                 return run()
         except BaseException as error:
             if type(error).__name__ != "_TunerExitException":

@@ -55,8 +55,7 @@ def _problem(probe: Callable[[], object]) -> str | None:
 
 
 def _observe() -> None:
-    log = CollectiveLog()
-    log.install()
+    (log := CollectiveLog()).install()
     log.uninstall()
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from keepstep._config import Origin, winning_requests
-from keepstep._distributed import Coordinator, Handshake, connect, is_out_of_memory
+from keepstep._distributed import Coordinator, GroupCoordinator, Handshake, Phase, connect, is_out_of_memory
 from keepstep._engines import FSDP1, FSDP2, Zero
 from keepstep._engines.topology import Topology, is_distributed
 from keepstep._errors import OutOfMemoryError, UnsupportedError
@@ -18,7 +18,7 @@ from keepstep._guards.loss_cycle_guard import cut_and_tell
 from keepstep._patching import replaced
 from keepstep._report import say, warn
 from keepstep._step import NO_BATCH, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
-from keepstep._step.fields import tensors
+from keepstep._step.batches import tensors
 from keepstep._tree import unwrapped, watching_registrations
 
 __all__ = ["NO_BATCH", "FusedStep", "Guard", "Host", "Logged", "Microbatch", "Result", "Session", "Step"]
@@ -224,7 +224,7 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """Removes everything. With an error, tells all ranks of it, and raises the form that they share."""
-        coordinator = self.coordinator
+        stop = self.coordinator.stop if isinstance(self.coordinator, GroupCoordinator) else None
         with ExitStack() as stack:
             for guard in self._guards:
                 stack.push(guard.cleanup)
@@ -234,7 +234,7 @@ class Session:
                     self._connection.__exit__(type(error), error, error.__traceback__)
                 self._connection.close()
             finally:
-                self.was_aborted = bool(coordinator and coordinator.is_aborted)
+                self.was_aborted = bool(stop and stop.phase is Phase.ABORTED)
                 guards, self._guards = self._guards, []
                 if self._remembers:
                     entry.remembered[self.host.model] = entry.collect({}, self.host.model, guards)

@@ -79,12 +79,10 @@ class AutoMicrobatchOptions(GuardOptions):
         grow_after: int | None = None,
         vote_each_collective: bool = False,
     ) -> None:
-        """
-        Args:
-            split: `split(batch, size)` returns microbatches of at most `size` samples.
-            weight: `weight(batch)` says how much a microbatch counts. By default, its number of samples.
-            grow_after: Doubles the size after this many batches with no failure. By default it never grows.
-            vote_each_collective: Slower, but no rank ever computes on a failed peer's zeros.
+        """`split`: `split(batch, size)` returns microbatches of at most `size` samples.
+        `weight`: `weight(batch)` says how much a microbatch counts. By default, its number of samples.
+        `grow_after`: Doubles the size after this many batches with no failure. By default it never grows.
+        `vote_each_collective`: Slower, but no rank ever computes on a failed peer's zeros.
         """
         self._ask(locals())
 
@@ -105,10 +103,8 @@ class ElasticResumeOptions(GuardOptions):
     def __init__(
         self, *, convert_dir: str | Path | None = None, max_concurrent_loads: int | None = None
     ) -> None:
-        """
-        Args:
-            convert_dir: Has no effect: checkpoints are read where they lie.
-            max_concurrent_loads: How many ranks of a node read a single-file checkpoint at once.
+        """`convert_dir`: Has no effect: checkpoints are read where they lie.
+        `max_concurrent_loads`: How many ranks of a node read a single-file checkpoint at once.
         """
         self._ask(locals())
 
@@ -121,11 +117,9 @@ class HangReportOptions(GuardOptions):
         slow_after: float | None = 120,
         check_drift_every: int | None = 500,
     ) -> None:
-        """
-        Args:
-            report_dir: Where the report's file goes. By default, the trainer's own directory.
-            slow_after: After so many seconds of waiting for a rank, logs where it is. It is never stopped.
-            check_drift_every: Compares the replicated parameters of the ranks every so many batches.
+        """`report_dir`: Where the report's file goes. By default, the trainer's own directory.
+        `slow_after`: After so many seconds of waiting for a rank, logs where it is. It is never stopped.
+        `check_drift_every`: Compares the replicated parameters of the ranks every so many batches.
         """
         self._ask(locals())
 

@@ -92,7 +92,9 @@ def cut_cycles(root: nn.Module) -> list[Link]:
     cut = []
     while cycle := find_cycle(root):
         # A wrapper must keep what it wraps, so the link to cut is the one that leads to the wrapper.
-        link = next((link for link in reversed(cycle) if not _is_structural(link)), cycle[-1])
+        link = next(
+            (each for each in reversed(cycle) if _inner_model(each.holder) is not each.target), cycle[-1]
+        )
         link.cut()
         cut.append(link)
     return cut
@@ -158,10 +160,6 @@ def _inner_model(module: nn.Module) -> nn.Module | None:
     if "PeftModel" in shells:
         return module._modules.get("base_model")
     return module._modules.get("model") if "BaseTuner" in shells else wrapped_by(module)
-
-
-def _is_structural(link: Link) -> bool:
-    return _inner_model(link.holder) is link.target
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:

@@ -2,6 +2,10 @@
 
 import torch
 
+__all__ = ["BatchError", "BypassedWrapperError", "CheckpointError", "ConfigurationError", "DriftError"]
+__all__ += ["HangError", "KeepStepError", "NoGradientError", "OutOfMemoryError", "ParameterError"]
+__all__ += ["RankFailedError", "UnsupportedError"]
+
 
 class KeepStepError(Exception):
     """Base class of every error that keepstep raises.

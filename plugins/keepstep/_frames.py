@@ -23,13 +23,9 @@ def package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
-def line_of(frame: FrameType) -> str:
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
 def calling_line() -> str:
     frames = (frame for frame in outwards(sys._getframe()) if package(frame) not in LIBRARIES)
-    return next(map(line_of, frames), "an unknown line")
+    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames), "an unknown line")
 
 
 def calling_module(names: Mapping[nn.Module, str], frame: FrameType | None = None) -> str:

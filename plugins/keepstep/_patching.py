@@ -1,14 +1,16 @@
-"""Reversible changes to other people's objects, and probes of their private names."""
+"""Reversible patches and hooks on other people's objects, and probes of their private names."""
 
 import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import nn
 
 from keepstep._errors import UnsupportedError
 
@@ -103,3 +105,58 @@ def never_compiled(function: FunctionT) -> FunctionT:
     except AttributeError:
         return cast(FunctionT, torch.compiler.disable(function))
     return function
+
+
+class ModuleHook:
+    """A hook on a user's module, hidden from copies and TorchScript. It runs under `torch.compile` too."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @never_compiled
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+
+class EagerHook(ModuleHook):
+    """A hook that `torch.compile` traces as nothing, so that it breaks no graph."""
+
+    @never_compiled
+    def __call__(self, *args: Any) -> Any:
+        return None if torch.compiler.is_compiling() else self._function(*args)
+
+
+@contextmanager
+def before_forward(module: nn.Module, hook: ModuleHook) -> Iterator[None]:
+    with module.register_forward_pre_hook(hook), _hidden_in(module._forward_pre_hooks):
+        yield
+
+
+def watch_calls(hooks: ExitStack, modules: Iterable[nn.Module], notice: Callable[..., None]) -> None:
+    """Hooks each module that can be hooked, which a scripted one cannot."""
+    for module in (module for module in modules if not isinstance(module, torch.jit.ScriptModule)):
+        hooks.enter_context(before_forward(module, EagerHook(notice)))
+
+
+@contextmanager
+def after_forward(module: nn.Module, hook: ModuleHook) -> Iterator[None]:
+    """Also after a forward that raises."""
+    with module.register_forward_hook(hook, always_call=True), _hidden_in(module._forward_hooks):
+        yield
+
+
+@contextmanager
+def _hidden_in(hooks: dict[int, Any]) -> Iterator[None]:
+    """Users copy, pickle and script models in the middle of a run, and must get them without our hooks.
+
+    A module's call reads `items()`. TorchScript reads `values()`, and would try to compile each hook.
+    """
+
+    def others() -> dict[int, Any]:
+        return {key: hook for key, hook in hooks.items() if not isinstance(hook, ModuleHook)}
+
+    with (
+        replaced(hooks, "values", lambda: others().values()),
+        replaced(hooks, "__reduce_ex__", lambda _: (OrderedDict, (), None, None, iter(others().items()))),
+    ):
+        yield

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from keepstep._hooks import EagerHook
+from keepstep._patching import EagerHook
 
 _LOOK_EVERY = 16
 _registrations = [0]

@@ -1,4 +1,4 @@
-"""How much each part of a split batch counts."""
+"""How much each microbatch counts."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +12,8 @@ from keepstep._errors import BatchError, ConfigurationError
 class TokenCount:
     """A `weight=` for a loss that is a mean over the tokens whose label is not ignored.
 
-    Args:
-        field: The key, attribute or index of the labels in a batch.
-        ignore_index: The label that the loss skips.
-        shifted: True if the model drops each sequence's first label, as causal language models do.
+    `field` is the key, attribute or index of the labels in a batch, and `ignore_index` the label that the
+    loss skips. Set `shifted` if the model drops each sequence's first label, as causal language models do.
     """
 
     field: str | int = "labels"

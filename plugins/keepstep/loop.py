@@ -67,13 +67,7 @@ class _Training(_Evaluation):
 
 
 class Guarded:
-    """A context manager that guards an already wrapped model. Takes the options of `KeepStep`.
-
-    with Guarded(model, optimizer) as guarded:
-        for batch in loader:
-            guarded.backward(compute_loss, batch)
-            guarded.step()
-    """
+    """A context manager that guards an already wrapped model. Takes the options of `KeepStep`."""
 
     def __init__(self, model: nn.Module, optimizer: Any = None, **options: Any) -> None:
         if not isinstance(model, nn.Module):

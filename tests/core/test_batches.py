@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import keepstep
-from keepstep._step import splitting
+from keepstep._step.batches import count_samples, split_evenly
 from keepstep._step.merging import Outcome, merged
 from keepstep.loop import Guarded
 
@@ -42,7 +42,7 @@ def batches(rows):
 @pytest.mark.parametrize("index", range(len(batches(slice(4)))))
 def test_a_part_is_the_batch_that_its_rows_would_make(index):
     batch = batches(slice(4))[index]
-    parts = splitting.split(batch, splitting.count_samples(batch), 3)
+    parts = split_evenly(batch, count_samples(batch), 3)
     expected = [batches(rows)[index] for rows in (slice(2), slice(2, 3), slice(3, 4))]
     assert [(type(part), repr(part)) for part, _ in parts] == [(type(part), repr(part)) for part in expected]
 
@@ -59,7 +59,7 @@ def test_a_part_is_the_batch_that_its_rows_would_make(index):
 )
 def test_an_unsafe_field_is_named(batch, named):
     with pytest.raises(keepstep.BatchError, match=named):
-        splitting.split(batch, splitting.count_samples(batch), 2)
+        split_evenly(batch, count_samples(batch), 2)
 
 
 def test_outputs_are_merged_by_kind():

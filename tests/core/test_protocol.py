@@ -10,8 +10,7 @@ import torch.distributed as dist
 import keepstep
 from keepstep._distributed.coordinator import connect
 from keepstep._distributed.drain import Position
-from keepstep._guards.hang_report.diagnosis import Report, deadlock
-from keepstep._guards.hang_report.whereabouts import Whereabouts
+from keepstep._guards.hang_report.diagnosis import Report, Whereabouts, deadlock
 from support import engines, ranks
 
 CPU = torch.device("cpu")

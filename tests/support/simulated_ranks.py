@@ -13,7 +13,7 @@ from keepstep._distributed import mailbox
 from keepstep._distributed.abandoning import Abandonment
 from keepstep._distributed.drain import Collective, GroupId, Position, Spec
 from keepstep._guards.hang_report import diagnosis
-from keepstep._guards.hang_report.whereabouts import Whereabouts
+from keepstep._guards.hang_report.diagnosis import Whereabouts
 
 GROUP = GroupId("0", 0)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from keepstep._distributed.c10d.log import CollectiveLog
-from keepstep._distributed.drain import Collective, GroupId, Position, common_counts, plan
+from keepstep._distributed.drain import Collective, Position, common_counts, plan
 from keepstep._distributed.mailbox import NO_ANSWER, GiveUp, Mailbox
 from keepstep._errors import RankFailedError
 
@@ -27,7 +27,8 @@ class Abandonment:
         self._attempt = 0
         self._early_question: tuple[int, int] | None = None
         self._dummies: list[Collective] | None = None
-        mailbox.handlers |= {"freeze": self._on_freeze, "ahead": self._on_ahead, "drain": self._on_drain}
+        mailbox.handlers |= {"freeze": self._on_freeze, "drain": self._on_drain}
+        mailbox.handlers["ahead"] = lambda _, __, common: log.recent(after=common)
 
     def begin_attempt(self) -> None:
         with self._log.lock:
@@ -51,7 +52,7 @@ class Abandonment:
 
     def _lead(self) -> None:
         positions = self._ask("freeze", self._attempt)
-        ahead = self._ask("ahead", _uneven(positions))
+        ahead = self._ask("ahead", common_counts(positions))
         for rank, dummies in plan(positions, ahead).items():
             self._mailbox.send(rank, "drain", dummies)
 
@@ -73,16 +74,8 @@ class Abandonment:
             self._early_question = sender, question  # this rank has yet to finish the previous attempt
             return NO_ANSWER
 
-    def _on_ahead(self, _: int, __: int, common: dict[GroupId, int]) -> list[Collective]:
-        return self._log.recent(after=common)
-
     def _on_drain(self, _: int, __: int, dummies: list[Collective]) -> None:
         self._dummies = dummies
-
-
-def _uneven(positions: dict[int, Position]) -> dict[GroupId, int]:
-    common = common_counts(positions)
-    return {key: common[key] for p in positions.values() for key, n in p.counts.items() if n > common[key]}
 
 
 def _refuse(*_: object) -> None:

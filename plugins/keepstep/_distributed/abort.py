@@ -122,7 +122,7 @@ class Stop:
             if is_error:
                 self.on_cause(failure)
             news = failure, self._log.counts()
-            answers = mailbox.ask("stop", news, _GRACE_SECONDS, lambda late: bool(self._gone(late)))
+            answers = mailbox.ask("stop", news, _GRACE_SECONDS, self._gone)
             mailbox.send_all("stopped", len(answers) == mailbox.world and all(answers.values()))
         elif mailbox.wait(lambda: self.cause, _GRACE_SECONDS) and self._question:
             mailbox.answer(*self._question, self._is_in_step())

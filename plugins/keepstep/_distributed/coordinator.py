@@ -48,16 +48,13 @@ class Coordinator:
 
     rank, size = 0, 1
     votes_before_collectives = False
+    is_committed = False  # set it to let the last exchange close the attempt. Nothing may fail after that.
     on_collective: Callable[[str], None] | None = None  # before each of an attempt, with its operator's name
     note = ""  # what the main thread is doing, where its stack does not tell
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.signals = HeldSignals()
-
-    @property
-    def is_aborted(self) -> bool:
-        return False
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         """Each rank's numbers. Collective, on the host: all ranks pass equally many, at the same point."""
@@ -73,9 +70,6 @@ class Coordinator:
         words = -(-max(self.exchange([len(data)]))[0] // 8)
         rows = self.exchange(array.array("q", data.ljust(8 * words)))
         return [pickle.loads(array.array("q", row).tobytes()) for row in rows]
-
-    def commit(self) -> None:
-        """Lets the exchange just made stand as the attempt's closing vote. Nothing may fail after it."""
 
     def end_together(self) -> None:
         """Raises on all ranks unless all have come to the end of the run. Collective."""
@@ -103,12 +97,11 @@ class GroupCoordinator(Coordinator):
         self.cleanup = cleanup
         self.log = CollectiveLog()
         self._boxes: dict[int, _Box] = {}
-        self._is_committed = False
         self._outer_error: BaseException | None = None
         timeout = groups.default_timeout()
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._group_name = self._group.group_name
-        cleanup.callback(self._destroy_group)
+        cleanup.callback(lambda: dist.destroy_process_group(self._group) if dist.is_initialized() else None)
         self.log.install()
         cleanup.callback(self.log.uninstall)
         # The store may outlive a restarted job, so each coordinator has a name of its own.
@@ -120,22 +113,11 @@ class GroupCoordinator(Coordinator):
         self.stop = Stop(self.log, self.mailbox, device, self.gone)
         self._abandonment = Abandonment(self.log, self.mailbox, timeout.total_seconds(), self._is_hopeless)
 
-    @property
-    def is_aborted(self) -> bool:
-        return self.stop.phase is Phase.ABORTED
-
-    def _destroy_group(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group(self._group)
-
-    def any_gone(self, ranks: Iterable[int]) -> bool:
-        return bool(self.gone(ranks))
-
     def gone(self, ranks: Iterable[int]) -> list[int]:
         return [rank for rank in ranks if rank != self.rank and groups.is_gone(self._group, rank)]
 
     def _is_hopeless(self, ranks: Iterable[int]) -> bool:
-        return self.stop.cause is not None or self.any_gone(ranks)
+        return bool(self.stop.cause or self.gone(ranks))
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         # Padded, because gloo aborts the process if ranks that are out of step send different sizes.
@@ -196,21 +178,18 @@ class GroupCoordinator(Coordinator):
             raise Abandoned
         return pickle.loads(buffer)
 
-    def commit(self) -> None:
-        self._is_committed = True
-
     def attempt(self, body: Callable[[], None]) -> FailedAttempt | None:
-        self._is_committed, self._outer_error = False, sys.exc_info()[1]
+        self.is_committed, self._outer_error = False, sys.exc_info()[1]
         self._abandonment.begin_attempt()
         self.log.before = self._before_collective
         try:
             body()
-            if not self._is_committed:
+            if not self.is_committed:
                 self.exchange([0])
             self.log.forget_options()
             return None
         except Exception as error:
-            is_too_late = self._is_committed or self.log.is_skewed or self.stop.cause
+            is_too_late = self.is_committed or self.log.is_skewed or self.stop.cause
             if is_too_late or isinstance(error, Stopped) or is_lost_peer(error):
                 raise
             # Once frozen, any other error may be the effect of a peer's zeros.

@@ -50,11 +50,10 @@ def members(positions: Mapping[int, Position]) -> dict[GroupId, dict[int, int]]:
 
 
 def common_counts(positions: Mapping[int, Position]) -> dict[GroupId, int]:
-    """For each process group, how many collectives all of its members have issued."""
-    return {
-        group_id: min(positions[rank].counts.get(group_id, 0) for rank in ranks.values())
-        for group_id, ranks in members(positions).items()
-    }
+    """For each process group whose members differ, how many collectives all of them have issued."""
+    groups = members(positions).items()
+    counts = {key: {positions[rank].counts.get(key, 0) for rank in ranks.values()} for key, ranks in groups}
+    return {key: min(numbers) for key, numbers in counts.items() if len(numbers) > 1}
 
 
 def plan(

@@ -19,7 +19,7 @@ from keepstep._report import logger
 
 # Returns the answer, or NO_ANSWER. Takes the sender, the question's number and the content.
 Handler = Callable[[int, int, Any], Any]
-GiveUp = Callable[[Iterable[int]], bool]  # is shown the ranks that have yet to answer
+GiveUp = Callable[[Iterable[int]], object]  # is shown the ranks that have yet to answer
 NO_ANSWER = object()
 _FOREVER = timedelta(days=365)
 
@@ -84,7 +84,7 @@ class Mailbox:
                 raise answer
         return answers
 
-    def wait(self, is_done: Callable[[], object], seconds: float, give_up: Callable[[], bool] = bool) -> bool:
+    def wait(self, is_done: Callable[[], object], seconds: float, give_up: Callable[[], Any] = bool) -> bool:
         end = time.monotonic() + seconds
         while True:
             with self.changed:

@@ -14,8 +14,7 @@ from keepstep._engines.fsdp2 import FSDP2
 from keepstep._engines.fsdp2.stand_in import FSDP2StandIn
 from keepstep._engines.stand_in import StandIn, bits
 from keepstep._engines.zero import Zero, Zero1, Zero3
-from keepstep._engines.zero.stand_in import Zero1StandIn, ZeroStandIn
-from keepstep._engines.zero.stand_in3 import Zero3StandIn
+from keepstep._engines.zero.stand_in import Zero1StandIn, Zero3StandIn, ZeroStandIn
 from keepstep._errors import UnsupportedError
 from keepstep._tree import unwrapping
 

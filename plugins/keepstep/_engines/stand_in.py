@@ -27,7 +27,6 @@ class StandIn:
     prefetches_in_forward = False
 
     def __init__(self, engine: Any, names: Mapping[nn.Module, str], cleanup: ExitStack) -> None:
-        """Probes and patches the engine. Raises UnsupportedError where standing in would be unsound."""
         self.engine, self.names, self.cleanup = engine, names, cleanup
         self._managing = cleanup.enter_context(ExitStack())
         # Returns when it is the turn of an event. For a USE, with what `fetch` made for it.
@@ -35,6 +34,10 @@ class StandIn:
         self.is_watching = False  # in a pass, and outside the engine's own communication
         self.is_managed = False
         self.owners: list[str] = []  # for each bit of `absent`, the name of its module
+        self.set_up()
+
+    def set_up(self) -> None:
+        """Probes and patches the engine. Raises UnsupportedError where standing in would be unsound."""
 
     def intercept(self, owner: Any, name: str, handler: Any, until: ExitStack | None = None) -> None:
         """During a pass, `owner.name(...)` calls `handler(original, ...)`."""
@@ -111,10 +114,10 @@ class StandIn:
 
     def place(self, event: Event) -> int:
         """Grows with how late in the model's definition the event's module comes."""
-        return 0
+        return int(event[1])
 
     def modules(self, event: Event) -> Iterable[str]:
-        return ()
+        return [self.owners[self.place(event)]]
 
 
 def bits(mask: int) -> Iterator[int]:

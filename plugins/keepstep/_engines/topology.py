@@ -4,7 +4,6 @@ import gc
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -14,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from keepstep._engines import FSDP2, find_engine, is_unit
 from keepstep._engines.base import Engine
 from keepstep._errors import UnsupportedError
-from keepstep._hooks import ModuleHook, before_forward
+from keepstep._patching import ModuleHook, before_forward
 from keepstep._tree import ModuleTree
 
 
@@ -65,7 +64,7 @@ class Topology:
             gc.collect()  # holding on to the model of an earlier run would keep its memory
             self.trained_beside = [engine for engine in self.other_engines() if _trains(engine)]
         for engine in self.trained_beside:
-            notice = ModuleHook(torch.compiler.disable(partial(self._on_call, engine.model)))
+            notice = ModuleHook(torch.compiler.disable(self._on_call))
             cleanup.enter_context(before_forward(engine.model, notice))
 
     def _on_call(self, model: nn.Module, *_: object) -> None:

@@ -9,14 +9,12 @@ import torch
 from keepstep._distributed import drop_queued_backward
 from keepstep._distributed.coordinator import Coordinator, FailedAttempt
 from keepstep._errors import KeepStepError, OutOfMemoryError
-from keepstep._step import logs
 from keepstep._step.interface import Microbatch, Result
-from keepstep._step.kept_batch import KeptBatch
-from keepstep._step.merging import Outcome, merged
+from keepstep._step.merging import Outcome, merged, merged_logs
 from keepstep._step.passes import PassRunner
 from keepstep._step.remedies import Remedy, Shortage
-from keepstep._step.side_effects import SideEffects
-from keepstep._step.window import Record, Window
+from keepstep._step.saved_state import SideEffects
+from keepstep._step.window import KeptBatch, Record, Window
 
 Remedies = Sequence[Remedy]
 
@@ -64,7 +62,7 @@ class Attempts:
             self._result = outcomes[0].value if outcomes else Result()
             return
         loss, outputs, logged = ([each._replace(value=each.value[i]) for each in outcomes] for i in range(3))
-        held = logs.merged(logged, effects, current.step.loader_batch_size)
+        held = merged_logs(logged, effects, current.step.loader_batch_size)
         self._result = Result(merged(loss), merged(outputs), held)
 
     def _run_passes(self, record: Record) -> list[Outcome]:

@@ -1,16 +1,23 @@
-"""Puts the outputs of a batch's microbatches together, as if it had not been split."""
+"""Puts what a batch's microbatches have returned and logged together, as if it had not been split."""
 
+import functools
 import numbers
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from keepstep._step.fields import fields, is_numpy, rebuilt
+from keepstep._distributed import Coordinator
+from keepstep._step.batches import fields, is_numpy, rebuilt
+from keepstep._step.interface import Logged
+from keepstep._step.saved_state import SideEffects
 
 _INDEX_NAME = re.compile(r"(^|_)(id|idx|index|step|epoch|rank|task|version)$")
+_LOSS_NAME = re.compile("loss|nll|entropy", re.IGNORECASE)
+_REDUCTIONS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
 
 
 class Outcome(NamedTuple):
@@ -75,3 +82,49 @@ def _padded(value: Tensor, shape: list[int]) -> Tensor:
             index = torch.arange(shape[dim], device=value.device).clamp(max=value.shape[dim] - 1)
             value = value.index_select(dim, index)
     return value
+
+
+def merged_logs(outcomes: Sequence[Outcome], before: SideEffects, loader_size: int | None) -> list[Logged]:
+    """Each outcome's value is what one pass has logged."""
+    columns: dict[object, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        seen: Counter[object] = Counter()
+        for entry in outcome.value:
+            seen[entry.key] += 1
+            columns[entry.key, seen[entry.key]].append(outcome._replace(value=entry))
+    return [_merged_entry(column, before, loader_size) for column in columns.values()]
+
+
+def _merged_entry(column: Sequence[Outcome], before: SideEffects, loader_batch_size: int | None) -> Logged:
+    entries, weights, samples = map(list, zip(*column, strict=True))
+    last: Logged = entries[-1]
+    if not isinstance(last.value, Tensor):
+        if any(entry.step_value is None for entry in entries):
+            return last
+        exact, values = before.batch_value(last.value), [entry.step_value for entry in entries]
+        return last._replace(step_value=weighted_mean(values, weights) if exact is None else exact)
+    sizes, values = [entry.batch_size for entry in entries], [entry.value for entry in entries]
+    is_fixed = sizes != samples and sizes[0] in (None, 1, sum(samples), loader_batch_size)
+    if not (is_fixed and len(set(sizes)) == 1) and None not in sizes:
+        last = last._replace(batch_size=sum(sizes))
+        weights = weights if sizes == samples and _LOSS_NAME.search(last.key[1]) else sizes
+    reduce = _REDUCTIONS.get(last.reduction)
+    return last._replace(value=functools.reduce(reduce, values) if reduce else weighted_mean(values, weights))
+
+
+def with_fillers(logged: Sequence[Logged], coordinator: Coordinator) -> list[Logged]:
+    """A rank with no batch or no loss has logged less, yet must take part in what its peers reduce.
+
+    A filler has the value that leaves the result over the other ranks as it is. Collective.
+    """
+    own = {entry.key: entry for entry in logged if entry.shared is not None}
+    numbers = {key: float(e.value) for key, e in own.items() if isinstance(e.value, Tensor)}
+    told = [Logged(key, numbers.get(key), e.reduction, 0, e.shared) for key, e in own.items()]
+    columns: dict[tuple[str, str], list[Logged]] = defaultdict(list)
+    for entry in (entry for entries in coordinator.gather(told) for entry in entries):
+        columns[entry.key].append(entry)
+    result = [entry for entry in logged if entry.shared is None]
+    for key, peers in columns.items():
+        values = [0.0 if p.reduction == "sum" else p.value for p in peers if p.value is not None]
+        result.append(own.get(key) or peers[0]._replace(value=sum(values) / len(values) if values else None))
+    return result

@@ -9,8 +9,7 @@ import torch
 
 from keepstep._distributed import Coordinator
 from keepstep._errors import BatchError, OutOfMemoryError
-from keepstep._step import splitting
-from keepstep._step.fields import OWN_SPLIT
+from keepstep._step.batches import OWN_SPLIT, count_samples, is_list_of_samples, split_evenly
 from keepstep._step.interface import NO_BATCH, Microbatch, Step
 from keepstep._step.remedies import Remedy, Shortage
 
@@ -104,7 +103,7 @@ class Splitting(Remedy):
             return int(step.count_samples(batch))
         if self._split or step.split:
             return len(self._cut_by_hand(step, batch, 1))
-        return len(batch) if self._is_list_of_samples(step, batch) else splitting.count_samples(batch)
+        return len(batch) if self._is_list_of_samples(step, batch) else count_samples(batch)
 
     def _cut_by_hand(self, step: Step, batch: Any, size: int) -> Sequence[Any]:
         split: Any = self._split or step.split
@@ -116,13 +115,13 @@ class Splitting(Remedy):
         if passes <= 1:
             return [(batch, count)]
         if not self._is_list_of_samples(step, batch):
-            return splitting.split(batch, count, passes)
-        return [([batch[i] for i in rows], n) for rows, n in splitting.split([*range(count)], count, passes)]
+            return split_evenly(batch, count, passes)
+        return [([batch[i] for i in rows], n) for rows, n in split_evenly([*range(count)], count, passes)]
 
     def _is_list_of_samples(self, step: Step, batch: Any) -> bool:
         if type(batch) is not list:
             return False
-        answer = splitting.is_list_of_samples(batch, step.loader_batch_size, self._lists_are_samples)
+        answer = is_list_of_samples(batch, step.loader_batch_size, self._lists_are_samples)
         if answer is None:
             doubt = f"it may be {len(batch)} samples or {len(batch)} fields"
             raise BatchError(f"Cannot split batch: {doubt}. Make it a tuple if it holds fields. {OWN_SPLIT}")

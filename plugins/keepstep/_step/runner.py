@@ -6,7 +6,7 @@ from keepstep._distributed import Coordinator
 from keepstep._engines.topology import Topology
 from keepstep._step.attempts import Attempts
 from keepstep._step.interface import Host, Result, Step
-from keepstep._step.logs import with_fillers
+from keepstep._step.merging import with_fillers
 from keepstep._step.microbatching import Splitting
 from keepstep._step.passes import PassRunner
 from keepstep._step.remedies import Remedy

@@ -1,8 +1,10 @@
-"""Buffers and random state, saved so that an abandoned attempt can be redone from the same start."""
+"""What an attempt may change, saved so that it can be redone from the same start and leaves no trace."""
 
+import copy
 import math
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -11,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._errors import BatchError
-from keepstep._step.side_effects import SideEffects, is_metric
+from keepstep._step.batches import tensors
 from keepstep._tensors import are_equal, overwrite, version
-from keepstep._tree import ModuleTree
+from keepstep._tree import ModuleTree, read_all
 
 _Key = tuple[int, str]  # a module's id, because the hash of a torchmetrics Metric changes, and a name
 
@@ -77,12 +79,62 @@ class SavedState(NamedTuple):
 
     def verify(self) -> None:
         """After `restore`. A write that has left the version as it was could have come from any batch."""
-        for (_, name), copy in self.copies.items():
-            if not (copy.is_certain or are_equal(copy.values, copy.buffer.cpu())):
+        for (_, name), saved in self.copies.items():
+            if not (saved.is_certain or are_equal(saved.values, saved.buffer.cpu())):
                 raise BatchError(
-                    f"Cannot undo the step: the buffer {type(copy.owner).__name__}.{name} was constant, and "
+                    f"Cannot undo the step: the buffer {type(saved.owner).__name__}.{name} was constant, and "
                     "has since been changed through .data or a kernel. Change it directly, under no_grad()."
                 )
+
+
+class SideEffects:
+    """The states of torchmetrics, collected outputs, and train or eval modes."""
+
+    def __init__(self, modules: Sequence[nn.Module], metrics: Sequence[Any]) -> None:
+        self._modules, self._modes = modules, read_all(modules, "training")
+        attributes = [value for name, value in vars(modules[0]).items() if not name.startswith("__")]
+        attributes += [item for v in attributes if type(v) in (dict, defaultdict) for item in v.values()]
+        self._lists = [(value, len(value)) for value in attributes if type(value) is list]
+        self._metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
+
+    def restore(self) -> None:
+        for module, mode in zip(self._modules, self._modes, strict=True):
+            if module.training != mode:
+                module.training = mode
+        for outputs, length in self._lists:
+            if next(tensors(outputs[length:]), None):  # notes that hold no tensor are the user's own
+                del outputs[length:]
+        for metric, attributes, states in self._metrics:
+            vars(metric).update(attributes)
+            for name, saved in states.items():  # in place, because a MetricCollection shares states
+                if isinstance(saved, Tensor):
+                    with torch.inference_mode(attributes[name].is_inference()), torch.no_grad():
+                        attributes[name].copy_(saved)
+                else:
+                    attributes[name][:] = saved
+
+    def batch_value(self, metric: Any) -> Any:
+        """What a torchmetrics Metric computes from its updates since. None if its states do not tell."""
+        before = next((states for known, _, states in self._metrics if known is metric), {})
+        twin = copy.copy(metric)
+        for name, saved in before.items():
+            if isinstance(now := getattr(metric, name), list):
+                vars(twin)[name] = now[len(saved) :]
+            elif getattr(metric._reductions[name], "__name__", "") == "dim_zero_sum":
+                vars(twin)[name] = now - saved
+            else:
+                return None
+        value = type(metric).compute(twin) if before else None  # the class's method does not sync
+        return value.squeeze() if isinstance(value, Tensor) else None
+
+
+def is_metric(module: nn.Module) -> bool:
+    return "_defaults" in vars(module) and "_reductions" in vars(module)
+
+
+def _states(metric: Any) -> dict[str, Any]:
+    states = {name: getattr(metric, name) for name in metric._defaults}
+    return {name: s.detach().clone() if isinstance(s, Tensor) else list(s) for name, s in states.items()}
 
 
 class StateSaver:

@@ -2,14 +2,12 @@
 
 import sys
 import threading
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from keepstep._engines.ddp import DDP
 from keepstep._engines.stand_in import StandIn, bits, thawed
 from keepstep._errors import UnsupportedError
 from keepstep._patching import require
@@ -28,14 +26,13 @@ class _ZeroGradients(torch.autograd.Function):
 
 
 class DDPStandIn(StandIn):
-    def __init__(self, engine: DDP, names: Mapping[nn.Module, str], cleanup: ExitStack) -> None:
-        super().__init__(engine, names, cleanup)
-        self._ddp = ddp = engine.model
-        reduced = set(ddp._module_parameters) - engine.frozen_for_good()
-        owned = {id(p): (p, m) for m in names for p in m._parameters.values() if p in reduced}
+    def set_up(self) -> None:
+        self._ddp = ddp = self.engine.model
+        reduced = set(ddp._module_parameters) - self.engine.frozen_for_good()
+        owned = {id(p): (p, m) for m in self.names for p in m._parameters.values() if p in reduced}
         self._parameters: list[Any] = [parameter for parameter, _ in owned.values()]
         self._sparse = [getattr(module, "sparse", False) is True for _, module in owned.values()]
-        self.owners = [names[module] for _, module in owned.values()]
+        self.owners = [self.names[module] for _, module in owned.values()]
         self._arrived: list[Tensor] | None = None  # set once gradients cannot tell by being None
         self._had_gradient: set[int] = set()
         self._absent = self._buckets = 0

@@ -1,16 +1,15 @@
 """Standing in for an FSDP1 unit. What a rank reduces for its peers is kept aside until the pass ends."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.fsdp import _common_utils, _runtime_utils
 
-from keepstep._engines.fsdp1 import FSDP1
 from keepstep._engines.stand_in import GATHER, REDUCE, USE, Event, StandIn, bits
 from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced, require, require_used
@@ -19,17 +18,16 @@ from keepstep._patching import replaced, require, require_used
 class FSDP1StandIn(StandIn):
     has_events = True
 
-    def __init__(self, engine: FSDP1, names: Mapping[nn.Module, str], cleanup: ExitStack) -> None:
-        super().__init__(engine, names, cleanup)
-        self._handles = engine.handles
-        self._units = [unit for unit in engine.units if unit._handle is not None]
+    def set_up(self) -> None:
+        self._handles = self.engine.handles
+        self._units = [unit for unit in self.engine.units if unit._handle is not None]
         self._index = {id(handle): index for index, handle in enumerate(self._handles)}
-        self.owners = [names.get(unit, names.get(unit.module, "")) for unit in self._units]
+        self.owners = [self.names.get(unit, self.names.get(unit.module, "")) for unit in self._units]
         self._has_trained = False  # FSDP prefetches in forward only after its first iteration
         self._served: dict[int, Tensor] = {}
         self._reduced: set[int] = set()
         self._earlier: list[Tensor | None] = []
-        engine.check_reset(training=False)  # `finish` resets the units that a rank leaves gathered
+        self.engine.check_reset(training=False)  # `finish` resets the units that a rank leaves gathered
         require(_runtime_utils, "_low_precision_hook_enabled")
         require_used(_runtime_utils, "_unshard_stream _post_backward_stream")
         require(_common_utils, "_no_dispatch_record_stream")
@@ -69,10 +67,12 @@ class FSDP1StandIn(StandIn):
     def end_backward(self, has_loss: bool) -> None:
         """FSDP reduces what `no_sync` has kept only in the unit's backward, which this rank may skip."""
         for index, (unit, handle) in reversed(list(enumerate(zip(self._units, self._handles, strict=True)))):
-            if index in self._reduced or not unit._sync_gradients or not _has_whole_gradient(handle):
+            flat = handle.flat_param
+            is_whole = flat.grad is not None and flat.grad.shape != flat._local_shard.shape
+            if index in self._reduced or not (unit._sync_gradients and is_whole):
                 continue
             self.need((REDUCE, index))
-            gradient, handle.flat_param.grad, self._earlier[index] = handle.flat_param.grad, None, None
+            gradient, flat.grad, self._earlier[index] = flat.grad, None, None
             self._reduce_aside(index, gradient)
             self._reduced.add(index)
 
@@ -139,13 +139,18 @@ class FSDP1StandIn(StandIn):
             is_lost = flat.grad is None and self._earlier and self._earlier[index] is not None
             if is_lost:
                 flat.grad = self._earlier[index]
-            elif index in self._served and index not in self._reduced:
-                _forget_zeroed_gradients(handle)
+            elif handle._use_orig_params and index in self._served and index not in self._reduced:
+                # `zero_grad` clears only the views of a flat gradient. FSDP would notice at its next gather.
+                handle._reset_flat_param_grad_info_if_needed()
+                handle._writeback_orig_params()
             if shard is not None:
                 shard = shard.to(flat.device)
                 flat.grad = shard if flat.grad is None else flat.grad.add_(shard)
+            if handle._use_orig_params and shard is not None:
+                with replaced(handle, "_training_state", type(handle._training_state).BACKWARD_POST):
+                    handle._reset_is_grad_none()
             if handle._use_orig_params and (is_lost or index in self._served):
-                _show_gradients(handle, is_new=shard is not None)
+                handle._use_sharded_grad_views()
         self.abandon()
         self._has_trained = has_trained
 
@@ -155,14 +160,6 @@ class FSDP1StandIn(StandIn):
 
     def place(self, event: Event) -> int:
         return int(event[1] if event[0] == REDUCE else event[1][0])
-
-    def modules(self, event: Event) -> Iterable[str]:
-        return [self.owners[self.place(event)]]
-
-
-def _has_whole_gradient(handle: Any) -> bool:
-    flat = handle.flat_param
-    return flat.grad is not None and flat.grad.shape != flat._local_shard.shape
 
 
 def _reduce(unit: Any, handle: Any, gradient: Tensor | None) -> Tensor:
@@ -187,17 +184,3 @@ def _reduce(unit: Any, handle: Any, gradient: Tensor | None) -> Tensor:
             dist.all_reduce(shard, group=replicas)
         shard.div_(unit._gradient_postdivide_factor)
     return shard.to(flat._local_shard.dtype)
-
-
-def _forget_zeroed_gradients(handle: Any) -> None:
-    """`zero_grad` clears only the views of a flat gradient. FSDP notices when it next gathers the unit."""
-    if handle._use_orig_params:
-        handle._reset_flat_param_grad_info_if_needed()
-        handle._writeback_orig_params()
-
-
-def _show_gradients(handle: Any, is_new: bool) -> None:
-    if is_new:
-        with replaced(handle, "_training_state", type(handle._training_state).BACKWARD_POST):
-            handle._reset_is_grad_none()
-    handle._use_sharded_grad_views()

@@ -1,14 +1,13 @@
 """Standing in for an FSDP2 parameter group."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
-from keepstep._engines.fsdp2 import FSDP2, has_gradient
+from keepstep._engines.fsdp2 import has_gradient
 from keepstep._engines.stand_in import GATHER, REDUCE, USE, Event, StandIn, bits
 from keepstep._errors import UnsupportedError
 from keepstep._patching import overridden, replaced, require
@@ -17,17 +16,16 @@ from keepstep._patching import overridden, replaced, require
 class FSDP2StandIn(StandIn):
     has_events = True
 
-    def __init__(self, engine: FSDP2, names: Mapping[nn.Module, str], cleanup: ExitStack) -> None:
-        super().__init__(engine, names, cleanup)
-        self._groups, self._parameters = engine.groups, engine.parameters
+    def set_up(self) -> None:
+        self._groups, self._parameters = self.engine.groups, self.engine.parameters
         self._bit = {id(parameter): 1 << index for index, parameter in enumerate(self._parameters)}
-        self.owners = [names.get(parameter._module_info.module, "") for parameter in self._parameters]
-        self._pass = cleanup.enter_context(ExitStack())
+        self.owners = [self.names.get(parameter._module_info.module, "") for parameter in self._parameters]
+        self._pass = self.cleanup.enter_context(ExitStack())
         self._absent: dict[int, int] = {}  # by group
         self._fresh = 0  # parameters that had no gradient before they were given zeros
-        engine.check_reset(training=False)  # `finish` reshards the units that a rank leaves gathered
-        require(engine.states[0], "_states_to_forward_prefetch _states_to_backward_prefetch")
-        require(engine.states[0], "_device_handle _root_post_backward_final_callback")
+        self.engine.check_reset(training=False)  # `finish` reshards the units that a rank leaves gathered
+        require(self.engine.states[0], "_states_to_forward_prefetch _states_to_backward_prefetch")
+        require(self.engine.states[0], "_device_handle _root_post_backward_final_callback")
         for index, group in enumerate(self._groups):
             require(group, "_backward_prefetch _use_post_forward_mesh _sharded_state")
             if group._use_post_forward_mesh:
@@ -118,14 +116,18 @@ class FSDP2StandIn(StandIn):
         finally:
             group._training_state, group.reshard_after_backward = before
 
+    @torch.no_grad()
     def end_backward(self, has_loss: bool) -> None:
-        self.is_watching = True  # gradients that an unsynced pass left behind are reduced here
-        try:
-            for state in self.engine.root_states():
-                if not has_loss or self.is_managed or len(self.engine.roots) > 1:
-                    _end_backward(state)
-        finally:
-            self.is_watching = False
+        """Does what FSDP2 does when backward ends, for roots that this rank's may never have entered."""
+        is_due = not has_loss or self.is_managed or len(self.engine.roots) > 1
+        for root in self.engine.root_states() if is_due else ():
+            context, mode = root._state_ctx, "manual_backward_finalization_active"
+            # It reduces the gradients that an unsynced pass has left behind, and those are events too.
+            with (
+                replaced(self, "is_watching", True),
+                replaced(context, mode, bool(getattr(context, mode, 0))),
+            ):
+                root._root_post_backward_final_callback()
 
     def absent(self) -> int:
         return sum(self._absent.values())
@@ -145,19 +147,8 @@ class FSDP2StandIn(StandIn):
         self._absent, self._fresh = {}, 0
         self._pass.close()
 
-    def place(self, event: Event) -> int:
-        return int(event[1])
-
     def modules(self, event: Event) -> Iterable[str]:
         return [self.names.get(module, "") for module in self._groups[event[1]].modules]
-
-
-@torch.no_grad()
-def _end_backward(root: Any) -> None:
-    """What FSDP2 does when backward ends, for a root that this rank's backward may never have entered."""
-    context, mode = root._state_ctx, "manual_backward_finalization_active"
-    with replaced(context, mode, bool(getattr(context, mode, False))):
-        root._root_post_backward_final_callback()
 
 
 def _gather_aside(group: Any) -> Any:

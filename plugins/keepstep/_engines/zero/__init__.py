@@ -15,23 +15,20 @@ PRIVATE = "_PartitionedParameterCoordinator__"
 _OFFLOAD_IDS = [f"_offload_{kind}_param_ids" for kind in ("accumulated", "partition_only", "unpublished")]
 
 
-def _stage_of(module: Any) -> int | None:
-    return int(module.zero_optimization_stage()) if hasattr(type(module), "zero_optimization_stage") else None
-
-
 class Zero(Engine):
     """Stage 2, and what the stages share. An engine that only evaluates has no ZeRO optimizer."""
 
-    wraps_all = True
+    wraps_all, stages = True, range(4)
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.optimizer, self.stage = model.optimizer, int(model.zero_optimization_stage())
         self.name, self.trains = f"ZeRO-{self.stage}", hasattr(self.optimizer, "ipg_buckets")
 
-    @staticmethod
-    def is_unit(module: Any) -> bool:
-        return _stage_of(module) is not None
+    @classmethod
+    def is_unit(cls, module: Any) -> bool:
+        stage_of = getattr(type(module), "zero_optimization_stage", None)
+        return stage_of is not None and stage_of(module) in cls.stages
 
     def averaging_groups(self) -> list[list[Any]]:
         return [[self.model.data_parallel_group]]
@@ -119,13 +116,11 @@ class Zero(Engine):
 
 
 class Zero1(Zero):
-    @staticmethod
-    def is_unit(module: Any) -> bool:
-        return _stage_of(module) == 1
+    stages = range(1, 2)
 
 
 class Zero3(Zero):
-    gathers = True
+    gathers, stages = True, range(3, 4)
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -138,10 +133,6 @@ class Zero3(Zero):
         self.in_flight = getattr(self.coordinator, f"{PRIVATE}inflight_param_registry")
         modules = [module for module in model.module.modules() if hasattr(module, "_external_params")]
         self._external = [(module, dict(module._external_params)) for module in modules]
-
-    @staticmethod
-    def is_unit(module: Any) -> bool:
-        return _stage_of(module) == 3
 
     def gradient_stamp(self, parameters: Sequence[Tensor]) -> object:
         return self.trains and self.optimizer.micro_step_id + self.optimizer._epilogue_ran_this_backward

@@ -61,18 +61,16 @@ class ZeroState:
         if self.stage == 3:
             getattr(self._zero, "parameter_offload", self._zero).partition_all_parameters()
 
-    def after_writing(self) -> None:
+    def after_writing(self, only_weights: bool = False) -> None:
         """Collective."""
+        if only_weights and self.trains:  # the first step would bring the optimizer's old weights back
+            self._zero.refresh_fp32_params()
         if self.stage == 3:
             for parameter in self.engine.module.parameters():
                 if hasattr(parameter, "ds_secondary_tensor"):
                     parameter.ds_secondary_tensor = None
             if persistent := self._zero.persistent_parameters:
                 persistent[0].all_gather(persistent)
-
-    def copy_weights_to_optimizer(self) -> None:
-        if self.trains:
-            self._zero.refresh_fp32_params()
 
     def flats(self) -> Iterator[tuple[Tensor, int, list[Any], list[Fragment]]]:
         """Each of the optimizer's flat tensors, with its group's number, its parameters and their places."""

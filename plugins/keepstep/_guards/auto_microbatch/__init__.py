@@ -13,7 +13,7 @@ from keepstep._guards.entry import is_count
 from keepstep._patching import replaced
 from keepstep._report import listing, say, warn, with_argument
 from keepstep._step import Runner, Shortage, Splitting
-from keepstep._step.fields import fields, path_to, tensors
+from keepstep._step.batches import fields, path_to, tensors
 from keepstep._tree import named_paths
 
 _LOOPS = ("train", "eval")

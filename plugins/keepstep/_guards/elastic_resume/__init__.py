@@ -56,7 +56,8 @@ class ElasticResume(Guard):
 
         def restore() -> dict[str, Any]:
             target.before_writing()
-            restoring.restore_model(self.host.model, shards.module_state(rank), shards, strict)
+            whole = shards.model_state(rank % shards.world)["module"]
+            restoring.restore_model(self.host.model, whole, shards, strict)
             if fitting:
                 restoring.restore_optimizer(self.host.model, target, shards)
                 for counter in ("global_steps", "global_samples", "skipped_steps"):
@@ -88,9 +89,7 @@ class ElasticResume(Guard):
         if not self._is_restored:
             at_once = self.options.max_concurrent_loads
             files.in_turns(lambda: self._write_whole(weights, strict), local_rank, at_once)
-        target = ZeroState(self.host.wrapped())
-        target.copy_weights_to_optimizer()  # or the first step would bring the old weights back
-        target.after_writing()
+        ZeroState(self.host.wrapped()).after_writing(only_weights=True)
 
     def _write_whole(self, weights: Mapping[str, Any], strict: bool) -> None:
         ZeroState(self.host.wrapped()).before_writing()

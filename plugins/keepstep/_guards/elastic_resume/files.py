@@ -46,6 +46,11 @@ def mapped(path: Path, weights_only: bool | None) -> Any:
         return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
 
 
+def gathered(own: object) -> list[Any]:
+    dist.all_gather_object(everyones := [None] * dist.get_world_size(), own)
+    return everyones
+
+
 def on_every_rank(work: Callable[[], T]) -> T:
     """Runs `work`, which issues no collective. If it fails on any rank, all raise. Collective."""
     failure: Exception | None = None
@@ -53,10 +58,8 @@ def on_every_rank(work: Callable[[], T]) -> T:
         result = work()
     except Exception as error:
         failure = error
-    messages: list[Any] = [None] * dist.get_world_size()
     text = str(failure) if isinstance(failure, CheckpointError) else f"{type(failure).__name__}: {failure}"
-    dist.all_gather_object(messages, failure and text)
-    if any(messages):
+    if any(messages := gathered(failure and text)):
         raise CheckpointError(" ".join(list(dict.fromkeys(filter(None, messages)))[:4])) from failure
     return result
 
@@ -64,9 +67,7 @@ def on_every_rank(work: Callable[[], T]) -> T:
 def in_turns(work: Callable[[], T], local_rank: int, at_once: int | None) -> T:
     """Like `on_every_rank`, with at most `at_once` ranks of a node at work. Collective."""
     turn = local_rank // at_once if at_once else 0
-    turns: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(turns, turn)
     results: list[T] = []
-    for now in range(max(turns) + 1):
+    for now in range(max(gathered(turn)) + 1):
         on_every_rank((lambda: results.append(work())) if now == turn else lambda: None)
     return results[0]

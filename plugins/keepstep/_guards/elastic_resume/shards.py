@@ -31,27 +31,21 @@ class Shards:
         tag = (path / "latest").read_text().strip() if (path / "latest").is_file() else "checkpoint"
         self.folder = path / tag
         has_stage3 = any(self.folder.glob("zero_pp_rank_*_model_states.pt"))
-        self.is_stage3 = has_stage3 and not self._stage12_is_newer()
+        # In a folder that was saved to at more than one stage, the newer files count.
+        whole, first = (self.folder / f"{p}mp_rank_00_model_states.pt" for p in ("", "zero_pp_rank_0_"))
+        is_outdated = whole.exists() and first.exists() and whole.stat().st_mtime > first.stat().st_mtime
+        self.is_stage3 = has_stage3 and not is_outdated
         # DeepSpeed pickles its own objects into these files, and itself unpickles them in full.
         load = functools.partial(files.mapped, weights_only=False)
-        self._model = functools.cache(lambda rank: load(self.model_file(rank)))
+        self.model_state = functools.cache(lambda rank: load(self.model_file(rank)))
         self.optimizer_state = functools.cache(lambda r: load(self.optimizer_file(r))["optimizer_state_dict"])
         # With node-local storage a rank has only its own files.
         has_only_own = self.model_file(rank).exists() and not self.model_file(0).exists()
-        self.header = self._model(rank if has_only_own else 0)
+        self.header = self.model_state(rank if has_only_own else 0)
         self.world = int(self.header["dp_world_size"])
         self.stage = int(self.header["ds_config"].get("zero_optimization", {}).get("stage", 0))
         self.trained = {n: shape for group in self.header["param_shapes"] or () for n, shape in group.items()}
-
-    @property
-    def removed(self) -> set[str]:
-        """Parameters that the optimizer still had, though the model no longer did."""
-        return set(self.trained) - set(self.header["module"])
-
-    def _stage12_is_newer(self) -> bool:
-        """For a folder that was saved to at more than one stage."""
-        whole, first = (self.folder / f"{p}mp_rank_00_model_states.pt" for p in ("", "zero_pp_rank_0_"))
-        return whole.exists() and first.exists() and whole.stat().st_mtime > first.stat().st_mtime
+        self.removed = set(self.trained) - set(self.header["module"] or ())  # but still in the optimizer
 
     def model_file(self, rank: int) -> Path:
         prefix = f"zero_pp_rank_{rank}_" if self.is_stage3 else ""
@@ -68,30 +62,25 @@ class Shards:
         optimizers = [self.optimizer_file(rank) for rank in ranks if self.trained]
         return list(dict.fromkeys([*map(self.model_file, ranks), *optimizers]))
 
-    def global_steps(self, rank: int) -> int:
-        return int(self._model(rank)["global_steps"])
-
     def client_state(self, rank: int) -> dict[str, Any]:
         """What the trainer saved."""
-        state = self._model(rank % self.world).items()
+        state = self.model_state(rank % self.world).items()
         return {key: value for key, value in state if key not in _ENGINE_KEYS and "frozen_param" not in key}
 
     @functools.cached_property
     def shapes(self) -> dict[str, torch.Size]:
-        """Of every parameter whose values are sharded. The rest lie whole in `module_state`."""
+        """Of every parameter whose values are sharded. The rest lie whole in a model file."""
         frozen = (self.header["frozen_param_shapes"] or {}) if self.is_stage3 else {}
-        removed = self.removed
-        return {**frozen, **{name: shape for name, shape in self.trained.items() if name not in removed}}
-
-    def module_state(self, rank: int) -> dict[str, Any]:
-        return dict(self._model(rank % self.world)["module"])
+        return {**frozen, **{name: shape for name, shape in self.trained.items() if name not in self.removed}}
 
     def read(self, name: str, state: str, start: int, stop: int) -> Tensor:
         """A range of a flattened parameter's weights, or of one of its optimizer states."""
         if name in self.trained:
             pieces = [self._flat(p.rank, p.flat, state).narrow(0, *p[2:]) for p in self._pieces[name]]
         else:
-            pieces = [self._model(r)["frozen_param_fragments"][name].flatten() for r in range(self.world)]
+            pieces = [
+                self.model_state(r)["frozen_param_fragments"][name].flatten() for r in range(self.world)
+            ]
         wanted, offset = [], 0
         for piece in pieces:
             wanted.append(piece.detach()[max(start - offset, 0) : max(stop - offset, 0)])

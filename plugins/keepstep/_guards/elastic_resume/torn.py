@@ -41,7 +41,7 @@ def check_zero(shards: Shards) -> None:
     def facts() -> Iterator[Fact]:
         for rank in range(dist.get_rank(), shards.world, dist.get_world_size()):
             name, state = shards.optimizer_file(rank).name, shards.optimizer_state(rank)
-            yield "step", shards.model_file(rank).name, shards.global_steps(rank)
+            yield "step", shards.model_file(rank).name, int(shards.model_state(rank)["global_steps"])
             yield "optimizer step", name, _optimizer_step(state)
             yield "stamped step", name, state.get(STAMP)
             if STAMP in state:
@@ -91,8 +91,7 @@ def check_fsdp(folder: Path, is_sharded: bool, trainer_file: str, weights_only: 
 
 
 def _compare(folder: Path, own_facts: Callable[[], Iterator[Fact]]) -> None:
-    everyones: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, files.on_every_rank(lambda: list(own_facts())))
+    everyones = files.gathered(files.on_every_rank(lambda: list(own_facts())))
     found: dict[str, dict[object, set[str]]] = {}
     for kind, name, count in (fact for facts in everyones for fact in facts):
         found.setdefault(kind, {}).setdefault(count, set()).add(name)

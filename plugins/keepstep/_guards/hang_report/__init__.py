@@ -6,13 +6,12 @@ from pathlib import Path
 import torch
 
 from keepstep._distributed import Coordinator, Failure, GroupCoordinator
-from keepstep._engines import Replica
+from keepstep._engines import Replica, find_engine
 from keepstep._errors import DriftError
 from keepstep._guards.base import Guard
 from keepstep._guards.hang_report.watch import Watch
 from keepstep._patching import replaced
 from keepstep._report import fingerprint, logger
-from keepstep._step import Runner
 from keepstep._tensors import checksum
 from keepstep._tree import ModuleTree
 
@@ -20,7 +19,6 @@ from keepstep._tree import ModuleTree
 class HangReport(Guard):
     communicates = True
     _coordinator: GroupCoordinator | None = None
-    _runner: Runner | None = None
     _batches = 0
 
     def connected(self, coordinator: GroupCoordinator) -> None:
@@ -30,13 +28,10 @@ class HangReport(Guard):
             coordinator.cleanup.callback(watch.close)  # it also watches the ranks' last meeting
             coordinator.stop.on_cause = self._write
 
-    def loop_started(self, runner: Runner) -> None:
-        runner.cleanup.enter_context(replaced(self, "_runner", runner))
-
     def batch_ended(self) -> None:
         self._batches, every = self._batches + 1, self.options.check_drift_every
-        if self._runner and self._coordinator and every and self._batches % every == 0:
-            replicas = self._runner.topology.engine.replicas(ModuleTree(self.host.wrapped()).names)
+        if self._coordinator and every and self._batches % every == 0:
+            replicas = find_engine(model := self.host.wrapped()).replicas(ModuleTree(model).names)
             _check_drift(self._coordinator, list(replicas), self.host.step_count())
 
     def before_syncing(self, name: str) -> None:

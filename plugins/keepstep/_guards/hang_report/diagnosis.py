@@ -1,15 +1,25 @@
-"""Decides from all ranks' reports whether they can ever go on, and says why not. No communication."""
+"""Describes where each rank is, and decides from that whether they can ever go on. No communication."""
 
+import itertools
+import linecache
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from types import FrameType
 from typing import NamedTuple
+
+from torch import nn
 
 from keepstep._distributed.c10d.operators import OPERATORS, VOTE
 from keepstep._distributed.drain import Collective, GroupId, Position, Spec, members
-from keepstep._guards.hang_report.whereabouts import Whereabouts
+from keepstep._frames import LIBRARIES, calling_module, outwards, package
 from keepstep._report import rank_table
 
+_WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.nn.parallel.", "keepstep._distributed.c10d.")
+_WAITING_WORDS = ("wait(", "wait_tensor(", "run_backward(")
+_COLLECTIVE_CALLS = ("all_", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
+_ENTRY_POINTS = ("fit", "validate", "test", "predict", "eval", "backward", "_wrapped_call_impl")
 _SAME_SIZE = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_", "_reduce_scatter_base_")
 _A_VOTE_AND_ITS_DUMMY = {OPERATORS[VOTE].label, OPERATORS["alltoall_base_"].label}
 # The first whose function is on some ranks' stacks, and not on all.
@@ -27,6 +37,61 @@ _ADVICE = {
 _BY_HAND = "Every rank must make the same collective calls in the same order. Look for one under an `if`."
 _DIVERGENCE = "The ranks took different paths through the model, or have different numbers of batches."
 _OFFERS = {_ADVICE["end_together"]: " For uneven data, add Lockstep().", _DIVERGENCE: " Add Lockstep()."}
+
+
+class Whereabouts(NamedTuple):
+    text: str
+    functions: frozenset[str]  # of the libraries on the stack, to pick the advice by
+    is_by_hand: bool  # the user's code has called for the collective itself
+
+
+def is_waiting(frame: FrameType) -> bool:
+    """Whether the host is blocked on a collective, and not merely busy in one long call."""
+    if str(frame.f_globals.get("__name__")).startswith(_WAITING_MODULES):
+        return True
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return any(word in line for word in _WAITING_WORDS)
+
+
+def _name(frame: FrameType) -> str:
+    owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+    return frame.f_code.co_name if owner is None else f"{type(owner).__name__}.{frame.f_code.co_name}"
+
+
+def _is_public(frame: FrameType) -> bool:
+    is_inner = frame.f_code.co_name.startswith(("_", "<", "wrap", "decorate", "inner", "launch"))
+    return not is_inner and "keepstep" not in package(frame)
+
+
+def _unit_in_backward(stack: list[FrameType], names: Mapping[nn.Module, str]) -> str:
+    """An engine's hooks hold the unit that they work on. On a GPU they run on another thread."""
+    for frame in itertools.takewhile(lambda frame: frame.f_code.co_name != "_engine_run_backward", stack):
+        values = frame.f_locals.values() if package(frame) in ("torch", "deepspeed") else ()
+        for value in list(values):
+            module = next(iter(value.modules), None) if type(value).__name__ == "FSDPParamGroup" else value
+            if isinstance(module, nn.Module) and names.get(module):
+                return f"{names[module]}, "
+    return ""
+
+
+def whereabouts(frame: FrameType, names: Mapping[nn.Module, str], directory: str) -> Whereabouts:
+    stack = list(outwards(frame))
+    functions = frozenset(outer.f_code.co_name for outer in stack if package(outer) in LIBRARIES)
+    parts, is_by_hand = [], False
+    if "_engine_run_backward" in functions:
+        parts.append(f"{_unit_in_backward(stack, names)}backward")
+    elif (module := calling_module(names, frame)) != "the step":
+        parts.append(f"{module}, forward")
+    depth = next((depth for depth, outer in enumerate(stack) if package(outer) not in LIBRARIES), None)
+    if depth is not None:
+        user, calls = stack[depth], [outer for outer in reversed(stack[:depth]) if _is_public(outer)]
+        file = user.f_code.co_filename.removeprefix(directory + os.sep)
+        shown = calls[:1]
+        is_by_hand = bool(calls) and calls[0].f_code.co_name.startswith(_COLLECTIVE_CALLS)
+        if calls and calls[0].f_code.co_name in _ENTRY_POINTS:  # which says little, so add what it is doing
+            shown += [outer for outer in calls[1:] if package(outer) == package(calls[0])][-1:]
+        parts.append(" > ".join([f"{file}:{user.f_lineno} {user.f_code.co_name}", *map(_name, shown)]))
+    return Whereabouts("   ".join(parts), functions, is_by_hand)
 
 
 class Report(NamedTuple):

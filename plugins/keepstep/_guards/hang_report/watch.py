@@ -15,8 +15,7 @@ from keepstep._distributed import Failure, GroupCoordinator
 from keepstep._distributed.drain import Position
 from keepstep._errors import HangError
 from keepstep._guards.hang_report import diagnosis
-from keepstep._guards.hang_report.diagnosis import Report
-from keepstep._guards.hang_report.whereabouts import is_waiting, whereabouts
+from keepstep._guards.hang_report.diagnosis import Report, is_waiting, whereabouts
 from keepstep._report import logger, rank_ranges
 from keepstep._step import Host
 from keepstep._tree import ModuleTree
@@ -75,7 +74,7 @@ class Watch:
                 coordinator.stop.abort(loss)
 
     def _ask(self) -> dict[int, Report]:
-        ask, gone = self._coordinator.mailbox.ask, self._coordinator.any_gone
+        ask, gone = self._coordinator.mailbox.ask, self._coordinator.gone
         return ask("survey", None, _ANSWER_WITHIN, lambda late: self._closing.is_set() or gone(late))
 
     def _survey(self, seconds: float) -> None:

@@ -1,21 +1,75 @@
 """Lockstep fills in for a missing gradient or loss, so it must notice when one is missing by mistake."""
 
 import functools
+import re
+from collections.abc import Hashable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from keepstep._distributed import Coordinator
-from keepstep._engines import StandIn, optimized_parameters
+from keepstep._engines import FSDP1, Engine, Slot, StandIn, optimized_parameters
 from keepstep._errors import NoGradientError
-from keepstep._guards.lockstep.arrivals import Arrivals
 from keepstep._guards.lockstep.reentrant import CutCheckpoints
 from keepstep._report import listing, warn
 from keepstep._step import Host
-from keepstep._tree import inside_compiled
+from keepstep._tree import inside_compiled, join
 
 _EARLY_BATCHES = 10
 _WATCH_EVERY = 50  # passes with a checkpoint that is cut off. A frozen tower has those on every step.
+_FEW_NODES = 32
+# What engines wrap a module's outputs in.
+_PASSES_THROUGH = re.compile("DDPSink|(Pre|Post)BackwardFunction|BackwardHookFunction")
+
+
+class Weight(NamedTuple):
+    name: str
+    module: nn.Module
+    parameter: Tensor  # what the optimizer knows, which under FSDP1 may be flat
+
+
+class Arrivals(ExitStack):
+    """Sees which parameters autograd gives a gradient on this rank, before an engine fills in zeros."""
+
+    def __init__(self, engine: Engine, names: Mapping[nn.Module, str]) -> None:
+        super().__init__()
+        self.weights: list[Weight] = []  # in the same order on all ranks
+        self.arrived: set[int] = set()  # in this pass, as indices of `weights`
+        self._engine, self._indices = engine, dict[Hashable, int]()
+        for (module, name), (parameter, _) in engine.slots(names).items():
+            if name != "_flat_param" and (key := _key((module, name), parameter)) not in self._indices:
+                self._indices[key] = len(self.weights)
+                self.weights.append(Weight(join(names.get(module, ""), name), module, parameter))
+
+    def before_forward(self) -> None:
+        self.arrived = set()
+        self.enter_context(self._engine.watching_views(self._hook_view))
+
+    def before_backward(self) -> None:
+        """Not earlier, because FSDP2 makes the parameter that takes the gradient when it first gathers."""
+        for index, leaf in enumerate(self._engine.gradient_leaf(each.parameter) for each in self.weights):
+            if leaf is not None and leaf.requires_grad and leaf.is_leaf and not nn.parameter.is_lazy(leaf):
+                self.enter_context(leaf.register_post_accumulate_grad_hook(partial(self._note, index)))
+
+    def after_backward(self) -> None:
+        """With no engine nothing fills in zeros, and the user's own backward may set `grad` directly."""
+        if type(self._engine) is Engine:
+            self.arrived |= {i for i, weight in enumerate(self.weights) if weight.parameter.grad is not None}
+
+    def _hook_view(self, slot: Slot, parameter: Tensor, view: Tensor) -> None:
+        if view.requires_grad:
+            self.enter_context(view.register_hook(partial(self._note, self._indices[_key(slot, parameter)])))
+
+    def _note(self, index: int, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.arrived.add(index)
+
+
+def _key(slot: Slot, parameter: Tensor) -> Hashable:
+    """Tied parameters count once, and each part of a flat parameter counts on its own."""
+    return slot if FSDP1.is_flat(parameter) else id(parameter)
 
 
 class GradientWatch:
@@ -119,6 +173,33 @@ class GradientWatch:
 
     def _modules_that_train(self) -> list[nn.Module]:
         owners = {self._arrivals.weights[index].module for index in self._training()}
-        unhookable = inside_compiled(self._names)
-        unhookable.update(module for module in self._names if isinstance(module, torch.jit.ScriptModule))
-        return [m for m in self._names if m not in unhookable and not owners.isdisjoint(m.modules())]
+        compiled = inside_compiled(self._names)
+        return [m for m in self._names if m not in compiled and not owners.isdisjoint(m.modules())]
+
+
+def is_attached(loss: Tensor) -> bool:
+    """False only if it certainly reaches no weight, like `tensor(0., requires_grad=True)`."""
+    if not loss.requires_grad:
+        return False
+    if loss.grad_fn is None:
+        return _may_train(loss)
+    pending: list[Any] = [loss.grad_fn]
+    for _ in range(_FEW_NODES):
+        if not pending:
+            return False
+        node = pending.pop()
+        function = getattr(node, "_forward_cls", None)
+        if function is not None and not _PASSES_THROUGH.search(function.__name__):
+            return True
+        if hasattr(node, "variable") and _may_train(node.variable):
+            return True
+        pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return True
+
+
+def _may_train(leaf: Tensor) -> bool:
+    """A loss that caches gradients is a bare leaf too, and does the real backward in a hook."""
+    hooks = [getattr(hook, "func", hook) for hook in (leaf._backward_hooks or {}).values()]
+    modules = [str(getattr(hook, "__module__", "")) for hook in hooks]
+    is_hooked = any(not module.startswith(("torch.", "deepspeed.")) for module in modules)
+    return isinstance(leaf, nn.Parameter) or leaf.numel() > 1 or is_hooked

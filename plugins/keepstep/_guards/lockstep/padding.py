@@ -8,7 +8,7 @@ import torch
 
 from keepstep._distributed import Coordinator
 from keepstep._step import NO_BATCH
-from keepstep._step.fields import mapped
+from keepstep._step.batches import mapped
 
 
 class Padding:

@@ -13,8 +13,7 @@ from keepstep._distributed.c10d.operators import OPERATORS
 from keepstep._engines import StandIn, Zero, bits
 from keepstep._errors import UnsupportedError
 from keepstep._frames import calling_line, calling_module
-from keepstep._guards.lockstep.gradients import GradientWatch
-from keepstep._guards.lockstep.losses import is_attached
+from keepstep._guards.lockstep.gradients import GradientWatch, is_attached
 from keepstep._guards.lockstep.scheduler import Meeting, Scheduler, packed, some_and_all
 from keepstep._report import listing, say, warn
 from keepstep._step import NO_BATCH, Host, Microbatch, PassRunner, Result, Step, Window
@@ -169,8 +168,7 @@ class LockstepPasses(PassRunner):
             )
         if self._first_with_loss:
             self._stand_in.take_buffers_from(self._first_with_loss)
-        if self._may_commit and not (self._diverged or self.is_uneven):
-            self._coordinator.commit()
+        self._coordinator.is_committed = self._may_commit and not (self._diverged or self.is_uneven)
         self._is_first = False
         self._finish(every, some != every)
 
@@ -184,14 +182,11 @@ class LockstepPasses(PassRunner):
             self._managed_for[training] -= 1
         self.passes += 1
         if self._diverged or gradients_diverged:
-            self._note_divergence(scheduler.diverging)
+            self.divergent_passes += 1
+            self.divergence.update(filter(None, scheduler.diverging))
+            if str(self.divergent_passes).strip("0") == "1":  # the 1st, the 10th, the 100th...
+                say(self._divergence())
         scheduler.diverging, scheduler.is_unpredictable = set(), False
-
-    def _note_divergence(self, names: set[str]) -> None:
-        self.divergent_passes += 1
-        self.divergence.update(filter(None, names))
-        if str(self.divergent_passes).strip("0") == "1":  # the 1st, the 10th, the 100th...
-            say(self._divergence())
 
     def metrics(self) -> dict[str, int]:
         # Where all ranks agree, they still serve what an earlier pass had put in the plan.
@@ -218,4 +213,3 @@ class LockstepPasses(PassRunner):
         self._stand_in.abandon()
         self.gradients.abandon()
         self.scheduler.forget()
-        self.scheduler.diverging, self.scheduler.is_unpredictable = set(), False

@@ -15,8 +15,6 @@ _FORGET_AFTER = 64  # passes in which no rank needed an event
 class Plan:
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.surprises = 0  # passes in a row that it did not predict
-        self._passes = 0
-        self._needed = 0  # by position, since the last pruning
         self.replace(events)
 
     def replace(self, events: Iterable[Event]) -> None:
@@ -25,7 +23,7 @@ class Plan:
         for position, event in enumerate(self.events):
             self._positions.setdefault(event, []).append(position)
         self._first: dict[int, int] | None = None
-        self._passes = self._needed = 0
+        self._passes = self._needed = 0  # since the last pruning. `_needed` has a bit for each position.
 
     def find(self, event: Event, start: int) -> int | None:
         positions = self._positions.get(event, [])

@@ -12,8 +12,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from keepstep._frames import calling_line
-from keepstep._hooks import EagerHook, before_forward
-from keepstep._patching import replaced
+from keepstep._patching import replaced, watch_calls
 
 _LIBRARIES = ("torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing.checkpointing")
 
@@ -44,8 +43,7 @@ class CutCheckpoints:
             return apply(*args)
         self.has_occurred = True
         to_watch, self._to_watch = self._to_watch, None
-        for module in to_watch() if to_watch else ():
-            self._hooks.enter_context(before_forward(module, EagerHook(self._on_forward)))
+        watch_calls(self._hooks, to_watch() if to_watch else (), self._on_forward)
         self._line = calling_line()
         if (called := _module_of(args[0])) is not None:  # no hook runs in a module that is compiled in place
             self.inside.setdefault(called, self._line)

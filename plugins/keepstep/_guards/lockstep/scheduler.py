@@ -18,6 +18,7 @@ from keepstep._report import fingerprint, rank_table
 
 _WORD = 62
 _MOST_PATHS = 4  # learnt from at one meeting
+_purpose = functools.lru_cache(maxsize=1024)(fingerprint)
 
 
 def packed(mask: int, width: int) -> list[int]:
@@ -43,17 +44,17 @@ class Meeting(NamedTuple):
 class Scheduler:
     def __init__(self, coordinator: Coordinator, stand_in: StandIn) -> None:
         self.served = 0
+        self._coordinator, self._stand_in = coordinator, stand_in
+        self.forget()
+        self.begin(None, None, backward=False, payload_width=0)
+
+    def forget(self) -> None:
         self.diverging: set[str] = set()  # names of modules, for the caller to collect
         self.is_unpredictable = False
-        self._coordinator, self._stand_in = coordinator, stand_in
         self._plans: dict[Hashable, Plan] = {}
         self._latest: dict[Hashable, Plan] = {}
         self._known: dict[int, Event] = {}  # the same on all ranks
         self._fetched: dict[int, Any] = {}  # by position
-        self.begin(None, None, backward=False, payload_width=0)
-
-    def forget(self) -> None:
-        self._plans, self._latest, self._known, self._fetched = {}, {}, {}, {}
 
     def begin(self, kind: Hashable, variant: Hashable, backward: bool, payload_width: int) -> None:
         """Starts the stretch up to the next meeting. A new variant starts from the last plan of its kind."""
@@ -167,7 +168,11 @@ class Scheduler:
                 break
             self._grant(rows, None)
         if len({row[2] for row in rows}) > 1:
-            raise self._disagreement(purpose)
+            raise UnsupportedError(
+                "Lockstep cannot stand in for a collective that the model or the loss issues itself.\n"
+                + rank_table(dict(enumerate(self._coordinator.gather(purpose))))
+                + "\nEvery rank must reach it: move it out of the module or branch that some ranks skip."
+            )
         end = 4 + self._payload_width
         diverged, is_regular = self._learn([row[3] for row in rows], [row[end:] for row in rows])
         return Meeting([row[4:end] for row in rows], diverged, is_regular)
@@ -200,13 +205,3 @@ class Scheduler:
         for _, rank in [teacher for teacher in teachers if teacher[0]][:_MOST_PATHS]:
             plan.replace(plan.with_path(self._coordinator.share(self._path, rank), self._order))
         return some != every or len(teachers) > 1, is_regular
-
-    def _disagreement(self, purpose: str) -> UnsupportedError:
-        return UnsupportedError(
-            "Lockstep cannot stand in for a collective that the model or the loss issues itself.\n"
-            + rank_table(dict(enumerate(self._coordinator.gather(purpose))))
-            + "\nEvery rank must reach it: move it out of the module or branch that some ranks skip."
-        )
-
-
-_purpose = functools.lru_cache(maxsize=1024)(fingerprint)

@@ -1,16 +1,16 @@
 """LossCycleGuard: cuts cycles as they form, and sees that losses go through the engine's wrapper."""
 
+from typing import Any
+
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from keepstep._config import Origin
 from keepstep._cycles import Link, Reference, cut_aliases, cut_cycles, find_cycle
+from keepstep._engines import DDP, FSDP1
 from keepstep._guards.base import Guard
 from keepstep._guards.loss_cycle_guard.bypass import BypassWatch
-from keepstep._hooks import EagerHook, ModuleHook, after_forward, before_forward
-from keepstep._patching import replaced
+from keepstep._patching import EagerHook, ModuleHook, after_forward, before_forward, replaced
 from keepstep._report import say
 from keepstep._tree import ModuleTree, children, unwrapped
 
@@ -44,10 +44,10 @@ class LossCycleGuard(Guard):
         self._drop_placeholders()
         self._tree = tree = ModuleTree(self.host.wrapped())
         for module in tree.modules:
-            if isinstance(module, DistributedDataParallel) and module not in self._watches:
-                watch = BypassWatch(module, tree, only_warn=self.origin is Origin.INSTALLED)
-                self._watches[module] = watch
-                self.cleanup.callback(watch.close)
+            if DDP.is_unit(module) and module not in self._watches:
+                self._watches[module] = BypassWatch(
+                    module, tree, self.origin is Origin.INSTALLED, self.cleanup
+                )
         self._route_through_fsdp(tree)
 
     def before_forward(self) -> None:
@@ -93,7 +93,7 @@ class LossCycleGuard(Guard):
 
     def _route_through_fsdp(self, tree: ModuleTree) -> None:
         """FSDP1 swaps registered children for wrappers, and misses the other links to them."""
-        wrappers = {unwrapped(m): m for m in tree.modules if isinstance(m, FullyShardedDataParallel)}
+        wrappers = {unwrapped(m): m for m in tree.modules if FSDP1.is_unit(m)}
         for holder in tree.modules if wrappers else ():
             if unwrapped(holder) is not holder:
                 continue
@@ -104,7 +104,7 @@ class LossCycleGuard(Guard):
                     if wrapper is not None and (isinstance(holder, Reference) or not name.startswith("_")):
                         self._route(holder, name, wrapper)
 
-    def _route(self, holder: nn.Module, name: str, wrapper: FullyShardedDataParallel) -> None:
+    def _route(self, holder: nn.Module, name: str, wrapper: Any) -> None:
         """Outside its forward, only the wrapper has the weights. Inside, it cannot be entered again."""
         attributes = vars(holder)
         if name not in attributes:  # FSDP wraps a module at only one of the places that hold it

@@ -2,14 +2,14 @@
 
 import sys
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from keepstep._errors import BypassedWrapperError
 from keepstep._frames import outwards, package
-from keepstep._hooks import EagerHook, ModuleHook, after_forward, before_forward
+from keepstep._patching import ModuleHook, after_forward, before_forward, watch_calls
 from keepstep._report import warn
 from keepstep._tree import ModuleTree
 
@@ -17,12 +17,11 @@ from keepstep._tree import ModuleTree
 class BypassWatch:
     """A direct call of the model is only a suspicion. It is a fault once a gradient arrives from it."""
 
-    def __init__(self, ddp: DistributedDataParallel, tree: ModuleTree, only_warn: bool) -> None:
+    def __init__(self, ddp: Any, tree: ModuleTree, only_warn: bool, cleanup: ExitStack) -> None:
         self._ddp, self._tree, self._only_warn = ddp, tree, only_warn
-        self._inside = False
-        self._will_sync = False
+        self._inside = self._will_sync = False
         self._suspect: str | None = None
-        self._hooks, self._traps = ExitStack(), ExitStack()
+        self._hooks, self._traps = cleanup.enter_context(ExitStack()), cleanup.enter_context(ExitStack())
         # These two must run under torch.compile as well, which cannot trace DDP's forward in any case.
         enter, leave = (ModuleHook(torch.compiler.disable(hook)) for hook in (self._enter, self._leave))
         self._hooks.enter_context(before_forward(ddp, enter))
@@ -30,21 +29,12 @@ class BypassWatch:
         self._inner_hooks = self._hooks.enter_context(ExitStack())
         outer = [ddp.module, *ddp.module.children()]
         self._inner = [inner for inner in ddp.module.modules() if inner._parameters and inner not in outer]
-        self._hook(self._hooks, outer)
-
-    def _hook(self, hooks: ExitStack, modules: list[nn.Module]) -> None:
-        for module in modules:
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(before_forward(module, EagerHook(self._called)))
+        watch_calls(self._hooks, outer, self._called)
 
     def before_forward(self) -> None:
         """Hooks on every layer would slow each step, so they last from the first pass until it enters DDP."""
         inner, self._inner = self._inner, []
-        self._hook(self._inner_hooks, inner)
-
-    def close(self) -> None:
-        self._hooks.close()
-        self._traps.close()
+        watch_calls(self._inner_hooks, inner, self._called)
 
     def backward_ended(self) -> None:
         self._will_sync = self._inside

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,21 +10,48 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as registration
 
-from keepstep._engines import DDP, FSDP1, Engine, Slot, Zero3, find_engine
+from keepstep._engines import DDP, FSDP1, Engine, Slot, Zero3, find_engine, optimized_parameters
 from keepstep._errors import ConfigurationError, ParameterError
 from keepstep._frames import calling_line, outwards
 from keepstep._guards.base import Guard
 from keepstep._guards.parameter_guard.shadows import Shadows
-from keepstep._guards.parameter_guard.thaws import Thaws
-from keepstep._hooks import EagerHook
-from keepstep._report import say, suggestion, warn
-from keepstep._tree import ModuleTree, children, join, own_parameters
+from keepstep._patching import EagerHook
+from keepstep._report import listing, say, suggestion, warn
+from keepstep._tree import ModuleTree, children, join, own_parameters, read_all
 
 _ENGINES = ("torch.distributed.", "deepspeed.")
 _FIX = (
     "Create it before training starts, in __init__ or configure_model, and change its values in place. "
     "If it is not meant to train, make it a buffer, or freeze it before training starts."
 )
+
+
+class Thaws:
+    """DDP and ZeRO ignore for good a parameter that was frozen when they took the model."""
+
+    def __init__(self, engine: Engine, named: Mapping[str, Tensor], optimizers: Callable[[], Any]) -> None:
+        self._engine, self._optimizers = engine, optimizers
+        frozen = engine.frozen_for_good()
+        self._frozen = {name: parameter for name, parameter in named.items() if parameter in frozen}
+
+    def check(self) -> None:
+        """After backward, so before any rank has stepped on a gradient of its own."""
+        if not any(read_all(self._frozen.values(), "requires_grad")):
+            return
+        thawed = {name: p for name, p in self._frozen.items() if p.requires_grad}
+        if not isinstance(self._engine, DDP):
+            warn(self._message(list(thawed), "they do not train"))
+            self._frozen = {name: p for name, p in self._frozen.items() if name not in thawed}
+            return
+        optimized = optimized_parameters(self._optimizers())
+        if names := [name for name, p in thawed.items() if p.grad is not None and p in optimized]:
+            raise ParameterError(self._message(names, "each rank would train its own copy"))
+
+    def _message(self, names: list[str], outcome: str) -> str:
+        return (
+            f"Parameters that were frozen when {self._engine.name} took the model have been unfrozen, so "
+            f"{outcome}: {listing(names)}. Freeze them later, when training starts."
+        )
 
 
 class ParameterGuard(Guard):
@@ -38,11 +66,8 @@ class ParameterGuard(Guard):
         self._known: set[int] = set()
         self._shadows = Shadows()
         self._unsettled: list[tuple[Tensor, str]] = []  # new tables that their module has yet to freeze
-        self._registries: list[Any] = []
-        self._count = 0
         self._has_moved = False
-        self._tree: ModuleTree | None = None
-        self._thaws: Thaws | None = None
+        self.release_model()
 
     def engine_ready(self) -> None:
         self.release_model()
@@ -73,7 +98,9 @@ class ParameterGuard(Guard):
 
     def release_model(self) -> None:
         self._watching.close()
-        self._registries, self._count, self._tree, self._thaws = [], 0, None, None
+        self._registries, self._count = list[Any](), 0
+        self._tree: ModuleTree | None = None
+        self._thaws: Thaws | None = None
 
     def _by_name(self) -> dict[str, Any]:
         return {join(self._names.get(module, ""), name): p for (module, name), (p, _) in self._slots.items()}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._engines import Slot
-from keepstep._hooks import ModuleHook, after_forward, before_forward
+from keepstep._patching import ModuleHook, after_forward, before_forward
 
 
 class _DropsOneWrite(dict[str, Any]):

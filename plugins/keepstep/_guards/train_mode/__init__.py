@@ -1,6 +1,6 @@
 """TrainMode: before each training forward, what trains is in train mode and what is held is in eval."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
@@ -10,7 +10,7 @@ from keepstep._config import Origin
 from keepstep._engines import optimized_parameters, parameters_by_module
 from keepstep._guards.base import Guard
 from keepstep._guards.train_mode.eval_intent import EvalIntent
-from keepstep._hooks import EagerHook, before_forward
+from keepstep._patching import watch_calls
 from keepstep._report import listing, say, warn, with_argument
 from keepstep._tree import ModuleTree, children, inside_compiled, read_all, unwrapped
 
@@ -108,12 +108,10 @@ class TrainMode(Guard):
         compiled = inside_compiled(self._tree.modules)
         self._trainable = trainable - compiled
         models = {child for _, child in children(unwrapped(self.host.model))}
-        for module in self._tree.modules:
-            if module in self._trainable and (module in models or hasattr(type(module), "generate")):
-                _hook(self._hooks, module, self._on_forward)
-        for module in _outermost([module for module in self._tree.modules if module in self._held]):
-            if module not in compiled:
-                _hook(self._hooks, module, self._on_held_forward)
+        generators = [m for m in self._trainable if m in models or hasattr(type(m), "generate")]
+        watch_calls(self._hooks, generators, self._on_forward)
+        held = _outermost([module for module in self._tree.modules if module in self._held])
+        watch_calls(self._hooks, set(held) - compiled, self._on_held_forward)
 
     def _on_held_forward(self, module: nn.Module, _: object) -> None:
         """Catches the user's own `train()` in the middle of a step."""
@@ -126,9 +124,8 @@ class TrainMode(Guard):
             return
         self._generated = not self._generated
         self._hooks_after_generation.close()
-        if self._generated:
-            for module in self._trainable:  # the loss may enter the model anywhere
-                _hook(self._hooks_after_generation, module, self._on_forward)
+        if self._generated:  # the loss may enter the model anywhere
+            watch_calls(self._hooks_after_generation, self._trainable, self._on_forward)
         else:
             self._repair(rehook=False)
 
@@ -162,8 +159,3 @@ class TrainMode(Guard):
 def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
     inside = {inner for module in modules for inner in module.modules() if inner is not module}
     return [module for module in modules if module not in inside]
-
-
-def _hook(hooks: ExitStack, module: nn.Module, function: Callable[..., None]) -> None:
-    if not isinstance(module, torch.jit.ScriptModule):
-        hooks.enter_context(before_forward(module, EagerHook(function)))

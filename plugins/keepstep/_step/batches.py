@@ -1,22 +1,107 @@
-"""Cuts a batch along its samples, or says which field makes that unsafe."""
+"""Takes apart and rebuilds batches and outputs, and cuts a batch along its samples if that is safe."""
 
+import copy
+import dataclasses
 import enum
 import itertools
 import numbers
 import os
+from collections import UserDict
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from keepstep._errors import BatchError
-from keepstep._step.fields import OWN_SPLIT, fields, is_numpy, path_to, rebuilt
+from keepstep._report import with_argument
 
+OWN_SPLIT = f"For your own split(batch, size), use {with_argument('auto_microbatch', 'split', 'split')}."
 _SCALARS = (type(None), str, bytes, numbers.Number, enum.Enum, os.PathLike, torch.dtype, torch.device)
 _FIX = f"Leave the field out of the batch if you can. {OWN_SPLIT}"
 
 # The sample counts that a value is compatible with, each with the field that suggests it. None: any count.
 _Counts = dict[int, str] | None
+
+
+def is_numpy(value: Any) -> bool:
+    """Without importing NumPy."""
+    return type(value).__module__ == "numpy"
+
+
+def fields(value: Any) -> dict[Any, Any] | None:
+    """The contents of a container. None for anything else."""
+    if isinstance(value, Tensor):
+        return None
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
+    """A container of the same type as `like`, which is left unchanged."""
+    try:
+        return _rebuilt(like, contents)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise BatchError(f"Cannot build a {type(like).__name__} from its fields. {OWN_SPLIT}") from error
+
+
+def _rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
+    kind: Any = type(like)
+    if kind is dict:
+        return contents
+    if isinstance(like, list | tuple):
+        return like._make(contents.values()) if hasattr(like, "_make") else kind(contents.values())
+    if isinstance(like, UserDict):  # BatchEncoding's attributes come along
+        twin = kind.__new__(kind)
+        vars(twin).update(vars(like), data=contents)
+        return twin
+    if isinstance(like, Mapping) and not isinstance(like, dict):
+        return kind(contents)
+    twin = copy.copy(like)
+    for key, item in contents.items():
+        if isinstance(twin, MutableMapping):
+            twin[key] = item
+        else:
+            object.__setattr__(twin, key, item)  # a dataclass may be frozen
+    return twin
+
+
+def path_to(path: str, holder: Any, key: Any) -> str:
+    if hasattr(holder, "_fields"):
+        return f"{path}.{holder._fields[key]}"
+    return f"{path}[{key!r}]" if isinstance(holder, Mapping | list | tuple) else f"{path}.{key}"
+
+
+def tensors(value: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    for key, item in (fields(value) or {}).items():
+        if not isinstance(item, str | int | float):
+            yield from tensors(item, path_to(path, value, key))
+
+
+def mapped(value: Any, change: Any, change_array: Any = None) -> Any:
+    """New containers around `change(tensor)` for each tensor, and `change_array` of each NumPy array."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if change_array and is_numpy(value):
+        return change_array(value)
+    if type(value) in (list, tuple) and value and isinstance(value[0], str) and isinstance(value[-1], str):
+        return value[:]
+    contents = fields(value)
+    if contents is None:
+        return value
+    contents = {key: mapped(item, change, change_array) for key, item in contents.items()}
+    try:
+        return rebuilt(value, contents)
+    except BatchError:  # which matters only if the batch has to be split
+        return value
 
 
 def count_samples(batch: Any) -> int:
@@ -41,7 +126,7 @@ def is_list_of_samples(batch: Any, loader_size: int | None, last_answer: bool | 
     return False if len(batch) <= 3 or (loader_size and len(batch) > loader_size) else None
 
 
-def split(batch: Any, count: int, parts: int) -> list[tuple[Any, int]]:
+def split_evenly(batch: Any, count: int, parts: int) -> list[tuple[Any, int]]:
     """Cuts `count` samples into `parts` of near equal length. Returns each with its length."""
     bounds = [-(-count * index // parts) for index in range(parts + 1)]
     return [(_cut(batch, "batch", count, slice(a, b), True), b - a) for a, b in itertools.pairwise(bounds)]
