@@ -56,6 +56,8 @@ class Thaws:
 
 class ParameterGuard(Guard):
     part = "tables"
+    _tree: ModuleTree | None
+    _thaws: Thaws | None
 
     def set_up(self) -> None:
         self._watching = self.cleanup.enter_context(ExitStack())
@@ -98,9 +100,7 @@ class ParameterGuard(Guard):
 
     def release_model(self) -> None:
         self._watching.close()
-        self._registries, self._count = list[Any](), 0
-        self._tree: ModuleTree | None = None
-        self._thaws: Thaws | None = None
+        self._registries, self._count, self._tree, self._thaws = list[Any](), 0, None, None
 
     def _by_name(self) -> dict[str, Any]:
         return {join(self._names.get(module, ""), name): p for (module, name), (p, _) in self._slots.items()}
