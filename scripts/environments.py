@@ -40,9 +40,9 @@ def prepare(name: str) -> Path:
     return python
 
 
-def run(python: Path, *arguments: str) -> int:
+def run(python: Path, *arguments: str, **options) -> subprocess.CompletedProcess:
     """Runs the environment's interpreter in the checkout, as if the environment were activated."""
     path = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
     # Nothing was compiled at installation, so the modules in use must be cached as they are imported.
     variables = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": ""}
-    return subprocess.run([python, *arguments], cwd=ROOT, env=variables).returncode
+    return subprocess.run([python, *arguments], cwd=ROOT, env=variables, **options)

@@ -20,6 +20,25 @@ FRAMEWORKS = {
     ],
     "composer": ["lightning", "pytorch_lightning", "composer"],
 }
+# What each forked rank would otherwise import for itself, which took half of its time.
+LAZY = {
+    "current": [
+        "torch._inductor.compile_fx",
+        "deepspeed.comm.mori",
+        "deepspeed.module_inject.auto_ep_config",
+        "deepspeed.module_inject.auto_ep_layer",
+        "deepspeed.runtime.determinism",
+        "deepspeed.runtime.quantization.config",
+        "deepspeed.runtime.superoffload.superoffload_utils",
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+    ],
+    "composer": ["keepstep_composer._job"],
+    "all": [
+        "keepstep_lightning._job",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp.sharded_grad_scaler",
+    ],
+}
 
 
 def pytest_addoption(parser):
@@ -34,10 +53,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Imports everything once, so that forked ranks start fast and a missing framework is an error."""
     warnings.filterwarnings("ignore", "`torch.jit.script", DeprecationWarning)
-    if config.getoption("--environment") == "current":
+    if (environment := config.getoption("--environment")) == "current":
         importlib.import_module("on_cpu").import_deepspeed()
-        importlib.import_module("torch._inductor.compile_fx")  # deepspeed.initialize would, on each rank
-    for name in FRAMEWORKS[config.getoption("--environment")]:
+    for name in FRAMEWORKS[environment] + LAZY[environment] + LAZY["all"]:
         importlib.import_module(name)
 
 

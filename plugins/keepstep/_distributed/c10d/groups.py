@@ -8,14 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from keepstep._patching import require
-
 _UNUSED_TAG = 0x6B73
-
-
-def probe() -> None:
-    require(distributed_c10d, "_world _get_default_store")
-    require(dist.ProcessGroup, "_device_types _get_backend")
 
 
 def by_name() -> dict[str, Any]:

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keepstep._distributed.c10d.groups import by_name, probe
+from keepstep._distributed.c10d.groups import by_name
 from keepstep._distributed.c10d.operators import DISPATCHED, OPERATORS, VOTE, argument_names, issue_dummy
 from keepstep._distributed.drain import Collective, GroupId, Spec
 from keepstep._errors import UnsupportedError
-from keepstep._patching import never_compiled
+from keepstep._patching import never_compiled, require
 
 # More than a host can run ahead of its device, which is the most that one rank can be ahead of another.
 _HISTORY = 2048
@@ -73,7 +73,8 @@ class CollectiveLog:
     def install(self) -> None:
         self._library = torch.library.Library("c10d", "IMPL")
         try:
-            probe()
+            require(dist.distributed_c10d, "_world _get_default_store")
+            require(dist.ProcessGroup, "_device_types _get_backend")
             for name in DISPATCHED:
                 self._library.impl(name, self._kernel(name), "BackendSelect", with_keyset=True)
         except (AttributeError, RuntimeError, UnsupportedError, ValueError) as error:
