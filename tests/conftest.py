@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib
 import os
@@ -8,6 +9,8 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARAL
 
 import pytest
 import torch
+
+from support import commands
 
 FRAMEWORKS = {
     "current": [
@@ -29,12 +32,13 @@ LAZY = {
         "deepspeed.module_inject.auto_ep_layer",
         "deepspeed.runtime.determinism",
         "deepspeed.runtime.quantization.config",
-        "deepspeed.runtime.superoffload.superoffload_utils",
+        "deepspeed.runtime.superoffload.superoffload_stage3",
         "deepspeed.runtime.zero.muon.muon_optimizer",
     ],
-    "composer": ["keepstep_composer._job"],
+    "composer": ["composer.algorithms", "keepstep_composer._job"],
     "all": [
         "keepstep_lightning._job",
+        "torch.distributed.algorithms.ddp_comm_hooks",
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp.sharded_grad_scaler",
     ],
@@ -57,6 +61,9 @@ def pytest_configure(config):
         importlib.import_module("on_cpu").import_deepspeed()
     for name in FRAMEWORKS[environment] + LAZY[environment] + LAZY["all"]:
         importlib.import_module(name)
+    registry = importlib.import_module("lightning.fabric.utilities.registry")
+    registry.entry_points = functools.cache(registry.entry_points)  # each Trainer would read every package
+    registry.entry_points(group="lightning.pytorch.callbacks_factory")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -81,6 +88,11 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=deselected)
     items[:] = [item for item in items if item not in deselected]
     gc.freeze()  # keeps collections in the forked ranks short
+
+
+@pytest.fixture
+def python(request):
+    return commands.in_a_new_interpreter if request.config.getoption("--full") else commands.in_a_fork
 
 
 @pytest.fixture(autouse=True)

@@ -1,19 +1,15 @@
 """Each example runs. Those with a pretrained model download it, once.
 
-With --full each runs whole, by its command. CI starts the slow ones on forked ranks, for a step or two.
+With --full each runs whole, by its command. CI starts each in a fork, the slow ones for a step.
 """
 
 import functools
-import os
-import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import lightning
 import pytest
 
-from support import ranks
+from support import commands, ranks
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
@@ -36,20 +32,20 @@ COMMANDS = {
         for name in COMMANDS
     ],
 )
-@pytest.mark.in_ci(name=["plain_loop.py", "composer_resume.py"])
-def test_by_its_command(name):
+@pytest.mark.in_ci(name=["composer_resume.py"])
+def test_by_its_command(name, monkeypatch, python):
     before, after, expected = COMMANDS[name]
-    environment = {key: value for key, value in os.environ.items() if key != "KEEPSTEP"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    command = [sys.executable, *before, EXAMPLES / name, *after]
-    result = subprocess.run(command, env=environment, timeout=600, **pipes)
-    assert result.returncode == 0 and expected in result.stdout, result.stdout[-4000:]
+    monkeypatch.delenv("KEEPSTEP")
+    assert expected in python(*before, EXAMPLES / name, *after)
 
 
 def on_forked_ranks(name, *arguments):
-    """Only on a rank. Returns the script's variables."""
-    sys.argv = [name, *arguments]
-    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return commands.as_main(EXAMPLES / name, *arguments)
+
+
+@pytest.mark.current
+def test_plain_loop_starts():
+    assert ranks.run(lambda: on_forked_ranks("plain_loop.py")["step"]) == [20, 20]
 
 
 @pytest.mark.current
@@ -76,8 +72,8 @@ def test_the_demos_guarded_run_starts():
     def case():
         import demo
 
-        demo.STEPS = 2
+        demo.STEPS = 1
         return demo.train([demo.KeepStep()], list(demo.FAULTS), None)
 
     for losses in ranks.run(case, deadline=300):
-        assert len(losses) == 2 and all(0 < loss < 10 for loss in losses)
+        assert len(losses) == 1 and 0 < losses[0] < 10

@@ -9,7 +9,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PACKAGES = ["keepstep", "keepstep_composer", "keepstep_lightning"]
 USE = """
-import lightning, keepstep, keepstep_lightning
+import sys, keepstep, keepstep.loop
+assert not {"lightning", "pytorch_lightning", "composer", "deepspeed"} & set(sys.modules), "in the core"
+import lightning, keepstep_lightning
 callbacks = lightning.Trainer(callbacks=[keepstep_lightning.KeepStep()], logger=False).callbacks
 print(keepstep.__file__, sum("keepstep" in type(callback).__module__ for callback in callbacks))
 """
@@ -19,12 +21,6 @@ def call(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
-
-
-@pytest.mark.current
-def test_the_core_imports_no_trainer_and_no_deepspeed():
-    loaded = call(sys.executable, "-c", "import sys, keepstep, keepstep.loop; print(*sys.modules)").split()
-    assert not {"lightning", "pytorch_lightning", "composer", "deepspeed"} & set(loaded)
 
 
 @pytest.mark.current
@@ -47,8 +43,7 @@ def test_a_wheel_built_from_a_git_url_works_outside_the_checkout(tmp_path):
     assert used.split() == [str(site / "keepstep" / "__init__.py"), "2"]
 
 
-def test_check_tells_which_guards_work():
-    result = subprocess.run([sys.executable, "-m", "keepstep", "check"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "Lightning  all guards work" in result.stdout and "not installed" in result.stdout
-    assert "FSDP2      TrainMode, LossCycleGuard, AutoMicrobatch, Lockstep, HangReport" in result.stdout
+def test_check_tells_which_guards_work(python):
+    output = python("-m", "keepstep", "check")
+    assert "Lightning  all guards work" in output and "not installed" in output
+    assert "FSDP2      TrainMode, LossCycleGuard, AutoMicrobatch, Lockstep, HangReport" in output

@@ -46,8 +46,8 @@ def train(
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(("world", "seeds"), [(2, range(4)), (3, range(4, 6))])
-@pytest.mark.in_ci(world=[2])
+@pytest.mark.parametrize(("world", "seeds"), [(2, range(2)), (2, range(2, 4)), (3, range(4, 6))])
+@pytest.mark.in_ci(seeds=[range(2)])
 def test_random_trees_and_random_routes(engine, world, seeds):
     results = ranks.run(lambda: [train(engine, Maze(seed), accumulate=1 + seed % 2) for seed in seeds], world)
     for seed, weights in zip(seeds, zip(*results, strict=True), strict=True):

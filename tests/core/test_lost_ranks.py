@@ -90,7 +90,9 @@ def test_a_timeout_is_not_taken_for_a_death_while_its_rank_unwinds():
 
 
 @pytest.mark.parametrize("peer", ["stuck", "killed"])
-def test_an_error_in_a_step_is_not_lost_to_a_peer_that_never_comes(peer):
+def test_an_error_in_a_step_is_not_lost_to_a_peer_that_never_comes(peer, monkeypatch):
+    monkeypatch.setattr("keepstep._distributed.abort._GRACE_SECONDS", 3.0)
+
     def body():
         if ranks.rank() == 2:
             die() if peer == "killed" else time.sleep(1000)

@@ -67,6 +67,7 @@ KINDS = "all_reduce async broadcast all_gather reduce_scatter gather scatter all
 
 
 @pytest.mark.parametrize(("world", "votes"), [(2, False), (2, True), (3, False), (4, False)])
+@pytest.mark.in_ci(world=[2, 3])
 def test_after_any_failure_all_ranks_agree_and_every_group_still_works(world, votes):
     def case():
         engines.join()

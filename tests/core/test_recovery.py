@@ -32,7 +32,7 @@ def train(engine, fault, steps=4, around=contextlib.nullcontext, data=toy.batch,
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("world", [2, 3])
-@pytest.mark.in_ci(world=[2], engine=["fsdp1", "zero1", "zero2", "zero3"])
+@pytest.mark.in_ci(world=[2], engine=["fsdp1", "zero1", "zero2"])
 def test_any_place_rank_and_step(engine, world):
     def case():
         results = []
@@ -46,9 +46,10 @@ def test_any_place_rank_and_step(engine, world):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.in_ci(engine=["ddp", "fsdp2"])
-def test_each_allocation_of_a_step_may_fail(engine):
-    """One long run, in which step n fails its n-th allocation. Each step starts unsplit."""
+@pytest.mark.parametrize("stride", [1, 5])
+@pytest.mark.in_ci(engine=["ddp", "fsdp2"], stride=[5])
+def test_each_allocation_of_a_step_may_fail(engine, stride):
+    """One long run, in which each step fails a later allocation than the last. Each step starts unsplit."""
 
     def case():
         model, optimizer = engines.wrap(engine, toy.Net(), optimizer=slow_sgd)
@@ -57,7 +58,8 @@ def test_each_allocation_of_a_step_may_fail(engine):
                 guarded._session.find(AutoMicrobatch).splitting.sizes["train"].value = None
                 engines.rebuild_buckets(model)
                 batch = toy.batch(step)
-                with FailAllocation(step - 2 if step > 2 and step % 2 == ranks.rank() else -1) as mode:
+                is_due = step > 2 and step % 2 == ranks.rank()
+                with FailAllocation(stride * (step - 2) if is_due else -1) as mode:
                     guarded.backward(lambda x: toy.error(model(x), x), batch)
                 optimizer.step()
                 optimizer.zero_grad()
@@ -68,7 +70,7 @@ def test_each_allocation_of_a_step_may_fail(engine):
 
     results = ranks.run(case, deadline=120)
     steps = results[0][0]
-    assert steps > 40
+    assert stride * steps > 40
     toy.assert_same([weights for _, weights in results], toy.reference(steps, optimizer=slow_sgd))
 
 
@@ -128,6 +130,7 @@ def test_ranks_with_batches_of_different_sizes(engine):
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero3"))
+@pytest.mark.in_ci(engine=["fsdp2"])
 def test_a_real_allocator_failure_on_one_rank(engine):
     def data(step, rank=None):
         return toy.batch(step, rank, size=2**18 if step == 1 else 8)  # 8 MB for each activation

@@ -38,18 +38,20 @@ def test_eight_ranks_diverge_recover_and_report_a_hang():
     )
 
 
-def store_traffic(world):
+def store_traffic(*worlds):
     # torch looks up a host name for each connection. With no attempts, none reaches the name server.
     environment = {**os.environ, "RES_OPTIONS": "attempts:0"}
-    command = [sys.executable, "-m", "support.simulated_ranks", str(world)]
+    command = [sys.executable, "-m", "support.simulated_ranks", *map(str, worlds)]
     return json.loads(subprocess.check_output(command, env=environment, cwd=TESTS, timeout=ranks.DEADLINE))
 
 
-def test_store_traffic_grows_with_the_ranks_and_not_their_square():
-    few, many = store_traffic(64), store_traffic(1024)
-    print("operations and bytes at 64 ranks:", few, "at 1,024:", many)
+@pytest.mark.parametrize("world", [256, 1024])
+@pytest.mark.in_ci(world=[256])
+def test_store_traffic_grows_with_the_ranks_and_not_their_square(world):
+    few, many = store_traffic(64, world)
+    print("operations and bytes at 64 ranks:", few, f"at {world}:", many)
     for (few_calls, few_bytes), (calls, size) in zip(few, many, strict=True):
-        assert calls < 1.2 * 16 * few_calls and size < 1.2 * 16 * few_bytes
+        assert calls / few_calls < 1.2 * world / 64 and size / few_bytes < 1.2 * world / 64
 
 
 def torchrun(nodes, ranks_each, *target):

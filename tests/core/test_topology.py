@@ -60,6 +60,7 @@ def adversarial_reference(steps):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.in_ci(engine=["ddp", "fsdp2"])
 def test_two_guarded_models_of_which_one_calls_the_other(engine):
     def weights(*faults):
         pairs = [engines.wrap(engine, toy.Net(fault, seed)) for seed, fault in enumerate(faults)]

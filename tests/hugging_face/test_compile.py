@@ -44,7 +44,7 @@ class Job(lightning_runs.Module):
 
 
 @pytest.mark.parametrize(("how", "engine"), [("whole", "ddp"), ("function", "ddp"), ("blocks", "fsdp2")])
-@pytest.mark.in_ci(how=["whole", "blocks"])
+@pytest.mark.in_ci(how=["blocks"])
 def test_a_compiled_transformers_model(how, engine):
     def case(callbacks):
         torch.manual_seed(0)

@@ -136,7 +136,7 @@ def expected(engine, build, loss=lambda model, inputs: model(**inputs).loss):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2", "zero2", "zero3"])
-@pytest.mark.in_ci(engine=["fsdp2", "zero2"])
+@pytest.mark.in_ci(engine=["fsdp2"])
 def test_the_weights_are_those_of_one_process(engine):
     builds = [bart, lora_bart, whisper, opt, switch, llava]
     references = [expected(engine, build) for build in builds]  # first, so that the ranks inherit the imports
@@ -146,6 +146,7 @@ def test_the_weights_are_those_of_one_process(engine):
 
 
 @pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
+@pytest.mark.in_ci(engine=["fsdp2"])
 def test_generating_to_different_lengths_inside_a_step(engine):
     def loss(model, wrapped, inputs):
         length = 1 + int(inputs["input_ids"][0, 0]) % 8

@@ -71,6 +71,7 @@ def train(engine, bind=True):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+@pytest.mark.in_ci(engine=["ddp", "zero3"])
 def test_it_trains_to_the_weights_and_keys_of_one_process(engine):
     ((expected, keys),) = ranks.run(lambda: train("single", bind=False), world=1)
     results = ranks.run(lambda: train(engine))

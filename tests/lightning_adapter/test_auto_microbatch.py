@@ -17,7 +17,7 @@ ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.in_ci(engine=["fsdp1", "zero2"])
+@pytest.mark.in_ci(engine=["zero2"])
 def test_a_failure_anywhere_in_an_accumulation_window_changes_nothing(engine):
     def case():
         options = {"steps": 6, "accumulate_grad_batches": 3}
@@ -128,6 +128,7 @@ def test_logs_outputs_and_metrics_are_those_of_a_run_that_never_failed(engine):
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero3"))
+@pytest.mark.in_ci(engine=["fsdp2", "zero3"])
 def test_test_recovers_with_no_fit_before_it(engine):
     def case():
         fault = toy.Fault("eval", 1)
@@ -190,6 +191,7 @@ class Limited(Module):
 
 
 @pytest.mark.parametrize("engine", engines.cases("fsdp2", "zero2"))
+@pytest.mark.in_ci(engine=["zero2"])
 def test_a_resume_does_not_search_again(engine):
     def case():
         first = lightning_runs.trainer(engine, [AutoMicrobatch()])

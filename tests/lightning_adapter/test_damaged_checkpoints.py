@@ -69,6 +69,7 @@ def test_a_torn_checkpoint_that_was_written_without_keepstep():
 
 
 @pytest.mark.parametrize("engine", ["fsdp1", "fsdp2"])
+@pytest.mark.in_ci(engine=["fsdp1"])
 def test_a_truncated_fsdp_file_is_named(engine):
     ranks.run(lambda: fit(engine, 1, guarded=False, save="old"))
     for name in ("__1_0.distcp", "meta.pt" if engine == "fsdp1" else ".metadata"):

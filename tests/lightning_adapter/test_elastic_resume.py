@@ -85,6 +85,7 @@ def contents(folder):
         (("zero2", 2), ("zero2", 1), "adamw", "bf16-true"),
     ],
 )
+@pytest.mark.in_ci(after=[("zero3", 3), ("zero1", 2), ("zero2", 1)])
 def test_a_resumed_run_equals_an_uninterrupted_one(before, after, optimizer, precision):
     def first():
         fit(Rich(0, optimizer), before[0], 1, save="saved", precision=precision)
@@ -145,6 +146,7 @@ def test_a_new_global_batch_size_is_told(caplog):
 
 
 @pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.in_ci(world=[1, 2])
 def test_evaluating_from_a_zero3_checkpoint(saved, world):
     def case():
         modules = {call: Rich(1) for call in ("validate", "test", "predict")}

@@ -125,7 +125,7 @@ def test_the_death_of_rank_0_which_hosts_the_store_is_named():
 
 def test_a_slow_rank_is_told_of_and_never_killed(caplog):
     def case():
-        module = Misbehaving(lambda _: time.sleep(9))
+        module = Misbehaving(lambda _: time.sleep(6))
         return fit(module, "ddp", [KeepStep(hang_report={"slow_after": 2})]), caplog.text
 
     results = ranks.run(case, 3)

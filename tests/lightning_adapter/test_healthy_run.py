@@ -131,7 +131,7 @@ def assert_unchanged(kind, engine, others=(), **options):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("engine", engines.cases("single", "ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
-@pytest.mark.in_ci(accumulate=[2])
+@pytest.mark.in_ci(accumulate=[2], engine=["single", "ddp", "fsdp2", "zero2"])
 def test_every_hook_sees_the_same_in_the_same_order(engine, accumulate):
     assert_unchanged(Job, engine, accumulate_grad_batches=accumulate)
 
@@ -217,6 +217,7 @@ class Scaled(nn.Module):
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "zero2"))
 @needs_torchscript
+@pytest.mark.in_ci(engine=["ddp"])
 def test_a_model_with_a_scripted_part(engine):
     def weights(callbacks):
         module = lightning_runs.Module(toy.Fault("backward", 1) if callbacks else None)

@@ -23,7 +23,7 @@ def growing(engine, callbacks, epochs=1, resume=None):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("callback", [ParameterGuard, KeepStep])
-@pytest.mark.in_ci(callback=[ParameterGuard])
+@pytest.mark.in_ci(callback=[ParameterGuard], engine=["fsdp1", "fsdp2", "zero3"])
 def test_a_frozen_table_regrows_on_one_rank_and_is_saved_and_loaded(engine, callback):
     def case():
         lightning_runs.let_fsdp1_save_on_cpu()
@@ -75,6 +75,7 @@ def test_adding_one_raises_too_but_not_on_one_device(change):
 
 @pytest.mark.parametrize("engine", engines.cases("zero2", "zero3"))
 @pytest.mark.parametrize("renames", [False, True])
+@pytest.mark.in_ci(engine=["zero3"])
 def test_a_removed_or_renamed_parameter_is_reported_and_leaves_nothing_stale(engine, renames):
     def change(head):
         if renames:

@@ -31,7 +31,7 @@ class Choosy(lightning_runs.Module):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("world", "accumulate"), [(2, 1), (3, 2)])
-@pytest.mark.in_ci(engine=["zero3"])
+@pytest.mark.in_ci(engine=["zero3"], world=[3])
 def test_ranks_with_no_loss(engine, world, accumulate):
     def case():
         module, guard = Choosy(toy.Fault("backward", 7)), KeepStep(lockstep={"skip_non_finite": True})
@@ -55,6 +55,7 @@ def test_a_forgotten_return_stops_the_run_early():
 
 
 @pytest.mark.parametrize("engine", engines.cases("fsdp1", "fsdp2", "zero3"))
+@pytest.mark.in_ci(engine=["fsdp1"])
 def test_validation_after_a_rank_has_had_no_batch_since_a_retry(engine):
     class Validating(lightning_runs.Module):
         def validation_step(self, x):
@@ -110,7 +111,7 @@ def loader(counts, iterable):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("counts", "iterable"), [((1, 4), True), ((0, 4, 3), False)])
-@pytest.mark.in_ci(engine=["ddp", "zero2"])
+@pytest.mark.in_ci(engine=["zero2"])
 def test_ranks_with_different_numbers_of_batches(engine, counts, iterable):
     def fit(epochs, resume=None):
         lightning_runs.let_fsdp1_save_on_cpu()

@@ -2,7 +2,6 @@
 
 import importlib
 import pickle
-import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -207,13 +206,12 @@ if __name__ == "__main__":
     before = module.net.bias.clone()
     trainer = lightning.Trainer(strategy="ddp_spawn", devices=2, callbacks=[KeepStep()], **{options})
     trainer.fit(module, torch.utils.data.DataLoader(torch.ones(4, 2)))
-    assert not torch.equal(module.net.bias, before)
+    print("unchanged" if torch.equal(module.net.bias, before) else "trained")
 """
 
 
 @pytest.mark.current
-def test_ddp_spawn(monkeypatch):
+def test_ddp_spawn(monkeypatch, python):
     monkeypatch.delenv("KEEPSTEP")
     Path("spawn.py").write_text(SPAWN.format(options=lightning_runs.QUIET))
-    result = subprocess.run([sys.executable, "spawn.py"], capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr[-3000:]
+    assert "trained" in python(Path("spawn.py").resolve())

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -49,8 +50,25 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _connect_promptly():
+    """A rank that finds the store not yet listening would back off for about half a second."""
+    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    create = rendezvous._create_c10d_store
+
+    def create_when_listening(host, port, *arguments, **options):
+        for _ in range(200):
+            with contextlib.suppress(OSError), socket.create_connection((host, port)):
+                break
+            time.sleep(0.005)
+        return create(host, port, *arguments, **options)
+
+    rendezvous._create_c10d_store = create_when_listening
+
+
 def _rank_main(function, index, world, port, folder):
     take_place(index, world)
+    if index:
+        _connect_promptly()
     for name, value in {
         **dict.fromkeys(["RANK", "LOCAL_RANK"], index),
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], world),
@@ -106,6 +124,7 @@ def outcomes(function, world=2, deadline=DEADLINE, grace=5, stalls_after=None):
         finally:
             for process in ranks:
                 process.kill()
+            for process in ranks:
                 process.join()
         for index, outcome in results.items():
             outcome.output = (folder / f"output{index}").read_text()

@@ -1,4 +1,4 @@
-"""Counts store traffic of many ranks in one process. `python -m support.simulated_ranks WORLD`"""
+"""Counts store traffic of many ranks in one process. `python -m support.simulated_ranks WORLD...`"""
 
 import json
 import resource
@@ -81,8 +81,9 @@ def store_traffic(world):
     counts = [(len(part), sum(part)) for part in (abandoning, traffic[len(abandoning) :])]
     for box in boxes:
         box.close()
+    mailbox._connect = connect
     return counts
 
 
 if __name__ == "__main__":
-    print(json.dumps(store_traffic(int(sys.argv[1]))))
+    print(json.dumps([store_traffic(int(world)) for world in sys.argv[1:]]))
