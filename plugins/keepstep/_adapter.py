@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from keepstep._patching import replaced
 from keepstep._report import say, warn
 from keepstep._step import NO_BATCH, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
 from keepstep._step.batches import tensors
+from keepstep._step.window import nodes_made
 from keepstep._tree import unwrapped, watching_registrations
 
 __all__ = ["NO_BATCH", "FusedStep", "Guard", "Host", "Logged", "Microbatch", "Result", "Session", "Step"]
@@ -61,7 +63,7 @@ class Session:
 
     def notify(self, hook: Callable[..., None], *args: Any) -> None:
         """Calls a hook, such as `Guard.model_ready`, on each guard."""
-        self._for_each(lambda guard: getattr(guard, hook.__name__)(*args))
+        self._for_each(methodcaller(hook.__name__, *args))
 
     def _for_each(self, call: Callable[[Guard], object]) -> None:
         """A guard never runs half-working: it raises if it was named, and otherwise switches off."""
@@ -184,10 +186,12 @@ class Session:
             self.runner.topology.engine.skip_step()
 
     @contextmanager
-    def optimizer_step(self) -> Iterator[None]:
+    def optimizer_step(self, clears_gradients: bool = False) -> Iterator[None]:
         """Around the update of the weights, which can be neither undone nor split."""
         try:
             yield
+            if clears_gradients and self.runner:
+                self.runner.window.cleared_at = nodes_made()
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -115,10 +115,10 @@ class Guarded:
         if optimizer is None:
             raise ConfigurationError("step() needs Guarded(model, optimizer). DeepSpeed's engine is both.")
         if session.has_gradient:
-            with session.optimizer_step():
+            with session.optimizer_step(clears_gradients=optimizer is not self._model):
                 optimizer.step()
-            if optimizer is not self._model:
-                optimizer.zero_grad()
+                if optimizer is not self._model:
+                    optimizer.zero_grad()
         else:
             session.skip_step()
         self._end_batch()

@@ -175,6 +175,17 @@ def test_a_backward_pass_outside_the_window_is_not_lost(engine):
     ranks.run(lambda: [case(step) for step in range(2)])
 
 
+def test_a_backward_pass_after_the_optimizers_step_is_not_lost():
+    net = toy.Net(fault := toy.Fault("backward", 1, ranks=(0,), now=0))
+    refusal = pytest.raises(keepstep.OutOfMemoryError, match="it would lose gradients")
+    with refusal, Guarded(net, toy.sgd(net.parameters())) as guarded:
+        guarded.backward(lambda x: toy.error(net(x), x), toy.batch(0))
+        guarded.step()
+        net(toy.batch(9)).sum().backward()
+        fault.now = 1
+        guarded.backward(lambda x: toy.error(net(x), x), toy.batch(1))
+
+
 def test_gradients_that_were_set_to_zero_are_no_loss():
     def weights(fault):
         net = toy.Net(fault)

@@ -67,13 +67,13 @@ class Engine:
         """Whether the optimizer steps after the coming batch. None unless the engine counts batches."""
         return None
 
-    def waiting_gradients(self, parameters: Sequence[Tensor]) -> Sequence[object]:
+    def waiting_gradients(self, parameters: Iterable[Tensor]) -> Sequence[object]:
         """Any item is true if a reset would lose a gradient. Only reading the items syncs the device."""
         found = [local(gradient) for gradient in read_all(parameters, "grad") if gradient is not None]
         dense = [gradient.detach() for gradient in found if not gradient.is_sparse and gradient.numel()]
         return [any(gradient.is_sparse for gradient in found), *(torch._foreach_norm(dense) if dense else ())]
 
-    def gradient_stamp(self, parameters: Sequence[Tensor]) -> object:
+    def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
         """Changes whenever a gradient does."""
         return [g if g is None else (id(g), version(local(g))) for g in read_all(parameters, "grad")]
 

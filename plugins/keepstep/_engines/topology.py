@@ -74,7 +74,7 @@ class Topology:
     def open_window(self) -> None:
         self._called.clear()
         for engine in self.trained_beside:
-            self._had_gradients[engine.model] = engine.waiting_gradients(list(engine.model.parameters()))
+            self._had_gradients[engine.model] = engine.waiting_gradients(engine.model.parameters())
 
     def reset(self, training: bool, ranks: int) -> str:
         """Resets every engine, on so many ranks. Returns why a redo would not be exact, if it would not."""
@@ -86,7 +86,7 @@ class Topology:
         self.engine.reset(training)
         for other in others:
             earlier = self._had_gradients.get(other.model)
-            keeps = training and any(earlier or other.waiting_gradients(list(other.model.parameters())))
+            keeps = training and any(earlier or other.waiting_gradients(other.model.parameters()))
             if keeps and (other.model in self._called or not earlier):
                 problem = f"it has added to the gradients that another model under {other.name} already had."
             other.reset(training and not keeps and _trains(other))

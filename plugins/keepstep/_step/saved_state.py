@@ -17,6 +17,7 @@ from keepstep._step.batches import tensors
 from keepstep._tensors import are_equal, overwrite, version
 from keepstep._tree import ModuleTree, read_all
 
+_COLLECTIONS = frozenset({list, dict, defaultdict})
 _Key = tuple[int, str]  # a module's id, because the hash of a torchmetrics Metric changes, and a name
 
 
@@ -92,9 +93,9 @@ class SideEffects:
 
     def __init__(self, modules: Sequence[nn.Module], metrics: Sequence[Any]) -> None:
         self._modules, self._modes = modules, read_all(modules, "training")
-        attributes = [value for name, value in vars(modules[0]).items() if not name.startswith("__")]
-        attributes += [item for v in attributes if type(v) in (dict, defaultdict) for item in v.values()]
-        self._lists = [(value, len(value)) for value in attributes if type(value) is list]
+        own = [v for name, v in vars(modules[0]).items() if type(v) in _COLLECTIONS and name[:2] != "__"]
+        own += [item for value in own if type(value) is not list for item in value.values()]
+        self._lists = [(value, len(value)) for value in own if type(value) is list]
         self._metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
 
     def restore(self) -> None:

@@ -16,6 +16,8 @@ from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.saved_state import SavedState, StateSaver
 from keepstep._tensors import are_equal, overwrite, version
 
+nodes_made: Any = getattr(torch.autograd, "_get_sequence_nr", object)  # without it, no two counts are equal
+
 
 class KeptBatch:
     """A batch as it arrived, although the step may pop its keys or change its tensors in place.
@@ -95,6 +97,7 @@ class Window:
         self.running: Record | None = None
         self.is_closed = True  # whether the optimizer steps after the latest batch
         self.changes_batches: bool | None = None  # whether steps write to their batch, once one has shown it
+        self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
         self._host, self._topology, self.engine = host, topology, topology.engine
         self._batches, self._stamp, self._problem = 0, object(), ""
         # Any item is true if there are gradients that the records would not bring back. None until known.
@@ -108,16 +111,16 @@ class Window:
         if opens:
             self.records = []
         if opens and self.is_training:
-            self._foreign = None
+            self._foreign = () if self.cleared_at == nodes_made() else None
             self._topology.open_window()
         elif not opens and self._stamp != self.engine.gradient_stamp(self._parameters()):
             self._foreign = [True]
         self.records.append(Record(step))
         return opens
 
-    def _parameters(self) -> list[Tensor]:
+    def _parameters(self) -> Iterator[Tensor]:
         groups = [g["params"] for each in self._host.optimizers() for g in getattr(each, "param_groups", ())]
-        return list(chain.from_iterable(groups) if groups else self._host.model.parameters())
+        return chain.from_iterable(groups) if groups else self._host.model.parameters()
 
     def save_start(self) -> None:
         """Inside the first attempt, because it allocates."""

@@ -1,6 +1,6 @@
 """FullyShardedDataParallel."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -70,7 +70,7 @@ class FSDP1(Engine):
                 elif getattr(unit, "_inter_node_pg", None):
                     yield Replica(name, handle.flat_param._local_shard, (handle.rank,))
 
-    def gradient_stamp(self, parameters: Sequence[Tensor]) -> object:
+    def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
         """A count of backward passes, because FSDP makes new views of the gradients in any forward pass."""
         return [root._exec_order_data._iter for root in self.roots]
 

@@ -24,7 +24,7 @@ class FSDP2(Engine):
         self.states = list(dict.fromkeys(unit._get_fsdp_state() for unit in units))
         self.groups = list(dict.fromkeys(group for unit in units for group in _groups(unit)))
         self.parameters = [parameter for group in self.groups for parameter in group.fsdp_params]
-        self._leaves: dict[int, Any] = {}
+        self._leaves, self._unprepared = dict[int, Any](), self.roots
         self._was_syncing = self._is_syncing = True
         require(self.states[0], "_is_root _lazy_init")
         for parameter in self.parameters[:1]:
@@ -53,11 +53,11 @@ class FSDP2(Engine):
         self._leaves = self._leaves or {id(each.sharded_param): each for each in self.parameters}
         return getattr(self._leaves.get(id(parameter)), "_unsharded_param", parameter)
 
-    def waiting_gradients(self, parameters: Sequence[Tensor]) -> Sequence[object]:
+    def waiting_gradients(self, parameters: Iterable[Tensor]) -> Sequence[object]:
         unsynced = not self._was_syncing and any(map(has_gradient, self.parameters))
         return [unsynced, *super().waiting_gradients(parameters)]
 
-    def gradient_stamp(self, parameters: Sequence[Tensor]) -> object:
+    def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
         unsharded = [vars(each).get("_unsharded_param") for each in self.parameters if not self._is_syncing]
         return super().gradient_stamp([*parameters, *(each for each in unsharded if each is not None)])
 
@@ -69,7 +69,8 @@ class FSDP2(Engine):
     def prepare(self, training: bool) -> None:
         if training and self.groups:
             self._was_syncing, self._is_syncing = self._is_syncing, self.groups[-1].reduce_grads
-        for root in self.roots:
+        roots, self._unprepared = self._unprepared, []
+        for root in roots:
             inside = (group for module in root.modules() for group in _groups(module))
             # A model whose outermost unit is never called has made roots of the inner ones.
             if root._get_fsdp_state()._is_root is None and all(g._module_fqn is None for g in inside):

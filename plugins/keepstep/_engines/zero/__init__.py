@@ -1,7 +1,7 @@
 """DeepSpeed ZeRO, stages 1 to 3."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,10 +46,10 @@ class Zero(Engine):
             if new is not None and old in names:
                 names[new] = name or names.pop(old)
 
-    def waiting_gradients(self, parameters: Sequence[Tensor]) -> Sequence[object]:
+    def waiting_gradients(self, parameters: Iterable[Tensor]) -> Sequence[object]:
         return [self.gradient_stamp(parameters)]
 
-    def gradient_stamp(self, parameters: Sequence[Tensor]) -> object:
+    def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
         """The number of backward passes since the last optimizer step."""
         return self.trains and self.optimizer.micro_step_id + 1
 
@@ -134,7 +134,7 @@ class Zero3(Zero):
         modules = [module for module in model.module.modules() if hasattr(module, "_external_params")]
         self._external = [(module, dict(module._external_params)) for module in modules]
 
-    def gradient_stamp(self, parameters: Sequence[Tensor]) -> object:
+    def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
         return self.trains and self.optimizer.micro_step_id + self.optimizer._epilogue_ran_this_backward
 
     def check_reset(self, training: bool) -> None:

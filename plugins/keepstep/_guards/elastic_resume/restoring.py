@@ -22,10 +22,6 @@ def _aliases(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     return names
 
 
-def _range_of(values: Tensor, start: int, stop: int) -> Tensor:
-    return values.reshape(-1)[start:stop]
-
-
 def restore_model(model: nn.Module, whole: Mapping[str, Any], shards: Shards | None, strict: bool) -> None:
     """A parameter comes from `shards` if they have one of its names, and otherwise from `whole`."""
     aliases, missing, sharded = _aliases(model), [], shards.shapes if shards else {}
@@ -41,8 +37,8 @@ def restore_model(model: nn.Module, whole: Mapping[str, Any], shards: Shards | N
         if shape != shape_of(parameter):
             sizes = f"{tuple(shape)} in the checkpoint, but {tuple(shape_of(parameter))} in the model"
             raise CheckpointError(f"{name} is {sizes}.")
-        read = partial(shards.read, name, WEIGHTS) if shards and name in sharded else None
-        sources.append((parameter, read or partial(_range_of, whole[name])))
+        read = shards.read if shards and name in sharded else lambda n, _, a, b: whole[n].reshape(-1)[a:b]
+        sources.append((parameter, partial(read, name, WEIGHTS)))
     known = {name for names in aliases.values() for name in names}
     report = model.load_state_dict({k: v for k, v in whole.items() if k not in known}, strict=False)
     missing += [key for key in report.missing_keys if key not in known]

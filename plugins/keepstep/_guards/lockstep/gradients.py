@@ -5,6 +5,7 @@ import re
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -193,13 +194,15 @@ def is_attached(loss: Tensor) -> bool:
             return True
         if hasattr(node, "variable") and _may_train(node.variable):
             return True
-        pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
+        pending += filter(None, map(itemgetter(0), node.next_functions))
     return True
 
 
 def _may_train(leaf: Tensor) -> bool:
     """A loss that caches gradients is a bare leaf too, and does the real backward in a hook."""
-    hooks = [getattr(hook, "func", hook) for hook in (leaf._backward_hooks or {}).values()]
-    modules = [str(getattr(hook, "__module__", "")) for hook in hooks]
-    is_hooked = any(not module.startswith(("torch.", "deepspeed.")) for module in modules)
-    return isinstance(leaf, nn.Parameter) or leaf.numel() > 1 or is_hooked
+    if leaf.numel() > 1 or isinstance(leaf, nn.Parameter):
+        return True
+    hooks = (getattr(hook, "func", hook) for hook in (leaf._backward_hooks or {}).values())
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith(("torch.", "deepspeed.")) for hook in hooks
+    )

@@ -8,6 +8,7 @@ meeting ends when no rank asks for anything. That is one exchange if the plan wa
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from keepstep._distributed import Coordinator
@@ -164,18 +165,18 @@ class Scheduler:
             numbers = payload() if payload else [0] * self._payload_width
             mask = packed(needed, self._mask_width())
             rows = self._coordinator.exchange([0, 0, _purpose(purpose), self._novelty(), *numbers, *mask])
-            if not any(row[0] for row in rows):
+            requests, _, purposes, novelties = islice(zip(*rows, strict=True), 4)
+            if not any(requests):
                 break
             self._grant(rows, None)
-        if len({row[2] for row in rows}) > 1:
+        if len(set(purposes)) > 1:
             raise UnsupportedError(
                 "Lockstep cannot stand in for a collective that the model or the loss issues itself.\n"
                 + rank_table(dict(enumerate(self._coordinator.gather(purpose))))
                 + "\nEvery rank must reach it: move it out of the module or branch that some ranks skip."
             )
         end = 4 + self._payload_width
-        diverged, is_regular = self._learn([row[3] for row in rows], [row[end:] for row in rows])
-        return Meeting([row[4:end] for row in rows], diverged, is_regular)
+        return Meeting([row[4:end] for row in rows], *self._learn(novelties, rows, end))
 
     def _novelty(self) -> int:
         """0 if this rank's path has nothing to teach the plan."""
@@ -186,19 +187,22 @@ class Scheduler:
         merged = self._plan.with_path(self._path, self._order)
         return fingerprint(merged) if merged != self._events else 0
 
-    def _learn(self, novelties: list[int], masks: list[list[int]]) -> tuple[bool, bool]:
+    def _learn(self, novelties: Sequence[int], rows: list[list[int]], mask_start: int) -> tuple[bool, bool]:
+        if not (self._stand_in.is_managed or any(novelties)):
+            self._plan.surprises = 0
+            return False, True
         plan, teachers = self._plan, list({novelty: rank for rank, novelty in enumerate(novelties)}.items())
         if not self._stand_in.is_managed:
-            plan.surprises = plan.surprises + 1 if any(novelties) else 0
+            plan.surprises += 1
             self.is_unpredictable |= plan.surprises > 2
             if len(teachers) > 1:
                 paths = [self._coordinator.share(self._path, rank) for _, rank in teachers[:2]]
                 names = [Counter(n for e in path for n in self._stand_in.modules(e)) for path in paths]
                 self.diverging.update((names[0] - names[1]) + (names[1] - names[0]))
-            elif plan.surprises:
+            else:
                 plan.replace(self._path)
-            return len(teachers) > 1, not any(novelties)
-        some, every = some_and_all(masks)
+            return len(teachers) > 1, False
+        some, every = some_and_all([row[mask_start:] for row in rows])
         self.diverging.update(n for p in bits(some & ~every) for n in self._stand_in.modules(self._events[p]))
         is_regular = every == (1 << len(self._events)) - 1 and not self._was_asked
         plan.note_needed(some)
