@@ -13,15 +13,11 @@ import torch.distributed as dist
 logger = logging.getLogger("keepstep")
 
 
-def _is_first_rank() -> bool:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank() == 0
-    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-
-
 def say(message: str) -> None:
     """Tells what a guard changed. At WARNING on rank 0, so that it shows with no logging set-up."""
-    logger.log(logging.WARNING if _is_first_rank() else logging.DEBUG, "keepstep: %s", message)
+    has_group = dist.is_available() and dist.is_initialized()
+    rank = dist.get_rank() if has_group else os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))
+    logger.log(logging.WARNING if str(rank) == "0" else logging.DEBUG, "keepstep: %s", message)
 
 
 def warn(message: str) -> None:

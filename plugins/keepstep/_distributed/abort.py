@@ -62,7 +62,9 @@ class Stop:
         """Every rank calls it once, with what ended its run. Returns what to raise."""
         with self._log.lock:
             self._main_thread = None
-        is_effect = isinstance(error, Abandoned | Stopped) or is_lost_peer(error) or _is_loss(error)
+        # keepstep's own notice that a peer is missing says less than that peer's failure does.
+        is_notice = type(error) is RankFailedError and "was lost" in str(error)
+        is_effect = isinstance(error, Abandoned | Stopped) or is_lost_peer(error) or is_notice
         failure = Failure.of(error, self._mailbox.rank)
         is_exit = isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit)
         with self._holding_sigterm():
@@ -206,8 +208,3 @@ class Stop:
         if not is_in_step:
             self.abort_groups()
         self._is_settled = True
-
-
-def _is_loss(error: BaseException) -> bool:
-    """keepstep's own notice that a peer is missing, which says less than the peer's failure does."""
-    return type(error) is RankFailedError and "was lost" in str(error)

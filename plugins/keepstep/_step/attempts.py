@@ -1,7 +1,6 @@
 """The retry loop: one batch, from its first attempt to its result."""
 
 import gc
-from collections.abc import Sequence
 from contextlib import nullcontext
 
 import torch
@@ -16,13 +15,11 @@ from keepstep._step.remedies import Remedy, Shortage
 from keepstep._step.saved_state import SideEffects
 from keepstep._step.window import KeptBatch, Record, Window
 
-Remedies = Sequence[Remedy]
-
 
 class Attempts:
-    def __init__(self, window: Window, ranks: Coordinator, passes: PassRunner, remedies: Remedies) -> None:
+    def __init__(self, window: Window, ranks: Coordinator, passes: PassRunner, order: list[Remedy]) -> None:
         self._window, self._engine, self._coordinator, self.retries = window, window.engine, ranks, 0
-        self._passes, self._remedies, self._current = passes, remedies, window.records[-1]
+        self._passes, self._remedies, self._current = passes, order, window.records[-1]
         self._failure: FailedAttempt | None = None  # of the latest attempt, until a remedy has answered it
         self._microbatch: Microbatch | None = None  # the one that is running
         self._side_effects: SideEffects | None = None

@@ -46,30 +46,26 @@ def fields(value: Any) -> dict[Any, Any] | None:
 def rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
     """A container of the same type as `like`, which is left unchanged."""
     try:
-        return _rebuilt(like, contents)
+        kind: Any = type(like)
+        if kind is dict:
+            return contents
+        if isinstance(like, list | tuple):
+            return like._make(contents.values()) if hasattr(like, "_make") else kind(contents.values())
+        if isinstance(like, UserDict):  # BatchEncoding's attributes come along
+            twin = kind.__new__(kind)
+            vars(twin).update(vars(like), data=contents)
+            return twin
+        if isinstance(like, Mapping) and not isinstance(like, dict):
+            return kind(contents)
+        twin = copy.copy(like)
+        for key, item in contents.items():
+            if isinstance(twin, MutableMapping):
+                twin[key] = item
+            else:
+                object.__setattr__(twin, key, item)  # a dataclass may be frozen
+        return twin
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise BatchError(f"Cannot build a {type(like).__name__} from its fields. {OWN_SPLIT}") from error
-
-
-def _rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
-    kind: Any = type(like)
-    if kind is dict:
-        return contents
-    if isinstance(like, list | tuple):
-        return like._make(contents.values()) if hasattr(like, "_make") else kind(contents.values())
-    if isinstance(like, UserDict):  # BatchEncoding's attributes come along
-        twin = kind.__new__(kind)
-        vars(twin).update(vars(like), data=contents)
-        return twin
-    if isinstance(like, Mapping) and not isinstance(like, dict):
-        return kind(contents)
-    twin = copy.copy(like)
-    for key, item in contents.items():
-        if isinstance(twin, MutableMapping):
-            twin[key] = item
-        else:
-            object.__setattr__(twin, key, item)  # a dataclass may be frozen
-    return twin
 
 
 def path_to(path: str, holder: Any, key: Any) -> str:

@@ -43,11 +43,8 @@ class LossCycleGuard(Guard):
         self._cut()
         self._drop_placeholders()
         self._tree = tree = ModuleTree(self.host.wrapped())
-        for module in tree.modules:
-            if DDP.is_unit(module) and module not in self._watches:
-                self._watches[module] = BypassWatch(
-                    module, tree, self.origin is Origin.INSTALLED, self.cleanup
-                )
+        for ddp in (each for each in tree.modules if DDP.is_unit(each) and each not in self._watches):
+            self._watches[ddp] = BypassWatch(ddp, tree, self.origin is Origin.INSTALLED, self.cleanup)
         self._route_through_fsdp(tree)
 
     def before_forward(self) -> None:
