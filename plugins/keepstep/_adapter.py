@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from keepstep._config import Origin, winning_requests
 from keepstep._distributed import Coordinator, GroupCoordinator, Handshake, Phase, connect, is_out_of_memory
-from keepstep._engines import FSDP1, FSDP2, Zero
+from keepstep._engines import DDP, FSDP1, FSDP2, Zero
 from keepstep._engines.topology import Topology, is_distributed
-from keepstep._errors import OutOfMemoryError, UnsupportedError
+from keepstep._errors import ConfigurationError, OutOfMemoryError, UnsupportedError
 from keepstep._guards import GUARDS, AutoMicrobatch, ElasticResume, Guard, HangReport, Lockstep, entry
 from keepstep._guards.lockstep.padding import Padding
 from keepstep._guards.loss_cycle_guard import cut_and_tell
@@ -102,7 +102,7 @@ class Session:
 
     @contextmanager
     def start(self, is_training: bool, holds_signals: bool = True, patience: float = 120) -> Iterator[None]:
-        """Around a loop of the trainer. It connects the ranks for as long, unless they are connected."""
+        """Around a loop of the trainer. Unless `connect` was called, the ranks are connected just for it."""
         with ExitStack() as cleanup:
             if self.coordinator is None:
                 cleanup.push(self._connection)
@@ -188,10 +188,14 @@ class Session:
     @contextmanager
     def optimizer_step(self, clears_gradients: bool = False) -> Iterator[None]:
         """Around the update of the weights, which can be neither undone nor split."""
+        window = self.runner.window if clears_gradients and self.runner else None
+        if window and not window.is_closed and isinstance(window.engine, DDP) and self.host.world_size > 1:
+            problem = "The optimizer steps on gradients that DDP has not averaged, as the window is open."
+            raise ConfigurationError(f"{problem} {self.host.accumulation_advice}")
         try:
             yield
-            if clears_gradients and self.runner:
-                self.runner.window.cleared_at = nodes_made()
+            if window:
+                window.cleared_at, window.is_closed = nodes_made(), True
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -220,7 +224,7 @@ class Session:
         entry.add(checkpoint, entry.collect(checkpoint, self.host.model, self._guards))
 
     def load(self, checkpoint: dict[str, Any] | None) -> None:
-        """Before `start`. With None, goes on from the model's last session, and has this one remembered."""
+        """Before `start`. With None, the model's sessions in this process hand on what they have learnt."""
         self._remembers |= checkpoint is None
         earlier = entry.remembered.get(self.host.model, {})
         parts = earlier if checkpoint is None else entry.read(checkpoint, self._guards)

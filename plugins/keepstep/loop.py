@@ -16,7 +16,7 @@ __all__ = ["Guarded"]
 
 
 class _Loop(Host):
-    accumulation_advice = "Pass accumulate=True for each batch but the last of a step."
+    accumulation_advice = "Pass accumulate=True for each batch of a step but the last, also in a short step."
 
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
         super().__init__(unwrapped(model), dist.get_world_size() if is_distributed(model) else 1)
@@ -102,6 +102,7 @@ class Guarded:
 
         Pass `accumulate=True` if another batch follows before the optimizer steps. DeepSpeed needs no
         telling. Under Lockstep `compute_loss` may return None. Returns the loss, detached.
+        It may run again during a later batch of the step, so it must not read a loop variable.
         """
         step = _Training(self._entered(), compute_loss, batch)
         step.closes_window, step.skips_sync = not accumulate, accumulate
@@ -111,10 +112,10 @@ class Guarded:
 
     def step(self) -> None:
         """Steps the optimizer and clears the gradients, unless no rank has had a loss since the last step."""
-        session, optimizer = self._entered(), self._optimizer
+        optimizer: Any = self._model if Zero.is_unit(self._model) else self._optimizer
         if optimizer is None:
-            raise ConfigurationError("step() needs Guarded(model, optimizer). DeepSpeed's engine is both.")
-        if session.has_gradient:
+            raise ConfigurationError("step() needs Guarded(model, optimizer).")
+        if (session := self._entered()).has_gradient:
             with session.optimizer_step(clears_gradients=optimizer is not self._model):
                 optimizer.step()
                 if optimizer is not self._model:

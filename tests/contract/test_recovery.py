@@ -49,7 +49,7 @@ def test_a_failed_attempt_is_freed_before_the_retry(driver, engine):
         toy.assert_same(weights, toy.reference(4))
 
 
-@contract("ddp", "fsdp2", needs="windows")
+@contract("ddp", "fsdp2", every=True, needs="windows")
 def test_a_failure_late_in_a_window_replays_its_earlier_batches(driver, engine):
     results = ranks.run(lambda: driver.fit(failing(engine, toy.Fault("backward", 3), accumulate=2)).weights)
     toy.assert_same(results, toy.reference(4, accumulate=2))

@@ -76,3 +76,40 @@ def test_a_call_of_an_inner_layer_is_a_bypass_too():
             guarded.backward(lambda x: net.blocks[0](x).sum(), toy.batch(0))
 
     assert all("BypassedWrapperError" in error for error in ranks.errors(case))
+
+
+def test_a_step_in_an_open_window_is_refused_under_ddp():
+    def case():
+        model, optimizer = engines.wrap("ddp", toy.Net())
+        with Guarded(model, optimizer) as guarded:
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(0), accumulate=True)
+            guarded.step()
+
+    for error in ranks.errors(case):
+        assert error.startswith("ConfigurationError") and "DDP has not averaged" in error, error
+
+
+def test_a_step_closes_the_window_where_every_batch_is_averaged():
+    def case():
+        model, optimizer = engines.wrap("fsdp2", toy.Net(fault := toy.Fault("backward", 2)))
+        with Guarded(model, optimizer) as guarded:
+            for fault.now in range(4):
+                guarded.backward(lambda x: toy.error(model(x), x), toy.batch(fault.now), accumulate=True)
+                guarded.step()
+        assert fault.fired == (ranks.rank() == 1)
+        return engines.full_weights(model)
+
+    toy.assert_same(ranks.run(case), toy.reference(4))
+
+
+@pytest.mark.current
+def test_step_steps_deepspeeds_engine_also_if_given_its_optimizer():
+    def case():
+        model, _ = engines.wrap("zero3", toy.Net(), accumulate=2)
+        with Guarded(model, model.optimizer) as guarded:
+            for step in range(4):
+                guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step))
+                guarded.step()
+        return engines.full_weights(model)
+
+    toy.assert_same(ranks.run(case), toy.reference(4, accumulate=2))

@@ -26,9 +26,7 @@ def test_a_failure_anywhere_in_an_accumulation_window_changes_nothing(engine):
         assert [fault.fired for fault in faults] == [ranks.rank() in fault.ranks for fault in faults]
         return guarded, fit(Module(), engine, **options)
 
-    divisor = (
-        3 if "zero" in engine else 1
-    )  # there Lightning and DeepSpeed both divide by the number of batches
+    divisor = 3 if "zero" in engine else 1  # Lightning and DeepSpeed both divide by the window's length
     for guarded, stock in ranks.run(case):
         toy.assert_same(guarded, stock)
         expected = toy.reference(6, loss=lambda model, x: toy.error(model(x), x) / divisor, accumulate=3)

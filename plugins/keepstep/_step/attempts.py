@@ -53,7 +53,7 @@ class Attempts:
         effects = self._side_effects = self._side_effects or window.saver.side_effects(current.step.metrics)
         for record in window.replay() if self.retries else [current]:
             if self.retries:
-                effects.restore()  # the window's earlier batches have been counted already
+                effects.restore()  # metrics and output lists already hold the window's earlier batches
             outcomes = self._run_passes(record)
         if len(outcomes) < 2:
             self._result = outcomes[0].value if outcomes else Result()

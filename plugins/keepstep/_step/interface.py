@@ -90,7 +90,7 @@ class Step:
     is_training = False  # the session sets it
     closes_window = True  # whether the optimizer steps after this batch
     skips_sync = False  # True to have keepstep hold back the engine's gradient sync
-    has_zero_grad = False  # if so, the batch opens a window
+    has_zero_grad = False  # whether the trainer clears gradients after this forward, opening a window
     zero_grad_runs_user_code = False  # which may change buffers
     metrics: Sequence[Any] = ()  # the torchmetrics outside the model that a pass updates
     counts = True  # False if the batch is only there to keep this rank in step

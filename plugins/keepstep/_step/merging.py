@@ -104,6 +104,7 @@ def _merged_entry(column: Sequence[Outcome], before: SideEffects, loader_batch_s
         exact, values = before.batch_value(last.value), [entry.step_value for entry in entries]
         return last._replace(step_value=weighted_mean(values, weights) if exact is None else exact)
     sizes, values = [entry.batch_size for entry in entries], [entry.value for entry in entries]
+    # A constant `batch_size=` stays. One that counts the microbatch is summed, and weights the mean.
     is_fixed = sizes != samples and sizes[0] in (None, 1, sum(samples), loader_batch_size)
     if not (is_fixed and len(set(sizes)) == 1) and None not in sizes:
         last = last._replace(batch_size=sum(sizes))

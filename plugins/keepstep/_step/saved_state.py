@@ -146,17 +146,15 @@ class StateSaver:
     def __init__(self, device: torch.device, model: nn.Module, others: Sequence[nn.Module]) -> None:
         self._device, self._model, self._others = device, model, others
         self._constants: dict[_Key, _Copy | None] = {}  # None for one that has changed
-        self._read_tree()
+        self._tree: ModuleTree | None = None
 
-    def _read_tree(self) -> None:
+    def refresh(self) -> None:
+        if self._tree and not self._tree.is_stale():
+            return
         self._tree = ModuleTree(self._model)
         self._modules = self._tree.modules + [module for each in self._others for module in each.modules()]
         self._registries = [module._buffers for module in self._modules]
         self._metrics = list(filter(is_metric, self._modules))
-
-    def refresh(self) -> None:
-        if self._tree.is_stale():
-            self._read_tree()
 
     def side_effects(self, other_metrics: Sequence[Any]) -> SideEffects:
         return SideEffects(self._modules, [*self._metrics, *other_metrics])

@@ -16,7 +16,8 @@ from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.saved_state import SavedState, StateSaver
 from keepstep._tensors import are_equal, overwrite, version
 
-nodes_made: Any = getattr(torch.autograd, "_get_sequence_nr", object)  # without it, no two counts are equal
+# How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
+nodes_made: Any = getattr(torch.autograd, "_get_sequence_nr", object)
 
 
 class KeptBatch:
@@ -100,8 +101,8 @@ class Window:
         self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
         self._host, self._topology, self.engine = host, topology, topology.engine
         self._batches, self._stamp, self._problem = 0, object(), ""
-        # Any item is true if there are gradients that the records would not bring back. None until known.
-        self._foreign: Sequence[object] | None = ()
+        # Gradients that no replay brings back, if any item is true. Read only after a failure: it syncs.
+        self._foreign: Sequence[object] | None = ()  # None until `save_start` has looked
 
     def add(self, step: Step) -> bool:
         """True if the batch opens the window. An engine that counts batches overrules the step."""
@@ -156,7 +157,7 @@ class Window:
 
     def reset_engines(self, ranks: int) -> None:
         if len(self.records) > 1 or self._foreign is None:
-            self.save_start()  # the failure may have come before that, and the state is about to go back
+            self.save_start()  # the attempt may have failed before it, and `rewind` will lose that state
         self._problem = self._topology.reset(self.is_training, ranks)
 
     def rewind(self) -> None:

@@ -27,7 +27,9 @@ class Module(lightning_runs.Module):
         self.job.before_batch(index)
 
     def training_step(self, x):
-        return self.job.loss(self(x), x)
+        loss = self.job.loss(self(x), x)
+        # Lightning and DeepSpeed both divide by the window's length.
+        return loss * self.job.accumulate if loss is not None and "zero" in self.job.engine else loss
 
     def on_train_batch_end(self, outputs, batch, index):
         self.job.after_batch(index)

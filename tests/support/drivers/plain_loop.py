@@ -28,18 +28,19 @@ class Unguarded:
 
 
 def fit(job):
-    model, optimizer = engines.wrap(job.engine, job.net, optimizer=job.optimizer)
+    model, optimizer = engines.wrap(job.engine, job.net, optimizer=job.optimizer, accumulate=job.accumulate)
+    is_deepspeed = model is optimizer  # which divides the loss, and counts the batches, itself
 
     def loss(x):
         value = job.loss(model(x), x)
-        return None if value is None else value / job.accumulate
+        return value if value is None or is_deepspeed else value / job.accumulate
 
     unguarded = contextlib.nullcontext(Unguarded(model, optimizer))
     with unguarded if job.options is None else Guarded(model, optimizer, **job.options) as guarded:
         for index, batch in enumerate(job.batches):
             job.before_batch(index)
             guarded.backward(loss, batch, accumulate=(accumulate := (index + 1) % job.accumulate > 0))
-            if not accumulate:
+            if is_deepspeed or not accumulate:
                 guarded.step()
             job.after_batch(index)
         for batch in job.validation:
