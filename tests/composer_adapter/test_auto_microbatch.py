@@ -32,7 +32,7 @@ def evaluator(size="auto"):
 @pytest.mark.in_ci(engine=["fsdp1"], children=[2])
 def test_first_late_and_after_evaluation(engine, children):
     def case():
-        places = [("forward", 0), ("loss", 3), ("backward", 5), ("eval", 5)]
+        places = [("forward", 0), ("backward", 0), ("loss", 3), ("forward", 5), ("backward", 5), ("eval", 5)]
         return [trained(engine, toy.Fault(*place), children, eval_dataloader=evaluator()) for place in places]
 
     for results in ranks.run(case):

@@ -206,7 +206,8 @@ if __name__ == "__main__":
     before = module.net.bias.clone()
     trainer = lightning.Trainer(strategy="ddp_spawn", devices=2, callbacks=[KeepStep()], **{options})
     trainer.fit(module, torch.utils.data.DataLoader(torch.ones(4, 2)))
-    print("unchanged" if torch.equal(module.net.bias, before) else "trained")
+    assert not torch.equal(module.net.bias, before)
+    print("the weights have changed")
 """
 
 
@@ -214,4 +215,4 @@ if __name__ == "__main__":
 def test_ddp_spawn(monkeypatch, python):
     monkeypatch.delenv("KEEPSTEP")
     Path("spawn.py").write_text(SPAWN.format(options=lightning_runs.QUIET))
-    assert "trained" in python(Path("spawn.py").resolve())
+    assert "the weights have changed" in python(Path("spawn.py").resolve())
