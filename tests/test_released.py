@@ -20,6 +20,7 @@ def test_the_public_names_and_signatures(release, pytestconfig):
     packages += ["keepstep_composer"] * (pytestconfig.getoption("--environment") == "composer")
     now = {line for package in packages for line in public_api.describe(package)}
     released = (release / "api.txt").read_text().splitlines()
+    now |= {line.replace(", allow_inexact_split=False", "") for line in now}  # a keyword that was added
     assert {line for line in released if "composer" not in line or len(packages) > 3} - now == set()
 
 
@@ -37,18 +38,23 @@ def same_hardware(monkeypatch, release):
 
 @each_release
 @pytest.mark.current
-def test_lightning_resumes_with_the_size_the_table_and_each_ranks_place(release, same_hardware):
-    results = ranks.run(lambda: released_jobs.with_lightning("ddp", 4, resume=release / "ddp.ckpt"))
+def test_lightning_resumes_with_the_size_the_table_and_each_ranks_place(release, same_hardware, caplog):
+    def case():
+        return *released_jobs.with_lightning("ddp", 4, resume=release / "ddp.ckpt"), caplog.text
+
+    results = ranks.run(case)
     model = toy.with_positions(toy.Net())
     optimizer = toy.sgd(model.parameters())
     for step, present in enumerate([[0, 1], [1], [1], [1]]):
-        for microbatch in (half for rank in present for half in toy.batch(step, rank).chunk(2)):
-            (toy.error(model(microbatch), microbatch) / 2 / len(present)).backward()
+        for batch in (toy.batch(step, rank) for rank in present):
+            for part in batch.chunk(2 if step < 2 else 1):  # the release split it, although positions matter
+                (toy.error(model(part), part) * len(part) / len(batch) / len(present)).backward()
         optimizer.step()
         optimizer.zero_grad()
     expected = dict(model.named_parameters())
-    toy.assert_same([weights for weights, _, _ in results], expected, "net.")
-    assert [(sizes, rows) for _, sizes, rows in results] == [([], [8]), ([4] * 4, [8])]
+    toy.assert_same([weights for weights, *_ in results], expected, "net.")
+    assert [(sizes, rows) for _, sizes, rows, _ in results] == [([], [8]), ([8] * 2, [8])]
+    assert "resuming at a microbatch size of 4" in results[0][-1]
 
 
 @each_release

@@ -7,6 +7,7 @@ from typing import Any
 
 from composer import Event, Time, TimeUnit
 from composer.core import TrainerMode
+from composer.core.data_spec import default_split_batch
 
 from keepstep._adapter import NO_BATCH, Padding, Session, Step
 from keepstep._patching import overridden, replaced, wrapped
@@ -17,6 +18,7 @@ class ComposerStep(Step):
         super().__init__(batch)
         self.trainer, self.state, self._spec = trainer, trainer.state, spec
         self.split, self.count_samples = split, spec.get_num_samples_in_batch
+        self.splits_rows = split is default_split_batch
 
     def load(self, batch: Any) -> None:
         self.state.batch = self._spec.microbatch_transforms(self.state.device.batch_to_device(batch))

@@ -56,7 +56,7 @@ def _probe_loops(trainer: Any) -> None:
     require(trainer, "_train_loop _train_batch _train_microbatches _train_microbatch _eval_loop")
     require(trainer, "_iter_dataloader _accumulate_time_across_ranks")
     require_used(Trainer, "_train_data_spec _original_model _ddp_sync_strategy")
-    require_used(State, "_dataloader_len")
+    require_used(State, "_dataloader_len _get_state_metadata")
 
 
 def probe() -> None:

@@ -39,7 +39,8 @@ class Job:
         self._training: Training | None = None
         with ExitStack() as undo:
             undo.callback(session.close)
-            self._saved_size = SavedSize(state, session.cleanup) if session.find(AutoMicrobatch) else None
+            guard = session.find(AutoMicrobatch)
+            self._saved_size = SavedSize(state, guard, session.cleanup) if guard else None
             session.cleanup.enter_context(_upstream.optional_in_resumption_files(callbacks))
             for name in ("_train_loop", "eval") if session.communicates else ():
                 # Not with `replaced`, which would keep the Trainer alive.

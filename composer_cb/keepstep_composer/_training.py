@@ -1,10 +1,12 @@
 """Composer's training batch. Its own retries and thrashing check would repeat the optimizer's step."""
 
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from composer import Event
+from composer.core import get_precision_context
 from composer.distributed import ddp_sync_context
 
 from keepstep._adapter import NO_BATCH, FusedStep, Lockstep, Logged, Microbatch, Result, Session, tensors
@@ -16,12 +18,12 @@ class Training:
     def __init__(self, trainer: Any, session: Session, batches: Batches, patches: ExitStack) -> None:
         self.trainer, self._state, self._session, self._batches = trainer, trainer.state, session, batches
         self.has_lockstep, self._is_auto = bool(session.find(Lockstep)), False
-        self.scales = self._returned_none = False
+        self.scales = self.is_probing = self.returned_none = False
         # A forced sync follows AFTER_BACKWARD, and sits in a `finally` clause that a failing rank runs too.
         self.is_forced = getattr(trainer._ddp_sync_strategy, "value", None) == "forced_sync"
         patches.enter_context(wrapped(trainer, "_train_batch", self._train_batch))
         patches.enter_context(overridden(trainer, "_train_microbatches", self._train_microbatches))
-        if self.has_lockstep and not self.is_forced:
+        if not (self.has_lockstep and self.is_forced):
             patches.enter_context(wrapped(trainer.engine, "run_event", self._run_event))
 
     def _run_event(self, run_event: Any, event: Event) -> Any:
@@ -56,15 +58,21 @@ class Training:
         return losses["loss/train/total"]
 
     def loss_or_zero(self, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        self._returned_none = (value := loss(*args, **kwargs)) is None
+        self.returned_none = (value := loss(*args, **kwargs)) is None
         return torch.zeros((), device=self._session.host.device()) if value is None else value
 
+    def total_loss(self) -> Any:
+        """What Composer makes of `state.loss` for backward. None if the model has returned that."""
+        loss = self._state.loss
+        terms = [t for _, t in tensors(loss.get("total", loss) if isinstance(loss, dict) else loss)]
+        total = (
+            terms[0].mean() if len(terms) == 1 else sum((term.mean() for term in terms[1:]), terms[0].mean())
+        )
+        return None if self.returned_none else total
+
     def before_backward(self) -> None:
-        if self.has_lockstep:
-            loss = self._state.loss
-            terms = [t for _, t in tensors(loss.get("total", loss) if isinstance(loss, dict) else loss)]
-            total = terms[0] if len(terms) == 1 else sum((term.mean() for term in terms[1:]), terms[0].mean())
-            self._state.loss = self._session.backward_target(None if self._returned_none else total, loss)
+        if not self.is_probing:
+            self._state.loss = self._session.backward_target(self.total_loss(), self._state.loss)
 
 
 class _TrainingStep(ComposerStep, FusedStep):
@@ -83,9 +91,27 @@ class _TrainingStep(ComposerStep, FusedStep):
             return self._spec.get_num_tokens_in_batch(batch, token_type="loss_generating")
         return self._spec.get_num_samples_in_batch(batch)
 
+    def forward(self, batch: Any) -> tuple[Any, None]:
+        """Composer's pass up to backward, with the events at which algorithms change the batch or loss."""
+        state, run_event, model = self.state, self.trainer.engine.run_event, self.trainer._original_model
+        precision = partial(get_precision_context, state.precision, state.precision_config)
+        self.load(batch)
+        with replaced(self._training, "is_probing", True), replaced(self.trainer.logger, "destinations", ()):
+            run_event(Event.BEFORE_FORWARD)
+            with precision():
+                state.outputs = state.model(state.batch)
+            run_event(Event.AFTER_FORWARD)
+            run_event(Event.BEFORE_LOSS)
+            with precision():
+                state.loss = self._training.loss_or_zero(model.loss, state.outputs, state.batch)
+            run_event(Event.AFTER_LOSS)
+            run_event(Event.BEFORE_BACKWARD)
+        return self._training.total_loss(), None
+
     def run(self, microbatch: Microbatch) -> Result:
         trainer, training, is_last = self.trainer, self._training, microbatch.is_last
         self.load(microbatch.batch)
+        training.returned_none = False
         # Composer multiplies the loss by the microbatch's size over this divisor.
         size = self._measure(self.state.batch) or 1
         divisor = size / microbatch.factor if microbatch.factor else torch.inf

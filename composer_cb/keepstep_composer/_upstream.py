@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from composer import Callback, State
 
-from keepstep._patching import replaced, require
+from keepstep._patching import replaced, require, wrapped
 
 _trainer: Any = importlib.import_module("composer.trainer.trainer")
 _notices: list[Callable[[Path, Any], None]] = []
@@ -77,3 +77,16 @@ def optional_in_resumption_files(callbacks: Sequence[Callback]) -> AbstractConte
             loaded["callbacks"] = list((missing | dict(loaded["callbacks"])).items())
 
     return on_resumption_file(add_missing)
+
+
+def optional_in_sharded_metadata(key: str) -> AbstractContextManager[None]:
+    """A sharded load reads only the running state's keys, and fails if the checkpoint lacks one."""
+
+    def load(original: Any, state_dict: Any, storage_reader: Any, **kwargs: Any) -> None:
+        if (metadata := state_dict.get("state", {}).get("metadata")) is not None:
+            metadata.pop(key, None)
+            if f"state.metadata.{key}" in storage_reader.read_metadata().state_dict_metadata:
+                metadata[key] = ""
+        original(state_dict=state_dict, storage_reader=storage_reader, **kwargs)
+
+    return wrapped(importlib.import_module("composer.utils.checkpoint"), "dist_cp_load", load)

@@ -13,6 +13,7 @@ class _EvaluationStep(_logs.HoldingStep):
     def __init__(self, batch: Any, trainer: Any, loader: Any, step: Any, args: Any) -> None:
         super().__init__(batch, trainer, loader)
         self._step, self._args = step, args
+        self.variant = trainer.testing, getattr(trainer._results, "dataloader_idx", None)
 
     def forward(self, batch: Any) -> tuple[None, Any]:
         return None, self._step(batch, *self._args)

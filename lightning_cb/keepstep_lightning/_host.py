@@ -80,9 +80,12 @@ def evaluation_loops(trainer: Any) -> list[Any]:
 
 def is_hooked(trainer: Any, hook: str) -> bool:
     """Whether any code of the user's runs in that hook."""
-    owners = [trainer.lightning_module, *trainer.callbacks]
-    packages = {getattr(getattr(owner, hook), "__module__", "").partition(".")[0] for owner in owners}
-    return not packages <= {"lightning", "pytorch_lightning", "keepstep_lightning"}
+    return any(is_users(getattr(owner, hook)) for owner in (trainer.lightning_module, *trainer.callbacks))
+
+
+def is_users(method: Any) -> bool:
+    package = getattr(method, "__module__", "").partition(".")[0]
+    return package not in ("lightning", "pytorch_lightning", "keepstep_lightning")
 
 
 def probe() -> None:

@@ -28,7 +28,9 @@ class _Holder(list[Logged]):
         is_synced = options["sync_dist"] and not (options["rank_zero_only"] or options["sync_dist_group"])
         shared = {key: options[key] for key in _SHARED} if is_synced or not is_tensor else None
         step_value = getattr(value, "_forward_cache", None)
-        self.append(Logged((hook, name), value, reduction_of(options), size, shared, options, step_value))
+        # Only after the last part are the gradients, and so their norms, the batch's.
+        reduction = "last" if hook == "on_after_backward" else reduction_of(options)
+        self.append(Logged((hook, name), value, reduction, size, shared, options, step_value))
         if not self._results:  # Lightning does not ask an empty collection for its metrics
             self._connector.callback_metrics.update(self._results.metrics(True)["callback"])
 

@@ -11,7 +11,7 @@ from keepstep._adapter import NO_BATCH, Logged, Session
 from keepstep._patching import wrapped
 from keepstep_lightning import _logs
 from keepstep_lightning._data import TrainingBatches
-from keepstep_lightning._host import is_hooked, module_of
+from keepstep_lightning._host import is_hooked, is_users, module_of
 
 
 class _NothingToApply(Exception):
@@ -23,6 +23,7 @@ class Training:
         self.trainer, self.loop = trainer, trainer.fit_loop.epoch_loop.automatic_optimization
         self.returned_none, self.warnings = False, module_of(self.loop).WarningCache()
         self.hooks_zero_grad = is_hooked(trainer, "on_before_zero_grad")
+        self.has_own_backward = is_users(trainer.lightning_module.backward)
         self._session, self._nothing = session, torch.zeros((), device=session.host.device())
         self._batches = session.padding and TrainingBatches(trainer, session.padding, patches)
         patches.enter_context(wrapped(self.loop, "_make_closure", self._make_closure))
@@ -75,6 +76,7 @@ class _TrainingStep(_logs.HoldingStep):
         self._training, self._kwargs, self._closure, self._optimizer = training, kwargs, closure, optimizer
         self.closes_window = not training.trainer.fit_loop._should_accumulate()
         self.zero_grad_runs_user_code = training.hooks_zero_grad
+        self.has_own_backward = training.has_own_backward
         self.has_zero_grad = closure._zero_grad_fn is not None
 
     def zero_grad(self) -> None:

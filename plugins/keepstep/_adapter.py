@@ -1,7 +1,7 @@
 """All that an adapter implements (Host, Step) and calls (Session). See docs/extending.md."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import methodcaller
 from typing import Any, TypeVar
@@ -20,12 +20,13 @@ from keepstep._patching import replaced
 from keepstep._report import say, warn
 from keepstep._step import NO_BATCH, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
 from keepstep._step.batches import tensors
+from keepstep._step.closures import Variables
 from keepstep._step.window import nodes_made
 from keepstep._tree import unwrapped, watching_registrations
 
 __all__ = ["NO_BATCH", "FusedStep", "Guard", "Host", "Logged", "Microbatch", "Result", "Session", "Step"]
 __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "Lockstep", "Padding", "Zero"]
-__all__ += ["cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
+__all__ += ["Variables", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
 
 GuardT = TypeVar("GuardT", bound=Guard)
 
@@ -141,6 +142,11 @@ class Session:
         """This rank's batches and then, under Lockstep, NO_BATCH until every rank is done."""
         return self.padding.until_all_are_done(own) if self.padding else iter(own)
 
+    def include(self, modules: Sequence[nn.Module]) -> None:
+        """Modules outside the model that steps call, so that a retry puts back their state too."""
+        if self.runner:
+            self.runner.window.saver.include(modules)
+
     def train(self, step: Step) -> Result:
         """Adds a batch's gradient, in as many passes and attempts as it takes."""
         return self.runner.train(step) if self.runner and self.runs_steps else _run_once(step, True)
@@ -154,8 +160,7 @@ class Session:
             return False
         own = -1 if lengths is None else hash(lengths)
         may_differ = any(other == -1 or other != own for (other,) in runner.coordinator.exchange([own]))
-        for remedy in runner.remedies:
-            remedy.agree(runner.coordinator)
+        runner.ladder.agree(runner.coordinator)
         # With replicated weights, uneven ranks work without keepstep. They must not wait for votes.
         runner.evaluates_alone = may_differ and not (self.padding or runner.topology.needs_peers)
         return may_differ

@@ -78,11 +78,13 @@ class AutoMicrobatchOptions(GuardOptions):
         weight: Callable[[Any], Any] | None = None,
         grow_after: int | None = None,
         vote_each_collective: bool = False,
+        allow_inexact_split: bool = False,
     ) -> None:
         """`split`: `split(batch, size)` returns microbatches of at most `size` samples.
-        `weight`: `weight(batch)` says how much a microbatch counts. By default, its number of samples.
-        `grow_after`: Doubles the size after this many batches with no failure. By default it never grows.
+        `weight`: `weight(batch)` says what the loss is a mean over, if keepstep cannot find that itself.
+        `grow_after`: Tries with less after this many batches with no failure. By default the wait adapts.
         `vote_each_collective`: Slower, but no rank ever computes on a failed peer's zeros.
+        `allow_inexact_split`: If no exact remedy is enough, splits the batch although the result will differ.
         """
         self._ask(locals())
 

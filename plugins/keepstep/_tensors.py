@@ -16,7 +16,7 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether its bytes, shape and strides are all there is to it."""
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj()
     return type(tensor) is Tensor and tensor.layout is torch.strided and not (is_special or tensor.is_neg())
@@ -28,7 +28,7 @@ def _as_integers(values: Tensor) -> Tensor:
 
 def are_equal(a: Tensor, b: Tensor) -> bool:
     """Bit for bit, where that can be told. Syncs the device."""
-    if _is_plain(a) and _is_plain(b):
+    if is_plain(a) and is_plain(b):
         return a.shape == b.shape and torch.equal(_as_integers(a), _as_integers(b))
     return a.layout is torch.strided and not a.is_nested and torch.equal(a, b)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from keepstep import ConfigurationError
-from keepstep._adapter import Guard, Host, Logged, Session, Step, Zero, is_distributed, unwrapped
+from keepstep._adapter import Guard, Host, Logged, Session, Step, Variables, Zero, is_distributed, unwrapped
 from keepstep._config import KeepStepOptions
 
 __all__ = ["Guarded"]
@@ -45,7 +45,9 @@ class _Loop(Host):
 class _Evaluation(Step):
     def __init__(self, session: Session, compute: Callable[[Any], Any], batch: Any) -> None:
         super().__init__(batch)
-        self.session, self.compute = session, compute
+        self.session, self.compute, self.variables = session, compute, Variables(compute)
+        self.variant = getattr(compute, "__code__", None)
+        session.include(self.variables.modules())
 
     def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
         return None, self.compute(batch)
@@ -59,7 +61,8 @@ class _Training(_Evaluation):
         self.session.notify(Guard.after_backward)
 
     def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
-        return self.compute(batch), None
+        with self.variables.as_they_were():  # the loop has moved on by the time of a replay
+            return self.compute(batch), None
 
     def backward(self, loss: Tensor) -> None:
         model: Any = self.session.host.wrapped()
@@ -102,7 +105,7 @@ class Guarded:
 
         Pass `accumulate=True` if another batch follows before the optimizer steps. DeepSpeed needs no
         telling. Under Lockstep `compute_loss` may return None. Returns the loss, detached.
-        It may run again during a later batch of the step, so it must not read a loop variable.
+        It may run again during a later batch of the step, with the outer variables that it first saw.
         """
         step = _Training(self._entered(), compute_loss, batch)
         step.closes_window, step.skips_sync = not accumulate, accumulate

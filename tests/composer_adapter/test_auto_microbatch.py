@@ -114,3 +114,29 @@ def test_a_dropped_trainer_is_collected_and_its_callback_can_be_used_again():
         return trainer() is None
 
     assert ranks.run(case, 1) == [True]
+
+
+class Contrastive(Model):
+    def loss(self, outputs, x):
+        return super().loss(outputs, x) + (outputs @ x.T).logsumexp(1).mean()
+
+
+class Summing(Model):
+    def loss(self, outputs, x):
+        return super().loss(outputs, x) * len(x)
+
+
+@pytest.mark.parametrize(("kind", "final_size"), [(Contrastive, 4), (Summing, 2)])
+def test_a_fixed_microbatch_size_is_the_reference(kind, final_size):
+    def run(fault, callbacks):
+        trainer = composer_runs.trainer("ddp", callbacks, kind(fault), 3, device_train_microbatch_size=4)
+        trainer.fit()
+        trainer.close()
+        return composer_runs.weights(trainer), trainer.state.device_train_microbatch_size
+
+    def case():
+        return run(toy.Fault("backward", 1), [KeepStep()]), run(toy.Fault(), [])
+
+    for (weights, size), (expected, _) in ranks.run(case):
+        toy.assert_same([weights], expected)
+        assert size == final_size

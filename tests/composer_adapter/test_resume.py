@@ -1,6 +1,7 @@
 import glob
 
 import pytest
+import torch
 from composer.checkpoint.load import load_resumption_checkpoint
 from composer.checkpoint.save import save_checkpoint_to_disk, save_resumption_state_to_disk
 from composer.utils import dist
@@ -74,3 +75,26 @@ def test_the_size_survives_composer_checkpoint_load_also_after_an_older_trainer_
         return second.state.device_train_microbatch_size
 
     assert ranks.run(case, world=1) == [4]
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.in_ci(kind=["sharded"])
+def test_the_remedy_is_kept_too(kind, caplog):
+    class Rooted(Model):
+        def loss(self, outputs, x):
+            if self.fault.now == 0 and outputs.requires_grad and (failures := self.fault.skip) < 2:
+                self.fault.skip = failures + 1
+                raise torch.OutOfMemoryError
+            return super().loss(outputs, x).sqrt()
+
+    def case():
+        options = {"fsdp": CHECKPOINTS[kind], "save_folder": "saved", "save_interval": "2ba"}
+        first = composer_runs.trainer(callbacks=[KeepStep()], model=Rooted(), steps=2, **options)
+        first.fit()
+        first.close()
+        composer_runs.trainer(
+            callbacks=[KeepStep()], model=Rooted(), steps=3, autoresume=True, **options
+        ).fit()
+        return caplog.text
+
+    assert "resuming with 1 blocks recomputed" in ranks.run(case)[0]

@@ -128,7 +128,9 @@ def test_the_logger_hears_of_a_retry_and_of_nothing_in_a_healthy_run(driver, eng
 def test_a_resume_goes_on_at_the_size_that_was_found(driver, engine):
     def second_epoch(options):
         net, sizes = toy.Net(seed=1), set()
-        net.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+        net.register_forward_pre_hook(
+            lambda _, inputs: sizes.update([len(inputs[0])] * torch.is_grad_enabled())
+        )
         return driver.fit(Job(engine, net, options=options, resume="saved")).weights, sizes
 
     ranks.run(lambda: driver.fit(failing(engine, toy.Fault("forward", 1), save="saved")))

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import keepstep
-from keepstep._step.batches import count_samples, split_evenly
 from keepstep._step.merging import Outcome, merged
+from keepstep._step.splitting.cutting import RowCutter
+from keepstep._step.splitting.rows import Rows
 from keepstep.loop import Guarded
 
 X, Y = torch.arange(12.0).view(4, 3), torch.arange(4)
@@ -42,8 +43,9 @@ def batches(rows):
 @pytest.mark.parametrize("index", range(len(batches(slice(4)))))
 def test_a_part_is_the_batch_that_its_rows_would_make(index):
     batch = batches(slice(4))[index]
-    parts = split_evenly(batch, count_samples(batch), 3)
-    expected = [batches(rows)[index] for rows in (slice(2), slice(2, 3), slice(3, 4))]
+    cutter = RowCutter(batch, Rows(batch, {}), is_stacked=False)
+    parts = [*cutter.pieces(3), cutter.take([1, 3])]
+    expected = [batches(rows)[index] for rows in (slice(2), slice(2, 4), slice(1, 4, 2))]
     assert [(type(part), repr(part)) for part, _ in parts] == [(type(part), repr(part)) for part in expected]
 
 
@@ -59,10 +61,18 @@ def test_a_part_is_the_batch_that_its_rows_would_make(index):
 )
 def test_an_unsafe_field_is_named(batch, named):
     with pytest.raises(keepstep.BatchError, match=named):
-        split_evenly(batch, count_samples(batch), 2)
+        Rows(batch, {})
 
 
-def test_outputs_are_merged_by_kind():
+def test_a_short_last_batch_is_read_as_the_others_were():
+    def images(count):
+        return tuple(torch.zeros(3, 5, 5) + n for n in range(count)), Y[:count]
+
+    Rows(images(4), lists := {})
+    assert repr(Rows(images(3), lists).take(range(2))) == repr(images(2))
+
+
+def test_outputs_with_no_proven_rule_are_merged_by_kind():
     def output(rows):
         x = X[rows]
         return {"mean": x.mean(), "rows": x, "hits": (x > 4).sum(), "n": len(x), "words": list("abcd")[rows]}
@@ -103,15 +113,16 @@ def test_token_weights_give_the_unsplit_gradient_also_for_a_part_with_no_labels(
 
     weight = keepstep.TokenCount(shifted=shifted)
     torch.testing.assert_close(gradient(loss, tokens(), 1, weight=weight), gradient(loss, tokens()))
-    with pytest.warns(UserWarning, match=r"batch\['labels'\] has ignored labels"):
-        gradient(loss, tokens(), 2)
+    torch.testing.assert_close(gradient(loss, tokens(), 2), gradient(loss, tokens()))
+    with pytest.raises(keepstep.OutOfMemoryError, match="two samples do not fit in memory"):
+        gradient(loss, tokens(), 1)
 
 
 def test_a_step_may_change_its_batch_in_place():
     def loss(model, batch):
         return model(batch["ids"].add_(1).remainder_(5)).square().mean()
 
-    torch.testing.assert_close(gradient(loss, tokens(), 1), gradient(loss, tokens()))
+    torch.testing.assert_close(gradient(loss, tokens(), 2), gradient(loss, tokens()))
 
 
 def test_split_takes_a_function_for_other_batches():
@@ -127,18 +138,19 @@ def test_split_takes_a_function_for_other_batches():
         gradient(loss, batch, 1)
 
 
-def test_growing_back_is_opt_in():
+def test_grow_after_sets_the_wait():
     def sizes(**options):
         model, seen = nn.Linear(3, 1), []
 
         def loss(x):
-            seen.append(len(x))
-            if len(seen) == 1:
+            seen.extend([len(x)] * torch.is_grad_enabled())
+            if len(seen) == 1 and torch.is_grad_enabled():
                 raise torch.OutOfMemoryError
             return model(x).mean()
 
         with Guarded(model, auto_microbatch=options) as guarded:
             for _ in range(3):
+                model.zero_grad()
                 guarded.backward(loss, X)
         return seen
 

@@ -1,5 +1,4 @@
 import random
-import re
 
 import pytest
 import torch
@@ -74,8 +73,7 @@ class Logging(Module):
     def __init__(self, fault=None):
         super().__init__(fault)
         self.f1, self.val_f1 = (torchmetrics.F1Score("binary") for _ in range(2))
-        self.register_buffer("rows", torch.zeros(()))
-        self.history, self.predictions = [], []
+        self.rows, self.history, self.predictions = 0, [], []
 
     def step(self, x, f1, name):
         self.rows += len(x)
@@ -168,12 +166,11 @@ def test_an_abandoned_attempt_leaves_no_trace_in_random_numbers_or_batch_norm():
             return self.net(nn.functional.dropout(self.norm(x)) * random.random())
 
     def state(fault):
-        with pytest.warns(UserWarning, match="BatchNorm now sees smaller batches.*norm"):
-            fit(module := Noisy(fault), callbacks=[AutoMicrobatch()], accumulate_grad_batches=2)
+        fit(module := Noisy(fault), callbacks=[AutoMicrobatch()], accumulate_grad_batches=2)
         return module.state_dict()
 
-    early, late = (state(toy.Fault(*where, ranks=(0,))) for where in [("forward", 0), ("backward", 1)])
-    torch.testing.assert_close(early, late, atol=0, rtol=0)
+    for where in [("forward", 0), ("backward", 1)]:
+        torch.testing.assert_close(state(toy.Fault(*where, ranks=(0,))), state(toy.Fault()), atol=0, rtol=0)
 
 
 class Limited(Module):
@@ -281,22 +278,43 @@ def test_a_list_of_samples_is_not_taken_for_a_list_of_fields():
     toy.assert_same([weights(Listed(toy.Fault("forward", ranks=(0,))), [KeepStep()])], weights(Listed(), []))
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
-def test_the_advice_on_ignored_labels_runs_as_printed(is_nested):
-    class Labelled(Module):
-        def training_step(self, batch):
-            self.fault.visit("loss")
-            batch = batch["text"] if is_nested else batch
-            return nn.functional.cross_entropy(self(batch["x"]), batch["labels"])
+class Clipped(Limited):
+    def on_after_backward(self):
+        for parameter in self.parameters():
+            parameter.grad.data.clamp_(-0.01, 0.01)
 
-    def weights(callbacks):
-        batch = {"x": toy.batch(0), "labels": torch.tensor([1, -100, -100, -100, 2, 3, 4, 5])}
-        loader = torch.utils.data.DataLoader([{"text": batch} if is_nested else batch], None)
-        module = Labelled(toy.Fault("loss", ranks=(0,)) if callbacks else None)
-        lightning_runs.trainer(callbacks=callbacks).fit(module, loader)
-        return module.weights
 
-    with pytest.warns(UserWarning, match="ignored labels") as said:
-        weights([KeepStep()])
-    advice = re.search("Otherwise: (.*)", " ".join(str(warning.message) for warning in said))[1]
-    toy.assert_same([weights([eval(advice, {"KeepStep": KeepStep, "keepstep": keepstep})])], weights([]))
+class OwnBackward(Limited):
+    def backward(self, loss):
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [(Clipped, "as clipping does"), (OwnBackward, "backward method")])
+def test_a_step_that_clips_its_gradients_is_not_split(kind, cause):
+    with pytest.raises(keepstep.OutOfMemoryError, match=cause):
+        fit(kind(4), callbacks=[KeepStep()])
+
+
+def test_what_a_split_step_logs_and_adds_up_is_the_whole_batchs():
+    class Reporting(Limited):
+        def __init__(self, limit):
+            super().__init__(limit)
+            self.mean, self.outputs = torchmetrics.MeanMetric(), []
+
+        def training_step(self, x):
+            self.mean(loss := super().training_step(x))
+            self.outputs.append({"loss": loss.detach(), "rows": x[:, 0]})
+            self.log("mean", self.mean, on_epoch=True)
+            self.log_dict({"rmse": loss.sqrt(), "rows": float(len(x))}, on_epoch=True, batch_size=len(x))
+            return loss
+
+        def on_after_backward(self):
+            self.log("norm", self.net.head.weight.grad.norm())
+
+    def story(limit):
+        trainer = lightning_runs.trainer(callbacks=[KeepStep()])
+        trainer.fit(module := Reporting(limit), toy.loader(3, size=7))
+        return dict(trainer.callback_metrics), module.outputs
+
+    torch.testing.assert_close(story(2), story(7))

@@ -1,6 +1,7 @@
 """Out-of-memory errors at a chosen allocation, or over a budget."""
 
 import math
+import weakref
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -27,6 +28,41 @@ class FailAllocation(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+class Memory(TorchDispatchMode):
+    """A budget of bytes for the live tensors that were made under it.
+
+    Only those of two or more dimensions count. That leaves out the engines' flat buffers, and the copies
+    that offloading keeps on the host.
+    """
+
+    def __init__(self, limit=math.inf):
+        super().__init__()
+        self.limit, self.live, self.peak, self.failures, self._storages = limit, 0, 0, 0, set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if not any(each.alias_info for each in operator._schema.returns) and "view" not in operator._opname:
+            for tensor in result if isinstance(result, tuple) else [result]:
+                if type(tensor) is torch.Tensor and tensor.ndim > 1:
+                    self._allocate(tensor.untyped_storage())
+        return result
+
+    def _allocate(self, storage):
+        if id(storage) in self._storages:
+            return
+        if self.live + storage.nbytes() > self.limit:
+            self.failures += 1
+            raise torch.OutOfMemoryError("CUDA out of memory. (over the budget)")
+        self._storages.add(id(storage))
+        self.live += storage.nbytes()
+        self.peak = max(self.peak, self.live)
+        weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+
+    def _free(self, key, size):
+        self._storages.remove(key)
+        self.live -= size
+
+
 class ActivationBudget:
     """Memory as a number of rows of live activations, so that a leak fails just as a large batch does."""
 
@@ -43,12 +79,13 @@ class ActivationBudget:
 
     def _start(self, _, inputs):
         self.live_at_start.append(self._live())
-        self.sizes.append(len(inputs[0]))
+        self.sizes += [len(inputs[0])] * torch.is_grad_enabled()
 
     def _allocate(self, _, inputs):
         self._require(hidden := inputs[0])
         self._activations.append((StorageWeakRef(hidden.untyped_storage()), len(hidden)))
-        hidden.register_hook(self._require)
+        if hidden.requires_grad:
+            hidden.register_hook(self._require)
 
     def _require(self, tensor):
         if self._live() + len(tensor) > self.limit:

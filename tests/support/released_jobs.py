@@ -44,7 +44,9 @@ def with_lightning(engine, steps, resume=None, save=None):
             self.rows = [len(each.table) for each in self.modules() if isinstance(each, toy.Positions)]
 
     module, sizes = Module(None if resume else toy.Fault("forward", 0)), []
-    module.net.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    module.net.register_forward_pre_hook(
+        lambda _, inputs: sizes.extend([len(inputs[0])] * torch.is_grad_enabled())
+    )
     if engine == "ddp":
         toy.with_positions(module.net)
     trainer = lightning_runs.trainer(engine, [KeepStep()], max_steps=steps)

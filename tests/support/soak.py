@@ -8,7 +8,6 @@ import random
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from keepstep._step.microbatching import Size
 from keepstep_lightning import KeepStep
 from memory_limit import data_size
 from support import lightning_runs, ranks, routes, toy
@@ -52,19 +51,7 @@ class Soaking(lightning_runs.Module):
         return slow_sgd(self.parameters())
 
 
-def _never_back_off():
-    """Each failure doubles the wait to grow back, which would leave nothing to halve for most of the run."""
-    shrink = Size.shrink
-
-    def shrink_for_now(size, value):
-        shrink(size, value)
-        size.grow_after = 2
-
-    Size.shrink = shrink_for_now
-
-
 def _fit(engine, epochs, killed_at=None, resume=None):
-    _never_back_off()
     if engine == "fsdp1":
         lightning_runs.let_fsdp1_save_on_cpu()
     callbacks = [

@@ -2,5 +2,10 @@
 
 from keepstep._distributed.abort import Phase
 from keepstep._distributed.coordinator import Coordinator, GroupCoordinator, Redo, connect
-from keepstep._distributed.failures import Failure, drop_queued_backward, is_out_of_memory
+from keepstep._distributed.failures import (
+    Failure,
+    drop_queued_backward,
+    is_out_of_memory,
+    unless_out_of_memory,
+)
 from keepstep._distributed.handshake import Handshake

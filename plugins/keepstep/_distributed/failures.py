@@ -3,6 +3,8 @@
 import re
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,16 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     says_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
     is_one = says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_one and not isinstance(error, KeepStepError)
+
+
+@contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    """Around work that the job can do without."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
 
 
 def is_lost_peer(error: BaseException) -> bool:

@@ -69,13 +69,27 @@ class Engine:
 
     def waiting_gradients(self, parameters: Iterable[Tensor]) -> Sequence[object]:
         """Any item is true if a reset would lose a gradient. Only reading the items syncs the device."""
-        found = [local(gradient) for gradient in read_all(parameters, "grad") if gradient is not None]
+        found = self.gradients(parameters)
         dense = [gradient.detach() for gradient in found if not gradient.is_sparse and gradient.numel()]
         return [any(gradient.is_sparse for gradient in found), *(torch._foreach_norm(dense) if dense else ())]
 
     def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
         """Changes whenever a gradient does."""
         return [g if g is None else (id(g), version(local(g))) for g in read_all(parameters, "grad")]
+
+    def gradients(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Those on this rank that a hook could change after backward."""
+        return [local(gradient) for gradient in read_all(parameters, "grad") if gradient is not None]
+
+    def own_weights(self, names: Mapping[nn.Module, str]) -> dict[str, Tensor]:
+        """The tensors in which this rank keeps the weights between steps."""
+        slots = self.slots(names).items()
+        found = {
+            id(p): (join(names[m], name), getattr(p, "ds_tensor", p))
+            for (m, name), (p, _) in slots
+            if m in names
+        }
+        return dict(found.values())
 
     def frozen_for_good(self) -> set[Tensor]:
         """The parameters that the engine will not train, even if they thaw. Ask before the first step."""

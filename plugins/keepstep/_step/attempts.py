@@ -1,26 +1,34 @@
 """The retry loop: one batch, from its first attempt to its result."""
 
 import gc
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 
 import torch
 
-from keepstep._distributed import drop_queued_backward
+from keepstep._distributed import Redo, drop_queued_backward, unless_out_of_memory
 from keepstep._distributed.coordinator import Coordinator, FailedAttempt
-from keepstep._errors import KeepStepError, OutOfMemoryError
 from keepstep._step.interface import Microbatch, Result
+from keepstep._step.ladder import Ladder
 from keepstep._step.merging import Outcome, merged, merged_logs
 from keepstep._step.passes import PassRunner
-from keepstep._step.remedies import Remedy, Shortage
-from keepstep._step.saved_state import SideEffects
+from keepstep._step.probes import Probes
+from keepstep._step.remedies import NeedsProbes, Shortage
+from keepstep._step.side_effects import SideEffects
 from keepstep._step.window import KeptBatch, Record, Window
 
 
 class Attempts:
-    def __init__(self, window: Window, ranks: Coordinator, passes: PassRunner, order: list[Remedy]) -> None:
-        self._window, self._engine, self._coordinator, self.retries = window, window.engine, ranks, 0
-        self._passes, self._remedies, self._current = passes, order, window.records[-1]
-        self._failure: FailedAttempt | None = None  # of the latest attempt, until a remedy has answered it
+    def __init__(
+        self, window: Window, evaluation: Window, ranks: Coordinator, passes: PassRunner, ladder: Ladder
+    ) -> None:
+        self._window, self._evaluation, self._engine = window, evaluation, window.engine
+        self._coordinator, self._passes, self._ladder = ranks, passes, ladder
+        self._current = window.records[-1]
+        self.remedies = ladder.begin(self._current.step)
+        self.retries = 0  # for lack of memory
+        self._is_redo = False  # whether the window's gradients have been dropped
+        self._has_probed = self._needs_probes = False
         self._microbatch: Microbatch | None = None  # the one that is running
         self._side_effects: SideEffects | None = None
         self._result, self._pass_count = Result(), 1
@@ -31,58 +39,97 @@ class Attempts:
         window.running = current
         window.saver.refresh()
         self._engine.prepare(window.is_training)
-        while failure := self._coordinator.attempt(self._attempt):
-            self._undo()
-            if failure.fatal:
-                raise failure.fatal
-            self._failure, self.retries = failure, self.retries + 1
-        for remedy in self._remedies:
-            remedy.succeeded(current.step, self._pass_count)
-        if current.kept and self._remedies and not (self.retries or window.changes_batches):
+        while (failure := self._coordinator.attempt(self._attempt)) or self._needs_probes:
+            self._recover(failure)
+            self._probe()
+        self._ladder.succeeded(self.remedies, current.step, self._pass_count)
+        with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
+            window.note_changes()
+        if current.kept and self.remedies and not (self._is_redo or window.changes_batches):
             window.changes_batches = current.kept.was_changed()
         return self._result
 
     def _attempt(self) -> None:
         window, current = self._window, self._current
-        if self._failure:
-            self._apply_remedy(self._failure.out_of_memory)
-        window.running, self._microbatch, self._failure = current, None, None
-        copies = bool(self._remedies) and window.changes_batches is not False
+        window.running, self._microbatch, self._needs_probes = current, None, False
+        if self._has_probed:
+            window.verify_copies()
+        copies = bool(self.remedies) and window.changes_batches is not False
         current.kept = current.kept or KeptBatch(current.step.batch, copies)
         window.save_start()
         effects = self._side_effects = self._side_effects or window.saver.side_effects(current.step.metrics)
-        for record in window.replay() if self.retries else [current]:
-            if self.retries:
-                effects.restore()  # metrics and output lists already hold the window's earlier batches
-            outcomes = self._run_passes(record)
+        try:
+            outcomes = self._replay(effects) if self._is_redo else self._run_passes(current)
+        except NeedsProbes:
+            if self._is_redo:
+                raise Redo from None
+            self._needs_probes = True
+            return
         if len(outcomes) < 2:
             self._result = outcomes[0].value if outcomes else Result()
-            return
-        loss, outputs, logged = ([each._replace(value=each.value[i]) for each in outcomes] for i in range(3))
-        held = merged_logs(logged, effects, current.step.loader_batch_size)
-        self._result = Result(merged(loss), merged(outputs), held)
+        else:
+            loss, outputs, logged = (
+                [each._replace(value=each.value[i]) for each in outcomes] for i in range(3)
+            )
+            held = merged_logs(logged, effects, current.step.loader_batch_size)
+            self._result = Result(merged(loss, ("loss",)), merged(outputs, ("outputs",)), held)
+
+    def _replay(self, effects: SideEffects) -> list[Outcome]:
+        """Runs the whole window. Returns the outcomes of its last batch."""
+        for record in self._window.replay():
+            effects.restore()  # metrics, totals and output lists already hold the window's earlier batches
+            if record is not self._current:
+                self._run_passes(record)
+        # After a failure the totals are mended last: put back first, a count could cause the failure again.
+        totals = self._window.saved_totals()
+        effects.set_sums({} if self.retries else totals)
+        before, outcomes = effects.mark() if totals else {}, self._run_passes(self._current)
+        added = effects.added_since(before)["sums"] if totals else {}
+        effects.set_sums({key: value + added[key] for key, value in totals.items() if key in added})
+        return outcomes
 
     def _run_passes(self, record: Record) -> list[Outcome]:
         window, step, kept, outcomes = self._window, record.step, record.kept, []
         assert kept is not None
         window.running, self._microbatch = record, None
         microbatches = [Microbatch(kept.take())]
-        for remedy in self._remedies:
+        for remedy in self.remedies:
             microbatches = remedy.microbatches(step, microbatches, self._coordinator)
         self._pass_count = len(microbatches)
-        for number, each in enumerate(microbatches, 1):
-            is_last = record is self._current and number == len(microbatches)
-            each = self._microbatch = each._replace(is_first=number == 1, is_last=is_last)
-            with self._engine.accumulating() if window.is_training and not is_last else nullcontext():
-                if each.counts and step.counts:
-                    outcomes.append(Outcome(self._passes.run(window, step, each), each.share, each.samples))
-                    continue
-                state, effects = window.saver.save(), window.saver.side_effects(step.metrics)
-                self._passes.run(window, step, each._replace(batch=kept.alias(each.batch), factor=0.0))
-            for saved in (state, effects, kept):  # a repeat must leave no trace
-                saved.restore()
-            state.verify()
+        with ExitStack() as around:
+            for remedy in self.remedies:
+                around.enter_context(remedy.around_passes(step, window, self._passes))
+            for number, each in enumerate(microbatches, 1):
+                is_last = record is self._current and number == len(microbatches)
+                each = self._microbatch = each._replace(is_first=number == 1, is_last=is_last)
+                with self._engine.accumulating() if window.is_training and not is_last else nullcontext():
+                    if each.counts and step.counts:
+                        outcomes.append(Outcome.of(self._passes.run(window, step, each), each))
+                    else:
+                        self._repeat(record, each._replace(batch=kept.alias(each.batch), factor=0.0))
         return outcomes
+
+    def _repeat(self, record: Record, microbatch: Microbatch) -> None:
+        """A pass that only keeps this rank in step, and must leave no trace."""
+        saver, kept = self._window.saver, record.kept
+        assert kept is not None
+        state, effects = (
+            saver.save(attributes_of=saver.likely_stateful()),
+            saver.side_effects(record.step.metrics),
+        )
+        self._passes.run(self._window, record.step, microbatch._replace(part=None))
+        for saved in (state, effects, kept):
+            saved.restore()
+        state.attributes.restore([*saver.carried, *saver.totals])
+        state.verify()
+
+    def _recover(self, failure: FailedAttempt | None) -> None:
+        while failure:
+            self._undo()
+            if failure.fatal:
+                raise failure.fatal
+            self._is_redo = True
+            failure = self._coordinator.attempt(partial(self._apply_remedy, failure.out_of_memory))
 
     def _undo(self) -> None:
         window = self._window
@@ -101,20 +148,30 @@ class Attempts:
             torch.cuda.empty_cache()
 
     def _apply_remedy(self, error: BaseException | None) -> None:
-        """Applies the first remedy that no rank refuses. `error` is None on a rank that had enough memory."""
-        record = self._window.running or self._current
-        batch = record.kept.batch if record.kept else record.step.batch
+        """`error` is None on a rank that had enough memory."""
+        window, ranks = self._window, self._coordinator
+        record = window.running or self._current
+        batch = record.kept.take() if record.kept else record.step.batch
         shortage = Shortage(error, record.step, batch, self._microbatch)
-        refusals: list[KeepStepError] = []
-        for remedy in self._remedies:
-            try:
-                proposal = remedy.propose(shortage) if error else 0
-            except KeepStepError as refusal:
-                proposal, refusals = -1, [*refusals, refusal]
-            proposals = [number for (number,) in self._coordinator.exchange([proposal]) if number]
-            if min(proposals, default=0) >= 0:
-                self._window.verify(error)
-                return remedy.apply(shortage, proposals) if proposals else None
-        if error and (refusals or not self._remedies):  # the other ranks hear of it as of any error
-            advice = OutOfMemoryError(f"{error}\nAutoMicrobatch would split the batch and go on.")
-            raise (refusals[0] if refusals else advice) from error
+        chosen = self._ladder.choose(self.remedies, shortage, ranks)
+        window.verify(error)
+        # Ranks may have come to different batches of a replay. All probe the earliest.
+        place = min(ranks.exchange([next(i for i, each in enumerate(window.records) if each is record)]))[0]
+        window.running = window.records[place]
+        if chosen:
+            chosen[0].apply(shortage, chosen[1])
+            if not self.retries:
+                self._ladder.failed(self._current.step)
+            self.retries += 1
+
+    def _probe(self) -> None:
+        window, record = self._window, self._window.running
+        assert record is not None
+        if self._is_redo:
+            next(each for each in window.replay() if each is record)
+        probes = Probes(window, self._evaluation, self._coordinator, self._passes)
+        for remedy in self.remedies:
+            remedy.probe(record.step, probes)
+        self._has_probed |= probes.has_run
+        if self._is_redo:
+            window.rewind()  # also what the probes have shown to be carried

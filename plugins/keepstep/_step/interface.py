@@ -1,7 +1,7 @@
 """What an adapter implements: a Host for its trainer, and a Step for each batch."""
 
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -61,7 +61,7 @@ class Logged(NamedTuple):
 
     key: tuple[str, str]  # a scope, such as the hook, and the value's name
     value: Any  # a tensor or a torchmetrics Metric. In a filler, a float, or None for a Metric.
-    reduction: str = "mean"  # or "sum", "min" or "max"
+    reduction: str = "mean"  # or "sum", "min", "max" or "last"
     batch_size: int | None = None
     shared: Any = None  # if ranks reduce the value, picklable facts that let a peer log a filler
     own: Any = None  # for the adapter. None in a filler, which only keeps this rank in step.
@@ -82,6 +82,7 @@ class Microbatch(NamedTuple):
     counts: bool = True  # False for a repeat that only keeps this rank in step
     is_first: bool = True  # of its batch
     is_last: bool = True  # of the attempt
+    part: Any = None  # for the core, if it has cut the microbatch
 
 
 class Step:
@@ -95,13 +96,16 @@ class Step:
     metrics: Sequence[Any] = ()  # the torchmetrics outside the model that a pass updates
     counts = True  # False if the batch is only there to keep this rank in step
     label = ""  # batches with one label share a microbatch size. By default "train" or "eval".
-    may_split = True
+    variant: Hashable = None  # tells apart the steps of one label that run different code
+    may_split = True  # False to try no remedy at all
+    has_own_backward = False  # whether `backward` runs code of the user's, which keepstep cannot look into
     loader_batch_size: int | None = None  # tells a list of samples from a list of fields
     # For a trainer with microbatches of its own. After the batch, `microbatch_size` is the size now in use.
     microbatch_size: int | None = None
     is_size_automatic = False
     rank_weight = 1  # how much this rank's batch counts among all ranks'
     split: Callable[[Any, int], Sequence[Any]] | None = None
+    splits_rows = False  # whether `split` only cuts each field along its first dimension
     count_samples: Callable[[Any], int] | None = None
     weight: Callable[[Any], Any] | None = None
 
@@ -109,7 +113,7 @@ class Step:
         self.batch = batch
 
     def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
-        """The loss and the outputs for the batch, or for a microbatch of it."""
+        """The loss and the outputs for the batch, for a microbatch of it, or for a probe."""
         raise NotImplementedError
 
     def backward(self, loss: Tensor) -> None:
@@ -130,7 +134,7 @@ class Step:
 
 
 class FusedStep(Step):
-    """For a trainer that runs forward and backward in one call."""
+    """For a trainer that runs forward and backward in one call. Its `forward` serves only for probes."""
 
     def run(self, microbatch: Microbatch) -> Result:
         """Weights the loss by `microbatch.factor`, and calls `Session.backward_target` before backward."""

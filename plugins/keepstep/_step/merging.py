@@ -1,9 +1,8 @@
 """Puts what a batch's microbatches have returned and logged together, as if it had not been split."""
 
-import functools
 import numbers
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,68 +11,96 @@ from torch import Tensor
 
 from keepstep._distributed import Coordinator
 from keepstep._step.batches import fields, is_numpy, rebuilt
-from keepstep._step.interface import Logged
-from keepstep._step.saved_state import SideEffects
+from keepstep._step.interface import Logged, Microbatch
+from keepstep._step.readings import Path, by_key
+from keepstep._step.rules import Rule, weighted_mean
+from keepstep._step.side_effects import SideEffects
 
 _INDEX_NAME = re.compile(r"(^|_)(id|idx|index|step|epoch|rank|task|version)$")
-_LOSS_NAME = re.compile("loss|nll|entropy", re.IGNORECASE)
-_REDUCTIONS: dict[str, Any] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
 
 
 class Outcome(NamedTuple):
     value: Any
     share: float  # of the batch's weight
     samples: int
+    part: Any = None  # a Part, if keepstep has cut the microbatch
+
+    @classmethod
+    def of(cls, value: Any, microbatch: Microbatch) -> "Outcome":
+        return cls(value, microbatch.share, microbatch.samples, microbatch.part)
 
 
-def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    """A microbatch with no weight has a mean of 0/0, and is left out."""
-    total = sum(weights)
-    terms = [value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight]
-    return sum(terms[1:], terms[0]) if terms else values[-1]
+def _proven(outcomes: Sequence[Outcome], path: Path, preferred: str = "") -> Rule | None:
+    """None unless the outcomes are the parts of one pass, and the probes have found a rule for them."""
+    parts = [outcome.part for outcome in outcomes]
+    if not all(parts) or any(part.is_first for part in parts[1:]):
+        return None
+    rules = parts[0].rules.get(path, ())
+    return Rule(preferred) if preferred != "mean" and Rule(preferred) in rules else next(iter(rules), None)
 
 
-def merged(outcomes: Sequence[Outcome], name: object = "") -> Any:
-    """Rows are concatenated, fractions averaged and counts summed. Of anything else the last is kept."""
+def merged(outcomes: Sequence[Outcome], path: Path = (), preferred: str = "") -> Any:
+    """By the proven rule. If there is none, rows are concatenated, fractions averaged and counts summed."""
     values = [outcome.value for outcome in outcomes]
-    last = values[-1]
+    last, samples = values[-1], [outcome.samples for outcome in outcomes]
     if len(values) == 1 or any(type(value) is not type(last) for value in values):
         return next((value for value in reversed(values) if value is not None), None)
-    shares, samples = [o.share for o in outcomes], [o.samples for o in outcomes]
-    if isinstance(last, Tensor):
-        return _merged_tensors([value.detach() for value in values], shares, samples)
-    if isinstance(last, int) and not isinstance(last, bool):
-        return last if len(set(values)) == 1 and _INDEX_NAME.search(str(name)) else sum(values)
-    if isinstance(last, numbers.Real) and not isinstance(last, bool):
-        return weighted_mean(values, shares)
     if is_numpy(last) and last.ndim > 0 and last.dtype.kind in "biuf":
-        return _merged_tensors([torch.tensor(value) for value in values], shares, samples).numpy()
-    contents = [fields(value) for value in values]
+        return merged([each._replace(value=torch.tensor(each.value)) for each in outcomes], path).numpy()
+    rule = _proven(outcomes, path, preferred)
+    if isinstance(last, Tensor):
+        values = [value.detach() for value in values]
+        is_uneven = len({value.shape for value in values}) > 1
+        if is_uneven or (rule.kind == "rows" if rule else _has_rows(values, samples)):
+            return _concatenated(values)
+        if last.dtype is torch.bool:
+            return last
+    elif isinstance(last, bool) or not isinstance(last, numbers.Real):
+        return _merged_container(outcomes, path, rule)
+    if rule:
+        return rule.combine(values, [outcome.part.tally for outcome in outcomes])
+    if preferred in ("sum", "max", "min"):
+        return Rule(preferred).combine(values, [])
+    if last.is_floating_point() if isinstance(last, Tensor) else not isinstance(last, numbers.Integral):
+        return weighted_mean(values, [outcome.share for outcome in outcomes])
+    is_index = isinstance(last, int) and len(set(values)) == 1 and path and _INDEX_NAME.search(str(path[-1]))
+    return last if is_index else sum(values[1:], values[0])
+
+
+def _merged_container(outcomes: Sequence[Outcome], path: Path, rule: Rule | None) -> Any:
+    """Of anything that is no container, the last is kept."""
+    values, samples = [outcome.value for outcome in outcomes], [outcome.samples for outcome in outcomes]
+    last, contents = values[-1], [fields(value) for value in values]
     if contents[-1] is None:
         return last
-    if type(last) in (list, tuple) and [len(value) for value in values] == samples:
-        # A pair of tensors is two fields, also when a microbatch happens to have two samples.
-        is_pair = len(last) == 2 and all(isinstance(i, Tensor) and i.shape[:1] in ((), (2,)) for i in last)
-        if (type(last) is list and not is_pair) or len(set(samples)) > 1 or isinstance(last[0], str):
-            return type(last)(item for value in values for item in value)
+    if type(last) in (list, tuple) and (rule.kind == "rows" if rule else _has_items(values, samples)):
+        return type(last)(item for value in values for item in value)
     keys = dict.fromkeys(key for content in contents for key in content or ())
     pairs = [(outcome, content or {}) for outcome, content in zip(outcomes, contents, strict=True)]
     columns = {key: [o._replace(value=own[key]) for o, own in pairs if key in own] for key in keys}
-    return rebuilt(last, {key: merged(column, key) for key, column in columns.items()})
+    return rebuilt(last, {key: merged(column, (*path, key)) for key, column in columns.items()})
 
 
-def _merged_tensors(values: list[Tensor], shares: list[float], samples: list[int]) -> Tensor:
+def _has_items(values: list[Any], samples: list[int]) -> bool:
+    """A pair of tensors is two fields, also when a microbatch happens to have two samples."""
+    if [len(value) for value in values] != samples:
+        return False
     last = values[-1]
+    is_pair = len(last) == 2 and all(isinstance(i, Tensor) and i.shape[:1] in ((), (2,)) for i in last)
+    return (type(last) is list and not is_pair) or len(set(samples)) > 1 or isinstance(last[0], str)
+
+
+def _has_rows(values: list[Tensor], samples: list[int]) -> bool:
     per_sample = {len(v) / n if v.ndim and n else 0 for v, n in zip(values, samples, strict=True)}
-    has_rows = len(per_sample) == 1 and per_sample != {0} and all(n == int(n) for n in per_sample)
-    if (has_rows or len({v.shape for v in values}) > 1) and all(v.ndim == last.ndim > 0 for v in values):
-        # Sequences that were generated to different lengths are padded with their last value.
-        shape = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
-        return torch.cat([_padded(value, shape) for value in values])
-    if last.dtype is torch.bool or len({v.shape for v in values}) > 1:
-        return last
-    total: Tensor = weighted_mean(values, shares) if last.is_floating_point() else sum(values[1:], values[0])
-    return total
+    return len(per_sample) == 1 and per_sample != {0} and all(n == int(n) for n in per_sample)
+
+
+def _concatenated(values: list[Tensor]) -> Tensor:
+    """Sequences that were generated to different lengths are padded with their last value."""
+    if not all(value.ndim == values[-1].ndim > 0 for value in values):
+        return values[-1]
+    shape = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
+    return torch.cat([_padded(value, shape) for value in values])
 
 
 def _padded(value: Tensor, shape: list[int]) -> Tensor:
@@ -88,29 +115,30 @@ def merged_logs(outcomes: Sequence[Outcome], before: SideEffects, loader_size: i
     """Each outcome's value is what one pass has logged."""
     columns: dict[object, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
-        seen: Counter[object] = Counter()
-        for entry in outcome.value:
-            seen[entry.key] += 1
-            columns[entry.key, seen[entry.key]].append(outcome._replace(value=entry))
-    return [_merged_entry(column, before, loader_size) for column in columns.values()]
+        for key, entry in by_key(outcome.value).items():
+            columns[key].append(outcome._replace(value=entry))
+    return [_merged_entry(key, column, before, loader_size) for key, column in columns.items()]
 
 
-def _merged_entry(column: Sequence[Outcome], before: SideEffects, loader_batch_size: int | None) -> Logged:
-    entries, weights, samples = map(list, zip(*column, strict=True))
+def _merged_entry(
+    key: object, column: Sequence[Outcome], before: SideEffects, loader_size: int | None
+) -> Logged:
+    entries, shares, samples, _ = map(list, zip(*column, strict=True))
     last: Logged = entries[-1]
     if not isinstance(last.value, Tensor):
         if any(entry.step_value is None for entry in entries):
             return last
         exact, values = before.batch_value(last.value), [entry.step_value for entry in entries]
-        return last._replace(step_value=weighted_mean(values, weights) if exact is None else exact)
-    sizes, values = [entry.batch_size for entry in entries], [entry.value for entry in entries]
-    # A constant `batch_size=` stays. One that counts the microbatch is summed, and weights the mean.
-    is_fixed = sizes != samples and sizes[0] in (None, 1, sum(samples), loader_batch_size)
-    if not (is_fixed and len(set(sizes)) == 1) and None not in sizes:
-        last = last._replace(batch_size=sum(sizes))
-        weights = weights if sizes == samples and _LOSS_NAME.search(last.key[1]) else sizes
-    reduce = _REDUCTIONS.get(last.reduction)
-    return last._replace(value=functools.reduce(reduce, values) if reduce else weighted_mean(values, weights))
+        return last._replace(step_value=weighted_mean(values, shares) if exact is None else exact)
+    sizes = [entry.batch_size for entry in entries]
+    if rule := _proven(column, ("batch_size", key)):
+        last = last._replace(batch_size=rule.combine(sizes, [outcome.part.tally for outcome in column]))
+    elif None not in sizes and (sizes == samples or not set(sizes) <= {1, sum(samples), loader_size}):
+        last = last._replace(batch_size=sum(sizes))  # it counts the microbatch, and is no constant
+    if last.reduction == "last":
+        return last
+    values = [outcome._replace(value=outcome.value.value) for outcome in column]
+    return last._replace(value=merged(values, ("logged", key), last.reduction))
 
 
 def with_fillers(logged: Sequence[Logged], coordinator: Coordinator) -> list[Logged]:

@@ -22,7 +22,7 @@ class PassRunner:
 
     def run(self, window: Window, step: Step, microbatch: Microbatch) -> Result:
         has_batch = microbatch.batch is not NO_BATCH
-        if has_batch and isinstance(step, FusedStep):
+        if has_batch and window.is_training and isinstance(step, FusedStep):
             return step.run(microbatch)
         with step.around_pass() as logged:
             loss, outputs = step.forward(microbatch.batch) if has_batch else (None, None)

@@ -6,22 +6,21 @@ from keepstep._distributed import Coordinator
 from keepstep._engines.topology import Topology
 from keepstep._step.attempts import Attempts
 from keepstep._step.interface import Host, Result, Step
+from keepstep._step.ladder import Ladder
 from keepstep._step.merging import with_fillers
-from keepstep._step.microbatching import Splitting
 from keepstep._step.passes import PassRunner
-from keepstep._step.remedies import Remedy
 from keepstep._step.saved_state import StateSaver
+from keepstep._step.splitting import Splitting
 from keepstep._step.window import Window
 
 
 class Runner:
-    """Guards change its `passes` and `remedies`, and put what they install for the loop on its `cleanup`."""
+    """Guards change its `passes` and `ladder`, and put what they install for the loop on its `cleanup`."""
 
     def __init__(self, host: Host, coordinator: Coordinator, topology: Topology, cleanup: ExitStack) -> None:
         self.coordinator, self.topology, self.cleanup = coordinator, topology, cleanup
         self.passes = PassRunner(coordinator.device)
-        # In the order in which they are tried. By default only the trainer's own microbatches are cut.
-        self.remedies: list[Remedy] = [Splitting()]
+        self.ladder = Ladder([Splitting()])  # by default only the trainer's own microbatches are cut
         self.retries = 0
         self.evaluates_alone = False  # for ranks that need not have equally many batches
         saver = StateSaver(coordinator.device, host.model, [each.model for each in topology.trained_beside])
@@ -46,8 +45,7 @@ class Runner:
         return self._run(step, self._evaluation, self.coordinator, self.passes)
 
     def _run(self, step: Step, window: Window, ranks: Coordinator, passes: PassRunner) -> Result:
-        remedies = [remedy for remedy in self.remedies if remedy.begin(step)]
-        attempts = Attempts(window, ranks, passes, remedies)
+        attempts = Attempts(window, self._evaluation, ranks, passes, self.ladder)
         try:
             result = attempts.run()
         except BaseException:
@@ -55,15 +53,18 @@ class Runner:
             raise
         finally:
             self.retries += attempts.retries
-        window.end_batch(keeps_batches=bool(remedies))
+        window.end_batch(keeps_batches=bool(attempts.remedies))
         return result._replace(logged=with_fillers(result.logged, ranks)) if passes.is_uneven else result
 
     def metrics(self) -> dict[str, float]:
-        """Counts since the loop began. Those that are still zero are left out."""
-        found = {"retries": self.retries} | self.passes.metrics()
-        found |= {k: v for remedy in self.remedies for k, v in remedy.metrics(self.retries).items()}
-        return {f"keepstep/{name}": float(value) for name, value in found.items() if value}
+        """Counts since the loop began, but for those that are still zero, and the remedies that were used."""
+        found = {name: n for name, n in ({"retries": self.retries} | self.passes.metrics()).items() if n}
+        found |= {k: v for remedy in self.ladder.remedies for k, v in remedy.metrics(self.retries).items()}
+        return {f"keepstep/{name}": float(value) for name, value in found.items()}
 
     def summary(self) -> list[str]:
-        redone = [f"Attempts redone: {self.retries}.", *filter(None, (r.summary() for r in self.remedies))]
+        redone = [
+            f"Attempts redone: {self.retries}.",
+            *filter(None, (r.summary() for r in self.ladder.remedies)),
+        ]
         return [" ".join(redone)] * bool(self.retries) + self.passes.summary()

@@ -1,24 +1,24 @@
 """What an attempt may change, saved so that it can be redone from the same start and leaves no trace."""
 
-import copy
 import math
 import random
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Container, Sequence
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from keepstep._errors import BatchError
-from keepstep._step.batches import tensors
-from keepstep._tensors import are_equal, overwrite, version
-from keepstep._tree import ModuleTree, read_all
+from keepstep._step.attributes import SMALL, Attributes, Key, is_metric
+from keepstep._step.side_effects import SideEffects
+from keepstep._step.weights import MovingWeights
+from keepstep._tensors import are_equal, is_plain, overwrite, version
+from keepstep._tree import ModuleTree
 
-_COLLECTIONS = frozenset({list, dict, defaultdict})
-_Key = tuple[int, str]  # a module's id, because the hash of a torchmetrics Metric changes, and a name
+_GENERATORS = ("python", "numpy", "torch", "accelerator")
+_CHILDREN = 64  # of the model, whose attributes are saved for each batch
 
 
 class RandomState:
@@ -28,15 +28,25 @@ class RandomState:
         self._module = None if device.type == "cpu" else torch.get_device_module(device)
         self._accelerator: Any = self._module and self._module.get_rng_state(device)
 
-    def restore(self, other: "RandomState | None") -> None:
-        """Each generator whose state differs from that in `other`."""
-        if other is None or self._python != other._python:
+    def differences(self, other: "RandomState") -> set[str]:
+        """The generators whose state is not that in `other`."""
+        numpy = [each and (each[1].tobytes(), *each[2:]) for each in (self._numpy, other._numpy)]
+        is_same = [
+            self._python == other._python,
+            numpy[0] == numpy[1],
+            torch.equal(self._torch, other._torch),
+        ]
+        is_same += [not self._module or torch.equal(self._accelerator, other._accelerator)]
+        return {name for name, same in zip(_GENERATORS, is_same, strict=True) if not same}
+
+    def restore(self, generators: Container[str] = _GENERATORS) -> None:
+        if "python" in generators:
             random.setstate(self._python)
-        if other is None or not torch.equal(self._torch, other._torch):
+        if "torch" in generators:
             torch.set_rng_state(self._torch)
-        if self._numpy and (other is None or repr(self._numpy) != repr(other._numpy)):
+        if self._numpy and "numpy" in generators:
             sys.modules["numpy.random"].set_state(self._numpy)
-        if self._module and (other is None or not torch.equal(self._accelerator, other._accelerator)):
+        if self._module and "accelerator" in generators:
             self._module.set_rng_state(self._accelerator, self._device)
 
 
@@ -50,17 +60,20 @@ class _Copy(NamedTuple):
 
 class SavedState(NamedTuple):
     random: RandomState
-    copies: dict[_Key, _Copy]
+    copies: dict[Key, _Copy]
     unset: list[tuple[nn.Module, str]]  # the buffers that were None
-    attributes: dict[_Key, tuple[nn.Module, Any]]  # plain ones, such as a loss weight that a schedule sets
+    attributes: Attributes
+    weights: dict[str, Tensor]  # those that are known to move
+    all_weights: MovingWeights
 
     def restore(self, unless_equal_to: "SavedState | None" = None, with_random: bool = True) -> None:
         """With `unless_equal_to`, it redoes only what was changed from that state to this one."""
         other = unless_equal_to
         if with_random:
-            self.random.restore(other and other.random)
+            self.random.restore(self.random.differences(other.random) if other else _GENERATORS)
         if other:
-            self.restore_attributes(other)
+            self.attributes.redo(other.attributes)
+        self.all_weights.restore(self.weights, other.weights if other else None)
         for owner, name in () if other else self.unset:
             owner._buffers[name] = None
         for key, (owner, buffer, values, saved_version, is_certain) in self.copies.items():
@@ -73,10 +86,20 @@ class SavedState(NamedTuple):
             if is_certain or version(buffer) != saved_version:
                 overwrite(buffer, values)
 
-    def restore_attributes(self, unless_equal_to: "SavedState") -> None:
-        for key, (module, value) in self.attributes.items():
-            if unless_equal_to.attributes.get(key, (module, value))[1] is not value:
-                vars(module)[key[1]] = value
+    def moved(self, by_value: bool = False) -> str:
+        """Names a buffer or a weight that has changed since, if any has. Syncs the device."""
+        weights = self.all_weights.moved_since(self.weights, by_value)
+        for (_, name), saved in self.copies.items():
+            current = dict(saved.owner._buffers.items()).get(name)
+            if current is None or current.shape != saved.values.shape:  # a cache that has regrown
+                continue
+            if saved.is_certain and is_plain(saved.values):
+                is_same = are_equal(saved.values, current.detach().to(saved.values.device))
+            else:
+                is_same = current is saved.buffer and version(current) == saved.version
+            if not is_same:
+                return f"the buffer {type(saved.owner).__name__}.{name}"
+        return f"the weight {weights[0]}" if weights else ""
 
     def verify(self) -> None:
         """After `restore`. A write that has left the version as it was could have come from any batch."""
@@ -88,94 +111,65 @@ class SavedState(NamedTuple):
                 )
 
 
-class SideEffects:
-    """The states of torchmetrics, collected outputs, and train or eval modes."""
-
-    def __init__(self, modules: Sequence[nn.Module], metrics: Sequence[Any]) -> None:
-        self._modules, self._modes = modules, read_all(modules, "training")
-        own = [v for name, v in vars(modules[0]).items() if type(v) in _COLLECTIONS and name[:2] != "__"]
-        own += [item for value in own if type(value) is not list for item in value.values()]
-        self._lists = [(value, len(value)) for value in own if type(value) is list]
-        self._metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
-
-    def restore(self) -> None:
-        for module, mode in zip(self._modules, self._modes, strict=True):
-            if module.training != mode:
-                module.training = mode
-        for outputs, length in self._lists:
-            if next(tensors(outputs[length:]), None):  # notes that hold no tensor are the user's own
-                del outputs[length:]
-        for metric, attributes, states in self._metrics:
-            vars(metric).update(attributes)
-            for name, saved in states.items():  # in place, because a MetricCollection shares states
-                if isinstance(saved, Tensor):
-                    with torch.inference_mode(attributes[name].is_inference()), torch.no_grad():
-                        attributes[name].copy_(saved)
-                else:
-                    attributes[name][:] = saved
-
-    def batch_value(self, metric: Any) -> Any:
-        """What a torchmetrics Metric computes from its updates since. None if its states do not tell."""
-        before = next((states for known, _, states in self._metrics if known is metric), {})
-        twin = copy.copy(metric)
-        for name, saved in before.items():
-            if isinstance(now := getattr(metric, name), list):
-                vars(twin)[name] = now[len(saved) :]
-            elif getattr(metric._reductions[name], "__name__", "") == "dim_zero_sum":
-                vars(twin)[name] = now - saved
-            else:
-                return None
-        value = type(metric).compute(twin) if before else None  # the class's method does not sync
-        return value.squeeze() if isinstance(value, Tensor) else None
-
-
-def is_metric(module: nn.Module) -> bool:
-    return "_defaults" in vars(module) and "_reductions" in vars(module)
-
-
-def _states(metric: Any) -> dict[str, Any]:
-    states = {name: getattr(metric, name) for name in metric._defaults}
-    return {name: s.detach().clone() if isinstance(s, Tensor) else list(s) for name, s in states.items()}
-
-
 class StateSaver:
     """Copies every buffer for every batch. A large one is copied once, to the host, until it changes."""
 
-    SMALL = 4095  # elements
-
     def __init__(self, device: torch.device, model: nn.Module, others: Sequence[nn.Module]) -> None:
-        self._device, self._model, self._others = device, model, others
-        self._constants: dict[_Key, _Copy | None] = {}  # None for one that has changed
+        self.device, self._model, self._others = device, model, list(others)
+        self.weights = MovingWeights()
+        # The attributes that a pass sets. A carried one steers the next pass, and a total is only added to.
+        self.carried: dict[Key, nn.Module] = {}
+        self.totals: dict[Key, nn.Module] = {}
+        self.stateful: dict[int, nn.Module] = {}  # the modules that were seen to set any
+        self._constants: dict[Key, _Copy | None] = {}  # None for one that has changed
         self._tree: ModuleTree | None = None
+
+    def include(self, modules: Sequence[nn.Module]) -> None:
+        """Modules outside the model that a step calls, such as a teacher."""
+        self.refresh()
+        known = set(map(id, self.modules))
+        if new := [each for each in modules if id(each) not in known and self._model not in each.children()]:
+            self._others, self._tree = self._others + new, None
 
     def refresh(self) -> None:
         if self._tree and not self._tree.is_stale():
             return
-        self._tree = ModuleTree(self._model)
-        self._modules = self._tree.modules + [module for each in self._others for module in each.modules()]
-        self._registries = [module._buffers for module in self._modules]
-        self._metrics = list(filter(is_metric, self._modules))
+        self._tree, self.weights.is_stale = ModuleTree(self._model), True
+        others = {id(module): module for each in self._others for module in each.modules()}
+        self.modules = list(({id(module): module for module in self._tree.modules} | others).values())
+        self.outsiders = self._others
+        self._near = [self._model, *islice(self._model.children(), _CHILDREN), *self._others]
+        self._registries = [module._buffers for module in self.modules]
+        self._metrics = list(filter(is_metric, self.modules))
 
     def side_effects(self, other_metrics: Sequence[Any]) -> SideEffects:
-        return SideEffects(self._modules, [*self._metrics, *other_metrics])
+        return SideEffects(self.modules, [*self._metrics, *other_metrics], self.totals)
 
-    def save(self, checks: bool = False, attributes: bool = False, largest: float = math.inf) -> SavedState:
+    def likely_stateful(self) -> list[nn.Module]:
+        """Reading the attributes of every module for every batch would take too long."""
+        return [*self._near, *self.stateful.values()]
+
+    def save(
+        self, checks: bool = False, attributes_of: Sequence[nn.Module] = (), largest: float = math.inf
+    ) -> SavedState:
         """`checks` compares the constant buffers with their copies, which syncs the device."""
-        state = SavedState(RandomState(self._device), {}, [], {})
-        for owner in compress(self._modules, self._registries):
+        weights = self.weights.save() if largest > 0 else {}
+        attributes = Attributes(attributes_of, copies=largest > 0)
+        state = SavedState(RandomState(self.device), {}, [], attributes, weights, self.weights)
+        for owner in compress(self.modules, self._registries):
             for name, buffer in owner._buffers.items():
                 if buffer is None:
                     state.unset.append((owner, name))
                 elif not (buffer.is_meta or nn.parameter.is_lazy(buffer)) and buffer.numel() <= largest:
                     state.copies[id(owner), name] = self._copy(owner, name, buffer, checks)
-        for module in (self._model, *self._model.children()) if attributes else ():
-            for name, value in () if is_metric(module) else vars(module).items():
-                if isinstance(value, int | float | Tensor) and name != "training":
-                    state.attributes[id(module), name] = module, value
         return state
 
+    def may_change(self, owner: nn.Module, name: str) -> bool:
+        """False for a large buffer that has been constant so far."""
+        return self._constants.get((id(owner), name)) is None
+
     def _copy(self, owner: nn.Module, name: str, buffer: Tensor, checks: bool) -> _Copy:
-        if buffer.numel() > self.SMALL and (key := (id(owner), name)) not in self._constants:
+        if buffer.numel() > SMALL and (key := (id(owner), name)) not in self._constants:
             first = _Copy(owner, buffer, buffer.detach().to("cpu", copy=True), version(buffer))
             self._constants[key] = first
             return first

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepstep._distributed import is_out_of_memory
+from keepstep._distributed import unless_out_of_memory
 from keepstep._engines.topology import Topology
 from keepstep._errors import BatchError, OutOfMemoryError
+from keepstep._report import listing
+from keepstep._step.attributes import SMALL, Key
 from keepstep._step.batches import mapped, tensors
 from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.saved_state import SavedState, StateSaver
@@ -100,6 +102,7 @@ class Window:
         self.changes_batches: bool | None = None  # whether steps write to their batch, once one has shown it
         self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
         self._host, self._topology, self.engine = host, topology, topology.engine
+        self.count = 0  # of the windows that have been opened
         self._batches, self._stamp, self._problem = 0, object(), ""
         # Gradients that no replay brings back, if any item is true. Read only after a failure: it syncs.
         self._foreign: Sequence[object] | None = ()  # None until `save_start` has looked
@@ -110,16 +113,18 @@ class Window:
         opens = self.is_closed or (counted is None and step.has_zero_grad)
         self.is_closed, self._batches = step.closes_window if counted is None else counted, self._batches + 1
         if opens:
-            self.records = []
+            self.records, self.count = [], self.count + 1
         if opens and self.is_training:
+            self.saver.weights.close_window()
             self._foreign = () if self.cleared_at == nodes_made() else None
             self._topology.open_window()
-        elif not opens and self._stamp != self.engine.gradient_stamp(self._parameters()):
+        elif not opens and self._stamp != self.engine.gradient_stamp(self.parameters()):
             self._foreign = [True]
+            self.saver.weights.close_window()  # the optimizer may have stepped unannounced
         self.records.append(Record(step))
         return opens
 
-    def _parameters(self) -> Iterator[Tensor]:
+    def parameters(self) -> Iterator[Tensor]:
         groups = [g["params"] for each in self._host.optimizers() for g in getattr(each, "param_groups", ())]
         return chain.from_iterable(groups) if groups else self._host.model.parameters()
 
@@ -128,9 +133,14 @@ class Window:
         record, (first, *_) = self.records[-1], self.records
         if record.start is None:
             is_due = self._batches.bit_count() == 1  # ever more rarely, because a check syncs the device
-            record.start = self.saver.save(checks=is_due, attributes=record is not first)
+            if self.is_training and record is first:
+                self.saver.weights.open_window()
+            elif self.is_training:
+                self.saver.weights.look(by_value=True)
+            modules = self.saver.modules if self._batches == 1 else self.saver.likely_stateful()
+            record.start = self.saver.save(is_due, modules)
         if self._foreign is None and (not first.step.has_zero_grad or first.has_zeroed):
-            self._foreign = self.engine.waiting_gradients(self._parameters())
+            self._foreign = self.engine.waiting_gradients(self.parameters())
 
     def after_forward(self, microbatch: Microbatch) -> None:
         """The trainer's `zero_grad` runs once. What its hooks did to the buffers is redone in a retry."""
@@ -143,30 +153,58 @@ class Window:
             record.has_zeroed, record.around_zero_grad = True, before and (before, self.saver.save())
             self.save_start()
 
+    def note_changes(self) -> None:
+        """After a batch's passes, learns which weights and attributes its step changes."""
+        if self.is_training:
+            self.saver.weights.look(by_value=True)
+        if self._batches == 1 and (start := self.records[0].start):
+            self.saver.stateful |= {i: start.attributes.modules[i] for i, _ in start.attributes.changed()}
+
     def end_batch(self, keeps_batches: bool) -> None:
         if self.is_closed or not keeps_batches:
             self.records, self.running, self._stamp = [], None, object()
+            if self.is_training:
+                self.saver.weights.close_window()
             return
-        self._stamp = self.engine.gradient_stamp(self._parameters())
-        try:
-            self.records[-1].end = self.saver.save(attributes=True, largest=StateSaver.SMALL)
-        except Exception as error:  # the ranks have voted, so it is too late to redo the batch
-            if not is_out_of_memory(error):
-                raise
-            self.records[-1].end = self.saver.save(attributes=True, largest=-1)
+        self._stamp, modules = self.engine.gradient_stamp(self.parameters()), self.saver.likely_stateful()
+        with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
+            self.records[-1].end = self.saver.save(attributes_of=modules, largest=SMALL)
+            return
+        self.records[-1].end = self.saver.save(attributes_of=modules, largest=-1)
 
     def reset_engines(self, ranks: int) -> None:
         if len(self.records) > 1 or self._foreign is None:
             self.save_start()  # the attempt may have failed before it, and `rewind` will lose that state
         self._problem = self._topology.reset(self.is_training, ranks)
 
+    def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
+        """Of the evaluation's window. Finding the other engines is slow, and only a failure needs it."""
+        if has_failed:
+            self._topology.reset(False, ranks)
+        else:
+            self.engine.reset(False)
+
     def rewind(self) -> None:
         """Puts back the saved state of the window's start."""
         for earlier, later in reversed(list(pairwise(self.records))):
             if earlier.end and later.start:
-                earlier.end.restore_attributes(unless_equal_to=later.start)
-        if self.records[0].start:
-            self.records[0].start.restore()
+                earlier.end.attributes.redo(later.start.attributes)
+        if not (start := self.records[0].start):
+            return
+        saver, attributes = self.saver, start.attributes
+        saver.weights.look(by_value=self.is_training)
+        start.restore()
+        attributes.restore(saver.carried)
+        # A layer that initializes its weights from its first batch must do so again.
+        layers = {i: m for i, m in attributes.modules.items() if m is not saver.modules[0]}
+        flags = [key for key in attributes.changed([bool]) if key[0] in layers]
+        attributes.restore(key for key in flags if saver.weights.has_moved(layers[key[0]].parameters()))
+
+    def saved_totals(self) -> dict[Key, Any]:
+        """The running totals as they were before the latest batch."""
+        start = self.records[-1].start
+        found = {key: start.attributes.saved(key) for key in self.saver.totals} if start else {}
+        return {key: value for key, value in found.items() if value is not None}
 
     def verify(self, error: BaseException | None) -> None:
         """Raises unless a replay gives all that the failure has undone."""
@@ -175,6 +213,18 @@ class Window:
             raise OutOfMemoryError(f"Cannot redo the step: {problem}\n{error or ''}") from error
         if self.records[0].start:
             self.records[0].start.verify()
+        self.verify_copies()
+
+    def verify_copies(self) -> None:
+        """Raises if the step has changed a weight or a carried attribute that was not saved before."""
+        if not (start := self.records[0].start):
+            return
+        carried, saved = self.saver.carried.items(), start.attributes.modules
+        lost = [f"{type(module).__name__}.{name}" for (i, name), module in carried if i not in saved]
+        if lost := lost + (self.saver.weights.lost(start.weights) if self.is_training else []):
+            raise OutOfMemoryError(
+                f"Cannot redo the step: it has changed {listing(lost, 3)}, of which there is no copy."
+            )
 
     def replay(self) -> Iterator[Record]:
         """Each record. What was changed between two batches is changed again before the later one."""

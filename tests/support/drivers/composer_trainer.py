@@ -28,7 +28,7 @@ class Hooks(Callback):
 
 
 def loader(batches):
-    return composer_runs.local_loader(torch.cat([torch.empty(0, toy.WIDTH), *batches]))
+    return composer_runs.local_loader(torch.cat([*batches] or [torch.empty(0, toy.WIDTH)]))
 
 
 def fit(job):

@@ -51,6 +51,15 @@ class FSDP1(Engine):
     def slots(self, modules: Iterable[nn.Module]) -> dict[Slot, tuple[Any, torch.Size]]:
         return super().slots(modules) | {k: v for handle in self.handles for k, v in _slots(handle).items()}
 
+    def own_weights(self, names: Mapping[nn.Module, str]) -> dict[str, Tensor]:
+        flats = {
+            names.get(unit) or "the model": unit._handle.flat_param for unit in self.units if unit._handle
+        }
+        others = {
+            name: p for name, p in super().own_weights(names).items() if self.gradient_leaf(p) is not None
+        }
+        return others | {f"of {name}": flat._local_shard for name, flat in flats.items()}
+
     def gradient_leaf(self, parameter: Tensor) -> Tensor | None:
         return None if self.is_flat(parameter) or hasattr(parameter, "_fsdp_flattened") else parameter
 

@@ -49,6 +49,15 @@ class Zero(Engine):
     def waiting_gradients(self, parameters: Iterable[Tensor]) -> Sequence[object]:
         return [self.gradient_stamp(parameters)]
 
+    def gradients(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """With the partitions that `safe_set_full_grad` writes to."""
+        partitions = [getattr(self.optimizer, "grad_partitions_flat_buffer", None)]
+        for name in ("all_grad_tensors", "averaged_gradients"):
+            partitions += [
+                each for group in getattr(self.optimizer, name, {}).values() for each in group or ()
+            ]
+        return super().gradients(self.model.parameters()) + [each for each in partitions if each is not None]
+
     def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
         """The number of backward passes since the last optimizer step."""
         return self.trains and self.optimizer.micro_step_id + 1

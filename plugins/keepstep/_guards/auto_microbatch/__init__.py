@@ -1,22 +1,26 @@
-"""AutoMicrobatch: the sizes of a run, what is said of them, and how they are saved."""
+"""AutoMicrobatch: the remedies of a run, and how what they have learnt is saved."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from keepstep._engines.topology import Topology
 from keepstep._errors import UnsupportedError
 from keepstep._guards.base import Guard
 from keepstep._guards.entry import is_count
 from keepstep._patching import replaced
-from keepstep._report import listing, say, warn, with_argument
-from keepstep._step import Runner, Shortage, Splitting
-from keepstep._step.batches import fields, path_to, tensors
-from keepstep._tree import named_paths
+from keepstep._report import say
+from keepstep._step import Runner
+from keepstep._step.ladder import Ladder, Retrying
+from keepstep._step.offloading import Offloading
+from keepstep._step.recomputing import Recomputing
+from keepstep._step.splitting import InexactSplitting, Splitting
+from keepstep._tree import ModuleTree, named_paths
 
 _LOOPS = ("train", "eval")
+_LEARNT = ("train_batch", "eval_batch", "recompute", "offload", "inexact", "probe_fails", "wait")
 
 
 class AutoMicrobatch(Guard):
@@ -24,10 +28,15 @@ class AutoMicrobatch(Guard):
     part = "microbatch"
 
     def set_up(self) -> None:
-        self.splitting = Splitting(self.options, self._on_shrink)
+        vars(self.options).setdefault("allow_inexact_split", False)  # a pickled callback may lack it
+        self.splitting = Splitting(self.options, self.host.acts_after_backward())
+        self._recomputing, self._offloading = Recomputing(self.host.model), Offloading()
+        remedies = [self.splitting, self._recomputing, self._offloading, Retrying()]
+        if self.options.allow_inexact_split:
+            remedies.append(InexactSplitting(self.splitting, [self._recomputing, self._offloading]))
+        self._ladder = Ladder(remedies, self.options)
         self._saved: dict[str, Any] = {}
         self._hardware: dict[str, int] = {}
-        self._has_warned = False
 
     def check(self, topology: Topology, is_training: bool) -> None:
         topology.engine.check_reset(is_training)
@@ -35,21 +44,55 @@ class AutoMicrobatch(Guard):
             raise UnsupportedError("an optimizer that steps during backward cannot be undone.")
 
     def loop_started(self, runner: Runner) -> None:
-        runner.remedies, coordinator = [self.splitting], runner.coordinator
+        runner.ladder, coordinator = self._ladder, runner.coordinator
+        runner.window.saver.weights.find = partial(self._weights, runner)
         if self.options.vote_each_collective:
             runner.cleanup.enter_context(replaced(coordinator, "votes_before_collectives", True))
         memory = min(coordinator.exchange([_device_memory(coordinator.device)]))[0]
         self._hardware = {"world_size": coordinator.size, "device_memory_gib": memory}
         saved, self._saved = self._saved if self._hardware.items() <= self._saved.items() else {}, {}
-        rows = coordinator.exchange([saved.get(loop) or 0 for loop in _LOOPS])
-        for loop, values in zip(_LOOPS, zip(*rows, strict=True), strict=True):
-            if any(values):
-                size = self.splitting.sizes[loop].value = min(filter(None, values))
-                say(f"AutoMicrobatch: resuming at a microbatch size of {size} for {loop}.")
+        rows = coordinator.exchange([saved.get(key) or 0 for key in (*_LOOPS, *_LEARNT)])
+        if any(learnt := max(rows)):
+            self._resume(dict(zip((*_LOOPS, *_LEARNT), learnt, strict=True)))
+
+    def _weights(self, runner: Runner) -> dict[str, torch.Tensor]:
+        names = ModuleTree(self.host.model).names
+        for outsider in runner.window.saver.outsiders:
+            names = {module: name for name, module in named_paths(outsider, type(outsider).__name__)} | names
+        return runner.topology.engine.own_weights(names)
+
+    def _resume(self, saved: dict[str, int]) -> None:
+        for loop in filter(saved.get, _LOOPS):
+            size = self.splitting.sizes[loop]
+            size.value, size.batch, size.has_changed = saved[loop], saved[f"{loop}_batch"], True
+            say(f"AutoMicrobatch: resuming at a microbatch size of {size.value} for {loop}.")
+        self.splitting.sizes["train"].is_inexact = bool(saved["inexact"] and self.options.allow_inexact_split)
+        self.splitting.sizes["train"].probe_fails = bool(saved["probe_fails"])
+        self._recomputing.count, self._offloading.is_on = saved["recompute"], bool(saved["offload"])
+        if saved["recompute"]:
+            say(f"AutoMicrobatch: resuming with {saved['recompute']} blocks recomputed.")
+        if saved["offload"]:
+            say("AutoMicrobatch: resuming with the saved activations on the host.")
+        if saved["wait"] and not self.options.grow_after:
+            self._ladder.paces["train"].wait = saved["wait"]
 
     def save(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        sizes = {loop: self.splitting.sizes[loop].value for loop in _LOOPS}
-        return self._hardware and sizes | self._hardware
+        train, evaluation = (self.splitting.sizes[loop] for loop in _LOOPS)
+        remedies = [self._recomputing.count, self._offloading.is_on]
+        wait = self._ladder.paces["train"].wait if train.value or any(remedies) else 0
+        values = [
+            train.value and train.batch,
+            evaluation.value and evaluation.batch,
+            *remedies,
+            train.is_inexact,
+            train.value and train.probe_fails,
+            wait,
+        ]
+        learnt = {key: int(value) for key, value in zip(_LEARNT, values, strict=True) if value}
+        return self._hardware and {"train": train.value, "eval": evaluation.value} | learnt | self._hardware
+
+    def has_learnt(self) -> bool:
+        return any(map(self.save({}).get, (*_LOOPS, *_LEARNT)))
 
     def is_whole(self, state: Any, checkpoint: dict[str, Any]) -> bool:
         return isinstance(state, dict) and all(size is None or is_count(size) for size in state.values())
@@ -62,39 +105,10 @@ class AutoMicrobatch(Guard):
         was_found_here = saved != batch_size and world_size in (None, self.host.world_size)
         if not (was_found_here and isinstance(saved, int) and 0 < saved < now):
             return now
-        self.splitting.sizes["train"].limit = now
+        size = self.splitting.sizes["train"]
+        size.reference, size.shown, size.value, size.has_changed = now, saved, saved, True
         say(f"AutoMicrobatch: resuming at the checkpoint's microbatch size, {saved}.")
         return saved
-
-    def _on_shrink(self, shortage: Shortage, size: int) -> None:
-        loop = "training" if shortage.step.is_training else "evaluation"
-        say(f"AutoMicrobatch: out of memory in {loop}. Redoing the batch in parts of {size}.")
-        if shortage.step.is_training and not self._has_warned:
-            self._has_warned = True
-            self._warn_of_differences(shortage.batch, bool(self.options.weight or shortage.step.weight))
-
-    def _warn_of_differences(self, batch: Any, is_weighted: bool) -> None:
-        integers = (torch.int16, torch.int32, torch.int64)
-        ignoring = [path for path, t in tensors(batch) if t.dtype in integers and bool((t == -100).any())]
-        if ignoring and not is_weighted:
-            warn(
-                f"{listing(ignoring)} has ignored labels (-100), but the parts of a batch are weighted "
-                "by samples. For a loss that is a mean over tokens, weight them by their labels.\n"
-                f"  If the model shifts its labels (causal): {_weighting(batch, ignoring[0], True)}\n"
-                f"  Otherwise: {_weighting(batch, ignoring[0], False)}"
-            )
-        paths = named_paths(self.host.model)
-        if norms := [name for name, module in paths if isinstance(module, _BatchNorm) and module.training]:
-            warn(f"BatchNorm now sees smaller batches, so results will differ: {listing(norms)}.")
-
-
-def _weighting(batch: Any, labels: str, shifted: bool) -> str:
-    """`labels` is a path, such as batch['labels']. TokenCount reaches only the fields at the top."""
-    weight = f"lambda batch: ({labels}{'[..., 1:]' * shifted} != -100).sum()"
-    for key in fields(batch) or ():
-        if path_to("batch", batch, key) == labels:
-            weight = f"keepstep.TokenCount({key!r}, shifted={shifted})"
-    return with_argument("auto_microbatch", "weight", weight)
 
 
 def _device_memory(device: torch.device) -> int:

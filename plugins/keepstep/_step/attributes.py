@@ -1,0 +1,79 @@
+"""The numbers and tensors that modules hold as plain attributes, such as a counter or a running mean."""
+
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from keepstep._tensors import are_equal, is_plain, overwrite
+
+Key = tuple[int, str]  # a module's id, because the hash of a torchmetrics Metric changes, and a name
+SMALL = 4095  # elements of a tensor that is cheap to copy
+
+_KINDS = (int, float, Tensor, type(None))
+_ABSENT, _NOT_HELD = object(), object()
+
+
+def is_metric(module: nn.Module) -> bool:
+    return "_defaults" in vars(module) and "_reductions" in vars(module)
+
+
+def is_engines(name: str) -> bool:
+    """ZeRO-3 keeps its own counts on each module."""
+    return name.startswith(("ds_", "applied_pre", "applied_post"))
+
+
+def _read(module: nn.Module) -> dict[str, Any]:
+    found = {} if is_metric(module) else {k: v for k, v in vars(module).items() if isinstance(v, _KINDS)}
+    return {k: _held(v) for k, v in found.items() if k != "training" and not is_engines(k)}
+
+
+def _held(value: Any) -> Any:
+    """A tensor with a graph cannot outlive its step, and a view of a weight is FSDP1's."""
+    is_passing = isinstance(value, Tensor) and (value.requires_grad or isinstance(value._base, nn.Parameter))
+    return _NOT_HELD if is_passing else value
+
+
+class Attributes:
+    def __init__(self, modules: Iterable[nn.Module], copies: bool = True) -> None:
+        self.modules = {id(module): module for module in modules}
+        self._values = {(i, k): v for i, module in self.modules.items() for k, v in _read(module).items()}
+        held = [(key, value) for key, value in self._values.items() if copies and isinstance(value, Tensor)]
+        self._copies = {key: each.clone() for key, each in held if is_plain(each) and each.numel() <= SMALL}
+
+    def saved(self, key: Key) -> Any:
+        return self._copies.get(key, self._values.get(key))
+
+    def label(self, key: Key) -> str:
+        return f"{type(self.modules[key[0]]).__name__}.{key[1]}"
+
+    def changed(self, kinds: Container[type] = (int, float, Tensor)) -> dict[Key, Any]:
+        """The new values. A flag is left out: it mostly notes that something has been done once."""
+        now = {(i, k): v for i, module in self.modules.items() for k, v in _read(module).items()}
+        found = {key: value for key, value in now.items() if type(value) in kinds}
+        return {key: value for key, value in found.items() if self._differs(key, value)}
+
+    def _differs(self, key: Key, value: Any) -> bool:
+        if isinstance(value, Tensor) or isinstance(self._values.get(key), Tensor):
+            is_same = self._values.get(key) is value
+            return not is_same or (key in self._copies and not are_equal(value, self._copies[key]))
+        return bool(self._values.get(key, _ABSENT) != value)
+
+    def set(self, values: Mapping[Key, Any]) -> None:
+        for (module, name), value in values.items():
+            vars(self.modules[module])[name] = value
+
+    def restore(self, keys: Iterable[Key]) -> None:
+        for key in (key for key in keys if key[0] in self.modules):
+            if (value := self._values.get(key, _ABSENT)) is _ABSENT:
+                vars(self.modules[key[0]]).pop(key[1], None)
+            elif value is not _NOT_HELD:
+                self.set({key: value})
+            if key in self._copies and value.shape == self._copies[key].shape:
+                overwrite(value, self._copies[key])
+
+    def redo(self, earlier: "Attributes") -> None:
+        """Sets again what was set between an earlier state and this one."""
+        self.restore(
+            [key for key, value in self._values.items() if earlier._values.get(key, value) is not value]
+        )

@@ -1,0 +1,209 @@
+"""Probes: forward passes that are run only to see what the step does. They leave no trace."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from keepstep._distributed import Coordinator
+from keepstep._distributed.coordinator import FailedAttempt
+from keepstep._step.attributes import Attributes, Key
+from keepstep._step.batches import mapped
+from keepstep._step.interface import Microbatch, Step
+from keepstep._step.noiseless import Noiseless
+from keepstep._step.passes import PassRunner
+from keepstep._step.readings import LOSS, Digest, Path, digests, of_result
+from keepstep._step.saved_state import RandomState
+from keepstep._step.side_effects import collections_of
+from keepstep._step.window import Window
+
+_FAR_AHEAD = 1_000_001  # odd, for a step that alternates
+
+
+class Reading(NamedTuple):
+    values: dict[Path, Digest]
+    moved: str  # a buffer or a weight that the pass has changed
+    attributes: dict[Key, Any]  # those that it has set, with their new values
+    random: RandomState  # after it
+    noise: Noiseless
+
+    @property
+    def loss(self) -> float | None:
+        return self.values[LOSS].value if LOSS in self.values else None
+
+
+class Habits(NamedTuple):
+    """What a pass leaves behind for the next."""
+
+    moved: str = ""  # names the state, if keepstep can put it back
+    has_hidden_state: bool = False
+    unrepeatable: frozenset[Path] = frozenset()  # values such as a time
+
+
+class Probes:
+    """To the engines and to Lockstep each probe is a pass of an evaluation, so waiting gradients are kept."""
+
+    def __init__(self, window: Window, evaluation: Window, ranks: Coordinator, passes: PassRunner) -> None:
+        assert window.running is not None
+        self.ranks, self.saver, self.windows = ranks, window.saver, window.count
+        self._step: Step = window.running.step
+        self.batch = window.running.kept.batch if window.running.kept else self._step.batch
+        self.filler = self.batch  # what this rank runs while its peers have more to probe
+        self.with_grad = False  # for a step that differentiates in forward
+        self.has_run = False
+        self._window, self._evaluation, self._passes = window, evaluation, passes
+
+    def first_of_all(self, text: str) -> str:
+        """The first rank's text that is not empty. Collective, and one exchange if none has any."""
+        ranks = [rank for rank, (has,) in enumerate(self.ranks.exchange([bool(text)])) if has]
+        return self.ranks.share(text, ranks[0]) if ranks else ""
+
+    def rounding(self, reading: Reading) -> float:
+        """By how much the same value may differ when other kernels compute it. A GPU may use TF32."""
+        return max(1e-5 if self.saver.device.type == "cpu" else 1e-3, reading.noise.rounding)
+
+    def run(self, stage: Callable[[], None]) -> FailedAttempt | None:
+        """Runs a function that calls `read` as often as it likes. None if it ends well on all. Collective."""
+        self._window.engine.prepare(False)
+        self._is_saved, self.has_run = False, True
+        failure = self.ranks.attempt(lambda: self._run(stage))
+        if failure or self._window.is_training:
+            self._passes.abandon()
+            self._evaluation.reset_after_probes(self.ranks.size, has_failed=failure is not None)
+        if self._is_saved:
+            self.saver.weights.look(by_value=failure is not None)
+            self._put_back()
+        return failure
+
+    def _run(self, stage: Callable[[], None]) -> None:
+        self.saver.weights.look()
+        self._state, self._effects = self.saver.save(), self.saver.side_effects(self._step.metrics)
+        self._attributes = Attributes(self.saver.modules)
+        self._collections = [
+            (each, copy.copy(each)) for each in collections_of(self.saver.modules[0]).values()
+        ]
+        self._is_saved = True
+        stage()
+        while any(map(any, self.ranks.exchange([False]))):
+            self._read(self.filler)
+            self._put_back()
+
+    def read(self, batch: Any) -> Reading:
+        self._effects.clear_sums()  # a large sum would round away what this pass adds
+        reading = self._announce(batch)
+        self._put_back()
+        return reading
+
+    def _announce(self, batch: Any, by_value: bool = False) -> Reading:
+        self.ranks.exchange([True])
+        self.filler = batch
+        return self._read(batch, by_value)
+
+    def _read(self, batch: Any, by_value: bool = False) -> Reading:
+        batch = mapped(batch, Tensor.clone, lambda array: array.copy())  # the step may write to it
+        before = self._effects.mark()
+        with self._as_a_probe() as noise:
+            result = self._passes.run(self._evaluation, self._step, Microbatch(batch, is_last=False))
+        values = dict(digests(of_result(result) | self._effects.added_since(before)))
+        moved, random = self._state.moved(by_value), RandomState(self.saver.device)
+        return Reading(values, moved, self._attributes.changed(), random, noise)
+
+    @contextmanager
+    def _as_a_probe(self) -> Iterator[Noiseless]:
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            stack.callback(torch.clear_autocast_cache)  # its casts of the weights would pass no gradient
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # each new shape would recompile
+            stack.enter_context(torch.set_grad_enabled(self.with_grad))
+            if self.with_grad:
+                stack.enter_context(self._window.engine.accumulating())
+            yield stack.enter_context(Noiseless())
+
+    def _put_back(self) -> None:
+        self._step.release()
+        self._state.restore()
+        self._effects.restore()
+        self._attributes.restore(self._attributes.changed())
+        for collection, contents in self._collections:
+            collection.clear()
+            collection.extend(contents) if isinstance(contents, list) else collection.update(contents)
+
+    def strays(self) -> dict[Key, Any]:
+        """The attributes that a failed attempt has set, with the values that they had before it."""
+        first, own = self._window.records[0].start, self._window.running and self._window.running.start
+        keys = own.attributes.changed() if own else {}
+        return {
+            key: first.attributes.saved(key) for key in keys if first and key[0] in first.attributes.modules
+        }
+
+    def examine_strays(self, batch: Any, strays: dict[Key, Any]) -> str:
+        """Names one if they steer the step. The failed attempt may just have ended a warm-up."""
+        now = self.read(batch)
+        self._attributes.set({key: mapped(value, Tensor.clone) for key, value in strays.items()})
+        before = self._announce(batch)
+        self._attributes.restore(strays)
+        if _are_alike(now.loss, before.loss, self.rounding(now)):
+            return ""
+        self.saver.carried |= {key: self._attributes.modules[key[0]] for key in strays}
+        for key in strays:
+            self.saver.totals.pop(key, None)
+        return next((f"the attribute {self._attributes.label(key)}" for key in strays), "")
+
+    def examine(self, batch: Any) -> Habits:
+        """Runs a batch twice in a row, to see if the first pass steers the second. Tells the saver too."""
+        self.saver.weights.compare_values()
+        first = self._announce(batch, by_value=True)
+        # A warm-up may depend on a counter only from some step on.
+        ahead = {k: v + _FAR_AHEAD if type(v) is int else v for k, v in first.attributes.items()}
+        added = {
+            key: _difference(value, self._attributes.saved(key)) for key, value in first.attributes.items()
+        }
+        self._attributes.set(ahead)
+        ahead = {key: value + 0 for key, value in ahead.items()}  # a copy, as the step may add in place
+        self._state.restore()
+        second, rounding = self._announce(batch), self.rounding(first)
+        totals = [
+            key
+            for key in ahead
+            if _is_same_amount(added[key], _difference(second.attributes.get(key), ahead[key]))
+        ]
+        self._put_back()
+        owners = {key: self._attributes.modules[key[0]] for key in ahead}
+        self.saver.stateful |= {id(module): module for module in owners.values()}
+        moved, has_hidden_state = first.moved, False
+        if not _are_alike(first.loss, second.loss, rounding):
+            clean, again = self.read(batch), self.read(batch)
+            has_hidden_state = not _are_alike(clean.loss, again.loss, rounding)
+            if not (has_hidden_state or _are_alike(clean.loss, second.loss, rounding)):
+                self.saver.carried |= owners
+                names = [f"the attribute {self._attributes.label(key)}" for key in owners]
+                moved = moved or next(iter(names), "a list or a dict that it reads")
+        self.saver.totals |= {key: owners[key] for key in totals if key not in self.saver.carried}
+        pairs = [(path, each, second.values.get(path)) for path, each in first.values.items()]
+        changing = [path for path, a, b in pairs if not (b and _are_alike(a.value, b.value, rounding))]
+        return Habits(moved, has_hidden_state, frozenset(changing) - {LOSS})
+
+
+def _are_alike(a: float | None, b: float | None, rounding: float) -> bool:
+    if a is None or b is None or not (math.isfinite(a) and math.isfinite(b)):
+        return repr(a) == repr(b)
+    return math.isclose(a, b, rel_tol=rounding)
+
+
+def _difference(after: Any, before: Any) -> Tensor | None:
+    if after is None or before is None:
+        return None
+    after, before = (torch.as_tensor(each, dtype=torch.float64, device="cpu") for each in (after, before))
+    return after - before if before.shape in (after.shape, ()) else None
+
+
+def _is_same_amount(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None or a.shape != b.shape:
+        return False
+    return bool(a.any()) and torch.allclose(a, b, rtol=0.01, atol=0)

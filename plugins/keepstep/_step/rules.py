@@ -1,0 +1,91 @@
+"""How a batch's value follows from the values of its parts."""
+
+import functools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from keepstep._step.readings import Digest, Path
+
+SAMPLES = "samples"
+Tally = Mapping[Hashable, float]  # how many samples a part has, how many labels, and so on
+
+
+def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """A microbatch with no weight has a mean of 0/0, and is left out."""
+    total = sum(weights)
+    terms = [value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight]
+    return sum(terms[1:], terms[0]) if terms else values[-1]
+
+
+class Rule(NamedTuple):
+    """The kinds:
+
+    mean, sum, max, min
+    exp, root: of a mean, such as a perplexity or a root mean square error
+    total: a mean times the number of samples
+    same: any part's value is the batch's
+    rows: a tensor or a list with rows for each sample
+    fields: a list whose items have rules of their own
+    """
+
+    kind: str
+    over: Hashable = SAMPLES  # what a mean counts
+
+    def __str__(self) -> str:
+        return f"a mean over {self.over}" if self.kind == "mean" else f"a {self.kind}"
+
+    def combine(self, values: Sequence[Any], tallies: Sequence[Tally]) -> Any:
+        """Of numbers, or of tensors of one shape."""
+        if self.kind in ("sum", "rows"):
+            return sum(values[1:], values[0])
+        if self.kind in ("max", "min"):
+            pick: Any = {"max": (max, torch.maximum), "min": (min, torch.minimum)}[self.kind]
+            return functools.reduce(pick[isinstance(values[0], torch.Tensor)], values)
+        if self.kind in ("same", "fields"):
+            return values[-1]
+        weights, samples = [tally[self.over] for tally in tallies], [tally[SAMPLES] for tally in tallies]
+        if self.kind == "exp":
+            return math.prod(v ** (w / sum(weights)) for v, w in zip(values, weights, strict=True) if w)
+        if self.kind == "root":
+            return weighted_mean([value * value for value in values], weights) ** 0.5
+        if self.kind == "total":
+            return weighted_mean([v / n for v, n in zip(values, samples, strict=True)], weights) * sum(
+                samples
+            )
+        return weighted_mean(values, weights)
+
+    def factors(self, tallies: Sequence[Tally]) -> list[float]:
+        """By which the parts' losses are multiplied. Only for a mean or a sum."""
+        if self.kind == "sum":
+            return [1.0] * len(tallies)
+        weights = [tally[self.over] for tally in tallies]
+        weights = weights if any(weights) else [tally[SAMPLES] for tally in tallies]
+        return [weight / sum(weights) for weight in weights]
+
+
+def possible_rules(path: Path, seen: Sequence[Digest], counts: Sequence[Hashable]) -> list[Rule]:
+    """For a value of this type, the likeliest first."""
+    first = seen[0]
+    if not first.is_number:
+        return [Rule("rows"), Rule("fields")]
+    means = [Rule("mean", count) for count in counts if first.is_float]
+    if path[0] == "loss":
+        return [*means, Rule("sum")]
+    found = [Rule("sum"), *means] if path[0] == "sums" else [*means, Rule("sum")]
+    if first.length is not None:
+        return [Rule("rows"), *found, Rule("same")]
+    kinds = ["total", *(["exp", "root"] if all(not each.value < 0 for each in seen) else [])]
+    others = [rule._replace(kind=kind) for kind in kinds for rule in means]
+    return [*found, Rule("max"), Rule("min"), *others, Rule("same")]
+
+
+class Part(NamedTuple):
+    """What is known of a microbatch that keepstep has cut."""
+
+    rules: Mapping[Path, Sequence[Rule]]  # those that the probes have left standing
+    tally: Tally
+    is_first: bool  # of the parts that make up one pass of a run with enough memory
+    is_last: bool

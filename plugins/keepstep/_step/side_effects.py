@@ -1,0 +1,119 @@
+"""What a pass adds up outside its result: torchmetrics states, running totals and collected outputs."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from keepstep._step.attributes import Key
+from keepstep._step.batches import fields
+from keepstep._tree import read_all
+
+_COLLECTIONS = frozenset({list, dict, defaultdict})
+Mark = dict[str, dict[Any, Any]]  # the value of each sum, and the length of each list
+
+
+def collections_of(module: nn.Module) -> dict[str, Any]:
+    """Its lists and dicts, and the lists in those dicts."""
+    own = {name: v for name, v in vars(module).items() if type(v) in _COLLECTIONS and name[:2] != "__"}
+    own = {name: value for name, value in own.items() if name not in ("_parameters", "_buffers", "_modules")}
+    inner = {f"{n}[{k!r}]": v for n, each in own.items() if type(each) is not list for k, v in each.items()}
+    return own | {name: value for name, value in inner.items() if type(value) is list}
+
+
+def _is_result(value: Any) -> bool:
+    """Notes that hold no tensor and no float are the user's own."""
+    return isinstance(value, Tensor | float) or any(map(_is_result, (fields(value) or {}).values()))
+
+
+def _states(metric: Any) -> dict[str, Any]:
+    states = {name: getattr(metric, name) for name in metric._defaults}
+    return {name: s.detach().clone() if isinstance(s, Tensor) else list(s) for name, s in states.items()}
+
+
+def _is_summed(metric: Any, state: str) -> bool:
+    return getattr(metric._reductions[state], "__name__", "") == "dim_zero_sum"
+
+
+class SideEffects:
+    """Also holds the modules' train or eval modes."""
+
+    def __init__(
+        self, modules: Sequence[nn.Module], metrics: Sequence[Any], totals: Mapping[Key, nn.Module]
+    ) -> None:
+        self._modules, self._modes, self._totals = modules, read_all(modules, "training"), totals
+        self._lists = {n: (v, len(v)) for n, v in collections_of(modules[0]).items() if type(v) is list}
+        self._metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
+
+    def restore(self) -> None:
+        for module, mode in zip(self._modules, self._modes, strict=True):
+            if module.training != mode:
+                module.training = mode
+        for outputs, length in self._lists.values():
+            if _is_result(outputs[length:]):
+                del outputs[length:]
+        for metric, attributes, states in self._metrics:
+            vars(metric).update(attributes)
+            for name, saved in states.items():  # in place, because a MetricCollection shares states
+                if isinstance(saved, Tensor):
+                    with torch.inference_mode(attributes[name].is_inference()), torch.no_grad():
+                        attributes[name].copy_(saved)
+                else:
+                    attributes[name][:] = saved
+
+    def _sums(self) -> dict[Key, dict[str, Any]]:
+        """Each metric state that is a sum and each running total, with the dict that holds it."""
+        found = {key: vars(module) for key, module in self._totals.items()}
+        for metric, _, states in self._metrics:
+            found |= {(id(metric), name): vars(metric) for name in states if _is_summed(metric, name)}
+        return {key: own for key, own in found.items() if isinstance(own.get(key[1]), int | float | Tensor)}
+
+    def clear_sums(self) -> None:
+        self.set_sums(
+            {key: own[key[1]] * 0 for key, own in self._sums().items() if type(own[key[1]]) is not int}
+        )
+
+    def set_sums(self, values: Mapping[Key, Any]) -> None:
+        for key, own in self._sums().items():
+            if key in values:
+                own[key[1]] = values[key].clone() if isinstance(values[key], Tensor) else values[key]
+
+    def mark(self) -> Mark:
+        sums = {key: own[key[1]] + 0 for key, own in self._sums().items()}  # a copy, of a tensor or a number
+        return {"sums": sums, "lists": {name: len(outputs) for name, (outputs, _) in self._lists.items()}}
+
+    def added_since(self, mark: Mark) -> Mark:
+        sums, lists = self.mark()["sums"], {n: v[mark["lists"][n] :] for n, (v, _) in self._lists.items()}
+        is_alike = {
+            key: getattr(v, "shape", ()) == getattr(sums.get(key), "shape", ())
+            for key, v in mark["sums"].items()
+        }
+        added = {
+            key: sums[key] - before
+            for key, before in mark["sums"].items()
+            if key in sums and (is_alike[key] or not getattr(before, "ndim", 0))
+        }
+        return {"sums": added, "lists": {name: items for name, items in lists.items() if _is_result(items)}}
+
+    def replace_added(self, mark: Mark, added: Mark) -> None:
+        """As if only `added` had been added since the mark."""
+        self.set_sums({key: mark["sums"][key] + value for key, value in added["sums"].items()})
+        for name, items in added["lists"].items():
+            self._lists[name][0][mark["lists"][name] :] = items
+
+    def batch_value(self, metric: Any) -> Any:
+        """What a torchmetrics Metric computes from its updates since. None if its states do not tell."""
+        before = next((states for known, _, states in self._metrics if known is metric), {})
+        twin = copy.copy(metric)
+        for name, saved in before.items():
+            if isinstance(now := getattr(metric, name), list):
+                vars(twin)[name] = now[len(saved) :]
+            elif _is_summed(metric, name):
+                vars(twin)[name] = now - saved
+            else:
+                return None
+        value = type(metric).compute(twin) if before else None  # the class's method does not sync
+        return value.squeeze() if isinstance(value, Tensor) else None

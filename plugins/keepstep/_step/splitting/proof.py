@@ -1,0 +1,236 @@
+"""Finds out, on all ranks together, whether a step gives the same result in parts, and by which rules."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from keepstep._distributed.failures import release_frames
+from keepstep._errors import BatchError
+from keepstep._step.probes import Probes
+from keepstep._step.readings import LOSS, Path, name_of
+from keepstep._step.rules import Rule
+from keepstep._step.splitting.counts import WEIGHT
+from keepstep._step.splitting.cutting import Cutter, RowCutter
+from keepstep._step.splitting.equations import disagreement
+from keepstep._step.splitting.sizes import Size
+from keepstep._step.splitting.trial import Trial
+
+NEAR_TIE = 1e-3  # the `disagreement` up to which a proof may fail to tell two rules apart
+AT_ONE_SAMPLE = "it runs out of memory even at one sample"
+_COUPLED = (
+    "the loss is no sum over samples, and no mean over samples, labels or a mask. Its rows depend on each "
+    "other, or its terms are averaged over different counts"
+)
+_BLIND = "the samples of this batch have losses too much alike to prove a split exact"
+
+
+@dataclass
+class Findings:
+    """What is known of one kind of step."""
+
+    rules: dict[Path, list[Rule]] | None = None  # None until a split is proven
+    is_stacked: bool = False
+    obstacle: str = ""  # to any split, for the rest of the run
+    refuted: dict[bool, set[Rule]] = field(default_factory=lambda: {False: set(), True: set()})  # by layout
+    generators: set[str] = field(default_factory=set)
+    forms: set[object] = field(default_factory=set)  # the traits of the graphs that were proven
+    due: int = 0  # batches until the next proof
+    gap: int = 0  # between the last two
+    is_examined: bool = False
+    has_hidden_state: bool = False
+
+
+class Unproven(Exception):
+    """Raised on all ranks."""
+
+    def __init__(self, reason: str, is_lasting: bool = False) -> None:
+        super().__init__(reason)
+        self.is_lasting = is_lasting
+
+
+class _Raises(Unproven):
+    """The step has raised an exception in a probe."""
+
+
+class _TooLarge(Unproven):
+    """A probe has run out of memory."""
+
+
+class Proof:
+    """All ranks run the same stages, so that a collective of the user's finds batches of one size."""
+
+    def __init__(
+        self,
+        probes: Probes,
+        findings: Findings,
+        cutter: Callable[[bool], Cutter | RowCutter | None],
+        weight: Any,
+        is_training: bool,
+    ) -> None:
+        self._probes, self._ranks, self._findings = probes, probes.ranks, findings
+        self._cutter, self._weight, self._is_training = cutter, weight, is_training
+
+    def examine(self) -> None:
+        """Only learns what the step carries from pass to pass. Collective."""
+        for cutter in (self._cutter(False), None):
+            try:
+                self._examine(Trial(self._probes, cutter, self._weight, self._is_training), 2)
+            except _Raises:
+                continue
+            except Unproven:
+                pass
+            break
+        self._findings.is_examined = True
+
+    def prove(self, size: Size, trusts_user: bool) -> None:
+        """Raises Unproven, or fills in the findings. It may make the size smaller. Collective."""
+        findings, failures = self._findings, list[Unproven]()
+        for is_stacked in (False, True) if findings.rules is None else (findings.is_stacked,):
+            cutter = self._cutter(is_stacked)
+            trial = Trial(
+                self._probes,
+                None if is_stacked and isinstance(cutter, Cutter) else cutter,
+                self._weight,
+                self._is_training,
+            )
+            trial.refuted = findings.refuted[is_stacked]
+            if not any(map(any, self._ranks.exchange([trial.cutter is not None]))):
+                continue
+            try:
+                self._try(trial, size)
+                findings.is_stacked = is_stacked
+                return
+            except _TooLarge:
+                if not is_stacked:
+                    self._without_pairs(trial, trusts_user)
+                    size.value = 1
+                    return
+            except Unproven as failure:
+                if findings.obstacle:
+                    raise
+                failures.append(failure)
+        reasons = sorted(failures, key=lambda failure: (isinstance(failure, _Raises), failure.is_lasting))
+        reason = str(reasons[0]) if reasons else "the batch has only one sample"
+        raise Unproven(reason, bool(failures) and all(failure.is_lasting for failure in failures))
+
+    def _run(self, stage: Callable[[], None]) -> None:
+        if not (failure := self._probes.run(stage)):
+            return
+        if isinstance(failure.fatal, BatchError):  # as from the user's `weight=`
+            raise failure.fatal
+        if failure.fatal:
+            release_frames(failure.fatal)
+            text = self._probes.first_of_all(f"{type(failure.fatal).__name__}: {failure.fatal}")
+            raise _Raises(f"the step fails on a part of the batch, with {text.splitlines()[0]:.200}", True)
+        raise _TooLarge("two samples do not fit in memory, and a proof needs them")
+
+    def _examine(self, trial: Trial, samples: int) -> None:
+        probes, findings = self._probes, self._findings
+        try:
+            self._run(partial(trial.examine, samples))
+        except _Raises:
+            if probes.with_grad or not self._is_training:
+                raise
+            probes.with_grad = True
+            try:
+                self._run(partial(trial.examine, samples))
+            except Unproven:
+                probes.with_grad = False
+                raise
+        strays = {} if findings.is_examined or not self._is_training else probes.strays()
+        if any(map(any, self._ranks.exchange([bool(strays)]))):
+            probes.run(
+                partial(trial.examine_strays, strays)
+            )  # if the step fails on them, they stay as they are
+        findings.is_examined = True
+        findings.has_hidden_state = any(map(any, self._ranks.exchange([trial.habits.has_hidden_state])))
+        self._refuse_moving(trial)
+
+    def _refuse_moving(self, trial: Trial) -> None:
+        moved = self._probes.first_of_all(trial.habits.moved)
+        if moved or self._findings.has_hidden_state:
+            self._findings.obstacle = moves_state(moved or "state that keepstep cannot see")
+            raise Unproven(self._findings.obstacle, True)
+
+    def _try(self, trial: Trial, size: Size) -> None:
+        self._examine(trial, 2)
+        for stage in (trial.exchange_pairs, trial.halve_a_pair):
+            self._run(stage)
+            self._pool(trial)
+        while size.value:
+            try:
+                self._run(partial(trial.read_parts, size.value))
+                break
+            except _TooLarge:
+                if size.value == 1:
+                    raise
+                size.value = -(-size.value // 2)
+        if self._is_training and not size.probe_fails:
+            try:
+                self._run(trial.read_whole)
+            except _TooLarge:
+                size.probe_fails = True
+        self._conclude(trial, self._pool(trial))
+
+    def _pool(self, trial: Trial) -> list[Rule]:
+        """The loss's rules that a rank has seen to hold, and none has seen to fail."""
+        self._refuse_moving(trial)
+        if not self._is_training:
+            return []
+        own = trial.survivors(LOSS) if trial.equations else []
+        refuted = set(trial.possible(LOSS)) - set(own) if trial.equations else set()
+        is_finite = all(math.isfinite(loss) for each in trial.equations for loss in each.losses())
+        is_sighted = any(equation.is_sighted() for equation in trial.equations)
+        reports = self._ranks.gather((own, refuted, bool(trial.equations), is_finite, is_sighted))
+        refuted = set().union(*(report[1] for report in reports))
+        if is_lasting := all(report[3] for report in reports):  # a NaN may come from this batch alone
+            trial.refuted |= refuted
+        standing = [[rule for rule in report[0] if rule not in refuted] for report in reports]
+        if any(report[2] for report in reports) and not any(standing):
+            raise Unproven(_COUPLED, is_lasting)
+        sighted = [
+            rule for rules, report in zip(standing, reports, strict=True) if report[4] for rule in rules
+        ]
+        return list(dict.fromkeys([*(rule for rule in own if rule in sighted), *sighted]))
+
+    def _conclude(self, trial: Trial, loss_rules: list[Rule]) -> None:
+        rules, complaint, is_lasting = trial.rules(), "", not self._is_training
+        if self._is_training:
+            known = [rule for rule in loss_rules if not trial.cutter or rule.over in trial.counts]
+            gaps = (
+                disagreement(known, trial.part_tallies)
+                if known and trial.part_tallies
+                else [0.0] * len(known)
+            )
+            complaint = _BLIND if max(gaps, default=math.inf) > NEAR_TIE else ""
+            rules = {path: _preferring(own, known) for path, own in rules.items()}
+            rules[LOSS] = [rule for rule, gap in zip(known, gaps, strict=True) if gap < 1e-6]
+        for path in (path for path, own in rules.items() if not (own or self._is_training)):
+            if path not in trial.habits.unrepeatable:
+                complaint = complaint or f"{name_of(path)} does not follow from its values for the parts"
+        if complaint := self._probes.first_of_all(complaint):
+            raise Unproven(complaint, is_lasting)
+        self._findings.rules, self._findings.generators = rules, trial.generators
+
+    def _without_pairs(self, trial: Trial, trusts_user: bool) -> None:
+        """Nothing can be proven. The user's own `weight=` or `split=` is then taken at its word."""
+        try:
+            self._examine(trial, 1)
+        except _TooLarge:
+            raise Unproven(AT_ONE_SAMPLE) from None
+        if not trusts_user:
+            raise Unproven("two samples do not fit in memory, and a proof needs them")
+        if self._findings.rules is None:
+            self._findings.rules = {LOSS: [Rule("mean", WEIGHT) if self._weight else Rule("mean")]}
+
+
+def _preferring(rules: list[Rule], of_loss: list[Rule]) -> list[Rule]:
+    """A value that could be a mean over several counts is most likely one over the loss's."""
+    kinds, counts = list(dict.fromkeys(rule.kind for rule in rules)), [rule.over for rule in of_loss]
+    return sorted(rules, key=lambda rule: (kinds.index(rule.kind), rule.over not in counts))
+
+
+def moves_state(state: str) -> str:
+    return f"the step changes {state}, and would do so once for each part"

@@ -1,0 +1,175 @@
+"""One rank's probes of one way to cut a batch, and the rules that they leave standing."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from keepstep._step.attributes import Key
+from keepstep._step.probes import Habits, Probes, Reading
+from keepstep._step.readings import LOSS, Digest, Path
+from keepstep._step.rules import Rule, Tally, possible_rules
+from keepstep._step.splitting.counts import by_row, possible_counts, tallies
+from keepstep._step.splitting.cutting import Cutter, Piece, RowCutter
+from keepstep._step.splitting.equations import Equation, Term, disagreement
+
+_PAIRS = 3  # the most that are tried
+_NEIGHBOURS = 16  # the pairs to choose from, if a `split` function cuts them
+# Of one sum in float32. A value that is only reported may be a little further off.
+_TOLERANCE = {True: 1e-6, False: 1e-4}
+
+
+class Trial:
+    """Its methods that probe are stages for `Probes.run`. With no `cutter`, the rank only keeps in step."""
+
+    def __init__(
+        self,
+        probes: Probes,
+        cutter: Cutter | RowCutter | None,
+        weight: Callable[[Any], Any] | None,
+        is_training: bool,
+    ) -> None:
+        self._probes, self._weight, self._is_training = probes, weight, is_training
+        self.cutter = cutter if cutter and cutter.whole.samples >= 2 * cutter.smallest else None
+        self.equations: list[Equation] = []
+        self.habits, self.counts = Habits(), list[Hashable]()
+        self.refuted: set[Rule] = set()  # for the loss, by earlier trials or by other ranks
+        self.generators: set[str] = set()  # of the host, that draw once for the batch, as LayerDrop does
+        self.part_tallies: list[Tally] = []
+        self._tight = self._loose = _TOLERANCE[is_training]
+        self._is_coarse = False
+        self._last: Reading | None = None
+
+    def _read(self, piece: Piece) -> Term:
+        reading = self._last = self._probes.read(piece.batch)
+        rounding = self._probes.rounding(reading)
+        self._loose, self._is_coarse = max(self._loose, rounding), self._is_coarse or rounding > 1e-4
+        self.habits = self.habits._replace(moved=self.habits.moved or reading.moved)
+        return Term(reading.values, tallies([piece], self.counts, self._weight)[0])
+
+    def examine(self, units: int) -> None:
+        """On so many rows or pairs of rows, or on the whole batch if it cannot be cut."""
+        cutter = self.cutter
+        self.habits = self._probes.examine(cutter.first(units).batch if cutter else self._probes.batch)
+        self.counts = possible_counts(cutter.whole.batch, bool(self._weight)) if cutter else []
+
+    def examine_strays(self, strays: dict[Key, Any]) -> None:
+        if strays and not self.habits.has_hidden_state:
+            moved = self._probes.examine_strays(self._probes.filler, strays)
+            self.habits = self.habits._replace(moved=self.habits.moved or moved)
+
+    def exchange_pairs(self) -> None:
+        if isinstance(cutter := self.cutter, Cutter):
+            return
+        used: list[tuple[int, int]] = []
+        while cutter and len(used) < _PAIRS and (pair := self._telling_pair(cutter, used)):
+            (a, b), used = pair, [*used, pair]
+            aa, bb, ab, ba = (self._read(cutter.take(rows)) for rows in ([a, a], [b, b], [a, b], [b, a]))
+            self.equations += [
+                Equation([aa, bb], [ab, ba], self._tight, True),
+                Equation([ab], [ba], self._loose),
+            ]
+            self._doubled = a, aa
+
+    def _telling_pair(self, cutter: RowCutter, used: list[tuple[int, int]]) -> tuple[int, int] | None:
+        """Two units that differ in what the surviving rules count. None if no pair can tell more."""
+        paths = [LOSS] if self._is_training else [path for path in self._paths() if path != LOSS]
+        rivals = [[rule.over for rule in self.survivors(path)] for path in paths] if used else [self.counts]
+        rows = by_row(cutter.whole.batch, {count for own in rivals for count in own}, cutter.whole.samples)
+        units = {
+            count: each.view(cutter.smallest, -1).sum(0) for count, each in rows.items() if (each >= 0).all()
+        }
+        # A row with no labels has no loss, and so shows no coupling. The first pair avoids such rows.
+        filled = sum((each > 0).int() for each in units.values()) + units["samples"]
+        usable = (filled >= (0 if used else filled.topk(2).values[1])).nonzero().flatten()
+        for first, *others in filter(None, ([count for count in own if count in units] for own in rivals)):
+            for other in others:
+                ratio = (units[other] / (units[first] + units[other]))[usable].nan_to_num(0.5)
+                pair = int(usable[ratio.argmin()]), int(usable[ratio.argmax()])
+                if ratio.max() - ratio.min() > 1e-6 and pair not in used:
+                    return pair
+        return None if used else (int(usable[0]), int(usable[-1]))
+
+    def halve_a_pair(self) -> None:
+        """Tells a mean from a sum."""
+        if isinstance(cutter := self.cutter, RowCutter):
+            (unit, doubled), twice = self._doubled, self._last
+            single = self._read(cutter.take([unit]))
+            self.equations.append(Equation([single, single], [doubled], self._loose))
+        elif cutter:
+            pairs = [(pair, cutter.pieces(1, of=pair)) for pair in cutter.pieces(2)[:_NEIGHBOURS]]
+            for _ in range(min(_PAIRS, len(pairs))):
+                pair, singles = pairs.pop(max(range(len(pairs)), key=lambda i: self._tells(pairs[i][1])))
+                both, twice = self._read(pair), self._last
+                self.equations.append(Equation([*map(self._read, singles)], [both], self._loose))
+        if cutter and twice and (once := self._last):
+            self.generators = {"python", "numpy", "torch"} - once.random.differences(twice.random)
+            self.generators -= {"torch"} if once.noise.has_drawn_on_host else set()
+
+    def _tells(self, pieces: list[Piece]) -> int:
+        """How many of the surviving rules weight these pieces in another way than the first does."""
+        rules = self.survivors(LOSS)
+        gaps = disagreement(rules, tallies(pieces, self.counts, self._weight)) if rules else []
+        return sum(gap > 1e-6 for gap in gaps)
+
+    def read_parts(self, size: int) -> None:
+        """Exchanges half of the rows between two parts. That tries more rows than the pairs have."""
+        pieces = self.cutter.pieces(size) if self.cutter else []
+        self._parts = [self._read(piece) for piece in pieces]
+        self.part_tallies = [term.tally for term in self._parts]
+        ranges = self.cutter.ranges(size) if isinstance(self.cutter, RowCutter) else []
+        for place in [
+            place for place in range(1, len(ranges)) if len(ranges[place - 1]) == len(ranges[place]) > 1
+        ][:1]:
+            assert isinstance(self.cutter, RowCutter)
+            first, second = ranges[place - 1 : place + 1]
+            half = len(first) // 2
+            mixed = [self.cutter.take([*a[:half], *b[half:]]) for a, b in ((first, second), (second, first))]
+            self.equations.append(
+                Equation(self._parts[place - 1 : place + 1], [*map(self._read, mixed)], self._tight, True)
+            )
+
+    def read_whole(self) -> None:
+        if self.cutter and len(self._parts) > 1:
+            self.equations.append(Equation(self._parts, [self._read(self.cutter.whole)], self._loose))
+
+    def _paths(self) -> dict[Path, list[Digest]]:
+        found: dict[Path, list[Digest]] = {}
+        for term in (term for equation in self.equations for term in (*equation.left, *equation.right)):
+            for path, digest in term.values.items():
+                found.setdefault(path, []).append(digest)
+        return found
+
+    def possible(self, path: Path, seen: Sequence[Digest] = ()) -> list[Rule]:
+        if path == LOSS:
+            return [
+                rule
+                for rule in possible_rules(LOSS, [Digest(None, is_float=True)], self.counts)
+                if rule not in self.refuted
+            ]
+        return possible_rules(path, seen or self._paths()[path], self.counts)
+
+    def survivors(self, path: Path, seen: Sequence[Digest] = ()) -> list[Rule]:
+        """The likeliest first, unless another fits clearly better."""
+        rules = self.possible(path, seen)
+        for equation in (equation for equation in self.equations if equation.is_exchange):
+            rules = [rule for rule in rules if equation.error(path, rule) <= 1]
+        errors = {rule: [equation.error(path, rule) for equation in self.equations] for rule in rules}
+        found = [rule for rule in rules if max(errors[rule], default=0) <= 1]
+        if not found and rules and self._is_coarse and path != LOSS:  # rounding has changed a prediction
+            return [min(rules, key=lambda rule: sum(errors[rule]))]
+        fits = {
+            rule: sum(e for e, each in zip(errors[rule], self.equations, strict=True) if each.is_exchange)
+            for rule in found
+        }
+        return sorted(found, key=lambda rule: fits[rule] > min(fits.values()) + 0.4)
+
+    def rules(self) -> dict[Path, list[Rule]]:
+        """For each value but the loss. The items of a list of rows need none."""
+        found: dict[Path, list[Rule]] = {}
+        for path, seen in sorted(self._paths().items(), key=lambda item: len(item[0])):
+            if path != LOSS and not is_in_rows(path, found):
+                found[path] = self.survivors(path, seen)
+        return found
+
+
+def is_in_rows(path: Path, rules: dict[Path, list[Rule]]) -> bool:
+    return any(rules.get(path[:length], [])[:1] == [Rule("rows")] for length in range(1, len(path)))

@@ -1,0 +1,188 @@
+"""A small language model, and losses of many kinds, each with the remedy that is exact for it."""
+
+import random
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from keepstep.loop import Guarded
+from support.faults import Memory
+
+VOCABULARY, WIDTH, HIDDEN = 11, 8, 48
+
+
+class Layer(nn.Module):
+    _fsdp_wrap = True  # Composer's mark
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(functional.gelu(self.up(x)))
+
+
+class Model(nn.Module):
+    def __init__(self, layers=4):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.layers = nn.ModuleList(Layer() for _ in range(layers))
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x).float()
+
+
+def batch(step, rank=0, rows=8, length=24):
+    """Each row has a prompt that is not labelled, and then padding."""
+    draw, places = torch.Generator().manual_seed(1000 * step + rank), torch.arange(length)
+    ids, other = torch.randint(1, VOCABULARY, (2, rows, length), generator=draw)
+    mask = places < torch.randint(4, length + 1, (rows, 1), generator=draw)
+    labels = ids.masked_fill(~mask | (places < torch.randint(3, (rows, 1), generator=draw)), -100)
+    weights = torch.rand(rows, generator=draw) + 0.1
+    counted = {"weights": weights, "num_items_in_batch": (labels != -100).sum()}
+    return {"ids": ids, "other": other, "mask": mask.long(), "labels": labels, **counted}
+
+
+def each_token(model, batch):
+    return functional.cross_entropy(model(batch["ids"]).mT, batch["other"], reduction="none")
+
+
+def samples(model, batch):
+    return each_token(model, batch).mean()
+
+
+def labels(model, batch, **options):
+    return functional.cross_entropy(model(batch["ids"]).mT, batch["labels"], **options)
+
+
+def shifted(model, batch):
+    return functional.cross_entropy(model(batch["ids"])[:, :-1].mT, batch["labels"][:, 1:])
+
+
+def masked(model, batch):
+    return (each_token(model, batch) * batch["mask"]).sum() / batch["mask"].sum()
+
+
+def weighted_rows(model, batch):
+    return (each_token(model, batch).mean(1) * batch["weights"]).sum() / batch["weights"].sum()
+
+
+def mean_of_row_means(model, batch):
+    return ((each_token(model, batch) * batch["mask"]).sum(1) / batch["mask"].sum(1)).mean()
+
+
+def stacked_pairs(model, batch):
+    chosen, rejected = each_token(model, batch).mean(1).chunk(2)
+    return -functional.logsigmoid(rejected - chosen).mean()
+
+
+def layer_drop(model, batch):
+    return samples(model, batch) * (1 + random.random())
+
+
+def class_weights(model, batch):
+    return labels(model, batch, weight=torch.arange(VOCABULARY) + 1.0)
+
+
+def in_batch_negatives(model, batch):
+    first, second = model(torch.cat([batch["ids"], batch["other"]])).mean(1).chunk(2)
+    return functional.cross_entropy(5 * first @ second.T, torch.arange(len(first)))
+
+
+def load_balancing(model, batch):
+    logits = model(batch["ids"])
+    load = logits.softmax(-1).mean((0, 1)).square().sum()
+    return functional.cross_entropy(logits.mT, batch["labels"]) + 0.1 * VOCABULARY * load
+
+
+def two_counts(model, batch):
+    logits = model(batch["ids"])
+    return functional.cross_entropy(logits.mT, batch["labels"]) + logits.square().mean()
+
+
+def by_position(model, batch):
+    each = each_token(model, batch).mean(1)
+    return (each * torch.linspace(0.5, 1.5, len(each))).mean()
+
+
+def normalized_advantages(model, batch):
+    advantages = batch["weights"] - batch["weights"].mean()
+    return (each_token(model, batch).mean(1) * advantages).mean()
+
+
+SPLIT = {
+    "samples": samples,
+    "labels": labels,
+    "shifted labels": shifted,
+    "a mask": masked,
+    "weighted rows": weighted_rows,
+    "a mean of row means": mean_of_row_means,
+    "a sum": lambda model, batch: labels(model, batch, reduction="sum") / 100,
+    "num_items_in_batch": lambda m, batch: labels(m, batch, reduction="sum") / batch["num_items_in_batch"],
+    "a weight penalty": lambda m, batch: labels(m, batch) + 0.01 * m.head.weight.square().sum(),
+    "stacked pairs": stacked_pairs,
+    "one draw for the batch": layer_drop,
+}
+RECOMPUTED = {
+    "class weights": class_weights,
+    "in-batch negatives": in_batch_negatives,
+    "load balancing": load_balancing,
+    "two counts": two_counts,
+    "a root": lambda model, batch: samples(model, batch).sqrt(),
+    "a sum and a penalty": lambda m, b: labels(m, b, reduction="sum") / 100 + m.head.weight.square().sum(),
+    "the worst row": lambda model, batch: each_token(model, batch).mean(1).max(),
+    "weights by position": by_position,
+    "normalized advantages": normalized_advantages,
+}
+
+
+def train(loss, build=Model, data=batch, steps=3, window=1, memory=None, **options):
+    """In a plain loop. With no `memory`, keepstep is left out. Returns the model and keepstep's metrics."""
+    model, metrics = build(), {}
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    random.seed(0)
+    if memory is None:
+        for step in range(steps):
+            loss(model, data(step)).backward()
+            if (step + 1) % window == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model, metrics
+    with Guarded(model, optimizer, auto_microbatch=options) as guarded:
+        for step in range(steps):
+            rows, accumulate = data(step), (step + 1) % window > 0
+            with memory(step) if callable(memory) else memory:
+                guarded.backward(lambda part: loss(model, part), rows, accumulate=accumulate)
+            if not accumulate:
+                guarded.step()
+        metrics = {name.removeprefix("keepstep/"): n for name, n in guarded._session.runner.metrics().items()}
+    return model, metrics
+
+
+def need(loss, build=Model, data=batch):
+    """The bytes of one batch's pass."""
+    model, rows = build(), data(0)
+    with Memory() as memory:
+        loss(model, rows).backward()
+    return memory.peak
+
+
+def assert_recovers(loss, fraction=0.65, from_step=0, **job):
+    """Under a budget of that fraction of what a batch needs. Returns keepstep's metrics."""
+    limit = Memory(fraction * need(loss, **{key: job[key] for key in ("build", "data") if key in job}))
+    model, metrics = train(loss, memory=lambda step: limit if step >= from_step else Memory(), **job)
+    expected, _ = train(loss, **job)
+    assert limit.failures
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=2e-6, rtol=0)
+    return metrics
+
+
+def remedy(metrics, rows=8):
+    used = {"split": metrics.get("train_microbatch_size", rows) < rows}
+    used |= {"recomputed": metrics.get("recomputed_blocks"), "offloaded": metrics.get("offloading")}
+    return " and ".join(name for name, is_used in used.items() if is_used)
