@@ -51,6 +51,7 @@ def test_lightning_resumes_with_the_size_the_table_and_each_ranks_place(release,
                 (toy.error(model(part), part) * len(part) / len(batch) / len(present)).backward()
         optimizer.step()
         optimizer.zero_grad()
+    model.blocks[1].up[0].grow(4)  # as the engine knows it
     expected = dict(model.named_parameters())
     toy.assert_same([weights for weights, *_ in results], expected, "net.")
     assert [(sizes, rows) for _, sizes, rows, _ in results] == [([], [8]), ([8] * 2, [8])]

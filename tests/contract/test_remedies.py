@@ -83,7 +83,8 @@ def test_from_the_first_step(driver, engine):
 
 @contract("fsdp2", every=True, needs="windows")
 def test_from_the_middle_of_a_window(driver, engine):
-    assert_each_is_exact(driver, engine, 1, accumulate=2)
+    """The second proof then comes while gradients are waiting."""
+    assert_each_is_exact(driver, engine, 1, accumulate=4)
 
 
 @contract("ddp", needs="checkpoints")

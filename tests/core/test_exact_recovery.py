@@ -1,5 +1,6 @@
 """Whatever the loss, a recovery ends on the weights of a run that had enough memory."""
 
+import contextlib
 import itertools
 import random
 from functools import partial
@@ -216,6 +217,46 @@ def test_recomputing_composes_with_the_users_checkpointing(is_reentrant):
         return model
 
     assert remedy(assert_recovers(losses.two_counts, 0.7, build=build)) == "recomputed"
+
+
+@pytest.mark.parametrize("part", ["whole", "blocks"])
+@pytest.mark.parametrize(("loss", "expected"), [(losses.labels, "split"), (losses.two_counts, "recomputed")])
+@pytest.mark.in_ci(part=["whole"], expected=["recomputed"])
+def test_both_compose_with_torch_compile(part, loss, expected):
+    def build():
+        model = losses.Model()
+        for module in [model] if part == "whole" else model.layers:
+            module.compile(backend="aot_eager")
+        return model
+
+    def failing(model, batch):
+        value = loss(model, batch)
+        if value.requires_grad and failures and failures.pop():
+            raise torch.OutOfMemoryError
+        return value
+
+    failures = [True] * (1 if expected == "split" else 2) + [False]
+    model, metrics = losses.train(failing, build, memory=contextlib.nullcontext())
+    assert remedy(metrics) == expected
+    torch.testing.assert_close(model.state_dict(), losses.train(loss)[0].state_dict())
+
+
+@pytest.mark.parametrize("name", ["shifted labels", "a mask", "load balancing", "class weights"])
+def test_bfloat16_hides_no_count_and_no_coupling(name):
+    def loss(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return (SPLIT | RECOMPUTED)[name](model, batch)
+
+    assert remedy(assert_recovers(loss, tolerance=1e-3)) == ("split" if name in SPLIT else "recomputed")
+
+
+def test_dropout_does_not_stand_in_the_way_of_a_proof():
+    def build():
+        model = losses.Model()
+        model.embed = nn.Sequential(model.embed, nn.Dropout(0.3))
+        return model
+
+    assert remedy(assert_recovers(losses.shifted, build=build, tolerance=0.05)) == "split"
 
 
 def test_offloading_comes_last():

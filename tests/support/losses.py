@@ -172,13 +172,13 @@ def need(loss, build=Model, data=batch):
     return memory.peak
 
 
-def assert_recovers(loss, fraction=0.65, from_step=0, **job):
+def assert_recovers(loss, fraction=0.65, from_step=0, tolerance=2e-6, **job):
     """Under a budget of that fraction of what a batch needs. Returns keepstep's metrics."""
     limit = Memory(fraction * need(loss, **{key: job[key] for key in ("build", "data") if key in job}))
     model, metrics = train(loss, memory=lambda step: limit if step >= from_step else Memory(), **job)
     expected, _ = train(loss, **job)
     assert limit.failures
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=2e-6, rtol=0)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=tolerance, rtol=0)
     return metrics
 
 

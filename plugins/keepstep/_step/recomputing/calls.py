@@ -117,6 +117,8 @@ class Call:
             return self._repeat(mapped(inputs, torch.clone) if self._settings.copies_inputs else inputs)
         output = self._forward(*given[0], **given[1])
         self._samples = self._sampled(output)
+        if self._settings.compares_outputs:
+            _repeat_first(output, [_node_with_saved_tensor()])
         return output
 
     def _repeat(self, inputs: Sequence[Tensor]) -> None:
@@ -127,6 +129,8 @@ class Call:
             for state in self._states:
                 undo.enter_context(state.again())
             samples = self._sampled(self._forward(*args, **kwargs))
+        if self._settings.compares_outputs:
+            _node_with_saved_tensor()
         if len(samples) != len(self._samples) or not all(map(_are_close, samples, self._samples)):
             raise CheckpointError(f"{self._name} gives another output when it runs again.")
 
@@ -136,6 +140,24 @@ class Call:
             each.flatten() for each in found if each.is_floating_point() and is_plain(each) and each.numel()
         ]
         return [row[:: len(row) // _SAMPLE | 1].nan_to_num(0, 0, 0) for row in rows]
+
+
+def _node_with_saved_tensor() -> Any:
+    return torch.ones((), device="cpu", requires_grad=True).sin().grad_fn
+
+
+def _repeat_first(output: Any, unused: list[Any]) -> None:
+    """Starts the repeat before the backward of any layer. Run to its end from inside one, it would have
+    ZeRO-3 release the weights that this layer still needs.
+    """
+
+    def unpack(_: object) -> None:
+        while unused:
+            _ = unused.pop()._saved_self
+
+    for _, tensor in tensors(output):
+        if tensor.grad_fn:
+            tensor.grad_fn.register_prehook(unpack)
 
 
 def _are_close(a: Tensor, b: Tensor) -> bool:

@@ -107,6 +107,7 @@ class Proof:
                     self._without_pairs(trial, trusts_user)
                     size.value = 1
                     return
+                failures = [type(failure)(str(failure)) for failure in failures]  # pairs of rows may yet hold
             except Unproven as failure:
                 if findings.obstacle:
                     raise
