@@ -1,6 +1,7 @@
 """Fine-tunes distilgpt2 with LoRA on two ranks under DeepSpeed ZeRO-3: without keepstep, then with it."""
 
 import logging
+import math
 import os
 import sys
 import warnings
@@ -49,7 +50,7 @@ def train(callbacks, faults, long_step):
         devices=2,
         strategy=DeepSpeedStrategy(config=ZERO) if ON_GPUS else on_cpu.DeepSpeedOnCPU(2, config=ZERO),
         callbacks=callbacks,
-        enable_progress_bar=bool(callbacks),
+        enable_progress_bar=len(callbacks) > 1,
         max_epochs=1,
         logger=False,
         enable_checkpointing=False,
@@ -57,7 +58,7 @@ def train(callbacks, faults, long_step):
         use_distributed_sampler=False,
     )
     trainer.fit(model, loader(trainer.global_rank, STEPS, long_step))
-    return model.losses
+    return model.losses, (model.adapters() - model.start).tolist()
 
 
 def show(endings):
@@ -80,8 +81,14 @@ def main():
     show(endings)
     if not all(finished for finished, _ in endings):
         sys.exit("The guarded run failed.")
-    losses = [sum(pair) / 2 for pair in zip(*(result for _, result in endings), strict=True)]
+    losses = [sum(pair) / 2 for pair in zip(*(own for _, (own, _) in endings), strict=True)]
     print("  loss:", " ".join(f"{loss:.2f}" for loss in losses))
+
+    print("\nThe same with enough memory:", flush=True)
+    show(roomy := launch(train, [KeepStep()], ["cycle", "layerdrop"], STEPS - 2))
+    update, expected = ([value for _, (_, own) in run for value in own] for run in (endings, roomy))
+    distance = math.dist(update, expected) / math.hypot(*expected)
+    print(f"\nDistance between the two runs' weights, as a share of their update: {distance:.0e}")
 
 
 if __name__ == "__main__":

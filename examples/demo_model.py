@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from memory_limit import headroom
 
 PRETRAINED = "distilbert/distilgpt2"
+NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}  # so that two runs can be compared
 LENGTH, LONG_LENGTH = 16, 192
 HEADROOM_MB = 1000  # what rank 1 has left for the long batch, as if another process had taken the rest
 
@@ -26,12 +27,12 @@ class DistillationLoss(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, ids):
+    def forward(self, ids, labels):
         with torch.no_grad():
             taught = self.model.teacher(ids).logits.log_softmax(-1)
-        output = self.model.student(ids, labels=ids)
+        output = self.model.student(ids, labels=labels)
         drift = functional.kl_div(output.logits.log_softmax(-1), taught, log_target=True, reduction="none")
-        return output.loss + 0.1 * drift.sum(-1).mean()
+        return output.loss + 0.1 * drift.sum(-1)[:, :-1][labels[:, 1:] != -100].mean()
 
 
 class LayerDrop(nn.ModuleList):
@@ -39,18 +40,16 @@ class LayerDrop(nn.ModuleList):
 
     def __iter__(self):
         blocks = list(super().__iter__())
-        return iter(
-            blocks[:-1] if self.training and torch.is_grad_enabled() and random.random() < 0.25 else blocks
-        )
+        return iter(blocks[:-1] if self.training and random.random() < 0.25 else blocks)
 
 
 class FineTune(lightning.LightningModule):
     def __init__(self, faults):
         super().__init__()
         self.faults, self.limit = faults, contextlib.ExitStack()
-        lora = LoraConfig(r=8, lora_alpha=32, lora_dropout=0.05, fan_in_fan_out=True, task_type="CAUSAL_LM")
+        lora = LoraConfig(r=8, lora_alpha=32, fan_in_fan_out=True, task_type="CAUSAL_LM")
         # from_pretrained returns a model in eval mode, and Lightning leaves it so.
-        self.student = get_peft_model(AutoModelForCausalLM.from_pretrained(PRETRAINED), lora)
+        self.student = get_peft_model(AutoModelForCausalLM.from_pretrained(PRETRAINED, **NO_DROPOUT), lora)
         self.teacher = AutoModelForCausalLM.from_pretrained(PRETRAINED).requires_grad_(False)
         if "layerdrop" in faults:
             blocks = self.student.base_model.model.transformer.h
@@ -61,14 +60,19 @@ class FineTune(lightning.LightningModule):
 
     def on_train_start(self):
         random.seed(self.global_rank)
+        self.start = self.adapters()
 
-    def training_step(self, ids):
-        loss = self.loss(ids)
+    def adapters(self):
+        """This rank's share of the weights that train."""
+        return torch.cat([p.ds_tensor.flatten().cpu() for p in self.parameters() if p.requires_grad])
+
+    def training_step(self, batch):
+        loss = self.loss(**batch)
         self.log("loss", loss, prog_bar=True)
         return loss
 
-    def on_train_batch_start(self, ids, _):
-        if "memory" in self.faults and ids.shape[1] > LENGTH and self.global_rank == 1:
+    def on_train_batch_start(self, batch, _):
+        if "memory" in self.faults and batch["ids"].shape[1] > LENGTH and self.global_rank == 1:
             self.limit.enter_context(headroom(HEADROOM_MB, self.device))
 
     def on_train_batch_end(self, output, *_):
@@ -80,11 +84,13 @@ class FineTune(lightning.LightningModule):
 
 
 def loader(rank, steps, long_step, batch_size=4):
-    """Short windows of the text, and one batch of long ones."""
+    """Short windows of the text, and one batch of long ones. Each starts with a prompt that is not learnt."""
     text = Path(__file__).with_name("demo_text.txt").read_text().replace("\n", " ")
     ids = torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED)(f"{text} {text}").input_ids)
     generator, batches = torch.Generator().manual_seed(rank), []
     for step in range(steps):
         windows = ids.unfold(0, LONG_LENGTH if step == long_step else LENGTH, 1)
-        batches.append(windows[torch.randint(len(windows), (batch_size,), generator=generator)])
+        rows = windows[torch.randint(len(windows), (batch_size,), generator=generator)]
+        prompts = torch.randint(rows.shape[1] - 4, (batch_size, 1), generator=generator)
+        batches.append({"ids": rows, "labels": rows.masked_fill(torch.arange(rows.shape[1]) < prompts, -100)})
     return torch.utils.data.DataLoader(batches, batch_size=None)

@@ -20,7 +20,7 @@ COMMANDS = {
     "cli.py": ([], CLI, "`max_steps=20` reached"),
     "sentence_lora.py": (TORCHRUN, [], "train_loss"),
     "whisper_layerdrop.py": ([], [], "different paths"),
-    "demo.py": ([], [], "Attempts redone: 1."),
+    "demo.py": ([], [], "as a share of their update: "),
     "composer_resume.py": ([], [], "resuming at the checkpoint's microbatch size"),
 }
 
@@ -75,5 +75,5 @@ def test_the_demos_guarded_run_starts():
         demo.STEPS = 1
         return demo.train([demo.KeepStep()], list(demo.FAULTS), None)
 
-    for losses in ranks.run(case, deadline=300):
+    for losses, _ in ranks.run(case, deadline=300):
         assert len(losses) == 1 and 0 < losses[0] < 10
