@@ -73,7 +73,7 @@ class SyncHooks(_config.SyncHooksOptions, _Events):
 
 
 class AutoMicrobatch(_config.AutoMicrobatchOptions, _Events):
-    """When any rank runs out of memory, all ranks redo the batch in smaller parts."""
+    """When any rank runs out of memory, all ranks redo the batch with less, to the same result."""
 
 
 class ParameterGuard(_config.ParameterGuardOptions, _Events):

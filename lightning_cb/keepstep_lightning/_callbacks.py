@@ -37,7 +37,7 @@ class LossCycleGuard(_config.LossCycleGuardOptions, Hooks, _Callback):
 
 
 class AutoMicrobatch(_config.AutoMicrobatchOptions, Hooks, _Callback):
-    """When any rank runs out of memory, all ranks redo the batch in smaller parts."""
+    """When any rank runs out of memory, all ranks redo the batch with less, to the same result."""
 
 
 class ParameterGuard(_config.ParameterGuardOptions, Hooks, _Callback):

@@ -31,7 +31,7 @@ class BatchError(KeepStepError):
 
 
 class OutOfMemoryError(KeepStepError, torch.OutOfMemoryError):
-    """A rank ran out of memory where a smaller microbatch cannot help."""
+    """A rank ran out of memory where no exact remedy is left."""
 
 
 class RankFailedError(KeepStepError):

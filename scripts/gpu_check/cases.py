@@ -1,5 +1,6 @@
 """The faults, the model that has them, and what counts as the right outcome of each."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ WORKSPACE_MB_PER_ROW, HEADROOM_MB = 128, 768
 
 class Case(NamedTuple):
     workspace_in: str | None = None  # the phase in which the faulty rank runs out of memory
+    failing_attempts: int = 0  # that fail at any size. The step then moves a buffer, so it is not split.
     skips_a_layer: bool = False
     has_stray_collective: bool = False
     is_killed: bool = False
@@ -26,6 +28,8 @@ CASES = {
     "healthy": Case(),
     "oom-forward": Case(workspace_in="forward"),
     "oom-backward": Case(workspace_in="backward"),
+    "oom-recompute": Case(workspace_in="forward", failing_attempts=3),
+    "oom-offload": Case(workspace_in="backward", failing_attempts=5),
     "skipped-layer": Case(skips_a_layer=True),
     "stray-collective": Case(has_stray_collective=True, error=r"(?s)HangError: Ranks disagree.*after_step"),
     "killed-rank": Case(is_killed=True, error=f"HangError: Rank {FAULTY_RANK} died"),
@@ -44,9 +48,11 @@ class FaultyNet(toy.Net):
         super().__init__()
         self.case, self.step, self.rank = case, 0, ranks.rank()
         self.allocation_failures = 0
+        self.register_buffer("passes", torch.zeros(()))
 
     def forward(self, x):
         is_faulty = self.rank == FAULTY_RANK and self.step >= FAULTY_STEP
+        self.passes += bool(self.case.failing_attempts)
         for index, block in enumerate(self.blocks):
             if is_faulty and index == 1:
                 if self.case.skips_a_layer and self.step != FAULTY_STEP + 1:
@@ -58,6 +64,10 @@ class FaultyNet(toy.Net):
     def _meet_fault(self, x):
         if self.case.is_killed:
             ranks.die()
+        if not torch.is_grad_enabled() or self.allocation_failures >= (
+            self.case.failing_attempts or math.inf
+        ):
+            return
         if self.case.workspace_in == "forward":
             self._allocate_workspace(x)
         if self.case.workspace_in == "backward":

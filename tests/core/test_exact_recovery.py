@@ -88,12 +88,21 @@ def test_a_term_that_joins_after_a_warm_up(has_zero_factor):
     assert remedy(metrics) == "recomputed"
 
 
+def test_a_mean_that_turns_into_a_sum():
+    def loss(model, batch):
+        total = (losses.each_token(model, batch) * batch["mask"]).sum()
+        return total / (batch["mask"].sum() if batch["step"] < 4 else torch.tensor(100))
+
+    assert_recovers(loss, data=lambda step: losses.batch(step) | {"step": step}, steps=6)
+
+
 class Stateful(losses.Model):
     def __init__(self):
         super().__init__()
         self.norm, self.teacher = nn.BatchNorm1d(24), nn.Linear(losses.WIDTH, losses.VOCABULARY)
         self.teacher.requires_grad_(False), self.norm.requires_grad_(False)
         self.register_buffer("count", torch.zeros(()))
+        self.seen = {"batches": 0}
         self.steps, self.center, self.total = 0, torch.zeros(losses.VOCABULARY), 0.0
 
 
@@ -118,6 +127,11 @@ def counter(model, batch):
     return losses.labels(model, batch) * min(1, model.steps / 5)
 
 
+def counter_in_a_dict(model, batch):
+    model.seen["batches"] += 1
+    return losses.labels(model, batch) * model.seen["batches"] / 5
+
+
 def running_center(model, batch):
     logits = model(batch["ids"]) - model.center
     model.center.lerp_(logits.detach().mean((0, 1)), 0.5)
@@ -125,7 +139,7 @@ def running_center(model, batch):
 
 
 STATEFUL = [batch_norm, momentum_teacher, partial(momentum_teacher, through_data=True)]
-STATEFUL += [counter_in_a_buffer, counter, running_center]
+STATEFUL += [counter_in_a_buffer, counter, counter_in_a_dict, running_center]
 
 
 @pytest.mark.parametrize("loss", STATEFUL)

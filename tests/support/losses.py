@@ -1,6 +1,7 @@
 """A small language model, and losses of many kinds, each with the remedy that is exact for it."""
 
 import random
+from functools import partial
 
 import torch
 from torch import nn
@@ -94,15 +95,21 @@ def in_batch_negatives(model, batch):
     return functional.cross_entropy(5 * first @ second.T, torch.arange(len(first)))
 
 
-def load_balancing(model, batch):
+def load_balancing(model, batch, factor=0.1):
     logits = model(batch["ids"])
     load = logits.softmax(-1).mean((0, 1)).square().sum()
-    return functional.cross_entropy(logits.mT, batch["labels"]) + 0.1 * VOCABULARY * load
+    return functional.cross_entropy(logits.mT, batch["labels"]) + factor * VOCABULARY * load
 
 
 def two_counts(model, batch):
     logits = model(batch["ids"])
     return functional.cross_entropy(logits.mT, batch["labels"]) + logits.square().mean()
+
+
+def self_scaled(model, batch):
+    logits = model(batch["ids"])
+    term = logits.square().mean()
+    return functional.cross_entropy(logits.mT, batch["other"]) + term / term.detach()
 
 
 def by_position(model, batch):
@@ -132,6 +139,9 @@ RECOMPUTED = {
     "class weights": class_weights,
     "in-batch negatives": in_batch_negatives,
     "load balancing": load_balancing,
+    "a term too small to show": partial(load_balancing, factor=1e-5),
+    "flooding": lambda model, batch: (samples(model, batch) - 2).abs() + 2,
+    "a term scaled by its own value": self_scaled,
     "two counts": two_counts,
     "a root": lambda model, batch: samples(model, batch).sqrt(),
     "a sum and a penalty": lambda m, b: labels(m, b, reduction="sum") / 100 + m.head.weight.square().sum(),

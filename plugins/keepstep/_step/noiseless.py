@@ -43,7 +43,8 @@ class Noiseless(TorchDispatchMode):
         given |= dict(zip(names, args, strict=False)) | kwargs
         rates = {"dropout_p", "dropout", *(["p"] if "dropout" in kind else [])} & set(names)
         if rates:
-            self.has_drawn_on_host |= any(given[name] for name in rates) and args[0].is_cpu
+            self.draws += (drops := any(given[name] for name in rates))
+            self.has_drawn_on_host |= drops and args[0].is_cpu
             args = [0.0 if name in rates else value for name, value in zip(names, args, strict=False)]
             return operator(*args, **{name: 0.0 if name in rates else v for name, v in kwargs.items()})
         host = torch.get_rng_state()
@@ -51,6 +52,7 @@ class Noiseless(TorchDispatchMode):
         result = operator(*args, **kwargs)
         if not isinstance(result, Tensor) or torch.Tag.nondeterministic_seeded not in operator.tags:
             return result
+        self.draws += bool(own)
         for generator, state in own:
             generator.set_state(state)
         if not result.ndim:

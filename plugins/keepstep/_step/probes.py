@@ -1,6 +1,5 @@
 """Probes: forward passes that are run only to see what the step does. They leave no trace."""
 
-import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from keepstep._step.noiseless import Noiseless
 from keepstep._step.passes import PassRunner
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_result
 from keepstep._step.saved_state import RandomState
-from keepstep._step.side_effects import collections_of
+from keepstep._step.side_effects import Collections
 from keepstep._step.window import Window
 
 _FAR_AHEAD = 1_000_001  # odd, for a step that alternates
@@ -56,6 +55,7 @@ class Probes:
         self.filler = self.batch  # what this rank runs while its peers have more to probe
         self.with_grad = False  # for a step that differentiates in forward
         self.has_run = False
+        self._is_noisy = True  # until a probe shows that the step can do without Noiseless, which is slow
         self._window, self._evaluation, self._passes = window, evaluation, passes
 
     def first_of_all(self, text: str) -> str:
@@ -84,9 +84,7 @@ class Probes:
         self.saver.weights.look()
         self._state, self._effects = self.saver.save(), self.saver.side_effects(self._step.metrics)
         self._attributes = Attributes(self.saver.modules)
-        self._collections = [
-            (each, copy.copy(each)) for each in collections_of(self.saver.modules[0]).values()
-        ]
+        self._collections = Collections(self.saver.modules[0])
         self._is_saved = True
         stage()
         while any(map(any, self.ranks.exchange([False]))):
@@ -123,16 +121,14 @@ class Probes:
             stack.enter_context(torch.set_grad_enabled(self.with_grad))
             if self.with_grad:
                 stack.enter_context(self._window.engine.accumulating())
-            yield stack.enter_context(Noiseless())
+            yield stack.enter_context(Noiseless()) if self._is_noisy else Noiseless()
 
     def _put_back(self) -> None:
         self._step.release()
         self._state.restore()
         self._effects.restore()
         self._attributes.restore(self._attributes.changed())
-        for collection, contents in self._collections:
-            collection.clear()
-            collection.extend(contents) if isinstance(contents, list) else collection.update(contents)
+        self._collections.restore()
 
     def strays(self) -> dict[Key, Any]:
         """The attributes that a failed attempt has set, with the values that they had before it."""
@@ -155,10 +151,12 @@ class Probes:
             self.saver.totals.pop(key, None)
         return next((f"the attribute {self._attributes.label(key)}" for key in strays), "")
 
-    def examine(self, batch: Any) -> Habits:
+    def examine(self, batch: Any) -> tuple[Habits, Reading]:
         """Runs a batch twice in a row, to see if the first pass steers the second. Tells the saver too."""
         self.saver.weights.compare_values()
+        self._is_noisy = True
         first = self._announce(batch, by_value=True)
+        self._is_noisy = bool(first.noise.draws or first.noise.rounding)
         # A warm-up may depend on a counter only from some step on.
         ahead = {k: v + _FAR_AHEAD if type(v) is int else v for k, v in first.attributes.items()}
         added = {
@@ -182,12 +180,13 @@ class Probes:
             has_hidden_state = not _are_alike(clean.loss, again.loss, rounding)
             if not (has_hidden_state or _are_alike(clean.loss, second.loss, rounding)):
                 self.saver.carried |= owners
+                self.saver.carries_collections |= not owners
                 names = [f"the attribute {self._attributes.label(key)}" for key in owners]
                 moved = moved or next(iter(names), "a list or a dict that it reads")
         self.saver.totals |= {key: owners[key] for key in totals if key not in self.saver.carried}
         pairs = [(path, each, second.values.get(path)) for path, each in first.values.items()]
         changing = [path for path, a, b in pairs if not (b and _are_alike(a.value, b.value, rounding))]
-        return Habits(moved, has_hidden_state, frozenset(changing) - {LOSS})
+        return Habits(moved, has_hidden_state, frozenset(changing) - {LOSS}), first
 
 
 def _are_alike(a: float | None, b: float | None, rounding: float) -> bool:

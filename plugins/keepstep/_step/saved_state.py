@@ -120,6 +120,7 @@ class StateSaver:
         # The attributes that a pass sets. A carried one steers the next pass, and a total is only added to.
         self.carried: dict[Key, nn.Module] = {}
         self.totals: dict[Key, nn.Module] = {}
+        self.carries_collections = False  # whether the model's own lists and dicts steer the next pass
         self.stateful: dict[int, nn.Module] = {}  # the modules that were seen to set any
         self._constants: dict[Key, _Copy | None] = {}  # None for one that has changed
         self._tree: ModuleTree | None = None

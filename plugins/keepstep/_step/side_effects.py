@@ -1,6 +1,7 @@
 """What a pass adds up outside its result: torchmetrics states, running totals and collected outputs."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,12 +17,28 @@ _COLLECTIONS = frozenset({list, dict, defaultdict})
 Mark = dict[str, dict[Any, Any]]  # the value of each sum, and the length of each list
 
 
-def collections_of(module: nn.Module) -> dict[str, Any]:
+def _collections_of(module: nn.Module) -> dict[str, Any]:
     """Its lists and dicts, and the lists in those dicts."""
     own = {name: v for name, v in vars(module).items() if type(v) in _COLLECTIONS and name[:2] != "__"}
     own = {name: value for name, value in own.items() if name not in ("_parameters", "_buffers", "_modules")}
     inner = {f"{n}[{k!r}]": v for n, each in own.items() if type(each) is not list for k, v in each.items()}
     return own | {name: value for name, value in inner.items() if type(value) is list}
+
+
+class Collections:
+    """The contents of a module's lists and dicts. Of a long list only the length is kept."""
+
+    def __init__(self, module: nn.Module, largest: float = math.inf) -> None:
+        found = _collections_of(module).values()
+        self._saved = [(each, copy.copy(each)) for each in found if len(each) <= largest]
+        self._lengths = [(each, len(each)) for each in found if len(each) > largest and type(each) is list]
+
+    def restore(self) -> None:
+        for collection, contents in self._saved:
+            collection.clear()
+            collection.extend(contents) if isinstance(contents, list) else collection.update(contents)
+        for items, length in self._lengths:
+            del items[length:]
 
 
 def _is_result(value: Any) -> bool:
@@ -45,7 +62,7 @@ class SideEffects:
         self, modules: Sequence[nn.Module], metrics: Sequence[Any], totals: Mapping[Key, nn.Module]
     ) -> None:
         self._modules, self._modes, self._totals = modules, read_all(modules, "training"), totals
-        self._lists = {n: (v, len(v)) for n, v in collections_of(modules[0]).items() if type(v) is list}
+        self._lists = {n: (v, len(v)) for n, v in _collections_of(modules[0]).items() if type(v) is list}
         self._metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
 
     def restore(self) -> None:

@@ -16,6 +16,7 @@ from keepstep._step.attributes import SMALL, Key
 from keepstep._step.batches import mapped, tensors
 from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.saved_state import SavedState, StateSaver
+from keepstep._step.side_effects import Collections
 from keepstep._tensors import are_equal, overwrite, version
 
 # How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
@@ -87,6 +88,7 @@ class Record:
     kept: KeptBatch | None = None
     start: SavedState | None = None
     end: SavedState | None = None
+    collections: Collections | None = None
     has_zeroed: bool = False
     around_zero_grad: tuple[SavedState, SavedState] | None = None
 
@@ -137,6 +139,7 @@ class Window:
                 self.saver.weights.open_window()
             elif self.is_training:
                 self.saver.weights.look(by_value=True)
+            record.collections = Collections(self.saver.modules[0], largest=64)
             modules = self.saver.modules if self._batches == 1 else self.saver.likely_stateful()
             record.start = self.saver.save(is_due, modules)
         if self._foreign is None and (not first.step.has_zero_grad or first.has_zeroed):
@@ -195,6 +198,8 @@ class Window:
         saver.weights.look(by_value=self.is_training)
         start.restore()
         attributes.restore(saver.carried)
+        if saver.carries_collections and (collections := self.records[0].collections):
+            collections.restore()
         # A layer that initializes its weights from its first batch must do so again.
         layers = {i: m for i, m in attributes.modules.items() if m is not saver.modules[0]}
         flags = [key for key in attributes.changed([bool]) if key[0] in layers]

@@ -157,9 +157,8 @@ class Proof:
 
     def _try(self, trial: Trial, size: Size) -> None:
         self._examine(trial, 2)
-        for stage in (trial.exchange_pairs, trial.halve_a_pair):
-            self._run(stage)
-            self._pool(trial)
+        self._run(trial.exchange_a_pair)
+        self._pool(trial)
         while size.value:
             try:
                 self._run(partial(trial.read_parts, size.value))
@@ -173,6 +172,14 @@ class Proof:
                 self._run(trial.read_whole)
             except _TooLarge:
                 size.probe_fails = True
+        has_whole = self._is_training and not size.probe_fails
+        rows = self._ranks.exchange([isinstance(trial.cutter, Cutter), trial.is_coarse])
+        is_by_hand, is_coarse = map(any, zip(*rows, strict=True))
+        if is_by_hand or not has_whole:
+            self._run(trial.halve_a_pair)
+        if is_coarse or not has_whole:
+            self._run(trial.mix_two_parts)
+        self._run(trial.exchange_more_pairs)
         self._conclude(trial, self._pool(trial))
 
     def _pool(self, trial: Trial) -> list[Rule]:
@@ -213,7 +220,7 @@ class Proof:
                 complaint = complaint or f"{name_of(path)} does not follow from its values for the parts"
         if complaint := self._probes.first_of_all(complaint):
             raise Unproven(complaint, is_lasting)
-        self._findings.rules, self._findings.generators = rules, trial.generators
+        self._findings.rules, self._findings.generators = rules, trial.generators()
 
     def _without_pairs(self, trial: Trial, trusts_user: bool) -> None:
         """Nothing can be proven. The user's own `weight=` or `split=` is then taken at its word."""

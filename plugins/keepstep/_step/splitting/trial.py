@@ -1,5 +1,6 @@
 """One rank's probes of one way to cut a batch, and the rules that they leave standing."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -32,46 +33,65 @@ class Trial:
         self.equations: list[Equation] = []
         self.habits, self.counts = Habits(), list[Hashable]()
         self.refuted: set[Rule] = set()  # for the loss, by earlier trials or by other ranks
-        self.generators: set[str] = set()  # of the host, that draw once for the batch, as LayerDrop does
         self.part_tallies: list[Tally] = []
+        self.is_coarse = False  # whether rounding could hide a wrong count, as in half precision
         self._tight = self._loose = _TOLERANCE[is_training]
-        self._is_coarse = False
-        self._last: Reading | None = None
+        self._pairs: list[tuple[int, int]] = []  # that have been exchanged
+        self._examined: Term | None = None  # the first of them, if that probe can serve twice
+        self._by_samples: dict[int, Reading] = {}
 
     def _read(self, piece: Piece) -> Term:
-        reading = self._last = self._probes.read(piece.batch)
-        rounding = self._probes.rounding(reading)
-        self._loose, self._is_coarse = max(self._loose, rounding), self._is_coarse or rounding > 1e-4
+        return self._term(piece, self._probes.read(piece.batch))
+
+    def _term(self, piece: Piece, reading: Reading) -> Term:
+        rounding, self._by_samples[piece.samples] = self._probes.rounding(reading), reading
+        self._loose, self.is_coarse = max(self._loose, rounding), self.is_coarse or rounding > 1e-4
         self.habits = self.habits._replace(moved=self.habits.moved or reading.moved)
         return Term(reading.values, tallies([piece], self.counts, self._weight)[0])
 
     def examine(self, units: int) -> None:
         """On so many rows or pairs of rows, or on the whole batch if it cannot be cut."""
-        cutter = self.cutter
-        self.habits = self._probes.examine(cutter.first(units).batch if cutter else self._probes.batch)
-        self.counts = possible_counts(cutter.whole.batch, bool(self._weight)) if cutter else []
+        if not (cutter := self.cutter):
+            self.habits, _ = self._probes.examine(self._probes.batch)
+            return
+        self.counts = possible_counts(cutter.whole.batch, bool(self._weight))
+        pair = self._telling_pair(cutter) if isinstance(cutter, RowCutter) and units == 2 else None
+        piece = cutter.take(pair) if isinstance(cutter, RowCutter) and pair else cutter.first(units)
+        self.habits, reading = self._probes.examine(piece.batch)
+        has_sums = reading.attributes or any(path[0] == "sums" for path in reading.values)
+        self._examined = None if has_sums else self._term(piece, reading)
 
     def examine_strays(self, strays: dict[Key, Any]) -> None:
         if strays and not self.habits.has_hidden_state:
             moved = self._probes.examine_strays(self._probes.filler, strays)
             self.habits = self.habits._replace(moved=self.habits.moved or moved)
 
-    def exchange_pairs(self) -> None:
-        if isinstance(cutter := self.cutter, Cutter):
-            return
-        used: list[tuple[int, int]] = []
-        while cutter and len(used) < _PAIRS and (pair := self._telling_pair(cutter, used)):
-            (a, b), used = pair, [*used, pair]
-            aa, bb, ab, ba = (self._read(cutter.take(rows)) for rows in ([a, a], [b, b], [a, b], [b, a]))
+    def exchange_a_pair(self) -> None:
+        if isinstance(cutter := self.cutter, RowCutter) and (pair := self._telling_pair(cutter)):
+            (a, b), known, self._examined = pair, self._examined, None
+            aa, bb, ba = (self._read(cutter.take(rows)) for rows in ([a, a], [b, b], [b, a]))
+            ab, self._pairs, self._doubled = (
+                known or self._read(cutter.take(pair)),
+                [*self._pairs, pair],
+                (a, aa),
+            )
             self.equations += [
                 Equation([aa, bb], [ab, ba], self._tight, True),
                 Equation([ab], [ba], self._loose),
             ]
-            self._doubled = a, aa
 
-    def _telling_pair(self, cutter: RowCutter, used: list[tuple[int, int]]) -> tuple[int, int] | None:
+    def exchange_more_pairs(self) -> None:
+        """While the surviving rules would weight the parts in different ways."""
+        for _ in range(1, _PAIRS):
+            if not (self._is_training and self._rivals(self.part_tallies) == 0):
+                self.exchange_a_pair()
+
+    def _telling_pair(self, cutter: RowCutter) -> tuple[int, int] | None:
         """Two units that differ in what the surviving rules count. None if no pair can tell more."""
-        paths = [LOSS] if self._is_training else [path for path in self._paths() if path != LOSS]
+        paths, used = (
+            [LOSS] if self._is_training else [path for path in self._paths() if path != LOSS],
+            self._pairs,
+        )
         rivals = [[rule.over for rule in self.survivors(path)] for path in paths] if used else [self.counts]
         rows = by_row(cutter.whole.batch, {count for own in rivals for count in own}, cutter.whole.samples)
         units = {
@@ -91,41 +111,44 @@ class Trial:
     def halve_a_pair(self) -> None:
         """Tells a mean from a sum."""
         if isinstance(cutter := self.cutter, RowCutter):
-            (unit, doubled), twice = self._doubled, self._last
-            single = self._read(cutter.take([unit]))
-            self.equations.append(Equation([single, single], [doubled], self._loose))
+            single = self._read(cutter.take([self._doubled[0]]))
+            self.equations.append(Equation([single, single], [self._doubled[1]], self._loose))
         elif cutter:
             pairs = [(pair, cutter.pieces(1, of=pair)) for pair in cutter.pieces(2)[:_NEIGHBOURS]]
+            counted = [tallies(singles, self.counts, self._weight) for _, singles in pairs]
             for _ in range(min(_PAIRS, len(pairs))):
-                pair, singles = pairs.pop(max(range(len(pairs)), key=lambda i: self._tells(pairs[i][1])))
-                both, twice = self._read(pair), self._last
-                self.equations.append(Equation([*map(self._read, singles)], [both], self._loose))
-        if cutter and twice and (once := self._last):
-            self.generators = {"python", "numpy", "torch"} - once.random.differences(twice.random)
-            self.generators -= {"torch"} if once.noise.has_drawn_on_host else set()
+                best = max(range(len(pairs)), key=lambda place: self._rivals(counted[place]))
+                (pair, singles), _ = pairs.pop(best), counted.pop(best)
+                self.equations.append(Equation([*map(self._read, singles)], [self._read(pair)], self._loose))
 
-    def _tells(self, pieces: list[Piece]) -> int:
-        """How many of the surviving rules weight these pieces in another way than the first does."""
+    def _rivals(self, counted: list[Tally]) -> int:
+        """How many of the loss's surviving rules weight such pieces in another way than the first does."""
         rules = self.survivors(LOSS)
-        gaps = disagreement(rules, tallies(pieces, self.counts, self._weight)) if rules else []
-        return sum(gap > 1e-6 for gap in gaps)
+        return sum(gap > 1e-6 for gap in disagreement(rules, counted)) if rules and counted else 0
 
     def read_parts(self, size: int) -> None:
-        """Exchanges half of the rows between two parts. That tries more rows than the pairs have."""
-        pieces = self.cutter.pieces(size) if self.cutter else []
-        self._parts = [self._read(piece) for piece in pieces]
+        self._size, self._parts = size, [*map(self._read, self.cutter.pieces(size))] if self.cutter else []
         self.part_tallies = [term.tally for term in self._parts]
-        ranges = self.cutter.ranges(size) if isinstance(self.cutter, RowCutter) else []
-        for place in [
-            place for place in range(1, len(ranges)) if len(ranges[place - 1]) == len(ranges[place]) > 1
-        ][:1]:
-            assert isinstance(self.cutter, RowCutter)
-            first, second = ranges[place - 1 : place + 1]
-            half = len(first) // 2
-            mixed = [self.cutter.take([*a[:half], *b[half:]]) for a, b in ((first, second), (second, first))]
-            self.equations.append(
-                Equation(self._parts[place - 1 : place + 1], [*map(self._read, mixed)], self._tight, True)
-            )
+
+    def mix_two_parts(self) -> None:
+        """Exchanges half of their rows. That tries more rows than the pairs have."""
+        if not isinstance(cutter := self.cutter, RowCutter):
+            return
+        for place, (first, second) in enumerate(itertools.pairwise(cutter.ranges(self._size))):
+            if (half := len(first) // 2) and len(first) == len(second):
+                mixed = [cutter.take([*a[:half], *b[half:]]) for a, b in ((first, second), (second, first))]
+                self.equations.append(
+                    Equation(self._parts[place : place + 2], [*map(self._read, mixed)], self._tight, True)
+                )
+                return
+
+    def generators(self) -> set[str]:
+        """Those of the host that draw once for a batch of any size, as LayerDrop does."""
+        if len(self._by_samples) < 2:
+            return set()
+        first, *others = self._by_samples.values()
+        found = {"python", "numpy"} if first.noise.has_drawn_on_host else {"python", "numpy", "torch"}
+        return found.difference(*(first.random.differences(other.random) for other in others))
 
     def read_whole(self) -> None:
         if self.cutter and len(self._parts) > 1:
@@ -154,7 +177,7 @@ class Trial:
             rules = [rule for rule in rules if equation.error(path, rule) <= 1]
         errors = {rule: [equation.error(path, rule) for equation in self.equations] for rule in rules}
         found = [rule for rule in rules if max(errors[rule], default=0) <= 1]
-        if not found and rules and self._is_coarse and path != LOSS:  # rounding has changed a prediction
+        if not found and rules and self.is_coarse and path != LOSS:  # rounding has changed a prediction
             return [min(rules, key=lambda rule: sum(errors[rule]))]
         fits = {
             rule: sum(e for e, each in zip(errors[rule], self.equations, strict=True) if each.is_exchange)

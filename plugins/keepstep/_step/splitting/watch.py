@@ -14,7 +14,7 @@ from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.passes import PassRunner
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_result
 from keepstep._step.rules import Part
-from keepstep._step.splitting.graph import Graph, traits_of
+from keepstep._step.splitting.graph import Graph, examined
 from keepstep._step.splitting.proof import Findings, Unproven, moves_state
 from keepstep._step.splitting.trial import is_in_rows
 from keepstep._step.window import Window
@@ -54,7 +54,7 @@ class Watch:
         if part.is_first:
             window.saver.weights.look()
             self._state, self._edits, self._has_loss = window.saver.save(), list[Any](), set[bool]()
-            self._graphs, self._values = list[tuple[Graph, float]](), list[tuple[dict[Path, Digest], Part]]()
+            self._graphs, self._values = list[Graph](), list[tuple[dict[Path, Digest], Part]]()
         result = run(window, step, microbatch)
         if self._gradients:
             self._edits.append(_differ(self._gradients, self._read_gradients()))
@@ -70,7 +70,7 @@ class Watch:
             if len(self._has_loss) > 1:
                 raise Unproven("only some parts of the batch give a loss")
             if loss is not None and has_loss:
-                self._graphs.append((Graph(loss), self._microbatch.share))
+                self._graphs.append(Graph(loss, self._microbatch.samples, self._microbatch.share))
         return target(loss, *args)
 
     def _after_backward(self, backward_ended: Callable[[], None]) -> None:
@@ -101,9 +101,9 @@ class Watch:
             raise Unproven(
                 "a hook changes the gradients, as clipping does, and would do so for each part", True
             )
-        if any(graph.hides_a_loss for graph, _ in self._graphs):
-            raise Unproven("a custom autograd Function adds a loss that the step does not return", True)
-        traits = traits_of(*zip(*self._graphs, strict=True)) if self._graphs else set()
+        traits, objection = examined(self._graphs) if self._graphs else (set(), "")
+        if objection:
+            raise Unproven(objection, True)
         if not self._is_proven and not (traits <= self._findings.forms and self._are_values_settled()):
             raise Outdated
         self._findings.forms |= traits
