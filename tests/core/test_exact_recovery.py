@@ -206,6 +206,14 @@ def test_no_more_blocks_are_recomputed_than_it_takes():
     assert counts == sorted(set(counts)) and counts[0] == 1 and counts[-1] < 8
 
 
+def test_blocks_are_taken_back_one_by_one():
+    deep = partial(losses.Model, 24)
+    found, settled = (
+        assert_recovers(losses.two_counts, 0.88, build=deep, steps=n)["recomputed_blocks"] for n in (1, 14)
+    )
+    assert found % 3 == 0 and found - 3 < settled < found
+
+
 class Noisy(losses.Model):
     def __init__(self):
         super().__init__()

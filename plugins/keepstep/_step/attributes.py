@@ -29,8 +29,10 @@ def _read(module: nn.Module) -> dict[str, Any]:
 
 
 def _held(value: Any) -> Any:
-    """A tensor with a graph cannot outlive its step, and a view of a weight is FSDP1's."""
-    is_passing = isinstance(value, Tensor) and (value.requires_grad or isinstance(value._base, nn.Parameter))
+    """Activations must not outlive their step, and a view of a weight is FSDP1's."""
+    if not isinstance(value, Tensor):
+        return value
+    is_passing = (value.requires_grad and value.ndim > 0) or isinstance(value._base, nn.Parameter)
     return _NOT_HELD if is_passing else value
 
 
@@ -39,10 +41,14 @@ class Attributes:
         self.modules = {id(module): module for module in modules}
         self._values = {(i, k): v for i, module in self.modules.items() for k, v in _read(module).items()}
         held = [(key, value) for key, value in self._values.items() if copies and isinstance(value, Tensor)]
-        self._copies = {key: each.clone() for key, each in held if is_plain(each) and each.numel() <= SMALL}
+        self._copies = {
+            key: each.detach().clone() for key, each in held if is_plain(each) and each.numel() <= SMALL
+        }
 
     def saved(self, key: Key) -> Any:
-        return self._copies.get(key, self._values.get(key))
+        """None if it is not known."""
+        value = self._copies.get(key, self._values.get(key))
+        return None if value is _NOT_HELD else value
 
     def label(self, key: Key) -> str:
         return f"{type(self.modules[key[0]]).__name__}.{key[1]}"

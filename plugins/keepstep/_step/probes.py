@@ -130,20 +130,20 @@ class Probes:
         self._attributes.restore(self._attributes.changed())
         self._collections.restore()
 
-    def strays(self) -> dict[Key, Any]:
-        """The attributes that a failed attempt has set, with the values that they had before it."""
-        first, own = self._window.records[0].start, self._window.running and self._window.running.start
-        keys = own.attributes.changed() if own else {}
-        return {
-            key: first.attributes.saved(key) for key in keys if first and key[0] in first.attributes.modules
-        }
+    def strays(self) -> list[Key]:
+        """The attributes that a failed attempt has set."""
+        start = self._window.running and self._window.running.start
+        return list(start.attributes.changed()) if start else []
 
-    def examine_strays(self, batch: Any, strays: dict[Key, Any]) -> str:
-        """Names one if they steer the step. The failed attempt may just have ended a warm-up."""
-        now = self.read(batch)
-        self._attributes.set({key: mapped(value, Tensor.clone) for key, value in strays.items()})
-        before = self._announce(batch)
-        self._attributes.restore(strays)
+    def examine_strays(self, batch: Any, strays: list[Key]) -> str:
+        """Names one if their old values steer the step. The failed attempt may just have ended a warm-up."""
+        now, start = self.read(batch), self._window.records[0].start
+        assert start is not None
+        try:
+            start.attributes.restore(strays)
+            before = self._announce(batch)
+        finally:
+            self._attributes.restore(strays)
         if _are_alike(now.loss, before.loss, self.rounding(now)):
             return ""
         self.saver.carried |= {key: self._attributes.modules[key[0]] for key in strays}

@@ -154,7 +154,7 @@ class StateSaver:
         self, checks: bool = False, attributes_of: Sequence[nn.Module] = (), largest: float = math.inf
     ) -> SavedState:
         """`checks` compares the constant buffers with their copies, which syncs the device."""
-        weights = self.weights.save() if largest > 0 else {}
+        weights = self.weights.save() if largest == math.inf else {}
         attributes = Attributes(attributes_of, copies=largest > 0)
         state = SavedState(RandomState(self.device), {}, [], attributes, weights, self.weights)
         for owner in compress(self.modules, self._registries):

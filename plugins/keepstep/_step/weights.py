@@ -10,7 +10,7 @@ from keepstep._distributed import unless_out_of_memory
 from keepstep._tensors import are_equal, checksum, is_plain, local, overwrite
 from keepstep._tree import read_all
 
-COPIED_BYTES = 2**30  # the most that one copy of a rank's weights may hold
+COPIED_BYTES = 2**30  # the most that a rank keeps of its weights for one window
 
 
 class MovingWeights:
@@ -26,6 +26,7 @@ class MovingWeights:
         self._weights: dict[str, Tensor] = {}
         self._moving: set[str] = set()  # in any window
         self._moved: set[str] = set()  # in this one
+        self._room, self._left_out = COPIED_BYTES, set[str]()
         self._at_start: dict[str, Tensor] = {}
         self._versions: list[int] = []
         self._sums: list[Tensor] = []
@@ -43,6 +44,7 @@ class MovingWeights:
 
     def close_window(self) -> None:
         self._is_open, self._sums, self._at_start, self._moved = False, [], {}, set()
+        self._room, self._left_out = COPIED_BYTES, set()
 
     def compare_values(self) -> None:
         """Lets `look` compare by value, from now until the window closes."""
@@ -78,6 +80,11 @@ class MovingWeights:
             else {}
         )
 
+    def keep(self, saved: Mapping[str, Tensor]) -> None:
+        """These copies stay until the window closes."""
+        self._room -= sum(values.nbytes for values in saved.values())
+        self._left_out |= self._moving - saved.keys()
+
     def restore(self, saved: Mapping[str, Tensor], unless_equal_to: Mapping[str, Tensor] | None) -> None:
         wanted = {**self._at_start, **saved}
         other = {} if unless_equal_to is None else {**self._at_start, **unless_equal_to}
@@ -89,7 +96,7 @@ class MovingWeights:
 
     def lost(self, saved: Mapping[str, Tensor]) -> list[str]:
         """The weights that have moved in this window, and that `restore` could not put back."""
-        return sorted(self._moved - saved.keys() - self._at_start.keys())
+        return sorted((self._moved - saved.keys() - self._at_start.keys()) | (self._moved & self._left_out))
 
     def _values(self, name: str) -> Tensor:
         return local(self._weights[name]).detach()
@@ -104,7 +111,7 @@ class MovingWeights:
         """Frozen weights come first, and then small ones."""
         found = [(name, self._values(name)) for name in names if name in self._weights]
         found.sort(key=lambda pair: (self._weights[pair[0]].requires_grad, pair[1].nbytes, pair[0]))
-        room = COPIED_BYTES
+        room = self._room
         return [(name, values) for name, values in found if (room := room - values.nbytes) >= 0]
 
 

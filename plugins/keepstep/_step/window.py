@@ -142,6 +142,8 @@ class Window:
             record.collections = Collections(self.saver.modules[0], largest=64)
             modules = self.saver.modules if self._batches == 1 else self.saver.likely_stateful()
             record.start = self.saver.save(is_due, modules)
+            if self.is_training:
+                self.saver.weights.keep(record.start.weights)
         if self._foreign is None and (not first.step.has_zero_grad or first.has_zeroed):
             self._foreign = self.engine.waiting_gradients(self.parameters())
 

@@ -30,7 +30,7 @@ class Recomputing(Remedy):
         self.count = 0  # of the first units, which are recomputed
         self._model, self._units = model, list[Unit]()
         self._obstacle, self._copies_inputs, self._was_on = "", False, False
-        self._batches = 0  # since `count` last grew
+        self._batches, self._has_eased = 0, False  # since `count` last grew
 
     def begin(self, step: Step) -> bool:
         return step.is_training
@@ -43,13 +43,12 @@ class Recomputing(Remedy):
             raise Refusal("The model has no blocks to recompute.")
         if self.count >= len(self._units):
             raise Refusal(f"Recomputing all {len(self._units)} blocks in backward was not enough.")
-        return min(self.count + self._stride(), len(self._units))
-
-    def _stride(self) -> int:
-        return -(-len(self._units) // _TRIES)
+        stride = 1 if self._has_eased else -(-len(self._units) // _TRIES)  # one more was enough just now
+        return min(self.count + stride, len(self._units))
 
     def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
         self.count, self._batches, self._units = max(proposals), 0, find_units(self._model)
+        self._has_eased = False
         blocks = f"{self.count} of {len(self._units)} blocks"
         say(f"AutoMicrobatch: out of memory in training. Redoing the batch with {blocks} recomputed.")
 
@@ -107,7 +106,8 @@ class Recomputing(Remedy):
         return _in_turn(layers[done:], input)
 
     def ease(self, step: Step, passes: int) -> bool:
-        was_on, self.count = self.count > 0, max(0, self.count - self._stride())
+        was_on, self.count = self.count > 0, max(0, self.count - 1)
+        self._has_eased = self.count > 0
         return was_on
 
     def end(self, step: Step) -> None:

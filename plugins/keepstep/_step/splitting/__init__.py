@@ -25,6 +25,12 @@ from keepstep._step.splitting.watch import Outdated, Watch
 from keepstep._step.window import Window
 
 _OPT_IN = with_argument("auto_microbatch", "allow_inexact_split", "True")
+_OWN_BACKWARD = "the module has a backward method of its own, which would run for each part"
+_HIDDEN_STATE = (
+    "Out of memory, and the step cannot be redone: it gives another loss each time, from state that keepstep "
+    "cannot put back, such as a global counter or a random generator of its own. Keep that state in a buffer, "
+    f"or accept another result with {_OPT_IN}."
+)
 _PACKED = 2**31  # a proposal is a size times this, plus the samples of its batch
 _FIRST_GAP, _LONGEST_GAP = 16, 1024  # batches between two proofs
 
@@ -51,9 +57,7 @@ class Splitting(Remedy):
             size.reference = size.shown = step.microbatch_size
             size.value = size.value if size.value and size.value < size.reference else None
         if step.has_own_backward:
-            self._known(
-                step
-            ).obstacle = "the module has a backward method of its own, which would run for each part"
+            self._known(step).obstacle = _OWN_BACKWARD
         return bool(self.options or size.reference)
 
     def propose(self, shortage: Shortage) -> int:
@@ -77,9 +81,8 @@ class Splitting(Remedy):
             whole = self._planner.largest_pass(step, batch, size.reference, self._known(step).is_stacked)
         except BatchError as unsplittable:
             raise Refusal(str(unsplittable)) from unsplittable
-        if (
-            samples := min((microbatch and microbatch.samples) or whole, size.for_batch(whole) or whole)
-        ) <= 1:
+        samples = min((microbatch and microbatch.samples) or whole, size.for_batch(whole) or whole)
+        if samples <= 1:
             raise Refusal(f"The batch cannot be split any further: {AT_ONE_SAMPLE}.")
         return -(-samples // 2) * _PACKED + whole
 
@@ -92,18 +95,10 @@ class Splitting(Remedy):
         if not self.options:
             return
         size, known, objection = self.sizes[step.label], self._known(step), self._objection
-        is_due = (
-            size.value
-            and step not in self._verdicts
-            and not known.obstacle
-            and (known.rules is None or known.due <= 0)
-        )
-        own = [
-            bool(self._doubt or is_due),
-            self._has_failed and not known.is_examined,
-            bool(objection and objection.is_lasting),
-        ]
-        proves, examines, is_lasting = map(any, zip(*probes.ranks.exchange(own), strict=True))
+        is_unproven = step not in self._verdicts and not known.obstacle and known.due <= 0
+        own = [self._doubt or (size.value and is_unproven), self._has_failed and not known.is_examined]
+        rows = probes.ranks.exchange([*map(bool, own), bool(objection and objection.is_lasting)])
+        proves, examines, is_lasting = map(any, zip(*rows, strict=True))
         batch = (
             self._doubt.batch if self._doubt else self._planner.first_pass(step, probes.batch, size.reference)
         )
@@ -118,33 +113,24 @@ class Splitting(Remedy):
         if (examines or proves) and not any(map(any, probes.ranks.exchange([known.is_examined]))):
             proof.examine()
         if known.has_hidden_state and not self.options.allow_inexact_split:
-            raise OutOfMemoryError(
-                "Out of memory, and the step cannot be redone: it gives another loss each time, from state "
-                "that keepstep cannot put back, such as a global counter or a random generator of its own. "
-                f"Keep that state in a buffer, or accept another result with {_OPT_IN}."
-            )
+            raise OutOfMemoryError(_HIDDEN_STATE)
         self._tell(step)
 
     def _prove(self, step: Step, proof: Proof, probes: Probes) -> None:
         size, known = self.sizes[step.label], self._known(step)
-        earlier = (known.rules or {}).get(LOSS)
+        is_first = known.rules is None
         try:
             proof.prove(size, trusts_user=bool(self.options.weight or self.options.split))
         except Unproven as unproven:
-            return self._refuse(step, unproven)
+            self._refuse(step, unproven)
+            return
         self._verdicts[step] = ""
         # Layers that start at zero hide on the first step what depends on them.
         known.gap = 1 if probes.windows == 1 else min(max(_FIRST_GAP, 8 * known.gap), _LONGEST_GAP)
         known.due = known.gap if step.is_training else _PACKED
         rules = (known.rules or {}).get(LOSS, [])
-        if (
-            self.options.weight
-            and rules
-            and all(rule.over != WEIGHT for rule in rules)
-            and rules[:1] != (earlier or [])[:1]
-        ):
+        if is_first and self.options.weight and rules and all(rule.over != WEIGHT for rule in rules):
             warn(f"weight= does not fit the loss, which is {rules[0]}. Splitting by that instead.")
-        return None
 
     def _refuse(self, step: Step, unproven: Unproven) -> None:
         self._verdicts[step], self.sizes[step.label].value = str(unproven), None

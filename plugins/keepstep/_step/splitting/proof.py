@@ -140,11 +140,10 @@ class Proof:
             except Unproven:
                 probes.with_grad = False
                 raise
-        strays = {} if findings.is_examined or not self._is_training else probes.strays()
+        strays = [] if findings.is_examined or not self._is_training else probes.strays()
         if any(map(any, self._ranks.exchange([bool(strays)]))):
-            probes.run(
-                partial(trial.examine_strays, strays)
-            )  # if the step fails on them, they stay as they are
+            # If the step fails on their old values, they stay as they are.
+            probes.run(partial(trial.examine_strays, strays))
         findings.is_examined = True
         findings.has_hidden_state = any(map(any, self._ranks.exchange([trial.habits.has_hidden_state])))
         self._refuse_moving(trial)
@@ -159,14 +158,15 @@ class Proof:
         self._examine(trial, 2)
         self._run(trial.exchange_a_pair)
         self._pool(trial)
+        (largest,) = max(self._ranks.exchange([trial.cutter.whole.samples if trial.cutter else 0]))
         while size.value:
             try:
-                self._run(partial(trial.read_parts, size.value))
+                self._run(partial(trial.read_parts, size))
                 break
             except _TooLarge:
-                if size.value == 1:
+                if size.value == 1 and size.batch >= largest:
                     raise
-                size.value = -(-size.value // 2)
+                size.value, size.batch = -(-(size.for_batch(largest) or 1) // 2), max(size.batch, largest)
         if self._is_training and not size.probe_fails:
             try:
                 self._run(trial.read_whole)

@@ -11,6 +11,7 @@ from keepstep._step.rules import Rule, Tally, possible_rules
 from keepstep._step.splitting.counts import by_row, possible_counts, tallies
 from keepstep._step.splitting.cutting import Cutter, Piece, RowCutter
 from keepstep._step.splitting.equations import Equation, Term, disagreement
+from keepstep._step.splitting.sizes import Size
 
 _PAIRS = 3  # the most that are tried
 _NEIGHBOURS = 16  # the pairs to choose from, if a `split` function cuts them
@@ -61,7 +62,7 @@ class Trial:
         has_sums = reading.attributes or any(path[0] == "sums" for path in reading.values)
         self._examined = None if has_sums else self._term(piece, reading)
 
-    def examine_strays(self, strays: dict[Key, Any]) -> None:
+    def examine_strays(self, strays: list[Key]) -> None:
         if strays and not self.habits.has_hidden_state:
             moved = self._probes.examine_strays(self._probes.filler, strays)
             self.habits = self.habits._replace(moved=self.habits.moved or moved)
@@ -126,8 +127,9 @@ class Trial:
         rules = self.survivors(LOSS)
         return sum(gap > 1e-6 for gap in disagreement(rules, counted)) if rules and counted else 0
 
-    def read_parts(self, size: int) -> None:
-        self._size, self._parts = size, [*map(self._read, self.cutter.pieces(size))] if self.cutter else []
+    def read_parts(self, size: Size) -> None:
+        self._size = (self.cutter and size.for_batch(self.cutter.whole.samples)) or 1
+        self._parts = [*map(self._read, self.cutter.pieces(self._size))] if self.cutter else []
         self.part_tallies = [term.tally for term in self._parts]
 
     def mix_two_parts(self) -> None:
