@@ -45,6 +45,8 @@ class Training:
             optimizer.zero_grad()
         step, shown = _TrainingStep(NO_BATCH if self._batches.is_idle else batch, self, split), state.batch
         step.is_size_automatic, step.skips_sync = self._is_auto, not ddp_sync  # as in SAM's first pass
+        # SAM hands its second pass an empty dict.
+        losses.setdefault("loss/train/total", torch.zeros(1, device=self._session.host.device()))
         for entry in self._session.train(step).logged:
             name = f"loss/train/{entry.key[1]}"
             losses.setdefault(name, torch.zeros_like(losses["loss/train/total"])).add_(entry.value)

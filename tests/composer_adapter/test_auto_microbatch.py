@@ -4,7 +4,8 @@ import weakref
 import pytest
 import torch
 import torchmetrics
-from composer import Evaluator
+from composer import Callback, Evaluator
+from composer.algorithms import SAM
 from composer.utils import dist
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
@@ -140,3 +141,32 @@ def test_a_fixed_microbatch_size_is_the_reference(kind, final_size):
     for (weights, size), (expected, _) in ranks.run(case):
         toy.assert_same([weights], expected)
         assert size == final_size
+
+
+def test_sam_makes_its_two_passes():
+    def run(fault, callbacks):
+        trainer = composer_runs.trainer("ddp", callbacks, Model(fault), 3, algorithms=[SAM()])
+        trainer.fit()
+        trainer.close()
+        return composer_runs.weights(trainer)
+
+    def case():
+        return run(toy.Fault("backward", 1, ranks=(0,)), [KeepStep()]), run(toy.Fault(), [])
+
+    ((weights, expected),) = ranks.run(case, 1)
+    toy.assert_same([weights], expected)
+
+
+def test_under_auto_a_size_that_an_algorithm_has_halved_is_no_reference():
+    class Halving(Callback):
+        def batch_start(self, state, logger):
+            state.device_train_microbatch_size = 4
+
+    def run(callbacks):
+        trainer = composer_runs.trainer("ddp", callbacks, Contrastive(), 2)
+        trainer.fit()
+        trainer.close()
+        return composer_runs.weights(trainer)
+
+    ((weights, expected),) = ranks.run(lambda: (run([Halving(), KeepStep()]), run([])), 1)
+    toy.assert_same([weights], expected)

@@ -149,6 +149,23 @@ def test_a_step_that_moves_state_moves_it_once(loss, from_step, window):
     assert remedy(metrics) == "recomputed"
 
 
+def test_an_initialization_from_the_first_batch_is_made_again():
+    def loss(model, batch):
+        if not hasattr(model, "is_ready"):
+            model.is_ready = True
+            model.count.fill_(batch["weights"].sum())
+        return losses.labels(model, batch) * model.count / 5
+
+    assert_recovers(loss, build=Stateful)
+
+
+def test_a_loop_over_the_samples_is_split():
+    def loss(model, batch):
+        return sum(row.mean().sqrt() for row in losses.each_token(model, batch)) / len(batch["ids"])
+
+    assert remedy(assert_recovers(loss)) == "split"
+
+
 def test_running_totals_that_do_not_steer_the_loss_are_the_whole_batches():
     def loss(model, batch):
         model.steps += 1
@@ -408,6 +425,20 @@ def test_each_value_of_an_evaluation_is_the_whole_batchs():
     torch.testing.assert_close(*evaluated(report, 0.4))
 
 
+def test_an_evaluation_recovers_at_any_limit_that_has_room_for_two_samples():
+    for percent in range(30, 100, 7):
+        torch.testing.assert_close(*evaluated(losses.labels, percent / 100))
+
+
 def test_an_evaluation_whose_value_depends_on_the_batch_size_stops():
     with pytest.raises(keepstep.OutOfMemoryError, match=r"its output\['loss'\] does not follow"):
         evaluated(lambda model, batch: {"loss": losses.in_batch_negatives(model, batch)}, 0.6)
+
+
+def test_a_score_that_is_nearly_perfect_is_no_mean():
+    def precision(model, batch):
+        is_predicted = (model(batch["ids"])[..., 0] > -99) & ((batch["mask"] > 0) | (batch["other"] == 1))
+        return {"precision": batch["mask"][is_predicted].float().mean()}
+
+    with pytest.raises(keepstep.OutOfMemoryError, match=r"'precision'\] does not follow"):
+        evaluated(precision, 0.6)

@@ -1,5 +1,6 @@
 """Real architectures under a budget of memory, against a run that had enough."""
 
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -11,6 +12,7 @@ from sentence_transformers.sentence_transformer import losses as sentence_losses
 from torch import nn
 
 from support import losses
+from support.faults import Memory
 from support.losses import assert_recovers, remedy
 
 SIZES = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -35,6 +37,48 @@ def test_one_packed_sequence_is_recomputed_although_its_blocks_fill_a_cache():
         return losses.batch(step, rows=1, length=96)
 
     assert assert_recovers(causal, build=llama, data=data)["recomputed_blocks"]
+
+
+def test_the_cache_of_an_encoder_and_decoder_is_left_alone_too():
+    def build():
+        torch.manual_seed(0)
+        sizes = {"d_model": 16, "d_ff": 64, "d_kv": 8, "num_layers": 3, "num_heads": 2, "dropout_rate": 0}
+        config = transformers.T5Config(vocab_size=losses.VOCABULARY, decoder_start_token_id=0, **sizes)
+        return transformers.T5ForConditionalGeneration(config)
+
+    metrics = assert_recovers(
+        causal, 0.6, build=build, data=partial(losses.batch, rows=1, length=128), steps=1
+    )
+    assert metrics["recomputed_blocks"] > 4  # some of the decoder's too
+
+
+def test_a_routers_small_loss_is_recomputed_whatever_the_number_of_layers_and_experts():
+    def build():
+        torch.manual_seed(0)
+        options = {"num_local_experts": 4, "num_key_value_heads": 2, "output_router_logits": True}
+        config = transformers.MixtralConfig(
+            vocab_size=losses.VOCABULARY, **SIZES | {"num_hidden_layers": 4}, **options
+        )
+        return transformers.MixtralForCausalLM(config)
+
+    assert remedy(assert_recovers(causal, build=build, steps=1)) == "recomputed"
+
+
+def test_positions_that_the_failing_batch_has_extended():
+    def build():
+        torch.manual_seed(0)
+        rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 16}
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=11, **SIZES, **rope))
+
+    def data(step):
+        return losses.batch(step, length=24 + 4 * step)
+
+    memory = Memory(0.9 * losses.need(causal, build, data))
+    found, _ = losses.train(causal, build, data, memory=lambda step: memory if step else Memory())
+    assert memory.failures
+    torch.testing.assert_close(
+        dict(found.named_buffers()), dict(losses.train(causal, build, data)[0].named_buffers())
+    )
 
 
 @pytest.mark.parametrize("is_cached", [False, True])

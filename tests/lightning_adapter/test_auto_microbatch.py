@@ -301,11 +301,15 @@ def test_what_a_split_step_logs_and_adds_up_is_the_whole_batchs():
         def __init__(self, limit):
             super().__init__(limit)
             self.mean, self.outputs = torchmetrics.MeanMetric(), []
+            self.running, self.losses = torchmetrics.MeanSquaredError(), torchmetrics.CatMetric()
 
         def training_step(self, x):
             self.mean(loss := super().training_step(x))
             self.outputs.append({"loss": loss.detach(), "rows": x[:, 0]})
             self.log("mean", self.mean, on_epoch=True)
+            self.losses.update(loss.detach())
+            self.running.update(x[:, 0], x[:, 1])
+            self.log("running", self.running.compute())
             self.log_dict({"rmse": loss.sqrt(), "rows": float(len(x))}, on_epoch=True, batch_size=len(x))
             return loss
 
@@ -315,6 +319,18 @@ def test_what_a_split_step_logs_and_adds_up_is_the_whole_batchs():
     def story(limit):
         trainer = lightning_runs.trainer(callbacks=[KeepStep()])
         trainer.fit(module := Reporting(limit), toy.loader(3, size=7))
-        return dict(trainer.callback_metrics), module.outputs
+        return dict(trainer.callback_metrics), module.outputs, module.losses.compute()
 
     torch.testing.assert_close(story(2), story(7))
+
+
+def test_a_reported_value_that_a_split_changes_is_named():
+    class Reporting(Limited):
+        def training_step(self, x):
+            self.worst.update(loss := super().training_step(x))
+            self.log("spread", x.std())
+            return loss
+
+    (module := Reporting(4)).worst = torchmetrics.MaxMetric()
+    with pytest.warns(UserWarning, match="the logged 'spread', what it adds to MaxMetric.max_value"):
+        toy.assert_same([fit(module, callbacks=[KeepStep()])], toy.reference(4, 1), "net.")

@@ -1,5 +1,6 @@
 """Takes the noise out of a probe, so that a row gives the same loss in any company and at any position."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _HALF = (torch.bfloat16, torch.float16)
+_REDUCTION = re.compile(r"mean|sum|loss|entropy")
 _MOST_DRAWS = 100_000  # a loop that draws until it likes the result would never end
 
 
@@ -18,7 +20,7 @@ class Noiseless(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.rounding = 0.0  # of the coarsest type that was computed in, if that is below float32
-        self.draws = 0
+        self.draws = self.reductions = 0  # the latter to a number or a vector of floats
         self.has_drawn_on_host = False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -30,6 +32,8 @@ class Noiseless(TorchDispatchMode):
         result = operator(*args, **kwargs)
         if not (isinstance(result, tuple) and result and isinstance(first := result[0], Tensor)):
             first = result
+        if isinstance(first, Tensor) and first.ndim < 2 and first.is_floating_point():
+            self.reductions += bool(_REDUCTION.search(operator.__name__))
         if isinstance(first, Tensor) and first.dtype in _HALF:
             self.rounding = max(self.rounding, torch.finfo(first.dtype).eps)
             if not first.ndim and not any(each.alias_info for each in operator._schema.returns):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from keepstep._distributed import Coordinator
 from keepstep._distributed.coordinator import FailedAttempt
+from keepstep._patching import replaced
 from keepstep._step.attributes import Attributes, Key
 from keepstep._step.batches import mapped
 from keepstep._step.interface import Microbatch, Step
@@ -41,7 +42,7 @@ class Habits(NamedTuple):
 
     moved: str = ""  # names the state, if keepstep can put it back
     has_hidden_state: bool = False
-    unrepeatable: frozenset[Path] = frozenset()  # values such as a time
+    unrepeatable: frozenset[Path] = frozenset()  # values such as a time, or a running mean
 
 
 class Probes:
@@ -91,9 +92,10 @@ class Probes:
             self._read(self.filler)
             self._put_back()
 
-    def read(self, batch: Any) -> Reading:
+    def read(self, batch: Any, counts_operators: bool = False) -> Reading:
         self._effects.clear_sums()  # a large sum would round away what this pass adds
-        reading = self._announce(batch)
+        with replaced(self, "_is_noisy", self._is_noisy or counts_operators):
+            reading = self._announce(batch)
         self._put_back()
         return reading
 
@@ -131,14 +133,16 @@ class Probes:
         self._collections.restore()
 
     def strays(self) -> list[Key]:
-        """The attributes that a failed attempt has set."""
+        """The attributes that a failed attempt has set, unless they have been examined before."""
         start = self._window.running and self._window.running.start
-        return list(start.attributes.changed()) if start else []
+        found = [*start.attributes.changed(), *self.saver.flags] if start else []
+        return [key for key in found if key not in self.saver.examined]
 
     def examine_strays(self, batch: Any, strays: list[Key]) -> str:
         """Names one if their old values steer the step. The failed attempt may just have ended a warm-up."""
         now, start = self.read(batch), self._window.records[0].start
         assert start is not None
+        self.saver.examined.update(strays)
         try:
             start.attributes.restore(strays)
             before = self._announce(batch)
@@ -165,6 +169,7 @@ class Probes:
         self._attributes.set(ahead)
         ahead = {key: value + 0 for key, value in ahead.items()}  # a copy, as the step may add in place
         self._state.restore()
+        self._effects.disturb_metrics()
         second, rounding = self._announce(batch), self.rounding(first)
         totals = [
             key

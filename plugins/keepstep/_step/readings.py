@@ -84,7 +84,7 @@ def name_of(path: Path) -> str:
     kind, *rest = path
     if kind in ("logged", "batch_size"):
         return f"the logged {rest[0][1]!r}" if kind == "logged" else f"the batch_size of {rest[0][1]!r}"
-    if kind == "sums":
+    if kind in ("sums", "extremes"):
         return f"what it adds to {rest[0][1]}"
     if kind == "lists":
         return f"what it appends to {rest[0]}"

@@ -71,6 +71,8 @@ def possible_rules(path: Path, seen: Sequence[Digest], counts: Sequence[Hashable
     first = seen[0]
     if not first.is_number:
         return [Rule("rows"), Rule("fields")]
+    if path[0] == "extremes":  # a metric takes the maximum or the minimum of the parts' values itself
+        return [Rule(path[1][-1])]
     means = [Rule("mean", count) for count in counts if first.is_float]
     if path[0] == "loss":
         return [*means, Rule("sum")]

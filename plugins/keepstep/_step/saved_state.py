@@ -57,6 +57,14 @@ class _Copy(NamedTuple):
     version: int
     is_certain: bool = True  # False for an older copy of a buffer that is taken for constant
 
+    def has_moved(self, name: str) -> bool:
+        current = dict(self.owner._buffers.items()).get(name)
+        if current is None or current.shape != self.values.shape:  # a cache that has regrown
+            return False
+        if self.is_certain and is_plain(self.values):
+            return not are_equal(self.values, current.detach().to(self.values.device))
+        return current is not self.buffer or version(current) != self.version
+
 
 class SavedState(NamedTuple):
     random: RandomState
@@ -89,17 +97,28 @@ class SavedState(NamedTuple):
     def moved(self, by_value: bool = False) -> str:
         """Names a buffer or a weight that has changed since, if any has. Syncs the device."""
         weights = self.all_weights.moved_since(self.weights, by_value)
-        for (_, name), saved in self.copies.items():
-            current = dict(saved.owner._buffers.items()).get(name)
-            if current is None or current.shape != saved.values.shape:  # a cache that has regrown
-                continue
-            if saved.is_certain and is_plain(saved.values):
-                is_same = are_equal(saved.values, current.detach().to(saved.values.device))
-            else:
-                is_same = current is saved.buffer and version(current) == saved.version
-            if not is_same:
-                return f"the buffer {type(saved.owner).__name__}.{name}"
-        return f"the weight {weights[0]}" if weights else ""
+        names = (
+            f"the buffer {type(c.owner).__name__}.{key[1]}"
+            for key, c in self.copies.items()
+            if c.has_moved(key[1])
+        )
+        return next(names, f"the weight {weights[0]}" if weights else "")
+
+    def has_moved(self, layer: nn.Module) -> bool:
+        """Whether `restore` would change one of the buffers or weights inside it."""
+        inside = set(map(id, layer.modules()))
+        has_moved = any(i in inside and saved.has_moved(name) for (i, name), saved in self.copies.items())
+        return has_moved or self.all_weights.has_moved(layer.parameters())
+
+    def rebuilt_caches(self) -> set[int]:
+        """The ids of the modules in which `restore` would take back a new buffer."""
+        found = {id(owner) for owner, name in self.unset if owner._buffers.get(name) is not None}
+        replaced = [
+            (key, c)
+            for key, c in self.copies.items()
+            if dict(c.owner._buffers.items()).get(key[1]) is not c.buffer
+        ]
+        return found | {i for (i, name), saved in replaced if saved.has_moved(name)}
 
     def verify(self) -> None:
         """After `restore`. A write that has left the version as it was could have come from any batch."""
@@ -120,6 +139,8 @@ class StateSaver:
         # The attributes that a pass sets. A carried one steers the next pass, and a total is only added to.
         self.carried: dict[Key, nn.Module] = {}
         self.totals: dict[Key, nn.Module] = {}
+        self.flags: set[Key] = set()  # that may note an initialization which a retry has undone
+        self.examined: set[Key] = set()
         self.carries_collections = False  # whether the model's own lists and dicts steer the next pass
         self.stateful: dict[int, nn.Module] = {}  # the modules that were seen to set any
         self._constants: dict[Key, _Copy | None] = {}  # None for one that has changed
@@ -140,6 +161,8 @@ class StateSaver:
         self.modules = list(({id(module): module for module in self._tree.modules} | others).values())
         self.outsiders = self._others
         self._near = [self._model, *islice(self._model.children(), _CHILDREN), *self._others]
+        # A layer that caches in a buffer notes in an attribute what it has cached.
+        self._near += [m for m in self.modules if m._buffers and not type(m).__module__.startswith("torch.")]
         self._registries = [module._buffers for module in self.modules]
         self._metrics = list(filter(is_metric, self.modules))
 

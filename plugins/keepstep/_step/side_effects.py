@@ -51,8 +51,8 @@ def _states(metric: Any) -> dict[str, Any]:
     return {name: s.detach().clone() if isinstance(s, Tensor) else list(s) for name, s in states.items()}
 
 
-def _is_summed(metric: Any, state: str) -> bool:
-    return getattr(metric._reductions[state], "__name__", "") == "dim_zero_sum"
+def _reduction(metric: Any, state: str) -> str:
+    return getattr(metric._reductions[state], "__name__", "").removeprefix("dim_zero_")
 
 
 class SideEffects:
@@ -85,13 +85,37 @@ class SideEffects:
         """Each metric state that is a sum and each running total, with the dict that holds it."""
         found = {key: vars(module) for key, module in self._totals.items()}
         for metric, _, states in self._metrics:
-            found |= {(id(metric), name): vars(metric) for name in states if _is_summed(metric, name)}
+            found |= {
+                (id(metric), name): vars(metric) for name in states if _reduction(metric, name) == "sum"
+            }
         return {key: own for key, own in found.items() if isinstance(own.get(key[1]), int | float | Tensor)}
 
+    def _extremes(self) -> list[tuple[Any, str]]:
+        found = [(metric, name) for metric, _, states in self._metrics for name in states]
+        return [
+            (m, n)
+            for m, n in found
+            if _reduction(m, n) in ("max", "min") and not getattr(m._defaults[n], "ndim", 1)
+        ]
+
+    def _outputs(self) -> dict[str, list[Any]]:
+        """With the metric states that are lists, which a metric may replace."""
+        found = {name: outputs for name, (outputs, _) in self._lists.items()}
+        for place, (metric, _, states) in enumerate(self._metrics):
+            own = {f"{type(metric).__name__}.{name} ({place + 1})": getattr(metric, name) for name in states}
+            found |= {name: state for name, state in own.items() if isinstance(state, list)}
+        return found
+
     def clear_sums(self) -> None:
-        self.set_sums(
-            {key: own[key[1]] * 0 for key, own in self._sums().items() if type(own[key[1]]) is not int}
-        )
+        sums = self.mark()["sums"].items()
+        self.set_sums({key: value * 0 for key, value in sums if type(value) is not int})
+        for metric, name in self._extremes():
+            vars(metric)[name] = metric._defaults[name].to(getattr(metric, name), copy=True)
+
+    def disturb_metrics(self) -> None:
+        """Shows which values a step computes from their running state."""
+        sums = enumerate(self.mark()["sums"].items(), 2)
+        self.set_sums({key: value + place**2 for place, (key, value) in sums if key not in self._totals})
 
     def set_sums(self, values: Mapping[Key, Any]) -> None:
         for key, own in self._sums().items():
@@ -100,26 +124,28 @@ class SideEffects:
 
     def mark(self) -> Mark:
         sums = {key: own[key[1]] + 0 for key, own in self._sums().items()}  # a copy, of a tensor or a number
-        return {"sums": sums, "lists": {name: len(outputs) for name, (outputs, _) in self._lists.items()}}
+        return {"sums": sums, "lists": {name: len(outputs) for name, outputs in self._outputs().items()}}
 
     def added_since(self, mark: Mark) -> Mark:
-        sums, lists = self.mark()["sums"], {n: v[mark["lists"][n] :] for n, (v, _) in self._lists.items()}
-        is_alike = {
-            key: getattr(v, "shape", ()) == getattr(sums.get(key), "shape", ())
-            for key, v in mark["sums"].items()
+        now, sums = self.mark()["sums"], {}
+        for key, before in mark["sums"].items():
+            if key in now and getattr(before, "shape", ()) in ((), getattr(now[key], "shape", ())):
+                sums[key] = now[key] - before
+        lists = {name: outputs[mark["lists"].get(name, 0) :] for name, outputs in self._outputs().items()}
+        extremes = {
+            (id(m), f"{type(m).__name__}.{n}", _reduction(m, n)): getattr(m, n) for m, n in self._extremes()
         }
-        added = {
-            key: sums[key] - before
-            for key, before in mark["sums"].items()
-            if key in sums and (is_alike[key] or not getattr(before, "ndim", 0))
+        return {
+            "sums": sums,
+            "lists": {n: items for n, items in lists.items() if _is_result(items)},
+            "extremes": extremes,
         }
-        return {"sums": added, "lists": {name: items for name, items in lists.items() if _is_result(items)}}
 
     def replace_added(self, mark: Mark, added: Mark) -> None:
         """As if only `added` had been added since the mark."""
         self.set_sums({key: mark["sums"][key] + value for key, value in added["sums"].items()})
         for name, items in added["lists"].items():
-            self._lists[name][0][mark["lists"][name] :] = items
+            self._outputs()[name][mark["lists"][name] :] = items
 
     def batch_value(self, metric: Any) -> Any:
         """What a torchmetrics Metric computes from its updates since. None if its states do not tell."""
@@ -128,7 +154,7 @@ class SideEffects:
         for name, saved in before.items():
             if isinstance(now := getattr(metric, name), list):
                 vars(twin)[name] = now[len(saved) :]
-            elif _is_summed(metric, name):
+            elif _reduction(metric, name) == "sum":
                 vars(twin)[name] = now - saved
             else:
                 return None

@@ -198,14 +198,20 @@ class Window:
             return
         saver, attributes = self.saver, start.attributes
         saver.weights.look(by_value=self.is_training)
+        saver.flags |= {
+            key for key in attributes.changed([bool]) if start.has_moved(attributes.modules[key[0]])
+        }
+        # A layer whose new cache is taken back must also forget that it has made it.
+        layers = start.rebuilt_caches() - {id(saver.modules[0])}
+        notes = (
+            [key for key in attributes.changed([bool, int, float, Tensor]) if key[0] in layers]
+            if layers
+            else []
+        )
         start.restore()
-        attributes.restore(saver.carried)
+        attributes.restore([*saver.carried, *notes])
         if saver.carries_collections and (collections := self.records[0].collections):
             collections.restore()
-        # A layer that initializes its weights from its first batch must do so again.
-        layers = {i: m for i, m in attributes.modules.items() if m is not saver.modules[0]}
-        flags = [key for key in attributes.changed([bool]) if key[0] in layers]
-        attributes.restore(key for key in flags if saver.weights.has_moved(layers[key[0]].parameters()))
 
     def saved_totals(self) -> dict[Key, Any]:
         """The running totals as they were before the latest batch."""

@@ -64,9 +64,9 @@ class Recomputing(Remedy):
     def _installed(self, saver: StateSaver) -> Iterator[None]:
         self._units, self._was_on = self._units or find_units(self._model), True
         units, runs = self._units[: self.count], dict[nn.Module, list[Unit]]()
-        # Outputs are compared ever more rarely, because that syncs the device.
-        self._settings = Settings(saver, self._copies_inputs, self._batches.bit_count() <= 1)
         with ExitStack() as patches:
+            # Outputs are compared ever more rarely, because that syncs the device.
+            self._settings = Settings(saver, self._copies_inputs, self._batches.bit_count() <= 1, patches)
             if not inside_compiled(self._model.modules()).isdisjoint(unit.module for unit in units):
                 patches.enter_context(torch.compiler.set_stance("force_eager"))  # its graph would not change
             for unit in units:

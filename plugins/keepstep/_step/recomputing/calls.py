@@ -15,7 +15,7 @@ from keepstep._step.saved_state import RandomState, StateSaver
 from keepstep._tensors import is_plain
 
 _PLAIN = (bool, int, float, str, type(None), list, tuple, Tensor)
-_DEPTH = 5  # of the objects in an argument that are copied, enough for a key-value cache
+_DEPTH = 16  # of the objects in an argument that are copied, ample for nested key-value caches
 _SAMPLE = 256  # elements of an output that are compared
 
 
@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     saver: StateSaver
     copies_inputs: bool  # for a model that overwrites a unit's input
     compares_outputs: bool  # syncs the device
+    cleanup: ExitStack  # runs after the batch's passes
 
 
 class _Input(NamedTuple):
@@ -31,22 +32,23 @@ class _Input(NamedTuple):
     position: int
 
 
-def _copied(value: Any, depth: int = _DEPTH) -> Any:
+def _copied(value: Any, depth: int = _DEPTH, twins: dict[int, Any] | None = None) -> Any:
     """New containers and objects around the same tensors. A unit may add to a cache that it is given."""
+    twins = {} if twins is None else twins
     if not depth or isinstance(value, Tensor) or callable(value):
         return value
     if type(value) in (list, tuple):
-        return type(value)(_copied(item, depth - 1) for item in value)
+        return type(value)(_copied(item, depth - 1, twins) for item in value)
     if type(value) is dict:
-        return {key: _copied(item, depth - 1) for key, item in value.items()}
-    if not getattr(value, "__dict__", None):
-        return value
+        return {key: _copied(item, depth - 1, twins) for key, item in value.items()}
+    if id(value) in twins or not getattr(value, "__dict__", None):
+        return twins.get(id(value), value)
     try:
-        twin = copy.copy(value)
+        twin = twins[id(value)] = copy.copy(value)
     except TypeError:  # such as a Python module
         return value
     if twin is not value:
-        vars(twin).update(_copied(vars(value), depth - 1))
+        vars(twin).update(_copied(vars(value), depth - 1, twins))
     return twin
 
 
@@ -103,7 +105,7 @@ class Call:
 
         self._given, self._arguments = (
             (args, kwargs),
-            _replaced(_copied((args, kwargs), _DEPTH + 2), Tensor, kept),
+            _replaced(_copied((args, kwargs)), Tensor, kept),
         )
         try:
             with set_checkpoint_early_stop(not self._settings.compares_outputs):
@@ -118,11 +120,12 @@ class Call:
         output = self._forward(*given[0], **given[1])
         self._samples = self._sampled(output)
         if self._settings.compares_outputs:
-            _repeat_first(output, [_node_with_saved_tensor()])
+            _repeat_first(output, unused := [_node_with_saved_tensor()])
+            self._settings.cleanup.callback(unused.clear)  # a cycle through the graph is never collected
         return output
 
     def _repeat(self, inputs: Sequence[Tensor]) -> None:
-        args, kwargs = _replaced(_copied(self._arguments, _DEPTH + 2), _Input, lambda i: inputs[i.position])
+        args, kwargs = _replaced(_copied(self._arguments), _Input, lambda i: inputs[i.position])
         with ExitStack() as undo:
             undo.callback(RandomState(self._settings.saver.device).restore)
             self._random.restore()

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from keepstep._distributed import Coordinator, Redo
 from keepstep._errors import BatchError, OutOfMemoryError
 from keepstep._patching import wrapped
-from keepstep._report import fingerprint, say, warn, with_argument
+from keepstep._report import fingerprint, listing, say, warn, with_argument
 from keepstep._step.interface import NO_BATCH, Microbatch, Step
 from keepstep._step.passes import PassRunner
 from keepstep._step.probes import Probes
@@ -28,8 +28,8 @@ _OPT_IN = with_argument("auto_microbatch", "allow_inexact_split", "True")
 _OWN_BACKWARD = "the module has a backward method of its own, which would run for each part"
 _HIDDEN_STATE = (
     "Out of memory, and the step cannot be redone: it gives another loss each time, from state that keepstep "
-    "cannot put back, such as a global counter or a random generator of its own. Keep that state in a buffer, "
-    f"or accept another result with {_OPT_IN}."
+    "cannot put back, such as a global counter or a random generator of its own. Keep that state in a "
+    f"buffer, or accept another result with {_OPT_IN}."
 )
 _PACKED = 2**31  # a proposal is a size times this, plus the samples of its batch
 _FIRST_GAP, _LONGEST_GAP = 16, 1024  # batches between two proofs
@@ -53,6 +53,7 @@ class Splitting(Remedy):
 
     def begin(self, step: Step) -> bool:
         size = self.sizes[step.label]
+        size.is_automatic = bool(self.options and step.is_size_automatic)
         if step.microbatch_size and step.microbatch_size != size.shown:
             size.reference = size.shown = step.microbatch_size
             size.value = size.value if size.value and size.value < size.reference else None
@@ -78,7 +79,7 @@ class Splitting(Remedy):
             raise Refusal("This rank has no batch to split, and only stands in.")
         size = self.sizes[step.label]
         try:
-            whole = self._planner.largest_pass(step, batch, size.reference, self._known(step).is_stacked)
+            whole = self._planner.largest_pass(step, batch, size.fixed, self._known(step).is_stacked)
         except BatchError as unsplittable:
             raise Refusal(str(unsplittable)) from unsplittable
         samples = min((microbatch and microbatch.samples) or whole, size.for_batch(whole) or whole)
@@ -97,11 +98,10 @@ class Splitting(Remedy):
         size, known, objection = self.sizes[step.label], self._known(step), self._objection
         is_unproven = step not in self._verdicts and not known.obstacle and known.due <= 0
         own = [self._doubt or (size.value and is_unproven), self._has_failed and not known.is_examined]
+        own += [step.is_training and bool(probes.strays())]
         rows = probes.ranks.exchange([*map(bool, own), bool(objection and objection.is_lasting)])
-        proves, examines, is_lasting = map(any, zip(*rows, strict=True))
-        batch = (
-            self._doubt.batch if self._doubt else self._planner.first_pass(step, probes.batch, size.reference)
-        )
+        proves, examines, has_strays, is_lasting = map(any, zip(*rows, strict=True))
+        batch = self._doubt.batch if self._doubt else self._planner.first_pass(step, probes.batch, size.fixed)
         probes.batch = probes.filler = batch
         cutter = partial(self._planner.cutter_or_none, step, batch)
         proof = Proof(probes, known, cutter, self.options.weight or step.weight, step.is_training)
@@ -110,7 +110,7 @@ class Splitting(Remedy):
             self._refuse(step, Unproven(reason, is_lasting))
         elif proves and size.value and not size.is_inexact:
             self._prove(step, proof, probes)
-        if (examines or proves) and not any(map(any, probes.ranks.exchange([known.is_examined]))):
+        if (examines or has_strays) and not probes.has_run:
             proof.examine()
         if known.has_hidden_state and not self.options.allow_inexact_split:
             raise OutOfMemoryError(_HIDDEN_STATE)
@@ -127,10 +127,13 @@ class Splitting(Remedy):
         self._verdicts[step] = ""
         # Layers that start at zero hide on the first step what depends on them.
         known.gap = 1 if probes.windows == 1 else min(max(_FIRST_GAP, 8 * known.gap), _LONGEST_GAP)
-        known.due = known.gap if step.is_training else _PACKED
+        known.due = known.gap
         rules = (known.rules or {}).get(LOSS, [])
         if is_first and self.options.weight and rules and all(rule.over != WEIGHT for rule in rules):
             warn(f"weight= does not fit the loss, which is {rules[0]}. Splitting by that instead.")
+        if is_first and known.unproven:
+            names = listing(list(dict.fromkeys(known.unproven)), 4)
+            warn(f"The weights stay exact, but a split batch gives only its parts' values of: {names}.")
 
     def _refuse(self, step: Step, unproven: Unproven) -> None:
         self._verdicts[step], self.sizes[step.label].value = str(unproven), None
@@ -143,7 +146,11 @@ class Splitting(Remedy):
         size, rules = self.sizes[step.label], (self._known(step).rules or {}).get(LOSS)
         if self._has_shrunk and size.value:
             loop = "training" if step.is_training else "evaluation"
-            proven = f" The loss is {rules[0]}." if rules and step.is_training and not size.is_inexact else ""
+            proven = (
+                f" Probes show the loss to be {rules[0]}."
+                if rules and step.is_training and not size.is_inexact
+                else ""
+            )
             parts = f"parts of {size.value}.{proven}"
             say(f"AutoMicrobatch: out of memory in {loop}. Redoing the batch in {parts}")
         self._has_shrunk = False

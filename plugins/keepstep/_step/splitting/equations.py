@@ -1,7 +1,7 @@
 """Two ways to cut the same samples must give the same value. Each such equation rules out some rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from keepstep._step.readings import LOSS, Digest, Path
@@ -73,3 +73,10 @@ def disagreement(rules: Sequence[Rule], tallies: Sequence[Tally]) -> list[float]
         gap = sum(abs(a - b) for a, b in zip(first, rule.factors(tallies), strict=True)) / sum(first)
         found.append(gap if math.isfinite(gap) else math.inf)
     return found
+
+
+def is_constant(path: Path, rule: Rule, terms: Iterable[Term]) -> bool:
+    """Among the terms that count. Such a value, as a perfect score, shows nothing of its rule."""
+    return (
+        len({term.values[path].value for term in terms if path in term.values and term.tally[rule.over]}) < 2
+    )

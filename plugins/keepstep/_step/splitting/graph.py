@@ -34,7 +34,7 @@ class Graph:
         while stack:
             node, depth, outer, is_linear = stack.pop()
             self._visit(node, depth, ndim := max(outer, _ndim(node)) if outer < 2 else outer)
-            self.statistics += not is_linear and _sums_rows(node, samples)
+            self.statistics += not is_linear and _sums_rows(node)
             is_linear = is_linear and _is_linear(node)
             for child, _ in node.next_functions:
                 if child is not None and (child, is_linear) not in seen:
@@ -69,7 +69,7 @@ class Graph:
         return [(name, float(value)) for name, value in found]
 
 
-def examined(graphs: Sequence[Graph]) -> tuple[set[object], str]:
+def examined(graphs: Sequence[Graph], loops_over_samples: bool) -> tuple[set[object], str]:
     """The traits of the graphs of one batch's parts, and any reason why they do not add up to the batch."""
     traits, numbers = set().union(*(graph.traits for graph in graphs)), [graph.numbers() for graph in graphs]
     for own in numbers:  # a factor of zero hides a term
@@ -85,7 +85,8 @@ def examined(graphs: Sequence[Graph]) -> tuple[set[object], str]:
     if any(graph.hides_a_loss for graph in graphs):
         return traits, "a custom autograd Function adds a loss that the step does not return"
     # A loop over the samples has such nodes for each of them, and the proof's values must judge those.
-    if any(graph.statistics % graph.samples or irregular % graph.samples for graph in graphs):
+    found = [(count, graph.samples) for graph in graphs for count in (graph.statistics, irregular)]
+    if any(count % samples if loops_over_samples else count for count, samples in found):
         return traits, "a term of the loss depends on a statistic of the whole batch"
     return traits | (set() if is_aligned else {"uneven"}), ""
 
@@ -108,11 +109,11 @@ def _is_linear(node: Any) -> bool:
     return _ndim(node) == 0 or (_ndim(node) == 1 and any(True for _ in _constant(node)))
 
 
-def _sums_rows(node: Any, samples: int) -> bool:
+def _sums_rows(node: Any) -> bool:
     if not _REDUCTION.match(node.name()):
         return False
     shape = node._input_metadata[0].shape
-    return not shape or (len(shape) == 1 and shape[0] != samples and 0 in getattr(node, "_saved_dim", ()))
+    return not shape or (len(shape) == 1 and 0 in getattr(node, "_saved_dim", ()))
 
 
 def _name(node: Any) -> str:

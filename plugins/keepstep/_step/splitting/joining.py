@@ -43,4 +43,7 @@ class Joining:
 
     def _is_no_sum(self, path: tuple[str, object]) -> bool:
         """Sums and rows add up by themselves. A mean of the loss, or a count of batches, does not."""
-        return next(iter(self._rules.get(path, ())), Rule("sum")).kind not in ("sum", "rows")
+        return (
+            next(iter(self._rules.get(path, ())), Rule("sum")).kind not in ("sum", "rows")
+            and path[0] != "extremes"
+        )

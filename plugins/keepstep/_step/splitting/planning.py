@@ -51,10 +51,8 @@ class Planner:
     def _passes(self, step: Step, batch: Any, reference: int | None) -> list[Piece]:
         if not reference:
             return [Piece(batch, 0)]
-        is_by_hand = self._split or step.split
-        return (self._by_hand(step, batch) if is_by_hand else self.cutter(step, batch, False)).pieces(
-            reference
-        )
+        cutter = self._by_hand(step, batch) if self._split or step.split else self.cutter(step, batch, False)
+        return cutter.pieces(reference)
 
     def first_pass(self, step: Step, batch: Any, reference: int | None) -> Any:
         return batch if batch is NO_BATCH else self._passes(step, batch, reference)[0].batch
@@ -72,29 +70,29 @@ class Planner:
         if size.is_inexact and size.reference:  # as the trainer itself would, at a smaller size
             return self._weighted(step, self._passes(step, batch, size.in_use()))
         found = []
-        for whole in self._weighted(step, self._passes(step, batch, size.reference)):
+        for whole in self._weighted(step, self._passes(step, batch, size.fixed)):
             is_barred = not size.is_inexact and (verdict or known.obstacle)
-            cutter = (
-                self.cutter_or_none(step, whole.batch, known.is_stacked)
-                if size.value and not is_barred
-                else None
-            )
-            limit = cutter and size.for_batch(cutter.whole.samples)
-            if not (
-                cutter and limit and limit < cutter.whole.samples and len(pieces := cutter.pieces(limit)) > 1
-            ):
-                found.append(whole._replace(samples=cutter.whole.samples) if cutter else whole)
+            pieces = [] if is_barred else self._pieces(step, whole.batch, size, known.is_stacked)
+            if len(pieces) < 2:
+                found.append(whole._replace(samples=pieces[0].samples) if pieces else whole)
                 continue
+            is_proven = not size.is_inexact
             parts = (
-                self._weighted(step, pieces)
-                if size.is_inexact
-                else self._proven(step, whole, pieces, known, verdict)
+                self._proven(step, whole, pieces, known, verdict)
+                if is_proven
+                else self._weighted(step, pieces)
             )
             found += [
                 each._replace(share=each.share * whole.share, factor=each.factor * whole.factor)
                 for each in parts
             ]
         return found
+
+    def _pieces(self, step: Step, batch: Any, size: Size, is_stacked: bool) -> list[Piece]:
+        if not (cutter := self.cutter_or_none(step, batch, is_stacked) if size.value else None):
+            return []
+        limit = size.for_batch(cutter.whole.samples)
+        return cutter.pieces(limit) if limit and limit < cutter.whole.samples else [cutter.whole]
 
     def _weighted(self, step: Step, pieces: list[Piece]) -> list[Microbatch]:
         """By the user's or the trainer's weights, with no proof."""

@@ -13,7 +13,7 @@ from keepstep._step.readings import LOSS, Path, name_of
 from keepstep._step.rules import Rule
 from keepstep._step.splitting.counts import WEIGHT
 from keepstep._step.splitting.cutting import Cutter, RowCutter
-from keepstep._step.splitting.equations import disagreement
+from keepstep._step.splitting.equations import disagreement, is_constant
 from keepstep._step.splitting.sizes import Size
 from keepstep._step.splitting.trial import Trial
 
@@ -21,7 +21,7 @@ NEAR_TIE = 1e-3  # the `disagreement` up to which a proof may fail to tell two r
 AT_ONE_SAMPLE = "it runs out of memory even at one sample"
 _COUPLED = (
     "the loss is no sum over samples, and no mean over samples, labels or a mask. Its rows depend on each "
-    "other, or its terms are averaged over different counts"
+    "other or on noise from outside torch, or its terms are averaged over different counts"
 )
 _BLIND = "the samples of this batch have losses too much alike to prove a split exact"
 
@@ -38,6 +38,9 @@ class Findings:
     forms: set[object] = field(default_factory=set)  # the traits of the graphs that were proven
     due: int = 0  # batches until the next proof
     gap: int = 0  # between the last two
+    unproven: list[str] = field(default_factory=list)  # what a training step reports, but not exactly
+    constant: set[Path] = field(default_factory=set)  # the values that all probes gave alike
+    loops_over_samples: bool = False
     is_examined: bool = False
     has_hidden_state: bool = False
 
@@ -140,7 +143,7 @@ class Proof:
             except Unproven:
                 probes.with_grad = False
                 raise
-        strays = [] if findings.is_examined or not self._is_training else probes.strays()
+        strays = probes.strays() if self._is_training else []
         if any(map(any, self._ranks.exchange([bool(strays)]))):
             # If the step fails on their old values, they stay as they are.
             probes.run(partial(trial.examine_strays, strays))
@@ -159,28 +162,32 @@ class Proof:
         self._run(trial.exchange_a_pair)
         self._pool(trial)
         (largest,) = max(self._ranks.exchange([trial.cutter.whole.samples if trial.cutter else 0]))
-        while size.value:
+        while True:
             try:
-                self._run(partial(trial.read_parts, size))
+                self._try_parts(trial, size)
                 break
             except _TooLarge:
                 if size.value == 1 and size.batch >= largest:
                     raise
                 size.value, size.batch = -(-(size.for_batch(largest) or 1) // 2), max(size.batch, largest)
+        is_by_hand = any(map(any, self._ranks.exchange([isinstance(trial.cutter, Cutter)])))
+        if is_by_hand or size.probe_fails or not self._is_training:
+            self._run(trial.halve_a_pair)
+        self._run(trial.exchange_more_pairs)
+        self._conclude(trial, self._pool(trial))
+
+    def _try_parts(self, trial: Trial, size: Size) -> None:
+        self._run(partial(trial.read_parts, size))
         if self._is_training and not size.probe_fails:
             try:
                 self._run(trial.read_whole)
             except _TooLarge:
                 size.probe_fails = True
-        has_whole = self._is_training and not size.probe_fails
-        rows = self._ranks.exchange([isinstance(trial.cutter, Cutter), trial.is_coarse])
-        is_by_hand, is_coarse = map(any, zip(*rows, strict=True))
-        if is_by_hand or not has_whole:
-            self._run(trial.halve_a_pair)
-        if is_coarse or not has_whole:
-            self._run(trial.mix_two_parts)
-        self._run(trial.exchange_more_pairs)
-        self._conclude(trial, self._pool(trial))
+        is_coarse = any(map(any, self._ranks.exchange([trial.is_coarse])))
+        if is_coarse or size.probe_fails or not self._is_training:
+            self._run(trial.mix_parts)
+        if not self._is_training:
+            self._run(trial.halve_parts)
 
     def _pool(self, trial: Trial) -> list[Rule]:
         """The loss's rules that a rank has seen to hold, and none has seen to fail."""
@@ -215,12 +222,18 @@ class Proof:
             complaint = _BLIND if max(gaps, default=math.inf) > NEAR_TIE else ""
             rules = {path: _preferring(own, known) for path, own in rules.items()}
             rules[LOSS] = [rule for rule, gap in zip(known, gaps, strict=True) if gap < 1e-6]
-        for path in (path for path, own in rules.items() if not (own or self._is_training)):
-            if path not in trial.habits.unrepeatable:
-                complaint = complaint or f"{name_of(path)} does not follow from its values for the parts"
+        unproven = [path for path, own in rules.items() if not own and path not in trial.habits.unrepeatable]
+        if unproven and not self._is_training:
+            complaint = f"{name_of(unproven[0])} does not follow from its values for the parts"
         if complaint := self._probes.first_of_all(complaint):
             raise Unproven(complaint, is_lasting)
         self._findings.rules, self._findings.generators = rules, trial.generators()
+        terms = trial.terms()
+        self._findings.constant = {
+            path for path, own in rules.items() if own and is_constant(path, own[0], terms)
+        }
+        self._findings.loops_over_samples = any(map(any, self._ranks.exchange([trial.loops_over_samples()])))
+        self._findings.unproven = [name_of(path) for path in unproven if path[0] != "outputs"]
 
     def _without_pairs(self, trial: Trial, trusts_user: bool) -> None:
         """Nothing can be proven. The user's own `weight=` or `split=` is then taken at its word."""
@@ -231,6 +244,7 @@ class Proof:
         if not trusts_user:
             raise Unproven("two samples do not fit in memory, and a proof needs them")
         if self._findings.rules is None:
+            self._findings.loops_over_samples = True
             self._findings.rules = {LOSS: [Rule("mean", WEIGHT) if self._weight else Rule("mean")]}
 
 

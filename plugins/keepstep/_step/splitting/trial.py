@@ -16,7 +16,7 @@ from keepstep._step.splitting.sizes import Size
 _PAIRS = 3  # the most that are tried
 _NEIGHBOURS = 16  # the pairs to choose from, if a `split` function cuts them
 # Of one sum in float32. A value that is only reported may be a little further off.
-_TOLERANCE = {True: 1e-6, False: 1e-4}
+_TOLERANCE = {True: 1e-6, False: 1e-5}
 
 
 class Trial:
@@ -39,14 +39,18 @@ class Trial:
         self._tight = self._loose = _TOLERANCE[is_training]
         self._pairs: list[tuple[int, int]] = []  # that have been exchanged
         self._examined: Term | None = None  # the first of them, if that probe can serve twice
-        self._by_samples: dict[int, Reading] = {}
+        self._by_samples: dict[int, Reading] = {}  # the first of two sizes
 
     def _read(self, piece: Piece) -> Term:
-        return self._term(piece, self._probes.read(piece.batch))
+        is_new_size = piece.samples not in self._by_samples and len(self._by_samples) < 2
+        return self._term(piece, self._probes.read(piece.batch, counts_operators=is_new_size))
 
     def _term(self, piece: Piece, reading: Reading) -> Term:
-        rounding, self._by_samples[piece.samples] = self._probes.rounding(reading), reading
+        if len(self._by_samples) < 2:
+            self._by_samples.setdefault(piece.samples, reading)
+        rounding = self._probes.rounding(reading)
         self._loose, self.is_coarse = max(self._loose, rounding), self.is_coarse or rounding > 1e-4
+        self._tight = self._loose if self.is_coarse and not self._is_training else self._tight
         self.habits = self.habits._replace(moved=self.habits.moved or reading.moved)
         return Term(reading.values, tallies([piece], self.counts, self._weight)[0])
 
@@ -59,7 +63,7 @@ class Trial:
         pair = self._telling_pair(cutter) if isinstance(cutter, RowCutter) and units == 2 else None
         piece = cutter.take(pair) if isinstance(cutter, RowCutter) and pair else cutter.first(units)
         self.habits, reading = self._probes.examine(piece.batch)
-        has_sums = reading.attributes or any(path[0] == "sums" for path in reading.values)
+        has_sums = reading.attributes or any(path[0] in ("sums", "extremes") for path in reading.values)
         self._examined = None if has_sums else self._term(piece, reading)
 
     def examine_strays(self, strays: list[Key]) -> None:
@@ -132,17 +136,34 @@ class Trial:
         self._parts = [*map(self._read, self.cutter.pieces(self._size))] if self.cutter else []
         self.part_tallies = [term.tally for term in self._parts]
 
-    def mix_two_parts(self) -> None:
-        """Exchanges half of their rows. That tries more rows than the pairs have."""
+    def mix_parts(self) -> None:
+        """Deals the rows of equally long parts out anew, each at its position. That tries every row."""
         if not isinstance(cutter := self.cutter, RowCutter):
             return
-        for place, (first, second) in enumerate(itertools.pairwise(cutter.ranges(self._size))):
-            if (half := len(first) // 2) and len(first) == len(second):
-                mixed = [cutter.take([*a[:half], *b[half:]]) for a, b in ((first, second), (second, first))]
+        for _, group in itertools.groupby(
+            zip(cutter.ranges(self._size), self._parts, strict=True), lambda p: len(p[0])
+        ):
+            ranges, terms = zip(*group, strict=True)
+            if len(ranges) > 1 and (length := len(ranges[0])) > 1:
+                dealt = [
+                    [ranges[(start + i) % len(ranges)][i] for i in range(length)]
+                    for start in range(len(ranges))
+                ]
                 self.equations.append(
-                    Equation(self._parts[place : place + 2], [*map(self._read, mixed)], self._tight, True)
+                    Equation(terms, [self._read(cutter.take(u)) for u in dealt], self._tight, True)
                 )
-                return
+
+    def halve_parts(self) -> None:
+        """Shows a score that only looks like a mean or a maximum while it is near its best."""
+        if isinstance(cutter := self.cutter, RowCutter):
+            for units, term in zip(cutter.ranges(self._size), self._parts, strict=True):
+                if half := len(units) // 2:
+                    halves = [self._read(cutter.take(each)) for each in (units[:half], units[half:])]
+                    self.equations.append(Equation(halves, [term], self._loose))
+
+    def loops_over_samples(self) -> bool:
+        counts = [(samples, each.noise.reductions) for samples, each in sorted(self._by_samples.items())]
+        return len(counts) > 1 and counts[1][1] - counts[0][1] >= counts[1][0] - counts[0][0]
 
     def generators(self) -> set[str]:
         """Those of the host that draw once for a batch of any size, as LayerDrop does."""
@@ -156,9 +177,12 @@ class Trial:
         if self.cutter and len(self._parts) > 1:
             self.equations.append(Equation(self._parts, [self._read(self.cutter.whole)], self._loose))
 
+    def terms(self) -> list[Term]:
+        return [term for equation in self.equations for term in (*equation.left, *equation.right)]
+
     def _paths(self) -> dict[Path, list[Digest]]:
         found: dict[Path, list[Digest]] = {}
-        for term in (term for equation in self.equations for term in (*equation.left, *equation.right)):
+        for term in self.terms():
             for path, digest in term.values.items():
                 found.setdefault(path, []).append(digest)
         return found
@@ -179,8 +203,10 @@ class Trial:
             rules = [rule for rule in rules if equation.error(path, rule) <= 1]
         errors = {rule: [equation.error(path, rule) for equation in self.equations] for rule in rules}
         found = [rule for rule in rules if max(errors[rule], default=0) <= 1]
-        if not found and rules and self.is_coarse and path != LOSS:  # rounding has changed a prediction
-            return [min(rules, key=lambda rule: sum(errors[rule]))]
+        if not found and self.is_coarse and path != LOSS:  # rounding may have changed a prediction or two
+            likely = [rule for rule in rules if rule.kind in ("mean", "sum", "rows")]
+            few = [rule for rule in likely if sum(error > 1 for error in errors[rule]) <= 2]
+            return sorted(few, key=lambda rule: sum(errors[rule]))[:1]
         fits = {
             rule: sum(e for e, each in zip(errors[rule], self.equations, strict=True) if each.is_exchange)
             for rule in found
@@ -192,7 +218,8 @@ class Trial:
         found: dict[Path, list[Rule]] = {}
         for path, seen in sorted(self._paths().items(), key=lambda item: len(item[0])):
             if path != LOSS and not is_in_rows(path, found):
-                found[path] = self.survivors(path, seen)
+                is_running = path in self.habits.unrepeatable and path[0] != "sums" and seen[0].length is None
+                found[path] = [Rule("same")] if is_running else self.survivors(path, seen)
         return found
 
 

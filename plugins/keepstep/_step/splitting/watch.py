@@ -12,8 +12,8 @@ from torch import Tensor
 from keepstep._patching import wrapped
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.passes import PassRunner
-from keepstep._step.readings import LOSS, Digest, Path, digests, of_result
-from keepstep._step.rules import Part
+from keepstep._step.readings import LOSS, digests, of_result
+from keepstep._step.splitting.equations import Term, is_constant
 from keepstep._step.splitting.graph import Graph, examined
 from keepstep._step.splitting.proof import Findings, Unproven, moves_state
 from keepstep._step.splitting.trial import is_in_rows
@@ -39,6 +39,8 @@ class Watch:
     def installed(self, passes: PassRunner) -> Iterator[None]:
         with ExitStack() as patches:
             patches.enter_context(wrapped(passes, "run", self._run))
+            if self._window.is_training and not self._findings.forms:
+                patches.enter_context(torch.compiler.set_stance("force_eager"))  # to read the graph once
             if self._window.is_training:
                 patches.enter_context(wrapped(passes, "backward_target", self._before_backward))
                 patches.enter_context(wrapped(passes, "backward_ended", self._after_backward))
@@ -54,12 +56,12 @@ class Watch:
         if part.is_first:
             window.saver.weights.look()
             self._state, self._edits, self._has_loss = window.saver.save(), list[Any](), set[bool]()
-            self._graphs, self._values = list[Graph](), list[tuple[dict[Path, Digest], Part]]()
+            self._graphs, self._values = list[Graph](), list[Term]()
         result = run(window, step, microbatch)
         if self._gradients:
             self._edits.append(_differ(self._gradients, self._read_gradients()))
         if not window.is_training:
-            self._values.append((dict(digests(of_result(result))), part))
+            self._values.append(Term(dict(digests(of_result(result))), part.tally))
         if part.is_last:
             self._conclude()
         return result
@@ -101,7 +103,9 @@ class Watch:
             raise Unproven(
                 "a hook changes the gradients, as clipping does, and would do so for each part", True
             )
-        traits, objection = examined(self._graphs) if self._graphs else (set(), "")
+        traits, objection = (
+            examined(self._graphs, self._findings.loops_over_samples) if self._graphs else (set(), "")
+        )
         if objection:
             raise Unproven(objection, True)
         if not self._is_proven and not (traits <= self._findings.forms and self._are_values_settled()):
@@ -113,10 +117,12 @@ class Watch:
         """Whether each value of an evaluation has rules that agree on it. Drops those that do not."""
         rules, is_settled = self._findings.rules or {}, True
         for path in {path for values, _ in self._values for path in values if path != LOSS}:
-            seen = [(values[path].value, part.tally) for values, part in self._values if path in values]
+            seen = [(values[path].value, tally) for values, tally in self._values if path in values]
             own = rules.get(path)
             if own is None:
                 is_settled &= is_in_rows(path, rules) or LOSS in rules
+            elif path in self._findings.constant and not is_constant(path, own[0], self._values):
+                is_settled = False
             elif len(own) > 1 and own[0].kind != "rows":
                 results = [rule.combine(*zip(*seen, strict=True)) for rule in own]
                 agreeing = [r for r, x in zip(own, results, strict=True) if _are_close(x, results[0])]
