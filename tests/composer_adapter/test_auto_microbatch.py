@@ -31,9 +31,10 @@ def evaluator(size="auto"):
     ("engine", "children"), [("ddp", 1), ("fsdp1", 1), ("fsdp1", 2), ("fsdp2", 1), ("fsdp2", 2)]
 )
 @pytest.mark.in_ci(engine=["fsdp1"], children=[2])
-def test_first_late_and_after_evaluation(engine, children):
+def test_first_late_and_after_evaluation(engine, children, pytestconfig):
     def case():
-        places = [("forward", 0), ("backward", 0), ("loss", 3), ("forward", 5), ("backward", 5), ("eval", 5)]
+        places = [("forward", 0), ("backward", 5), ("eval", 5)]
+        places += [("backward", 0), ("loss", 3), ("forward", 5)] * pytestconfig.getoption("--full")
         return [trained(engine, toy.Fault(*place), children, eval_dataloader=evaluator()) for place in places]
 
     for results in ranks.run(case):

@@ -21,11 +21,13 @@ def available(config):
 def pytest_generate_tests(metafunc):
     """`contract(*engines, needs=...)` names the engines that CI runs. With --full, `every=True` runs all."""
     mark = metafunc.definition.get_closest_marker("contract")
-    is_whole = mark.kwargs.get("every") and metafunc.config.getoption("--full")
+    is_full = metafunc.config.getoption("--full")
+    is_whole = mark.kwargs.get("every") and is_full
     cases = [
         pytest.param(driver, engine, id=f"{name}-{engine}", marks=[pytest.mark.current] * ("zero" in engine))
         for name, driver in available(metafunc.config).items()
         for engine in driver.ENGINES
         if (is_whole or engine in mark.args) and mark.kwargs.get("needs") not in driver.LACKS
+        if is_full or name != "toy_trainer" or engine == "ddp"  # it shows the interface, not the engines
     ]
     metafunc.parametrize(("driver", "engine"), cases)

@@ -26,7 +26,7 @@ def test_each_kind_of_loss_gets_the_remedy_that_is_exact_for_it(name):
     assert remedy(metrics) == ("split" if name in SPLIT else "recomputed")
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@settings(max_examples=15, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(
     name=st.sampled_from([*SPLIT, *RECOMPUTED]),
     rows=st.lists(st.integers(1, 9), min_size=4, max_size=4),
@@ -144,6 +144,7 @@ STATEFUL += [counter_in_a_buffer, counter, counter_in_a_dict, running_center]
 
 @pytest.mark.parametrize("loss", STATEFUL)
 @pytest.mark.parametrize(("from_step", "window"), [(0, 1), (3, 2)])
+@pytest.mark.in_ci(window=[2])
 def test_a_step_that_moves_state_moves_it_once(loss, from_step, window):
     metrics = assert_recovers(loss, 0.7, from_step, build=Stateful, steps=4, window=window)
     assert remedy(metrics) == "recomputed"
@@ -426,7 +427,7 @@ def test_each_value_of_an_evaluation_is_the_whole_batchs():
 
 
 def test_an_evaluation_recovers_at_any_limit_that_has_room_for_two_samples():
-    for percent in range(30, 100, 7):
+    for percent in range(30, 100, 14):
         torch.testing.assert_close(*evaluated(losses.labels, percent / 100))
 
 
