@@ -42,8 +42,10 @@ def recovery(engine):
     armed, (model, optimizer) = fail_once(stack.blocks[0]), harness.wrap(engine, stack)
     healthy, failing = [], []
     with Guarded(model, optimizer, lockstep=False) as guarded:
+        splitting = guarded._session.find(AutoMicrobatch).splitting
         for _ in range(5):
-            guarded._session.find(AutoMicrobatch).splitting.sizes["train"].value = None
+            splitting.sizes["train"].value = None
+            splitting._findings.clear()  # so that each failure pays for a proof, as a run's first does
             healthy.append(
                 min(harness.seconds(harness.guarded_step, guarded, model, optimizer, batch) for _ in range(4))
             )
