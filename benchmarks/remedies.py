@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from keepstep._guards.auto_microbatch import AutoMicrobatch
+from keepstep._patching import wrapped
 from keepstep._step.splitting.proof import Proof
 from keepstep.loop import Guarded
 from support import losses
@@ -34,16 +35,6 @@ def build():
     return peft.get_peft_model(
         transformers.LlamaForCausalLM(config), peft.LoraConfig(target_modules="all-linear")
     )
-
-
-@contextmanager
-def timing_proofs(times):
-    prove = Proof.prove
-    Proof.prove = lambda *args, **kwargs: times.append(harness.seconds(lambda: prove(*args, **kwargs)))
-    try:
-        yield
-    finally:
-        Proof.prove = prove
 
 
 @contextmanager
@@ -86,7 +77,11 @@ def remedies(engine):
 
 def proof(engine, length):
     steps, proofs = [], []
-    with job(engine, length) as (guard, step, settled_seconds), timing_proofs(proofs):
+
+    def timed(prove, *args, **kwargs):
+        proofs.append(harness.seconds(lambda: prove(*args, **kwargs)))
+
+    with job(engine, length) as (guard, step, settled_seconds), wrapped(Proof, "prove", timed):
         for _ in range(ROUNDS):
             steps.append(settled_seconds("none"))
             guard.splitting._findings.clear()
