@@ -11,9 +11,9 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses as sentence_losses
 from torch import nn
 
-from support import losses
+from support import engines, losses
 from support.faults import Memory
-from support.losses import assert_recovers, remedy
+from support.losses import assert_ranks_recover, assert_recovers, remedy
 
 SIZES = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
 
@@ -81,41 +81,73 @@ def test_positions_that_the_failing_batch_has_extended():
     )
 
 
-@pytest.mark.parametrize("is_cached", [False, True])
-def test_in_batch_negatives_of_sentence_transformers_are_recomputed(is_cached):
+def save_bert(**options):
     Path("bert").mkdir()
     Path("bert/vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]))
     transformers.BertTokenizerFast.from_pretrained("bert").save_pretrained("bert")
-    transformers.BertModel(transformers.BertConfig(vocab_size=11, **SIZES)).save_pretrained("bert")
+    transformers.BertModel(transformers.BertConfig(vocab_size=11, **SIZES, **options)).save_pretrained("bert")
 
-    def build():
-        torch.manual_seed(0)
-        model = SentenceTransformer("bert", device="cpu").train()
-        if is_cached:
-            return sentence_losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=4)
-        return sentence_losses.MultipleNegativesRankingLoss(model)
 
-    def contrastive(loss, batch):
-        return loss(
-            [{"input_ids": batch[key], "attention_mask": batch["mask"]} for key in ("ids", "other")], None
-        )
+def ranking_loss(is_cached=False):
+    torch.manual_seed(0)
+    model = SentenceTransformer("bert", device="cpu").train()
+    if is_cached:
+        return sentence_losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=4)
+    return sentence_losses.MultipleNegativesRankingLoss(model)
 
+
+def contrastive(loss, batch):
+    return loss(
+        [{"input_ids": batch[key], "attention_mask": batch["mask"]} for key in ("ids", "other")], None
+    )
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_in_batch_negatives_of_sentence_transformers_are_recomputed(is_cached):
+    save_bert()
+    build = partial(ranking_loss, is_cached)
     assert remedy(assert_recovers(contrastive, 0.75, build=build, steps=2)) == "recomputed"
 
 
+def resnet():
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[16, 32], depths=[2, 2], num_labels=5)
+    return transformers.ResNetForImageClassification(config)
+
+
+def images(step, rank=0):
+    draw = torch.Generator().manual_seed(1000 * rank + step)
+    return torch.randn(8, 3, 32, 32, generator=draw), torch.randint(5, (8,), generator=draw)
+
+
+def classification(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]).logits, batch[1])
+
+
 def test_a_resnet_with_batch_norm_is_recomputed():
-    def build():
-        torch.manual_seed(0)
-        config = transformers.ResNetConfig(
-            embedding_size=4, hidden_sizes=[16, 32], depths=[2, 2], num_labels=5
-        )
-        return transformers.ResNetForImageClassification(config)
+    assert remedy(assert_recovers(classification, 0.8, build=resnet, data=images)) == "recomputed"
 
-    def data(step):
-        draw = torch.Generator().manual_seed(step)
-        return torch.randn(8, 3, 32, 32, generator=draw), torch.randint(5, (8,), generator=draw)
 
-    def loss(model, batch):
-        return nn.functional.cross_entropy(model(batch[0]).logits, batch[1])
+ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
 
-    assert remedy(assert_recovers(loss, 0.8, build=build, data=data)) == "recomputed"
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.in_ci(engine=[])
+def test_the_causal_model_on_an_engine(engine):
+    units = (transformers.models.llama.modeling_llama.LlamaDecoderLayer,)
+    assert remedy(assert_ranks_recover(engine, causal, build=llama, units=units)) == "split"
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.in_ci(engine=[])
+def test_in_batch_negatives_on_an_engine(engine):
+    save_bert(hidden_dropout_prob=0, attention_probs_dropout_prob=0)  # one process would draw other masks
+    metrics = assert_ranks_recover(engine, contrastive, 0.75, ranking_loss, units=(transformers.BertLayer,))
+    assert remedy(metrics) == "recomputed"
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.in_ci(engine=[])
+def test_the_resnet_on_an_engine(engine):
+    units = (transformers.models.resnet.modeling_resnet.ResNetBottleNeckLayer,)
+    assert remedy(assert_ranks_recover(engine, classification, 0.8, resnet, images, units)) == "recomputed"

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from keepstep.loop import Guarded
+from support import engines, ranks, toy
 from support.faults import Memory
 
 VOCABULARY, WIDTH, HIDDEN = 11, 8, 48
@@ -170,7 +171,7 @@ def train(loss, build=Model, data=batch, steps=3, window=1, memory=None, **optio
                 guarded.backward(lambda part: loss(model, part), rows, accumulate=accumulate)
             if not accumulate:
                 guarded.step()
-        metrics = {name.removeprefix("keepstep/"): n for name, n in guarded._session.runner.metrics().items()}
+        metrics = metrics_of(guarded)
     return model, metrics
 
 
@@ -190,6 +191,50 @@ def assert_recovers(loss, fraction=0.65, from_step=0, tolerance=2e-6, **job):
     assert limit.failures
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=tolerance, rtol=0)
     return metrics
+
+
+class WithLoss(nn.Module):
+    """Sharded parameters are whole only inside a forward, and some losses read them."""
+
+    def __init__(self, model, loss):
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, rows):
+        return self.loss(self.model, rows)
+
+
+def assert_ranks_recover(
+    engine, loss, fraction=0.65, build=Model, data=batch, units=(Layer,), steps=3, limited_steps=3
+):
+    """With rank 1 under the budget at first, against one unsharded process. Returns keepstep's metrics."""
+    limit = fraction * need(loss, build, data)
+
+    def load(step, rank):
+        random.seed(1000 * step + rank)  # so that the reference draws what each rank does
+        return data(step, rank)
+
+    def case():
+        model, optimizer = engines.wrap(engine, WithLoss(build(), loss), units)
+        memory = Memory(limit) if ranks.rank() == 1 else Memory()
+        with Guarded(model, optimizer) as guarded:
+            for step in range(steps):
+                rows = load(step, ranks.rank())
+                with memory if step < limited_steps else Memory():
+                    guarded.backward(model, rows)
+                guarded.step()
+            metrics = metrics_of(guarded)
+        assert bool(memory.failures) == (ranks.rank() == 1)
+        return engines.full_weights(model), metrics
+
+    weights, metrics = zip(*ranks.run(case), strict=True)
+    expected = toy.reference(steps, model=build(), loss=loss, data=load)
+    toy.assert_same(weights, expected, prefix="model.", tolerance=2e-6)
+    return metrics[1]
+
+
+def metrics_of(guarded):
+    return {name.removeprefix("keepstep/"): n for name, n in guarded._session.runner.metrics().items()}
 
 
 def remedy(metrics, rows=8):
