@@ -11,7 +11,7 @@ from environments import IN_CI, REQUIREMENTS, prepare, run
 
 # Each package is type-checked once, where its framework is installed.
 MYPY = {
-    "current": ["-p", "keepstep", "-p", "keepstep_lightning"],
+    "current": ["-p", "keepstep", "-p", "keepstep_lightning", "-p", "keepstep_transformers"],
     "composer": ["-p", "keepstep_composer", "--follow-imports=silent"],
 }
 

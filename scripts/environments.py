@@ -9,11 +9,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CHECKS = ["hatchling", "hypothesis", "jsonargparse[signatures]", "mypy", "pytest", "ruff"]
-HUGGING_FACE = ["accelerate", "datasets", "peft", "sentence-transformers", "transformers"]
+HUGGING_FACE = ["datasets", "peft", "sentence-transformers", "trl"]
 REQUIREMENTS = {
-    "current": ["--editable", ".[lightning,deepspeed]", *HUGGING_FACE, *CHECKS],
+    "current": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],
     "composer": ["--editable", ".[lightning,composer]", "transformers", *CHECKS],
-    "newest": ["--editable", ".[lightning,deepspeed]", *HUGGING_FACE, *CHECKS],
+    "newest": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],
 }
 IN_CI = ["current", "composer"]
 

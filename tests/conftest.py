@@ -6,6 +6,7 @@ import threading
 import warnings
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ FRAMEWORKS = {
         "peft",
         "transformers",
         "sentence_transformers",
+        "keepstep_transformers",
     ],
     "composer": ["lightning", "pytorch_lightning", "composer"],
 }
@@ -67,7 +69,7 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    folders = {"composer_adapter": "composer", "hugging_face": "current"}
+    folders = {"composer_adapter": "composer", "hugging_face": "current", "transformers_adapter": "current"}
     if not config.getoption("--full"):
         folders |= {"core": "current", "lightning_adapter": "current"}
     only_for = folders.get(collection_path.name)

@@ -14,12 +14,15 @@ from keepstep._engines import DDP, FSDP1, FSDP2, Zero
 from keepstep._engines.topology import Topology, is_distributed
 from keepstep._errors import ConfigurationError, OutOfMemoryError, UnsupportedError
 from keepstep._guards import GUARDS, AutoMicrobatch, ElasticResume, Guard, HangReport, Lockstep, entry
+from keepstep._guards.hang_report.roll_call import expect_all_ranks
 from keepstep._guards.lockstep.padding import Padding
-from keepstep._guards.loss_cycle_guard import cut_and_tell
+from keepstep._guards.loss_cycle_guard import LossCycleGuard, cut_and_tell
+from keepstep._integrations.packing import Packing
+from keepstep._integrations.trl import RunningMetrics
 from keepstep._patching import replaced
 from keepstep._report import say, warn
 from keepstep._step import NO_BATCH, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
-from keepstep._step.batches import tensors
+from keepstep._step.batches import mapped, tensors
 from keepstep._step.closures import Variables
 from keepstep._step.window import nodes_made
 from keepstep._tree import unwrapped, watching_registrations
@@ -27,6 +30,7 @@ from keepstep._tree import unwrapped, watching_registrations
 __all__ = ["NO_BATCH", "FusedStep", "Guard", "Host", "Logged", "Microbatch", "Result", "Session", "Step"]
 __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "Lockstep", "Padding", "Zero"]
 __all__ += ["Variables", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
+__all__ += ["LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
 
 GuardT = TypeVar("GuardT", bound=Guard)
 

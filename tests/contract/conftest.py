@@ -9,12 +9,13 @@ from support import drivers
 
 
 def available(config):
-    """Only Composer's environment has Composer. With --full it runs the other drivers too."""
+    """Only Composer's environment has Composer. With --full it runs all that its transformers allows."""
     names = [module.name for module in pkgutil.iter_modules(drivers.__path__)]
     if config.getoption("--environment") == "current":
         names.remove("composer_trainer")
-    elif not config.getoption("--full"):
-        names = ["composer_trainer"]
+    else:
+        names.remove("transformers_trainer")
+        names = names if config.getoption("--full") else ["composer_trainer"]
     return {name: importlib.import_module(f"support.drivers.{name}") for name in names}
 
 

@@ -8,4 +8,4 @@ from keepstep._distributed.failures import (
     is_out_of_memory,
     unless_out_of_memory,
 )
-from keepstep._distributed.handshake import Handshake
+from keepstep._distributed.handshake import Handshake, RollCall

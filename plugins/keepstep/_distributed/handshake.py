@@ -7,7 +7,8 @@ import importlib.metadata
 import itertools
 import os
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from keepstep._distributed.c10d.groups import default_store
 from keepstep._errors import ConfigurationError
 from keepstep._report import rank_ranges
 
-_runs = itertools.count()
+_counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 def _description(requests: Mapping[str, Request]) -> str:
@@ -35,30 +36,54 @@ def _description(requests: Mapping[str, Request]) -> str:
     return f"keepstep {version} with {', '.join(guards)}"
 
 
-class Handshake:
-    """Announce early, and verify after the trainer's next barrier: whoever is missing then will not come."""
+class RollCall:
+    """Each rank says what it is there for. Ranks that make their n-th roll call of a kind meet in it."""
 
-    def __init__(self, requests: Mapping[str, Request]) -> None:
-        self._store, rank, mine = default_store(), dist.get_rank(), _description(requests)
-        self._key = f"keepstep/hello/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_runs)}"
-        winner = self._store.compare_set(f"{self._key}/first", "", f"{rank} {mine}")
+    def __init__(self, kind: str, purpose: str) -> None:
+        self._store, rank, restart = (
+            default_store(),
+            dist.get_rank(),
+            os.environ.get("TORCHELASTIC_RESTART_COUNT", 0),
+        )
+        self._key = f"keepstep/{kind}/{restart}/{next(_counts[kind])}"
+        winner = self._store.compare_set(f"{self._key}/first", "", f"{rank} {purpose}")
         first_rank, _, first = winner.decode().partition(" ")
-        if first != mine:
-            self._store.set(f"{self._key}/conflict", f"  rank {first_rank}: {first}\n  rank {rank}: {mine}")
+        if first != purpose:
+            self._store.set(
+                f"{self._key}/conflict", f"  rank {first_rank}: {first}\n  rank {rank}: {purpose}"
+            )
         self._store.set(f"{self._key}/{rank}", "here")
         self._store.add(f"{self._key}/count", 1)
 
-    def verify(self, seconds: float) -> None:
-        world, end = dist.get_world_size(), time.monotonic() + seconds
+    def missing_after(self, seconds: float) -> list[int]:
+        """Returns as soon as all are there."""
+        world, end, pause = dist.get_world_size(), time.monotonic() + seconds, 0.001
         while self._store.add(f"{self._key}/count", 0) < world:
             if time.monotonic() > end:
-                missing = [rank for rank in range(world) if not self._store.check([f"{self._key}/{rank}"])]
-                raise ConfigurationError(
-                    f"keepstep is missing, or its guards are off, on {rank_ranges(missing)}. "
-                    "Give every rank the same callbacks and the same KEEPSTEP variable."
-                )
-            time.sleep(0.02)
-        if self._store.check([f"{self._key}/conflict"]):
-            conflict = self._store.get(f"{self._key}/conflict").decode()
-            time.sleep(1)  # this rank may host the store, which the others have yet to read
+                return [rank for rank in range(world) if not self._store.check([f"{self._key}/{rank}"])]
+            time.sleep(pause := min(2 * pause, 0.05))
+        return []
+
+    def conflict(self) -> str:
+        """Two ranks that differ in their purpose, if any do."""
+        if not self._store.check([f"{self._key}/conflict"]):
+            return ""
+        conflict: str = self._store.get(f"{self._key}/conflict").decode()
+        time.sleep(1)  # this rank may host the store, which the others have yet to read
+        return conflict
+
+
+class Handshake(RollCall):
+    """Announce early, and verify after the trainer's next barrier: whoever is missing then will not come."""
+
+    def __init__(self, requests: Mapping[str, Request]) -> None:
+        super().__init__("hello", _description(requests))
+
+    def verify(self, seconds: float) -> None:
+        if missing := self.missing_after(seconds):
+            raise ConfigurationError(
+                f"keepstep is missing, or its guards are off, on {rank_ranges(missing)}. "
+                "Give every rank the same callbacks and the same KEEPSTEP variable."
+            )
+        if conflict := self.conflict():
             raise ConfigurationError(f"Ranks differ in their keepstep version or settings:\n{conflict}")

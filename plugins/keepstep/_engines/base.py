@@ -57,6 +57,11 @@ class Engine:
         if training:
             self.model.zero_grad(set_to_none=True)
 
+    def drop_gradients(self, optimized: Iterable[Tensor]) -> None:
+        """After a reset in training. The optimizer may have parameters outside the model, as of a loss."""
+        for parameter in optimized:
+            parameter.grad = None
+
     def reset_alone(self) -> None:
         """Like `reset` after an evaluation step, while the other ranks go on. Only if nothing `gathers`."""
 

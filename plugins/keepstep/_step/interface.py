@@ -1,7 +1,7 @@
 """What an adapter implements: a Host for its trainer, and a Step for each batch."""
 
 import signal
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ class Host:
     accepts_no_loss = False  # whether one process trains on when its step returns None
     restores_signal_handlers = False  # whether its own teardown puts back the handlers that it found
     accumulation_advice = ""  # how the user tells it that a window goes on
+    hang_advice: Mapping[str, str] = {}  # by a function of the trainer's that only some ranks are in
+    holders: Sequence[object] = ()  # on which a step keeps state, besides the model. They are no modules.
 
     def __init__(self, model: nn.Module, world_size: int, directory: str = ".") -> None:
         self.model, self.world_size, self.directory = model, world_size, directory
@@ -108,6 +110,7 @@ class Step:
     splits_rows = False  # whether `split` only cuts each field along its first dimension
     count_samples: Callable[[Any], int] | None = None
     weight: Callable[[Any], Any] | None = None
+    microbatch = Microbatch(None)  # that is running, or the probe. It is set before each pass.
 
     def __init__(self, batch: Any) -> None:
         self.batch = batch

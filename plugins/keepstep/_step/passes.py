@@ -21,7 +21,7 @@ class PassRunner:
         self.device = device
 
     def run(self, window: Window, step: Step, microbatch: Microbatch) -> Result:
-        has_batch = microbatch.batch is not NO_BATCH
+        has_batch, step.microbatch = microbatch.batch is not NO_BATCH, microbatch._replace(batch=None)
         if has_batch and window.is_training and isinstance(step, FusedStep):
             return step.run(microbatch)
         with step.around_pass() as logged:

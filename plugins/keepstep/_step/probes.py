@@ -16,6 +16,7 @@ from keepstep._step.attributes import Attributes, Key
 from keepstep._step.batches import mapped
 from keepstep._step.interface import Microbatch, Step
 from keepstep._step.noiseless import Noiseless
+from keepstep._step.nudging import nudged
 from keepstep._step.passes import PassRunner
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_result
 from keepstep._step.saved_state import RandomState
@@ -55,6 +56,7 @@ class Probes:
         self.batch = window.running.kept.batch if window.running.kept else self._step.batch
         self.filler = self.batch  # what this rank runs while its peers have more to probe
         self.with_grad = False  # for a step that differentiates in forward
+        self.nudges = False  # whether the layers that train act as if they had another bias
         self.has_run = False
         self._is_noisy = True  # until a probe shows that the step can do without Noiseless, which is slow
         self._window, self._evaluation, self._passes = window, evaluation, passes
@@ -84,8 +86,8 @@ class Probes:
     def _run(self, stage: Callable[[], None]) -> None:
         self.saver.weights.look()
         self._state, self._effects = self.saver.save(), self.saver.side_effects(self._step.metrics)
-        self._attributes = Attributes(self.saver.modules)
-        self._collections = Collections(self.saver.modules[0])
+        self._attributes = Attributes(self.saver.with_attributes)
+        self._collections = Collections(self.saver.keepers)
         self._is_saved = True
         stage()
         while any(map(any, self.ranks.exchange([False]))):
@@ -121,6 +123,8 @@ class Probes:
             stack.callback(torch.clear_autocast_cache)  # its casts of the weights would pass no gradient
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # each new shape would recompile
             stack.enter_context(torch.set_grad_enabled(self.with_grad))
+            if self.nudges:
+                stack.enter_context(nudged(self.saver.modules))
             if self.with_grad:
                 stack.enter_context(self._window.engine.accumulating())
             yield stack.enter_context(Noiseless()) if self._is_noisy else Noiseless()

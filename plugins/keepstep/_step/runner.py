@@ -23,7 +23,8 @@ class Runner:
         self.ladder = Ladder([Splitting()])  # by default only the trainer's own microbatches are cut
         self.retries = 0
         self.evaluates_alone = False  # for ranks that need not have equally many batches
-        saver = StateSaver(coordinator.device, host.model, [each.model for each in topology.trained_beside])
+        others = [each.model for each in topology.trained_beside]
+        saver = StateSaver(coordinator.device, host.model, others, host.holders)
         self.window, self._evaluation = (Window(host, topology, saver, mode) for mode in (True, False))
 
     def train(self, step: Step) -> Result:

@@ -133,8 +133,11 @@ class SavedState(NamedTuple):
 class StateSaver:
     """Copies every buffer for every batch. A large one is copied once, to the host, until it changes."""
 
-    def __init__(self, device: torch.device, model: nn.Module, others: Sequence[nn.Module]) -> None:
-        self.device, self._model, self._others = device, model, list(others)
+    def __init__(
+        self, device: torch.device, model: nn.Module, others: Sequence[nn.Module], holders: Sequence[Any]
+    ) -> None:
+        self.device, self._model, self._others, self._holders = device, model, list(others), holders
+        self.keepers = [model, *holders]  # whose lists and dicts are put back too
         self.weights = MovingWeights()
         # The attributes that a pass sets. A carried one steers the next pass, and a total is only added to.
         self.carried: dict[Key, nn.Module] = {}
@@ -160,14 +163,15 @@ class StateSaver:
         others = {id(module): module for each in self._others for module in each.modules()}
         self.modules = list(({id(module): module for module in self._tree.modules} | others).values())
         self.outsiders = self._others
-        self._near = [self._model, *islice(self._model.children(), _CHILDREN), *self._others]
+        self.with_attributes = [*self.modules, *self._holders]
+        self._near = [*self.keepers, *islice(self._model.children(), _CHILDREN), *self._others]
         # A layer that caches in a buffer notes in an attribute what it has cached.
         self._near += [m for m in self.modules if m._buffers and not type(m).__module__.startswith("torch.")]
         self._registries = [module._buffers for module in self.modules]
         self._metrics = list(filter(is_metric, self.modules))
 
     def side_effects(self, other_metrics: Sequence[Any]) -> SideEffects:
-        return SideEffects(self.modules, [*self._metrics, *other_metrics], self.totals)
+        return SideEffects(self.modules, self.keepers, [*self._metrics, *other_metrics], self.totals)
 
     def likely_stateful(self) -> list[nn.Module]:
         """Reading the attributes of every module for every batch would take too long."""

@@ -14,22 +14,27 @@ from keepstep._step.batches import fields
 from keepstep._tree import read_all
 
 _COLLECTIONS = frozenset({list, dict, defaultdict})
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
 Mark = dict[str, dict[Any, Any]]  # the value of each sum, and the length of each list
 
 
-def _collections_of(module: nn.Module) -> dict[str, Any]:
-    """Its lists and dicts, and the lists in those dicts."""
-    own = {name: v for name, v in vars(module).items() if type(v) in _COLLECTIONS and name[:2] != "__"}
-    own = {name: value for name, value in own.items() if name not in ("_parameters", "_buffers", "_modules")}
+def _collections_of(keepers: Sequence[object]) -> dict[str, Any]:
+    """Their lists and dicts, and the lists in those dicts. The model is the first, and goes unnamed."""
+    own = {
+        f"{type(keeper).__name__}.{name}" if place else name: value
+        for place, keeper in enumerate(keepers)
+        for name, value in vars(keeper).items()
+        if type(value) in _COLLECTIONS and name[:2] != "__" and name not in _REGISTRIES
+    }
     inner = {f"{n}[{k!r}]": v for n, each in own.items() if type(each) is not list for k, v in each.items()}
     return own | {name: value for name, value in inner.items() if type(value) is list}
 
 
 class Collections:
-    """The contents of a module's lists and dicts. Of a long list only the length is kept."""
+    """The contents of some objects' lists and dicts. Of a long list only the length is kept."""
 
-    def __init__(self, module: nn.Module, largest: float = math.inf) -> None:
-        found = _collections_of(module).values()
+    def __init__(self, keepers: Sequence[object], largest: float = math.inf) -> None:
+        found = _collections_of(keepers).values()
         self._saved = [(each, copy.copy(each)) for each in found if len(each) <= largest]
         self._lengths = [(each, len(each)) for each in found if len(each) > largest and type(each) is list]
 
@@ -59,10 +64,14 @@ class SideEffects:
     """Also holds the modules' train or eval modes."""
 
     def __init__(
-        self, modules: Sequence[nn.Module], metrics: Sequence[Any], totals: Mapping[Key, nn.Module]
+        self,
+        modules: Sequence[nn.Module],
+        keepers: Sequence[object],
+        metrics: Sequence[Any],
+        totals: Mapping[Key, nn.Module],
     ) -> None:
         self._modules, self._modes, self._totals = modules, read_all(modules, "training"), totals
-        self._lists = {n: (v, len(v)) for n, v in _collections_of(modules[0]).items() if type(v) is list}
+        self._lists = {n: (v, len(v)) for n, v in _collections_of(keepers).items() if type(v) is list}
         self._metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
 
     def restore(self) -> None:

@@ -6,7 +6,7 @@ from itertools import chain, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from keepstep._distributed import unless_out_of_memory
 from keepstep._engines.topology import Topology
@@ -139,8 +139,8 @@ class Window:
                 self.saver.weights.open_window()
             elif self.is_training:
                 self.saver.weights.look(by_value=True)
-            record.collections = Collections(self.saver.modules[0], largest=64)
-            modules = self.saver.modules if self._batches == 1 else self.saver.likely_stateful()
+            record.collections = Collections(self.saver.keepers, largest=64)
+            modules = self.saver.with_attributes if self._batches == 1 else self.saver.likely_stateful()
             record.start = self.saver.save(is_due, modules)
             if self.is_training:
                 self.saver.weights.keep(record.start.weights)
@@ -181,6 +181,8 @@ class Window:
         if len(self.records) > 1 or self._foreign is None:
             self.save_start()  # the attempt may have failed before it, and `rewind` will lose that state
         self._problem = self._topology.reset(self.is_training, ranks)
+        if self.is_training:
+            self.engine.drop_gradients(self.parameters())
 
     def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
         """Of the evaluation's window. Finding the other engines is slow, and only a failure needs it."""
@@ -198,9 +200,8 @@ class Window:
             return
         saver, attributes = self.saver, start.attributes
         saver.weights.look(by_value=self.is_training)
-        saver.flags |= {
-            key for key in attributes.changed([bool]) if start.has_moved(attributes.modules[key[0]])
-        }
+        flags = {key: attributes.modules[key[0]] for key in attributes.changed([bool])}
+        saver.flags |= {key for key, m in flags.items() if isinstance(m, nn.Module) and start.has_moved(m)}
         # A layer whose new cache is taken back must also forget that it has made it.
         layers = start.rebuilt_caches() - {id(saver.modules[0])}
         notes = (

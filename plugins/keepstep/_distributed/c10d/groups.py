@@ -37,7 +37,8 @@ def default_timeout() -> timedelta:
 def is_gone(group: Any, rank: int) -> bool:
     """Whether a rank's end of a gloo group is closed. True of a dead process, never of a busy one."""
     try:
-        _gloo_backend(group).send([torch.zeros(1, device="cpu")], rank, _UNUSED_TAG)
+        if (backend := _gloo_backend(group)) is not None:
+            backend.send([torch.zeros(1, device="cpu")], rank, _UNUSED_TAG)
     except RuntimeError:
         return True
     return False

@@ -108,6 +108,9 @@ class Zero(Engine):
         self.model.zero_grad()  # first: on a CPU, stage 3's own zero_grad fails on a leftover gradient
         zero.zero_grad()
 
+    def drop_gradients(self, optimized: Iterable[Tensor]) -> None:
+        """The reset has covered the optimizer's, and its partitions keep their buffers."""
+
     def _drop_reductions(self) -> None:
         zero = self.optimizer
         for bucket in zero.ipg_buckets.values():

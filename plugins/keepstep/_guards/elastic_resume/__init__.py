@@ -32,8 +32,13 @@ class ElasticResume(Guard):
     def load(self, state: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_batch_size = state
 
-    def load_sharded(self, path: Path, fitting: bool, strict: bool) -> dict[str, Any] | None:
-        """Restores the engine, and returns the trainer's state. None if DeepSpeed can do it. Collective."""
+    def load_sharded(
+        self, path: Path, fitting: bool, strict: bool, needs_frozen: bool = True
+    ) -> dict[str, Any] | None:
+        """Restores the engine, and returns the trainer's state. None if DeepSpeed can do it. Collective.
+
+        A checkpoint of an adapter leaves out the frozen weights: pass `needs_frozen=False`.
+        """
         target, rank = ZeroState(self.host.wrapped()), dist.get_rank()
         if not target.is_plain():
             return None
@@ -57,7 +62,7 @@ class ElasticResume(Guard):
         def restore() -> dict[str, Any]:
             target.before_writing()
             whole = shards.model_state(rank % shards.world)["module"]
-            restoring.restore_model(self.host.model, whole, shards, strict)
+            restoring.restore_model(self.host.model, whole, shards, strict, needs_frozen)
             if fitting:
                 restoring.restore_optimizer(self.host.model, target, shards)
                 for counter in ("global_steps", "global_samples", "skipped_steps"):

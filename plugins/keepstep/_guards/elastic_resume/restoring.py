@@ -22,7 +22,9 @@ def _aliases(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     return names
 
 
-def restore_model(model: nn.Module, whole: Mapping[str, Any], shards: Shards | None, strict: bool) -> None:
+def restore_model(
+    model: nn.Module, whole: Mapping[str, Any], shards: Shards | None, strict: bool, needs_frozen: bool = True
+) -> None:
     """A parameter comes from `shards` if they have one of its names, and otherwise from `whole`."""
     aliases, missing, sharded = _aliases(model), [], shards.shapes if shards else {}
     sources: list[tuple[nn.Parameter, Callable[[int, int], Tensor]]] = []
@@ -31,7 +33,7 @@ def restore_model(model: nn.Module, whole: Mapping[str, Any], shards: Shards | N
         in_whole = [n for n in names if n in whole and (whole[n].numel() or not shape_of(parameter).numel())]
         name = next(iter([name for name in names if name in sharded] + in_whole), None)
         if name is None:
-            missing.append(names[0])
+            missing += names[:1] * (needs_frozen or parameter.requires_grad)
             continue
         shape = torch.Size(sharded[name]) if name in sharded else whole[name].shape
         if shape != shape_of(parameter):
@@ -46,7 +48,9 @@ def restore_model(model: nn.Module, whole: Mapping[str, Any], shards: Shards | N
     found = {"Missing": missing, "Unexpected": unexpected}
     problems = " ".join(f"{kind} keys: {listing(keys)}." for kind, keys in found.items() if keys)
     if problems and strict:
-        raise CheckpointError(f"{problems} To load the rest, set strict_loading = False on the module.")
+        is_lightning = hasattr(model, "strict_loading")
+        advice = " To load the rest, set strict_loading = False on the module." * is_lightning
+        raise CheckpointError(problems + advice)
     if problems:
         warn(f"ElasticResume: {problems}")
     for parameter, source in sources:

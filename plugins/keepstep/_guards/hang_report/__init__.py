@@ -1,17 +1,18 @@
 """HangReport: turns a deadlock into an error that names its cause, and catches ranks that drift apart."""
 
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
 from keepstep._distributed import Coordinator, Failure, GroupCoordinator
 from keepstep._engines import Replica, find_engine
-from keepstep._errors import DriftError
+from keepstep._errors import DriftError, HangError
 from keepstep._guards.base import Guard
 from keepstep._guards.hang_report.watch import Watch
 from keepstep._patching import replaced
-from keepstep._report import fingerprint, logger
+from keepstep._report import fingerprint, logger, rank_table
 from keepstep._tensors import checksum
 from keepstep._tree import ModuleTree
 
@@ -35,10 +36,27 @@ class HangReport(Guard):
             _check_drift(self._coordinator, list(replicas), self.host.step_count())
 
     def before_syncing(self, name: str) -> None:
+        advice = "Log the same keys, in the same order, on every rank."
+        self.agree(f"logging {name!r} with sync_dist=True", advice)
+
+    def agree(self, doing: str, advice: str) -> None:
+        """Before something collective that a user may have begun on some ranks only. Collective."""
         if coordinator := self._coordinator:
-            coordinator.note = f"logging {name!r} with sync_dist=True"
-            coordinator.agree(coordinator.note, "Log the same keys, in the same order, on every rank.")
+            coordinator.note = doing
+            coordinator.agree(doing, advice)
             coordinator.note = ""
+
+    def compare(self, flags: Mapping[str, bool], advice: Callable[[], str]) -> None:
+        """Raises on all ranks unless all have set the same flags, on which their loops branch. Collective."""
+        rows = self._coordinator.exchange(list(flags.values())) if self._coordinator else []
+        differing = [place for place, column in enumerate(zip(*rows, strict=True)) if len(set(column)) > 1]
+        if self._coordinator and differing:
+            names = list(flags)
+            own = ", ".join(f"{names[place]} = {flags[names[place]]}" for place in differing)
+            told = self._coordinator.gather((own, advice()))
+            headline = f"Ranks disagree at step {self.host.step_count()}, and would take different paths."
+            table = rank_table({rank: each[0] for rank, each in enumerate(told)})
+            raise HangError("\n".join([headline, table, max((each[1] for each in told), key=len)]))
 
     def _write(self, cause: Failure) -> None:
         """On one rank, in case the launcher loses the output."""

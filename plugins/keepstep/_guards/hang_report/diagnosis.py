@@ -13,13 +13,13 @@ from torch import nn
 
 from keepstep._distributed.c10d.operators import OPERATORS, VOTE
 from keepstep._distributed.drain import Collective, GroupId, Position, Spec, members
-from keepstep._frames import LIBRARIES, calling_module, outwards, package
+from keepstep._frames import calling_module, is_library, outwards, package
 from keepstep._report import rank_table
 
 _WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.nn.parallel.", "keepstep._distributed.c10d.")
 _WAITING_WORDS = ("wait(", "wait_tensor(", "run_backward(")
 _COLLECTIVE_CALLS = ("all_", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
-_ENTRY_POINTS = ("fit", "validate", "test", "predict", "eval", "backward", "_wrapped_call_impl")
+_ENTRY_POINTS = ("fit", "train", "validate", "test", "predict", "eval", "backward", "_wrapped_call_impl")
 _SAME_SIZE = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_", "_reduce_scatter_base_")
 _A_VOTE_AND_ITS_DUMMY = {OPERATORS[VOTE].label, OPERATORS["alltoall_base_"].label}
 # The first whose function is on some ranks' stacks, and not on all.
@@ -76,13 +76,13 @@ def _unit_in_backward(stack: list[FrameType], names: Mapping[nn.Module, str]) ->
 
 def whereabouts(frame: FrameType, names: Mapping[nn.Module, str], directory: str) -> Whereabouts:
     stack = list(outwards(frame))
-    functions = frozenset(outer.f_code.co_name for outer in stack if package(outer) in LIBRARIES)
+    functions = frozenset(outer.f_code.co_name for outer in stack if is_library(outer))
     parts, is_by_hand = [], False
     if "_engine_run_backward" in functions:
         parts.append(f"{_unit_in_backward(stack, names)}backward")
     elif (module := calling_module(names, frame)) != "the step":
         parts.append(f"{module}, forward")
-    depth = next((depth for depth, outer in enumerate(stack) if package(outer) not in LIBRARIES), None)
+    depth = next((depth for depth, outer in enumerate(stack) if not is_library(outer)), None)
     if depth is not None:
         user, calls = stack[depth], [outer for outer in reversed(stack[:depth]) if _is_public(outer)]
         file = user.f_code.co_filename.removeprefix(directory + os.sep)
@@ -150,8 +150,10 @@ def table(reports: Mapping[int, Report], ranks: Iterable[int], doing: Mapping[in
     return rank_table({rank: f"{activity(rank):{width}}{reports[rank].where.text}" for rank in ranks})
 
 
-def deadlock(reports: Mapping[int, Report], offers_lockstep: bool = True) -> str | None:
-    """None while some rank may yet release the others, however long it takes."""
+def deadlock(
+    reports: Mapping[int, Report], offers_lockstep: bool = True, own_advice: Mapping[str, str] = {}
+) -> str | None:
+    """None while some rank may yet release the others, however long it takes. `own_advice` is the host's."""
     doing = _first_mismatch(reports)
     if not (any(reports[rank].is_blocked for rank in doing) or _wait_in_a_circle(reports)):
         return None
@@ -160,14 +162,14 @@ def deadlock(reports: Mapping[int, Report], offers_lockstep: bool = True) -> str
     steps = sorted({report.step for report in reports.values()})
     when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
     headline = f"Ranks disagree at {when}, and none of them can go on."
-    advice = _advice(reports)
+    advice = _advice(reports, {**own_advice, **_ADVICE, **own_advice})
     advice += _OFFERS.get(advice, "") * offers_lockstep
     return "\n".join([headline, table(reports, reports, doing), advice])
 
 
-def _advice(reports: Mapping[int, Report]) -> str:
+def _advice(reports: Mapping[int, Report], by_function: Mapping[str, str]) -> str:
     places = [report.where for report in reports.values()]
-    for function, advice in _ADVICE.items():
+    for function, advice in by_function.items():
         if 0 < sum(function in place.functions for place in places) < len(places):
             return advice
     engines = {"_engine_run_backward", "unshard", "fetch_sub_module"}

@@ -86,7 +86,9 @@ class Watch:
             again = self._ask()  # the reports were not all taken at one instant
             blocked = [rank for rank in again if again[rank].is_blocked and rank in reports]
             is_same = all(reports[rank].position == again[rank].position for rank in blocked)
-            if is_same and (message := diagnosis.deadlock(again, self._offers_lockstep)):
+            if is_same and (
+                message := diagnosis.deadlock(again, self._offers_lockstep, self._host.hang_advice)
+            ):
                 coordinator.stop.abort_all(Failure.of(HangError(message)))
         elif self._slow_after and seconds >= self._slow_after:
             self._tell_who_is_slow(reports, seconds, int(math.log2(seconds / self._slow_after)))

@@ -1,7 +1,7 @@
 """Gives every rank as many batches as the longest has. Each method is collective."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,10 @@ class Padding:
         """None if any rank does not know its own."""
         lengths = [n for (n,) in self._coordinator.exchange([-1 if length is None else length])]
         return max(lengths) if min(lengths) >= 0 else None
+
+    def sizes(self, own: Sequence[int]) -> list[tuple[int, ...]]:
+        """For each of the coming batches, its samples on every rank. A rank that lacks it passes 0."""
+        return list(zip(*self._coordinator.exchange(own), strict=True))
 
     def until_all_are_done(self, own: Iterable[Any]) -> Iterator[Any]:
         batches = iter(own)

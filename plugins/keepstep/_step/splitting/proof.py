@@ -8,6 +8,7 @@ from typing import Any
 
 from keepstep._distributed.failures import release_frames
 from keepstep._errors import BatchError
+from keepstep._patching import replaced
 from keepstep._step.probes import Probes
 from keepstep._step.readings import LOSS, Path, name_of
 from keepstep._step.rules import Rule
@@ -89,6 +90,15 @@ class Proof:
 
     def prove(self, size: Size, trusts_user: bool) -> None:
         """Raises Unproven, or fills in the findings. It may make the size smaller. Collective."""
+        try:
+            self._prove(size, trusts_user)
+        except Unproven as unproven:
+            if str(unproven) != _BLIND:
+                raise
+            with replaced(self._probes, "nudges", True):
+                self._prove(size, trusts_user)
+
+    def _prove(self, size: Size, trusts_user: bool) -> None:
         findings, failures = self._findings, list[Unproven]()
         for is_stacked in (False, True) if findings.rules is None else (findings.is_stacked,):
             cutter = self._cutter(is_stacked)

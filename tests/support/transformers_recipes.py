@@ -1,0 +1,145 @@
+"""Jobs as people write them. Each takes an engine and callbacks, and returns a trainer that is ready."""
+
+import functools
+
+import sentence_transformers as st
+import torch
+import transformers as hf
+import trl
+from peft import LoraConfig, get_peft_model
+from sentence_transformers.sentence_transformer import losses
+
+from support import ranks
+from support import transformers_runs as runs
+
+
+def accumulating(engine, callbacks, **options):
+    return runs.trainer(engine, callbacks, gradient_accumulation_steps=2, **options)
+
+
+def lora(engine, callbacks, **options):
+    def model():
+        return get_peft_model(runs.language_model(), LoraConfig(r=2, target_modules="all-linear"))
+
+    return runs.trainer(engine, callbacks, model, activation_checkpointing=True, **options)
+
+
+class MixedLoss(hf.Trainer):
+    """A sum over `num_items_in_batch` plus a mean over samples. It logs, counts and keeps a list."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.samples, self.penalties = 0, []
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        penalty = 20 * outputs.logits.square().mean()
+        self.samples += len(inputs["input_ids"])
+        self.penalties.append(penalty.item())
+        self.log({"penalty": penalty.item()})
+        return (loss + penalty, outputs) if return_outputs else loss + penalty
+
+    def log(self, logs, *args):
+        super().log(
+            logs | {"samples": self.samples, "last": self.penalties[-1]} if "loss" in logs else logs, *args
+        )
+
+
+class WarmingUp(hf.Trainer):
+    """Its loss depends on how often it has been called."""
+
+    calls = 0
+
+    def compute_loss(self, model, inputs, **options):
+        self.calls += 1
+        return super().compute_loss(model, inputs, **options) * self.calls
+
+
+class OwnStep(hf.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = self.compute_loss(model.train(), self._prepare_inputs(inputs), False, num_items_in_batch)
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class BareBackward(hf.Trainer):
+    def training_step(self, model, inputs, *_):
+        (loss := model(**inputs).loss).backward()
+        return loss.detach()
+
+
+class TwoBackwards(hf.Trainer):
+    def training_step(self, model, inputs, *_):
+        self.accelerator.backward(loss := model(**inputs).loss)
+        self.accelerator.backward(model(input_ids=inputs["input_ids"]).logits.square().mean())
+        return loss.detach()
+
+
+def subclass(kind):
+    return functools.partial(accumulating, kind=kind)
+
+
+def _trl(kind, config, engine, callbacks, rows, own, **options):
+    args = runs.arguments(engine, config, **{"activation_checkpointing": False} | options)
+    own = {"processing_class": runs.tokenizer(), "callbacks": list(callbacks)} | own()
+    return kind(model=runs.language_model(), args=args, train_dataset=rows, **own)
+
+
+def sft(engine, callbacks, rows=None, **options):
+    rows = runs.texts("prompt", "completion") if rows is None else rows
+    own = {"eval_dataset": runs.texts("prompt", "completion", count=12)}
+    return _trl(trl.SFTTrainer, trl.SFTConfig, engine, callbacks, rows, own.copy, **options)
+
+
+padding_free = functools.partial(sft, padding_free=True, max_length=None)
+packing = functools.partial(sft, packing=True, max_length=24, max_steps=2)
+
+
+def dpo(engine, callbacks, own=lambda: {"ref_model": runs.language_model(seed=1)}, **options):
+    rows = runs.texts("prompt", "chosen", "rejected")
+    return _trl(
+        trl.DPOTrainer,
+        trl.DPOConfig,
+        engine,
+        callbacks,
+        rows,
+        lambda: own() | {"eval_dataset": rows.take(8)},
+        **options,
+    )
+
+
+def dpo_with_lora(engine, callbacks, **options):
+    """At first it equals its reference, so every pair has the same loss."""
+    return dpo(engine, callbacks, lambda: {"peft_config": LoraConfig(r=2)}, **options)
+
+
+def grpo(engine, callbacks, **options):
+    def reward(completions, log_metric, **_):
+        log_metric("generations", next(generations))
+        return [float(sum(map(ord, text)) % 7) for text in completions]
+
+    generations, own = iter(range(100)), lambda: {"reward_funcs": reward}
+    options |= {"num_generations": 2, "max_completion_length": 4, "gradient_accumulation_steps": 2}
+    return _trl(trl.GRPOTrainer, trl.GRPOConfig, engine, callbacks, runs.texts("prompt"), own, **options)
+
+
+def sentences(engine, callbacks, loss="MultipleNegativesRankingLoss", adapt=lambda model: model, **options):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    no_noise = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    folder, rows = f"bert{ranks.rank()}", runs.texts("first", "second")
+    hf.integrations.deepspeed.unset_hf_deepspeed_config()  # of an earlier run in this process
+    hf.BertModel(hf.BertConfig(vocab_size=runs.VOCABULARY, **sizes, **no_noise)).save_pretrained(folder)
+    runs.tokenizer().save_pretrained(folder)
+    options["fsdp_config"] = {"transformer_layer_cls_to_wrap": "BertLayer"}
+    args = runs.arguments(engine, st.SentenceTransformerTrainingArguments, **options)
+    model, extra = adapt(st.SentenceTransformer(folder, device="cpu")), [16, 2] * (loss == "SoftmaxLoss")
+    if "Ranking" not in loss:
+        rows = rows.add_column("label", [n % 2 if extra else n % 5 / 4 for n in range(len(rows))])
+    loss = getattr(losses, loss)(model, *extra)
+    return st.SentenceTransformerTrainer(model, args, rows, rows.take(8), loss, callbacks=list(callbacks))
+
+
+similarity = functools.partial(sentences, loss="CosineSimilarityLoss")
+cached_negatives = functools.partial(sentences, loss="CachedMultipleNegativesRankingLoss")
+classifier_in_loss = functools.partial(sentences, loss="SoftmaxLoss")

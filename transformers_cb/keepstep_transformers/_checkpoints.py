@@ -1,0 +1,85 @@
+"""keepstep's file in a checkpoint's folder, and the loading of ZeRO's and FSDP1's shards."""
+
+import os
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from keepstep._adapter import ElasticResume, Session, warn
+from keepstep._patching import wrapped
+from keepstep_transformers._host import trainer_module
+from keepstep_transformers._position import Position
+
+FILE = "keepstep.pt"
+
+
+class Checkpoints:
+    def __init__(self, trainer: Any, session: Session, resumed: str | None, patches: ExitStack) -> None:
+        self._trainer, self._session, self._guard = trainer, session, session.find(ElasticResume)
+        saved = _read(Path(resumed, FILE)) if resumed else {}
+        if resumed:
+            session.load(saved)
+        self._position = self._guard and Position(trainer, resumed, saved.get("position"), patches)
+        patches.enter_context(wrapped(trainer, "_save_checkpoint", self._save))
+        if self._guard and resumed:
+            patches.enter_context(wrapped(trainer, "_prepare_for_training", self._prepare))
+
+    def _save(self, save: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        trainer, contents = self._trainer, dict[str, Any]()
+        is_zero = self._guard and trainer.is_deepspeed_enabled
+        with ElasticResume.stamping_zero(trainer.model_wrapped) if is_zero else nullcontext():
+            save(model, trial, *args, **kwargs)
+        self._session.save(contents)
+        contents |= {"position": self._position.saved()} if self._position else {}
+        folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
+        if contents and trainer.args.should_save and folder.is_dir():
+            torch.save(contents, partial := folder / f"{FILE}.partial")
+            os.replace(partial, folder / FILE)
+
+    def _prepare(self, prepare: Any, *args: Any, **kwargs: Any) -> Any:
+        with (
+            wrapped(trainer_module, "deepspeed_load_checkpoint", self._load_zero),
+            wrapped(trainer_module, "load_fsdp_optimizer", _load_fsdp_optimizer),
+        ):
+            return prepare(*args, **kwargs)
+
+    def _load_zero(self, load: Any, engine: Any, path: str, load_module_strict: bool = True) -> None:
+        """The Trainer is not strict for an adapter, whose checkpoint has no frozen weights."""
+        is_zero, strict = Path(path, "latest").is_file(), load_module_strict
+        state = (
+            self._guard.load_sharded(Path(path), True, strict, strict) if self._guard and is_zero else None
+        )
+        if state is None:
+            load(engine, path, load_module_strict)
+        elif engine.lr_scheduler is not None and state.get("lr_scheduler"):  # one from DeepSpeed's config
+            engine.lr_scheduler.load_state_dict(state["lr_scheduler"])
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True)) if path.exists() else {}
+    except Exception as error:
+        warn(f"{path} is damaged ({type(error).__name__}). Resuming without it.")
+        return {}
+
+
+def _load_fsdp_optimizer(
+    load: Any, plugin: Any, accelerator: Any, optimizer: Any, model: Any, folder: str, **options: Any
+) -> None:
+    """accelerate reads FSDP1's shards into the state that the optimizer has, and a new one has none."""
+    from torch.distributed.checkpoint import FileSystemReader  # type: ignore[attr-defined]
+    from torch.distributed.checkpoint.optimizer import load_sharded_optimizer_state_dict
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+    shards = Path(folder, "optimizer_0")
+    if plugin.fsdp_version != 1 or "SHARDED" not in str(plugin.state_dict_type) or not shards.is_dir():
+        return load(plugin, accelerator, optimizer, model, folder, **options)  # type: ignore[no-any-return]
+    with FSDP.state_dict_type(
+        model, plugin.state_dict_type, plugin.state_dict_config, plugin.optim_state_dict_config
+    ):
+        saved = load_sharded_optimizer_state_dict(model.state_dict(), "optimizer", FileSystemReader(shards))
+        state = {"state": {}, **saved["optimizer"]}  # an empty state is not written
+        optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, state))

@@ -1,0 +1,48 @@
+"""The loop branches on `control`. A callback that sets it on one rank sends that rank down another path."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, TrainerCallback
+
+from keepstep._adapter import HangReport, Session
+from keepstep._config import Options
+from keepstep._patching import wrapped
+
+_ALIKE_ON_ALL_RANKS = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
+
+
+class Control:
+    def __init__(self, trainer: Any, session: Session, report: HangReport, patches: ExitStack) -> None:
+        self._trainer, self._report = trainer, report
+        self._flags = ["should_training_stop", "should_epoch_stop", "should_log", "should_evaluate"]
+        # With whole weights, one rank may save alone.
+        self._flags += ["should_save"] * (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+        assert session.coordinator is not None
+        self._is_needed = any(map(any, session.coordinator.exchange([bool(self._suspects())])))
+        patches.enter_context(wrapped(trainer, "_maybe_log_save_evaluate", self._act_on_control))
+
+    def _suspects(self) -> list[str]:
+        callbacks: list[TrainerCallback] = self._trainer.callback_handler.callbacks
+        others = [type(each) for each in callbacks if not isinstance(each, Options)]
+        return [kind.__name__ for kind in others if kind not in _ALIKE_ON_ALL_RANKS]
+
+    def _advice(self) -> str:
+        suspects = f" Look in {', '.join(names)}." if (names := self._suspects()) else ""
+        return (
+            f"A callback must set `control` alike on every rank, not under `is_world_process_zero`.{suspects}"
+        )
+
+    def compare(self, control: Any) -> None:
+        """Collective."""
+        if self._is_needed:
+            self._report.compare(
+                {f"control.{n}": bool(getattr(control, n)) for n in self._flags}, self._advice
+            )
+
+    def _act_on_control(self, act: Any, *args: Any, **kwargs: Any) -> None:
+        self.compare(control := self._trainer.control)
+        fires_events = any(getattr(control, name) for name in self._flags[2:])
+        act(*args, **kwargs)
+        if fires_events:
+            self.compare(self._trainer.control)

@@ -1,0 +1,112 @@
+"""The Trainer's `prediction_step`, with all of its overrides, and the loop around it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
+from typing import Any
+
+from transformers import Trainer
+
+from keepstep._adapter import HangReport, Lockstep, Session
+from keepstep._patching import replaced, wrapped
+from keepstep_transformers._data import Filler, Turnout
+from keepstep_transformers._gathers import ragged_gather
+from keepstep_transformers._host import advice_for
+from keepstep_transformers._steps import TrainerStep, prepares_own_inputs
+
+
+class Evaluation:
+    def __init__(self, trainer: Any, session: Session, start: Callable[[], None], patches: ExitStack) -> None:
+        """`start` is called before each batch, because the loop itself hands the model to its engine."""
+        self._trainer, self._session, self._start = trainer, session, start
+        self._turnout, self._prefix = Turnout(), None
+        # On the class, beneath overrides. One with a loop of its own would take an example for a batch.
+        patches.enter_context(wrapped(Trainer, "evaluation_loop", self._loop))
+        patches.enter_context(wrapped(trainer, "prediction_step", self._step))
+
+    def _loop(
+        self, loop: Any, trainer: Any, /, dataloader: Any, description: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        session = self._session
+        with ExitStack() as patches:
+            if trainer is self._trainer:
+                patches.enter_context(replaced(self, "_prefix", kwargs.get("metric_key_prefix")))
+                if report := session.find(HangReport):
+                    method = "predict" if description == "Prediction" else "evaluate"
+                    report.agree(f"calling trainer.{method}", advice_for(method))
+                has_peers = session.find(Lockstep) and trainer.args.world_size > 1
+                if has_peers and (filler := Filler(dataloader, session)).is_needed:
+                    dataloader = _Filled(
+                        dataloader, patches.enter_context(closing(self._batches(dataloader, filler)))
+                    )
+            return loop(trainer, dataloader, description, *args, **kwargs)
+
+    def _batches(self, loader: Any, filler: Filler) -> Any:
+        """The loop gathers each batch's results. Those of an example are left out."""
+        trainer, own = self._trainer, iter(loader)
+        trainer.callback_handler.eval_dataloader = loader
+        while taken := filler.take(own, 1):
+            ((batch, turnout),) = taken
+            gather = partial(ragged_gather, not turnout.is_idle, trainer.accelerator.gather)
+            with (
+                replaced(self, "_turnout", turnout),
+                replaced(trainer, "gather_function", gather) if turnout.is_ragged else nullcontext(),
+            ):
+                yield batch
+
+    def _step(self, function: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, session = self._trainer, self._session
+        self._start()
+        if not session.runs_steps:
+            return function(model, inputs, *args, **kwargs)
+        inputs = trainer._prepare_inputs(inputs) if prepares_own_inputs(trainer) else inputs
+        step = _EvaluationStep(
+            inputs, trainer, self._turnout, lambda part: function(model, part, *args, **kwargs)
+        )
+        step.variant = self._prefix, repr(args), repr(kwargs)
+        outputs = session.evaluate(step).outputs
+        step.report(None if self._turnout.is_idle else outputs["reports"])
+        session.deliver_signals()
+        predictions = outputs["tokens"][:, :-1] if "tokens" in outputs else outputs["predictions"]
+        return outputs["loss"], predictions, outputs["labels"]
+
+
+class _Filled:
+    def __init__(self, loader: Any, batches: Iterator[Any]) -> None:
+        self._loader, self._batches = loader, batches
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches
+
+
+class _EvaluationStep(TrainerStep):
+    def __init__(self, batch: Any, trainer: Any, turnout: Turnout, function: Callable[[Any], Any]) -> None:
+        super().__init__(batch, trainer, turnout)
+        self._function, self._gather = function, trainer.accelerator.gather
+
+    def forward(self, batch: Any) -> tuple[None, dict[str, Any]]:
+        trainer = self.trainer
+        with (
+            self.holding_back() as reports,
+            wrapped(trainer, "_get_num_items_in_batch", partial(self._count, batch)),
+        ):
+            loss, predictions, labels = self._function(batch)
+        outputs = {"loss": loss, "labels": labels, "reports": reports}
+        if self.is_whole or predictions is None or not getattr(trainer.args, "predict_with_generate", False):
+            return None, outputs | {"predictions": predictions}
+        # The core pads a shorter part with its last column, so that must be padding.
+        return None, outputs | {
+            "tokens": trainer._pad_tensors_to_max_len(predictions, predictions.shape[1] + 1)
+        }
+
+    def _count(self, part: Any, count: Any, batches: Any, *args: Any, **kwargs: Any) -> Any:
+        """The items of all ranks' whole batches. Those of the parts would tie the ranks' losses together."""
+        with replaced(self.trainer.accelerator, "gather", self._gather):
+            items = count(batches if self.is_whole else [self.whole], *args, **kwargs)
+        return items if items is None else self.scaled(items, self.share_of(part))

@@ -1,0 +1,116 @@
+"""The Trainer as a Host, and the probes of its private names."""
+
+import importlib
+import inspect
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers import Trainer
+
+from keepstep import UnsupportedError
+from keepstep._adapter import Host, unwrapped
+from keepstep._patching import require, require_used
+
+trainer_module: Any = importlib.import_module(Trainer.__module__)
+_CONTROL = "Set `control` alike on every rank."
+
+
+def advice_for(method: str) -> str:
+    return f"trainer.{method} is collective: call it on every rank, not under `is_world_process_zero`."
+
+
+def gathers_to_save(trainer: Any) -> bool:
+    """Whether `save_model` is collective. With whole weights, one rank may well call it alone."""
+    state = trainer.accelerator.state
+    if trainer.is_fsdp_enabled:
+        return "FULL_STATE_DICT" in str(state.fsdp_plugin.state_dict_type)
+    return bool(trainer.is_deepspeed_enabled and state.deepspeed_plugin.zero_stage == 3)
+
+
+class TrainerHost(Host):
+    hang_advice = {  # noqa: RUF012
+        "_save_checkpoint": f"Saving a checkpoint is collective. {_CONTROL}",
+        "save_model": advice_for("save_model"),
+        "predict": advice_for("predict"),
+        "evaluate": advice_for("evaluate"),
+        "log": advice_for("log"),
+        "end_together": f"Some ranks have ended the run. {_CONTROL}",
+    }
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(unwrapped(trainer.model), trainer.args.world_size, trainer.args.output_dir)
+        self.trainer, self.unlogged, self.holders = trainer, dict[str, float](), [trainer]
+
+    def wrapped(self) -> Any:
+        """An evaluation that shards the model leaves `model_wrapped` as it was."""
+        return self.trainer.model if self.trainer.is_fsdp_enabled else self.trainer.model_wrapped
+
+    def optimizers(self) -> list[Any]:
+        """Inside accelerate's wrapper, which hides DeepSpeed's groups."""
+        optimizer = self.trainer.optimizer
+        return [] if optimizer is None else [getattr(optimizer, "optimizer", optimizer)]
+
+    def device(self) -> Any:
+        return self.trainer.args.device
+
+    def step_count(self) -> Any:
+        return self.trainer.state.global_step
+
+    def log_metrics(self, metrics: dict[str, float]) -> None:
+        self.unlogged = metrics
+
+    def acts_after_backward(self) -> bool:
+        return seam(self.trainer) is not Trainer
+
+    def modules_beside(self) -> list[nn.Module]:
+        """What the trainer holds besides the model: a reference model, a teacher, a loss with weights."""
+        values = vars(self.trainer).values()
+        pending = [each for v in values for each in (v.values() if type(v) is dict else [v])]
+        found = []
+        while pending:
+            if isinstance(each := pending.pop(), nn.Module) and (bare := unwrapped(each)) is not self.model:
+                if self.model in bare.modules():
+                    pending += bare.children()
+                else:
+                    found.append(bare)
+        return found
+
+    def check_steps(self) -> None:
+        trainer, args = self.trainer, self.trainer.args
+        if args.n_gpu > 1:
+            raise UnsupportedError("DataParallel runs the model on threads. Launch a process for each GPU.")
+        if any(word in str(args.optim).lower() for word in ("lomo", "layerwise")):
+            raise UnsupportedError("an optimizer that steps during backward cannot be undone.")
+        if trainer.get_cp_size() * trainer.get_sp_size() > 1:
+            raise UnsupportedError("context and sequence parallelism split samples across ranks.")
+        if trainer.accelerator.distributed_type in ("XLA", "MEGATRON_LM"):
+            raise UnsupportedError(f"{trainer.accelerator.distributed_type.value} runs the step itself.")
+
+
+def seam(trainer: Any) -> Any:
+    """The owner of the `training_step` that runs backward: the first that calls no other."""
+    owners = [owner for owner in (trainer, *type(trainer).__mro__) if "training_step" in vars(owner)]
+    return next(o for o in owners if o is trainer or not _names_a_step(vars(o)["training_step"]))
+
+
+def _names_a_step(function: Any) -> bool:
+    codes = [getattr(inspect.unwrap(function), "__code__", None)]
+    for code in filter(None, codes):
+        codes += filter(inspect.iscode, code.co_consts)
+    return any("training_step" in code.co_names for code in filter(None, codes))
+
+
+def probe() -> None:
+    try:
+        require(Trainer, "_inner_training_loop _prepare_for_training _init_training_state _run_epoch")
+        require(Trainer, "_prepare_inputs _prepare_input _get_num_items_in_batch _maybe_log_save_evaluate")
+        require(Trainer, "_save_checkpoint _get_output_dir get_resumed_dataloader get_cp_size get_sp_size")
+        require_used(
+            Trainer, "_train_batch_size deepspeed_load_checkpoint load_fsdp_optimizer gather_function"
+        )
+    except UnsupportedError as error:
+        version = (
+            f"transformers {transformers.__version__} is not supported, and keepstep needs 5.27 or later"
+        )
+        raise UnsupportedError(f"{version}: {error}") from None

@@ -1,0 +1,79 @@
+"""What the training step and the evaluation step share: what a pass does to the trainer is held back."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers import Trainer
+from transformers.trainer_pt_utils import find_batch_size
+
+from keepstep._adapter import Packing, RunningMetrics, Step, mapped
+from keepstep._patching import replaced
+from keepstep_transformers._data import Turnout
+from keepstep_transformers._gathers import ragged
+
+# By which `compute_loss` reports: the Trainer's, TRL's and sentence-transformers'.
+_REPORTING = ("log", "store_metrics", "track_loss_components")
+Reports = dict[tuple[str, int], Any]  # the arguments of each call, in a form that the core can merge
+
+
+def prepares_own_inputs(trainer: Any) -> bool:
+    """An override may be costly or stateful, so it runs once for a batch: GRPO generates there."""
+    return getattr(trainer._prepare_inputs, "__func__", None) is not Trainer._prepare_inputs
+
+
+class TrainerStep(Step):
+    def __init__(self, batch: Any, trainer: Any, turnout: Turnout) -> None:
+        super().__init__(batch)
+        self.trainer, self.turnout, self._is_prepared = trainer, turnout, prepares_own_inputs(trainer)
+        self.whole = dict(batch) if isinstance(batch, Mapping) else batch  # a step may pop its labels
+        self._metrics = RunningMetrics(trainer) if RunningMetrics.are_kept_by(trainer) else None
+        if packing := Packing.of(batch):
+            self.split, self.count_samples = packing.split, packing.count
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the running pass is the only one, as in a healthy step. The same on all ranks."""
+        return self.microbatch.is_first and self.microbatch.is_last
+
+    def share_of(self, part: Any) -> float:
+        count: Any = self.count_samples or find_batch_size
+        return 1.0 if self.is_whole else (count(part) or 1) / (count(self.whole) or 1)
+
+    def scaled(self, items: Any, share: float) -> Any:
+        """`num_items_in_batch` for a part whose loss will be multiplied by its share.
+
+        A sum over that count then acts like a mean, so one weight is right for a sum, a mean or a mix.
+        """
+        factor = share * (self.turnout.weight if self.trainer.args.average_tokens_across_devices else 1)
+        return items if items is None or factor == 1 else items * factor
+
+    @contextmanager
+    def holding_back(self) -> Iterator[Reports]:
+        trainer, microbatch, reports = self.trainer, self.microbatch, Reports()
+        with ExitStack() as patches:
+            if self._is_prepared:
+                patches.enter_context(replaced(trainer, "_prepare_inputs", trainer._prepare_input))
+            for name in filter(partial(hasattr, trainer), _REPORTING):
+                patches.enter_context(replaced(trainer, name, partial(_note, reports, name)))
+            if trainer.args.world_size > 1 and (self.turnout.is_ragged or not self.is_whole):
+                counts = microbatch.counts and not self.turnout.is_idle
+                patches.enter_context(ragged(trainer.accelerator, counts))
+            if self._metrics:
+                patches.enter_context(
+                    self._metrics.held_back(microbatch.is_first, self.is_whole, microbatch.share)
+                )
+            yield reports
+
+    def report(self, reports: Reports | None) -> None:
+        """Once the batch has succeeded."""
+        if self._metrics:
+            self._metrics.add()
+        for (name, _), (args, kwargs) in ((key, call.values()) for key, call in (reports or {}).items()):
+            getattr(self.trainer, name)(*args.values(), **kwargs)
+
+
+def _note(reports: Reports, name: str, /, *args: Any, **kwargs: Any) -> None:
+    reports[name, len(reports)] = mapped({"args": dict(enumerate(args)), "kwargs": kwargs}, Tensor.detach)

@@ -1,0 +1,198 @@
+"""The Trainer's `training_step`. Overrides that call it run once for a batch, and it runs for each pass."""
+
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+
+from keepstep import UnsupportedError
+from keepstep._adapter import (
+    NO_BATCH,
+    FusedStep,
+    Guard,
+    Lockstep,
+    Microbatch,
+    Result,
+    RunningMetrics,
+    Session,
+    mapped,
+    tensors,
+)
+from keepstep._patching import replaced, wrapped
+from keepstep_transformers._data import TrainingBatches, Turnout
+from keepstep_transformers._host import seam
+from keepstep_transformers._steps import TrainerStep, prepares_own_inputs
+
+_ONE_BACKWARD = (
+    "Under DeepSpeed, a training_step must call accelerator.backward, and only once, because that call steps "
+    "the optimizer. Add the losses up, or use KeepStep(auto_microbatch=False, lockstep=False)."
+)
+
+
+class _ReachedBackward(BaseException):
+    """Ends a probe. The step's own `except Exception` must not catch it."""
+
+
+class Training:
+    def __init__(
+        self, trainer: Any, session: Session, batches: TrainingBatches | None, patches: ExitStack
+    ) -> None:
+        self.trainer, self.session, self._batches = trainer, session, batches
+        self.has_updated = self.is_in_loss = self.returned_none = False
+        self._turnout: Turnout | None = None  # during a batch
+        self._before_update = patches.enter_context(ExitStack())
+        self.has_own_step = (owner := seam(trainer)) is not Trainer
+        self.engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
+        if session.runs_steps:
+            patches.enter_context(
+                wrapped(owner, "training_step", self._step if owner is trainer else self._method)
+            )
+        patches.enter_context(wrapped(trainer, "training_step", self._batch))
+        patches.enter_context(wrapped(trainer, "compute_loss", self._compute_loss))
+
+    def _batch(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Around all overrides."""
+        turnout = self._batches.turnouts.popleft() if self._batches and self._batches.turnouts else Turnout()
+        with replaced(self, "_turnout", turnout):
+            loss = step(model, inputs, *args, **kwargs)
+        if not self.session.runs_steps:
+            self.session.notify(Guard.after_backward)
+        if turnout.is_idle and isinstance(inputs, MutableMapping):  # the loop goes on to count its tokens
+            inputs.update(mapped(dict(inputs), lambda each: each[:0] if each.ndim else each))
+        if self.trainer.accelerator.sync_gradients and not self.engine:
+            # Just for one call, because a scheduler looks for its own patch of `step`.
+            self._before_update.enter_context(wrapped(self.trainer.optimizer, "step", self._update))
+        return loss
+
+    def _compute_loss(self, compute: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only here has the step called `model.train()`, which TrainMode may have to mend."""
+        if self._turnout is None:
+            return compute(*args, **kwargs)
+        self.session.notify(Guard.before_forward)
+        with replaced(self, "is_in_loss", True):
+            loss = compute(*args, **kwargs)
+        self.returned_none = loss is None and self.session.find(Lockstep) is not None
+        return torch.zeros((), device=self.trainer.args.device) if self.returned_none else loss
+
+    def _method(self, method: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It is patched on a class, where `super()` looks."""
+        step = partial(method, trainer)
+        return self._step(step, *args, **kwargs) if trainer is self.trainer else step(*args, **kwargs)
+
+    def _step(self, function: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer, turnout = self.trainer, self._turnout
+        if turnout is None:  # the user's own call, between batches
+            return function(model, inputs, *args, **kwargs)
+        if prepares_own_inputs(trainer):
+            model.train()
+            inputs = trainer._prepare_inputs(inputs)
+        # TRL gathers its metrics in `compute_loss`, so a rank with no batch must run that all the same.
+        is_absent = turnout.is_idle and not RunningMetrics.are_kept_by(trainer)
+        step = _TrainingStep(
+            NO_BATCH if is_absent else inputs, self, turnout, partial(function, model), args, kwargs
+        )
+        if self.engine:
+            self.engine.set_gradient_accumulation_boundary(step.closes_window)
+        result = self.session.train(step)
+        step.report(result.outputs)
+        self.has_updated |= step.closes_window
+        if self.engine and step.closes_window:
+            self._update(self.engine.step)
+        if result.loss is None:
+            return torch.zeros((), device=trainer.args.device)
+        return result.loss if turnout.weight == 1 else result.loss * turnout.weight
+
+    def _update(self, step: Any, *args: Any, **kwargs: Any) -> Any:
+        self._before_update.close()
+        if self.session.has_gradient:
+            with self.session.optimizer_step():
+                return step(*args, **kwargs)
+        if scaler := self.trainer.accelerator.scaler:  # which must forget that it has unscaled
+            scaler.update(scaler.get_scale())
+        return self.session.skip_step()
+
+
+class _TrainingStep(TrainerStep, FusedStep):
+    def __init__(
+        self, batch: Any, training: Training, turnout: Turnout, function: Any, args: Any, kwargs: Any
+    ) -> None:
+        super().__init__(batch, training.trainer, turnout)
+        self._training, self._session, self._function = training, training.session, function
+        self._args, self._kwargs = args, kwargs
+        self.closes_window, self.counts = training.trainer.accelerator.sync_gradients, not turnout.is_idle
+        self._accelerator_backward = training.trainer.accelerator.backward
+        self._has_run_backward = False
+
+    def forward(self, batch: Any) -> tuple[Any, Any]:
+        with self.holding_back() as reports, self._intercepting(self._end_probe):
+            try:
+                self._call(batch, self.share_of(batch))
+            except _ReachedBackward as reached:
+                return reached.args[0], reports
+        return None, reports
+
+    def run(self, microbatch: Microbatch) -> Result:
+        with self.holding_back() as reports, self._intercepting(self._backward):
+            loss = self._call(microbatch.batch, microbatch.share)
+            if not self._has_run_backward:  # the step has skipped its batch
+                self._backward(self.backward, None)
+        self._session.notify(Guard.after_backward)
+        return Result(loss, reports)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """Not accelerate's under DeepSpeed, which would step the optimizer too."""
+        (self._training.engine.backward if self._training.engine else self._accelerator_backward)(
+            loss, **kwargs
+        )
+
+    def _call(self, batch: Any, share: float) -> Any:
+        self._has_run_backward = self._training.returned_none = False
+        if self._training.has_own_step:  # which may not call `compute_loss`
+            self._session.notify(Guard.before_forward)
+        args = [self.scaled(items, share) for items in self._args[:1]] + list(self._args[1:])
+        kwargs = {
+            k: self.scaled(v, share) if k == "num_items_in_batch" else v for k, v in self._kwargs.items()
+        }
+        return self._function(batch, *args, **kwargs)
+
+    @contextmanager
+    def _intercepting(self, handler: Any) -> Iterator[None]:
+        """Hands the step's call of backward to `handler(backward, loss, ...)`."""
+        accelerator, training = self.trainer.accelerator, self._training
+
+        def directly(backward: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._has_run_backward or training.is_in_loss:  # a loss that caches gradients runs its own
+                return backward(*args, **kwargs)
+            if training.engine:
+                raise UnsupportedError(_ONE_BACKWARD)
+            return handler(backward, *args, **kwargs)
+
+        with ExitStack() as patches:
+            patches.enter_context(replaced(accelerator, "backward", partial(handler, self.backward)))
+            # In a replay, the loop has moved on to a later batch.
+            patches.enter_context(replaced(accelerator.gradient_state, "sync_gradients", self.closes_window))
+            if training.has_own_step:
+                patches.enter_context(wrapped(torch.autograd, "backward", directly))
+            yield
+
+    def _loss_in(self, terms: Any) -> Tensor | None:
+        return None if self._training.returned_none else next((each for _, each in tensors(terms)), None)
+
+    def _end_probe(self, backward: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
+        raise _ReachedBackward(self._loss_in(loss))
+
+    def _backward(self, backward: Any, terms: Any, *args: Any, **kwargs: Any) -> None:
+        """A second call changes the gradients after backward, which keeps the batch from being split."""
+        if self._has_run_backward and self._training.engine:
+            raise UnsupportedError(_ONE_BACKWARD)
+        if self._has_run_backward:
+            return backward(terms, *args, **kwargs)  # type: ignore[no-any-return]
+        self._has_run_backward, factor = True, self.microbatch.factor
+        loss = None if self.turnout.is_idle else self._loss_in(terms)
+        weighted = terms if factor == 1 else mapped(terms, lambda each: each * factor)
+        backward(self._session.backward_target(loss, None if loss is None else weighted), *args, **kwargs)
+        self._session.backward_ended()
