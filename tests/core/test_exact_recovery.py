@@ -59,7 +59,7 @@ def test_a_count_that_no_field_shows_is_caught_by_its_divisor():
     assert remedy(assert_recovers(loss, data=data, steps=6)) == "recomputed"
 
 
-def test_a_blind_first_step_is_recomputed_and_a_later_one_is_split():
+def test_a_first_step_on_which_all_losses_are_alike_is_split():
     def preference(model, batch):
         with torch.no_grad():
             reference = losses.each_token(start, batch).mean(1)
@@ -67,8 +67,8 @@ def test_a_blind_first_step_is_recomputed_and_a_later_one_is_split():
         return -functional.logsigmoid(5 * (rejected - chosen)).mean()
 
     start = losses.Model()
-    assert remedy(assert_recovers(preference, steps=1)) == "recomputed"
-    assert "split" in remedy(assert_recovers(preference, steps=14))
+    assert remedy(assert_recovers(preference, steps=1)) == "split"
+    assert remedy(assert_recovers(preference, steps=14)) == "split"
 
 
 @pytest.mark.parametrize("has_zero_factor", [False, True])

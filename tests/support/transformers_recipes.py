@@ -57,7 +57,8 @@ class WarmingUp(hf.Trainer):
 
 class OwnStep(hf.Trainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
-        loss = self.compute_loss(model.train(), self._prepare_inputs(inputs), False, num_items_in_batch)
+        model.train()
+        loss = self.compute_loss(model, self._prepare_inputs(inputs), False, num_items_in_batch)
         self.accelerator.backward(loss)
         return loss.detach()
 

@@ -30,14 +30,14 @@ class Graph:
         self.statistics = 0  # sums over the first dimension that reach the loss in a way that is not linear
         # The scalar factors and divisors on the way to the loss, each with its node's name.
         self._scalars: list[tuple[str, Any]] = []
-        stack, seen = [(loss.grad_fn, 0, 0, True)] if loss.grad_fn else [], set()
+        stack, seen = [(node, 0, 0, True) for node in _past_sink(loss.grad_fn, loss.output_nr)], set()
         while stack:
             node, depth, outer, is_linear = stack.pop()
             self._visit(node, depth, ndim := max(outer, _ndim(node)) if outer < 2 else outer)
             self.statistics += not is_linear and _sums_rows(node)
             is_linear = is_linear and _is_linear(node)
-            for child, _ in node.next_functions:
-                if child is not None and (child, is_linear) not in seen:
+            for child in (each for edge in node.next_functions for each in _past_sink(*edge)):
+                if (child, is_linear) not in seen:
                     seen.add((child, is_linear))
                     stack.append((child, min(depth + 1, _DEPTH), ndim, is_linear))
 
@@ -89,6 +89,14 @@ def examined(graphs: Sequence[Graph], loops_over_samples: bool) -> tuple[set[obj
     if any(count % samples if loops_over_samples else count for count, samples in found):
         return traits, "a term of the loss depends on a statistic of the whole batch"
     return traits | (set() if is_aligned else {"uneven"}), ""
+
+
+def _past_sink(node: Any, output: int) -> list[Any]:
+    """DDP may pass all of a model's outputs through one node. Only those of the shape in use can be meant."""
+    if node is None or "DDPSink" not in node.name():
+        return [] if node is None else [node]
+    shape = node._input_metadata[output].shape
+    return [child for child, i in node.next_functions if child and child._input_metadata[i].shape == shape]
 
 
 def _is_constant(values: list[float], tolerance: float) -> bool:
