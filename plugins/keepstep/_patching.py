@@ -63,20 +63,20 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 class _Override(functools.partial[Any]):
     """A copy or a pickle of its owner gets the original method, and nothing of keepstep."""
 
-    original: Callable[..., Any]
+    __wrapped__: Callable[..., Any]  # under this name, `inspect.signature` finds it
 
     def __get__(self, instance: object, _: object = None) -> Any:
         """On a class it binds, as a function would."""
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self.original], 0)
+        return operator.getitem, ([self.__wrapped__], 0)
 
 
 def overridden(owner: object, name: str, function: Any, *first: Any) -> AbstractContextManager[None]:
     """Makes `owner.name(...)` call `function(*first, ...)`."""
     override = _Override(function, *first)
-    override.original = getattr(owner, name)
+    override.__wrapped__ = getattr(owner, name)
     return replaced(owner, name, override)
 
 

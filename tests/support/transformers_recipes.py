@@ -2,6 +2,7 @@
 
 import functools
 
+import safetensors.torch
 import sentence_transformers as st
 import torch
 import transformers as hf
@@ -130,8 +131,10 @@ def sentences(engine, callbacks, loss="MultipleNegativesRankingLoss", adapt=lamb
     no_noise = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     folder, rows = f"bert{ranks.rank()}", runs.texts("first", "second")
     hf.integrations.deepspeed.unset_hf_deepspeed_config()  # of an earlier run in this process
-    hf.BertModel(hf.BertConfig(vocab_size=runs.VOCABULARY, **sizes, **no_noise)).save_pretrained(folder)
     runs.tokenizer().save_pretrained(folder)
+    bert = hf.BertModel(hf.BertConfig(vocab_size=runs.VOCABULARY, **sizes, **no_noise))
+    bert.config.to_json_file(f"{folder}/config.json")  # `save_pretrained` would write on rank 0 alone
+    safetensors.torch.save_model(bert, f"{folder}/model.safetensors")
     options["fsdp_config"] = {"transformer_layer_cls_to_wrap": "BertLayer"}
     args = runs.arguments(engine, st.SentenceTransformerTrainingArguments, **options)
     model, extra = adapt(st.SentenceTransformer(folder, device="cpu")), [16, 2] * (loss == "SoftmaxLoss")

@@ -25,6 +25,7 @@ def arguments(engine, kind=hf.TrainingArguments, **options):
         "save_strategy": "no",
         "logging_steps": 1,
         "max_steps": 3,
+        "data_seed": 0,
         "optim": "sgd",  # unlike Adam, it shows a gradient of the wrong scale
         "learning_rate": 0.1,
         "per_device_train_batch_size": GLOBAL_BATCH // ranks.world_size(),
@@ -129,3 +130,9 @@ class RowLimit:
     def _fail(self, *_):
         self.failures += 1
         raise torch.OutOfMemoryError("CUDA out of memory. (injected)")
+
+
+def assert_alike(found, expected, tolerance=1e-5):
+    """Weights, logs or predictions."""
+    assert expected
+    torch.testing.assert_close(found, expected, atol=tolerance / 10, rtol=tolerance)

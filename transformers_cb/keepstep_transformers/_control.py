@@ -9,15 +9,14 @@ from keepstep._adapter import HangReport, Session
 from keepstep._config import Options
 from keepstep._patching import wrapped
 
+_ACTIONS = ("should_log", "should_evaluate", "should_save")  # each is collective, and fires events
+_FLAGS = ("should_training_stop", "should_epoch_stop", *_ACTIONS)
 _ALIKE_ON_ALL_RANKS = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
 
 
 class Control:
     def __init__(self, trainer: Any, session: Session, report: HangReport, patches: ExitStack) -> None:
         self._trainer, self._report = trainer, report
-        self._flags = ["should_training_stop", "should_epoch_stop", "should_log", "should_evaluate"]
-        # With whole weights, one rank may save alone.
-        self._flags += ["should_save"] * (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
         assert session.coordinator is not None
         self._is_needed = any(map(any, session.coordinator.exchange([bool(self._suspects())])))
         patches.enter_context(wrapped(trainer, "_maybe_log_save_evaluate", self._act_on_control))
@@ -36,13 +35,11 @@ class Control:
     def compare(self, control: Any) -> None:
         """Collective."""
         if self._is_needed:
-            self._report.compare(
-                {f"control.{n}": bool(getattr(control, n)) for n in self._flags}, self._advice
-            )
+            self._report.compare({f"control.{n}": bool(getattr(control, n)) for n in _FLAGS}, self._advice)
 
     def _act_on_control(self, act: Any, *args: Any, **kwargs: Any) -> None:
         self.compare(control := self._trainer.control)
-        fires_events = any(getattr(control, name) for name in self._flags[2:])
+        fires_events = any(getattr(control, name) for name in _ACTIONS)
         act(*args, **kwargs)
         if fires_events:
             self.compare(self._trainer.control)

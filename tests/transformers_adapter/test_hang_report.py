@@ -1,0 +1,84 @@
+"""What one rank does alone is named in this Trainer's words."""
+
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+import transformers as hf
+
+from keepstep_transformers import KeepStep
+from support import ranks
+from support import transformers_runs as runs
+
+
+def train(engine, event, deed):
+    def hook(_, args, state, control, **__):
+        if state.global_step == 1 and trainer.is_world_process_zero():
+            deed(trainer, control)
+
+    trainer = runs.trainer(engine, [KeepStep(), type("Eager", (hf.TrainerCallback,), {event: hook})()])
+    trainer.train()
+
+
+@pytest.mark.parametrize("event", ["on_step_end", "on_log", "on_step_begin"])
+@pytest.mark.parametrize(
+    ("engine", "method"), [("fsdp2", "save_model"), ("zero3", "save_model"), ("ddp", "evaluate")]
+)
+@pytest.mark.in_ci(event=["on_step_end"], engine=["ddp"])
+def test_a_call_from_a_callback(engine, method, event):
+    for error in ranks.errors(lambda: train(engine, event, lambda trainer, _: getattr(trainer, method)())):
+        assert error.startswith("HangError: Ranks disagree") and "test_hang_report.py:" in error, error
+        assert f"trainer.{method} is collective: call it on every rank, not under `is_world_process" in error
+
+
+@pytest.mark.parametrize("event", ["on_step_end", "on_log"])
+@pytest.mark.parametrize(
+    "flag", ["should_training_stop", "should_epoch_stop", "should_save", "should_evaluate"]
+)
+@pytest.mark.in_ci(event=["on_step_end"], flag=["should_training_stop"])
+def test_control_that_is_set_on_one_rank(flag, event):
+    for error in ranks.errors(lambda: train("fsdp2", event, lambda _, control: setattr(control, flag, True))):
+        assert error.startswith("HangError: Ranks disagree at step 1"), error
+        assert f"rank 0      control.{flag} = True" in error and "Look in Eager" in error, error
+
+
+def test_with_whole_weights_one_rank_may_save_alone():
+    ranks.run(lambda: train("ddp", "on_step_end", lambda trainer, _: trainer.save_model("alone")))
+    assert Path("alone/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("engine", "method"), [("fsdp2", "save_model"), ("zero3", "save_model"), ("ddp", "evaluate")]
+)
+@pytest.mark.in_ci(engine=["fsdp2"])
+def test_a_call_after_training(engine, method):
+    def case():
+        (trainer := runs.trainer(engine, [KeepStep()], max_steps=1)).train()
+        if trainer.is_world_process_zero():
+            getattr(trainer, method)()
+        dist.barrier()
+
+    error, _ = ranks.errors(case)
+    assert error.startswith(f"HangError: Rank 1 did not call trainer.{method}"), error
+    assert "test_hang_report.py:" in error and "not under `is_world_process_zero`" in error
+
+
+def test_ranks_that_make_different_calls():
+    def case():
+        trainer = runs.trainer("fsdp2", [KeepStep()])
+        (trainer.train if ranks.rank() else trainer.evaluate)()
+
+    for error in ranks.errors(case):
+        assert (
+            error.startswith("HangError") and "0: trainer.evaluate" in error and "1: trainer.train" in error
+        )
+
+
+def test_a_rank_that_has_exited():
+    def case():
+        trainer = runs.trainer("ddp", [KeepStep()])
+        dist.barrier()
+        (ranks.die if ranks.rank() else trainer.evaluate)()
+
+    error = ranks.outcomes(case, grace=30)[0].error
+    assert error.startswith("HangError") and "rank 1      has exited" in error, error

@@ -1,0 +1,150 @@
+"""After one rank's failure, the weights and the logs are those of a run that had enough memory."""
+
+import pytest
+import torch
+import transformers as hf
+
+import keepstep
+from keepstep_transformers import KeepStep
+from support import faults, ranks
+from support import transformers_recipes as recipes
+from support import transformers_runs as runs
+
+
+def tokens(output):
+    return output.shape[0] * output.shape[1]
+
+
+def once():
+    failures = iter([1])
+    return {"rows": 0, "size": lambda _: next(failures, 0)}
+
+
+# Each recipe, and its limit on rank 1. Only a split gets under a limit on rows.
+CASES = {
+    "accumulation": (recipes.accumulating, lambda: {"rows": 2, "phase": "backward"}),
+    "lora": (recipes.lora, lambda: {"rows": 2}),
+    "mixed loss": (recipes.subclass(recipes.MixedLoss), lambda: {"rows": 2}),
+    "counter": (recipes.subclass(recipes.WarmingUp), once),
+    "own step": (recipes.subclass(recipes.OwnStep), lambda: {"rows": 2}),
+    "bare backward": (recipes.subclass(recipes.BareBackward), lambda: {"rows": 2}),
+    "two backwards": (recipes.subclass(recipes.TwoBackwards), once),
+    "sft": (recipes.sft, lambda: {"rows": 2}),
+    "padding_free": (recipes.padding_free, lambda: {"rows": 25, "size": tokens}),
+    "packing": (recipes.packing, lambda: {"rows": 50, "size": tokens}),
+    "dpo": (recipes.dpo, lambda: {"rows": 4}),
+    "dpo with lora": (recipes.dpo_with_lora, lambda: {"rows": 4, "from_step": 0}),
+    "grpo": (recipes.grpo, lambda: {"rows": 2}),
+    "similarity": (recipes.similarity, lambda: {"rows": 2}),
+    "negatives": (recipes.sentences, once),
+    "cached negatives": (recipes.cached_negatives, lambda: once() | {"phase": "backward"}),
+    "classifier in the loss": (recipes.classifier_in_loss, lambda: once() | {"phase": "backward"}),
+}
+# DeepSpeed needs one call of accelerator.backward, and no sharded engine takes a loss's own weights.
+LEFT_OUT = {"bare backward": "zero", "two backwards": "zero", "classifier in the loss": ("zero", "fsdp")}
+IN_CI = {"ddp": ["mixed loss", "grpo", "classifier in the loss"], "fsdp1": ["packing", "own step"]}
+IN_CI |= {"fsdp2": ["dpo"], None: ["counter", "two backwards", "dpo with lora"]}
+
+
+def selected(config):
+    pairs = [(name, engine) for name in CASES for engine in [None, *runs.ENGINES]]
+    pairs = [
+        (name, engine) for name, engine in pairs if not (engine or "").startswith(LEFT_OUT.get(name, ()))
+    ]
+    return [pair for pair in pairs if config.getoption("--full") or pair[0] in IN_CI.get(pair[1], ())]
+
+
+def pytest_generate_tests(metafunc):
+    if "name" in metafunc.fixturenames:
+        metafunc.parametrize(("name", "engine"), selected(metafunc.config))
+
+
+def trained(trainer):
+    trainer.train()
+    return runs.weights(trainer), runs.logs(trainer)
+
+
+def test_the_run_ends_as_one_that_never_failed(name, engine):
+    recipe, limit = CASES[name]
+
+    def case():
+        expected, trainer = trained(recipe(engine, [])), recipe(engine, [KeepStep()])
+        fault = runs.RowLimit(trainer, **{"from_step": 1} | limit())
+        runs.assert_alike(trained(trainer), expected)
+        assert runs.metrics(trainer)["retries"] >= 1
+        return fault.failures
+
+    assert ranks.run(case, 2 if engine else 1)[-1]
+
+
+@pytest.mark.parametrize("engine", runs.ENGINES)
+@pytest.mark.in_ci(engine=["zero2"])
+def test_the_weights_are_those_of_one_process(engine):
+    def case():
+        runs.RowLimit(trainer := recipes.accumulating(engine, [KeepStep()]), 2, 1)
+        return trained(trainer)
+
+    (expected,) = ranks.run(lambda: trained(recipes.accumulating(None, [])), 1)
+    for found in ranks.run(case):
+        runs.assert_alike(found, expected)
+
+
+def test_control_without_keepstep_the_peer_hangs():
+    def case():
+        runs.RowLimit(trainer := runs.trainer("fsdp2"), 2, 1)
+        trainer.train()
+
+    peer, failed = ranks.outcomes(case, grace=1)
+    assert peer.status == "hang" and failed.error.startswith("OutOfMemoryError: CUDA"), (peer, failed)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero3"])
+@pytest.mark.in_ci(engine=["ddp"])
+def test_in_batch_negatives_are_recomputed_under_a_budget(engine):
+    def run(limit, *callbacks):
+        trainer, memory = (
+            recipes.sentences(engine, callbacks, per_device_train_batch_size=24),
+            faults.Memory(limit),
+        )
+        with memory:
+            trainer.train()
+        return (runs.weights(trainer), runs.logs(trainer)), memory.peak, runs.metrics(trainer)
+
+    def case():
+        expected, need, _ = run(torch.inf)
+        found, _, metrics = run(0.85 * need if ranks.rank() else torch.inf, KeepStep())
+        runs.assert_alike(found, expected)
+        assert metrics["recomputed_blocks"]
+
+    ranks.run(case)
+
+
+@pytest.mark.parametrize("kind", [recipes.BareBackward, recipes.TwoBackwards])
+@pytest.mark.in_ci(kind=[recipes.TwoBackwards])
+def test_deepspeed_needs_one_call_of_backward(kind):
+    for error in ranks.errors(lambda: runs.trainer("zero2", [KeepStep()], kind=kind).train()):
+        assert error.startswith("UnsupportedError") and "accelerator.backward, and only once" in error, error
+
+
+class Steps(hf.TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_step_end(self, args, state, control, **_):
+        self.seen.append(state.global_step)
+
+
+def test_auto_find_batch_size_acts_last_and_only_on_untrained_weights():
+    def run(kind, rows, from_step):
+        trainer = runs.trainer("ddp", [KeepStep(), steps := Steps()], kind=kind, auto_find_batch_size=True)
+        runs.RowLimit(trainer, rows, from_step)
+        try:
+            trainer.train()
+        except keepstep.OutOfMemoryError as error:
+            return steps.seen, "no exact remedy is left" in str(error)
+        return steps.seen, trainer._train_batch_size
+
+    def case():
+        return run(hf.Trainer, 2, 1), run(recipes.WarmingUp, 3, 0), run(recipes.WarmingUp, 3, 1)
+
+    assert ranks.run(case) == [(([1, 2, 3], 4), ([1, 2, 3], 3), ([1], True))] * 2
