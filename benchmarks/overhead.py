@@ -1,6 +1,6 @@
 """Step time in a real Trainer with and without `KeepStep()`, a second unguarded job as a control, and peers.
 
-`python benchmarks/overhead.py [stack] [lora] [composer] [--engines ...] [--rounds N] [--chart FILE]`
+`python benchmarks/overhead.py [stack] [lora] [transformers] [composer] [--engines ...] [--rounds N]`
 """
 
 import argparse
@@ -58,12 +58,16 @@ class Module(lightning_runs.Module):
         pass
 
 
-def under_lightning(workload, engine, arm, turns):
-    from keepstep_lightning import KeepStep
-
+def debug_in_detail(arm):
     if arm == "DETAIL":
         dist.set_debug_level(dist.DebugLevel.DETAIL)
         dist.Logger.set_construction_data_and_log = lambda *_: None  # it crashes on a wrapped gloo group
+
+
+def under_lightning(workload, engine, arm, turns):
+    from keepstep_lightning import KeepStep
+
+    debug_in_detail(arm)
     module = Module()
     module.net, module.units, batch = workload()
     options = {
@@ -74,6 +78,38 @@ def under_lightning(workload, engine, arm, turns):
     timer = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=lambda *_: turns.next())
     trainer = lightning_runs.trainer(strategy, [timer, *[KeepStep()] * (arm == "keepstep")])
     trainer.fit(module, torch.utils.data.DataLoader([batch] * turns.steps, batch_size=None))
+
+
+def under_transformers(engine, arm, turns):
+    import transformers as hf
+
+    from keepstep_transformers import KeepStep
+    from support import transformers_runs
+
+    class Trainer(hf.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader([{"x": batch}] * turns.steps, batch_size=None)
+
+        def get_batch_samples(self, *arguments):
+            turns.next()
+            return super().get_batch_samples(*arguments)
+
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs["x"])
+
+    debug_in_detail(arm)
+    options = {"max_steps": turns.steps, "learning_rate": 1e-6, "logging_strategy": "no"}
+    options |= {
+        "ddp_find_unused_parameters": False,
+        "fsdp_config": {"transformer_layer_cls_to_wrap": "Block"},
+    }
+    if engine == "zero3":
+        options["deepspeed"] = engines.zero_config(3, **harness.ZERO) | {
+            "gradient_clipping": "auto",
+            "train_micro_batch_size_per_gpu": "auto",
+        }
+    arguments, (model, _, batch) = transformers_runs.arguments(engine, **options), stack()
+    Trainer(model, arguments, callbacks=[KeepStep()] * (arm == "keepstep")).train()
 
 
 def under_composer(engine, arm, turns):
@@ -132,13 +168,18 @@ def results(options):
             yield "Composer fsdp1", in_composer_environment(options.rounds)
             continue
         for engine in options.engines:
-            job = partial(under_lightning, {"stack": stack, "lora": lora}[part], engine)
+            workload = {"stack": stack, "lora": lora}.get(part)
+            job = (
+                partial(under_lightning, workload, engine)
+                if workload
+                else partial(under_transformers, engine)
+            )
             yield f"{part} {engine}", compare(job, "DETAIL", options.rounds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["stack", "lora", "composer"])
+    parser.add_argument("parts", nargs="*", default=["stack", "lora", "transformers", "composer"])
     parser.add_argument("--engines", nargs="+", default=harness.ENGINES)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
@@ -150,7 +191,7 @@ def main():
     print("For each arm: wall time (CPU time) against the unguarded job, and collectives in a step.")
     for name, arms in results(options):
         cells = [f"{arm} {a['wall']:.3f} ({a['cpu']:.3f}) {a['collectives']}" for arm, a in arms.items()]
-        print(f"{name:15}{arms['unguarded']['ms']:5.0f} ms   " + "   ".join(cells[1:]), flush=True)
+        print(f"{name:19}{arms['unguarded']['ms']:5.0f} ms   " + "   ".join(cells[1:]), flush=True)
         rows[name] = [arm["wall"] for arm in list(arms.values())[1:]]
     if options.chart:
         legend = ["unguarded control", "KeepStep()", "DEBUG=DETAIL, or Composer's hooks"]

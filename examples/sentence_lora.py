@@ -1,6 +1,8 @@
 """The stock sentence-transformers trainer, with LoRA on all-MiniLM-L6-v2, under DDP.
 
 torchrun --standalone --nproc-per-node 2 examples/sentence_lora.py
+
+Without the callback, the loss that holds the model ends it with a RecursionError.
 """
 
 import tempfile
@@ -15,7 +17,7 @@ from sentence_transformers import (
 )
 from sentence_transformers.sentence_transformer.losses import CosineSimilarityLoss
 
-import keepstep
+from keepstep_transformers import KeepStep
 
 PAIRS = {
     "first": ["The job hangs.", "Memory ran out.", "The loss falls.", "A rank died."],
@@ -32,8 +34,6 @@ if __name__ == "__main__":
             folder, use_cpu=on_cpu, ddp_backend="gloo" if on_cpu else None, per_device_train_batch_size=2,
             max_steps=6, learning_rate=2e-3, logging_steps=2, save_strategy="no", report_to=[],
         )  # fmt: skip
-        trainer = SentenceTransformerTrainer(
-            model, arguments, Dataset.from_dict(PAIRS), loss=CosineSimilarityLoss(model)
-        )
-        trainer.override_model_in_loss = keepstep.bind_model  # without this line: RecursionError
+        rows, loss = Dataset.from_dict(PAIRS), CosineSimilarityLoss(model)
+        trainer = SentenceTransformerTrainer(model, arguments, rows, loss=loss, callbacks=[KeepStep()])
         trainer.train()

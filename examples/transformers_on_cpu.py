@@ -16,10 +16,11 @@ def arguments():
     if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         return {}
     os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed
+    with contextlib.suppress(ImportError):
+        import deepspeed
 
-    # Its shared-memory collectives need a compiler, and would bypass torch.distributed.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Its shared-memory collectives need a compiler, and would bypass torch.distributed.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     backend = "gloo" if "LOCAL_RANK" in os.environ else None
     return {"use_cpu": True, "ddp_backend": backend, "bf16": False, "dataloader_pin_memory": False}
 

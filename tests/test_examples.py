@@ -19,6 +19,8 @@ COMMANDS = {
     "plain_loop.py": (TORCHRUN, [], "different paths"),
     "cli.py": ([], CLI, "`max_steps=20` reached"),
     "sentence_lora.py": (TORCHRUN, [], "train_loss"),
+    "sft_lora_zero3.py": (TORCHRUN, ["--headroom", "450"], "Attempts redone"),
+    "dpo.py": (TORCHRUN, [], "Redoing the batch in parts of 2"),
     "whisper_layerdrop.py": ([], [], "different paths"),
     "demo.py": ([], [], "as a share of their update: "),
     "composer_resume.py": ([], [], "resuming at the checkpoint's microbatch size"),

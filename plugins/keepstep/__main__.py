@@ -25,9 +25,10 @@ from keepstep._engines.zero.state import ZeroState
 from keepstep._tree import ModuleTree
 
 _TESTED = {"torch": "2.7, 2.13, 2.16", "lightning": "2.6", "pytorch-lightning": "2.6"}
-_TESTED |= {"mosaicml": "0.32", "deepspeed": "0.20"}
+_TESTED |= {"mosaicml": "0.32", "deepspeed": "0.20", "transformers": "5.27", "accelerate": "1.16"}
 _ENGINE = "the engine itself"
 _TRAINERS = {"Lightning": ["lightning", "pytorch_lightning"], "Composer": ["composer"]}
+_TRAINERS |= {"transformers": ["transformers"]}
 
 
 def _zero(stage: int, model: nn.Module) -> Any:
@@ -60,7 +61,8 @@ def _observe() -> None:
 
 
 def _probe_adapter(trainer: str) -> None:
-    importlib.import_module(f"keepstep_{trainer.lower()}._host").probe()
+    module = "_upstream" if trainer == "transformers" else "_host"
+    importlib.import_module(f"keepstep_{trainer.lower()}.{module}").probe()
 
 
 def _probe_engine(name: str) -> dict[str, str | None]:
@@ -102,9 +104,12 @@ def _report() -> tuple[list[str], bool]:
     for trainer, packages in _TRAINERS.items():
         works = "not installed"
         if any(map(importlib.util.find_spec, packages)):
-            problems.append(problem := _problem(partial(_probe_adapter, trainer)))
-            works = f"not the guards that take over its loops: {problem}" if problem else "all guards work"
-        lines.append(f"{trainer:11}{works}")
+            problem = _problem(partial(_probe_adapter, trainer))
+            # Beside another trainer, transformers is mostly there for its models.
+            problems += [] if trainer == "transformers" and problems else [problem]
+            off = "no guard works" if trainer == "transformers" else "not the guards that take over its loops"
+            works = f"{off}: {problem}" if problem else "all guards work"
+        lines.append(f"{trainer:10} {works}")
     for name in _WRAP:
         if name.startswith("ZeRO") and not importlib.util.find_spec("deepspeed"):
             lines.append(f"{name:11}needs DeepSpeed, which is not installed")

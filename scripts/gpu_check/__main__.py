@@ -19,7 +19,9 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path[1:1] = [str(ROOT / folder) for folder in ("plugins", "lightning_cb", "tests", "examples")]
+sys.path[1:1] = [
+    str(ROOT / folder) for folder in ("plugins", "lightning_cb", "transformers_cb", "tests", "examples")
+]
 # The ranks are forked, so this process must ask about GPUs without starting CUDA.
 os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", OMP_NUM_THREADS="1", KEEPSTEP="off")
 
@@ -30,7 +32,7 @@ from loops import ENGINES, LOOPS, train  # noqa: E402
 from placement import Placement  # noqa: E402
 from support import ranks  # noqa: E402
 
-SECONDS_FOR_A_CASE, SECONDS_IN_ALL = 60, 450
+SECONDS_FOR_A_CASE, SECONDS_IN_ALL = 60, 540
 STARTED = time.monotonic()
 
 
@@ -53,8 +55,7 @@ def survey_gpu():
 
 def versions():
     found = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    if "lightning" in LOOPS:
-        found.append(f"Lightning {importlib.metadata.version('lightning')}")
+    found += [f"{name} {importlib.metadata.version(name)}" for name in LOOPS if name != "plain"]
     status, commit = subprocess.getstatusoutput(f"git -C {shlex.quote(str(ROOT))} describe --always --dirty")
     return ", ".join([f"keepstep {'(not a clone)' if status else commit}", *found])
 
@@ -83,8 +84,8 @@ def main():
         print(f"{placement.world} NCCL ranks, {sharing}: {description}")
     else:
         print(f"No GPU: {placement.world} gloo ranks on the CPU. This shows nothing about CUDA or NCCL.")
-    print("\n| Loop      | Engine | Case             | Result | Seen")
-    print("|-----------|--------|------------------|--------|-----")
+    print("\n| Loop         | Engine | Case             | Result | Seen")
+    print("|--------------|--------|------------------|--------|-----")
 
     jobs, failures = list(itertools.product(options.loops, options.engines, options.cases)), []
     sys.stdout.flush()  # or the forks would print it again
@@ -92,7 +93,7 @@ def main():
         results = pool.map(partial(check, placement), jobs)
         for (loop, engine, case), (passed, seen, output) in zip(jobs, results, strict=True):
             result = "ok" if passed else "FAILED"
-            print(f"| {loop:9} | {engine:6} | {case:16} | {result:6} | {seen}", flush=True)
+            print(f"| {loop:12} | {engine:6} | {case:16} | {result:6} | {seen}", flush=True)
             failures += [] if passed else [f"== {loop} {engine} {case}\n{output}"]
     seconds = time.monotonic() - STARTED
     print(f"\n{len(jobs) - len(failures)} of {len(jobs)} cases ok, in {seconds:.0f} s.", flush=True)

@@ -1,4 +1,4 @@
-"""One rank's part of a case, in a plain loop or under Lightning."""
+"""One rank's part of a case, in a plain loop or under a trainer."""
 
 import contextlib
 import importlib.util
@@ -7,6 +7,7 @@ import os
 import torch.distributed as dist
 
 import cases
+from keepstep import UnsupportedError
 from keepstep.loop import Guarded
 from memory_limit import headroom
 from support import engines, ranks, toy
@@ -30,6 +31,12 @@ if importlib.util.find_spec("lightning"):
     from lightning_loop import lightning_loop
 
     LOOPS["lightning"] = lightning_loop
+with contextlib.suppress(ImportError, UnsupportedError):
+    from keepstep_transformers._upstream import probe
+    from transformers_loop import transformers_loop
+
+    probe()
+    LOOPS["transformers"] = transformers_loop
 
 
 def train(loop, engine, name, placement, folder):

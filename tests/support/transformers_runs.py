@@ -18,7 +18,7 @@ def arguments(engine, kind=hf.TrainingArguments, **options):
     """`engine` is None for one process. Make them before the model: `from_pretrained` looks for ZeRO-3."""
     if engine is None:
         os.environ.pop("LOCAL_RANK", None)
-    own = transformers_on_cpu.arguments() | {
+    own = (on_cpu := transformers_on_cpu.arguments()) | {
         "output_dir": "out",
         "report_to": [],
         "disable_tqdm": True,
@@ -32,7 +32,8 @@ def arguments(engine, kind=hf.TrainingArguments, **options):
         "per_device_eval_batch_size": GLOBAL_BATCH // ranks.world_size(),
     }
     if engine in ("fsdp1", "fsdp2"):
-        transformers_on_cpu.allow_fsdp()
+        if on_cpu:
+            transformers_on_cpu.allow_fsdp()
         config = {"version": int(engine[-1]), "sync_module_states": False} | options.pop("fsdp_config", {})
         own |= {"fsdp": True, "fsdp_config": config}
     elif engine in ENGINES[3:]:
@@ -115,7 +116,9 @@ class RowLimit:
         )
         self.failures = 0
         layers = [
-            m for m in trainer.model.modules() if type(m).__name__.endswith(("MLP", "Intermediate", "FF"))
+            m
+            for m in trainer.model.modules()
+            if type(m).__name__.endswith(("MLP", "Intermediate", "BartEncoderLayer"))
         ]
         layers[-1].register_forward_hook(self._check)
 

@@ -49,9 +49,6 @@ def test_evaluating_within_training(engine, recipe, rows):
 
 def generating(engine, callbacks=(), **options):
     """Its first input token tells the model when to stop."""
-    args = runs.arguments(
-        engine, hf.Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=30, **options
-    )
     torch.manual_seed(0)
     config = divergent_models.SEQ2SEQ | {
         "encoder_layerdrop": 0.0,
@@ -73,19 +70,25 @@ def generating(engine, callbacks=(), **options):
 
     model.model.encoder.register_forward_pre_hook(note, with_kwargs=True)
     model.lm_head.register_forward_hook(end)
+    args = runs.arguments(
+        engine, hf.Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=30, **options
+    )
     return hf.Seq2SeqTrainer(model, args, callbacks=list(callbacks))
 
 
 @pytest.mark.parametrize("engine", ["ddp", *SHARDED])
 @pytest.mark.parametrize("rows", [4, 2])
-@pytest.mark.in_ci(engine=["fsdp2"], rows=[2])
+@pytest.mark.in_ci(engine=["fsdp1"], rows=[2])
 def test_generating_to_different_lengths(engine, rows):
     def case(engine, *callbacks):
-        trainer = generating(engine, callbacks, per_device_eval_batch_size=4)
+        trainer = generating(engine, callbacks, per_device_eval_batch_size=4, max_steps=1, learning_rate=0.0)
         runs.RowLimit(trainer, rows if callbacks else 8, phase="evaluation")
         lengths = [1, 2, 3, 4, 5, 3, 22, 2]
         data = [{"input_ids": torch.tensor([3 + n, 5, 6]), "labels": torch.tensor([7, n])} for n in lengths]
-        return results(trainer, data)
+        if engine == "fsdp2":  # only training teaches it of `generate`
+            trainer.train_dataset = data
+            trainer.train()
+        return results(trainer, data), runs.weights(trainer)
 
     (expected,) = ranks.run(lambda: case(None), 1)
     for found in ranks.run(lambda: case(engine, KeepStep())):

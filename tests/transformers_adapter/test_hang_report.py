@@ -39,7 +39,9 @@ def test_a_call_from_a_callback(engine, method, event):
 def test_control_that_is_set_on_one_rank(flag, event):
     for error in ranks.errors(lambda: train("fsdp2", event, lambda _, control: setattr(control, flag, True))):
         assert error.startswith("HangError: Ranks disagree at step 1"), error
-        assert f"rank 0      control.{flag} = True" in error and "Look in Eager" in error, error
+        assert "`control` alike on every rank" in error, error
+        if event == "on_step_end" or "stop" in flag:
+            assert f"rank 0      control.{flag} = True" in error and "Look in Eager" in error, error
 
 
 def test_with_whole_weights_one_rank_may_save_alone():

@@ -27,19 +27,26 @@ class Seeded(hf.Trainer):
         return self.optimizer
 
 
-@pytest.mark.parametrize("engine", runs.ENGINES)
-@pytest.mark.parametrize("name", ["bart", "m2m100", "whisper", "llava", "switch"])
+# accelerate's FSDP2 cannot shard the tied embeddings of an encoder and a decoder.
+PAIRS = [
+    (name, engine) for name in ("bart", "m2m100", "whisper", "llava", "switch") for engine in runs.ENGINES
+]
+PAIRS = [pair for pair in PAIRS if pair not in [("bart", "fsdp2"), ("switch", "fsdp2")]]
+
+
+@pytest.mark.parametrize(("name", "engine"), PAIRS)
 @pytest.mark.in_ci(engine=["fsdp2"], name=["m2m100", "llava"])
 def test_the_weights_are_those_of_one_process(engine, name):
     def case():
+        model, batch, _ = divergent_models.built(getattr(divergent_models, name))
         args = runs.arguments(
             engine, max_grad_norm=0, lr_scheduler_type="constant", ddp_find_unused_parameters=False
         )
-        model, batch, _ = divergent_models.built(getattr(divergent_models, name))
         trainer = Seeded(model, args, callbacks=[KeepStep()])
         trainer.batch = batch
         trainer.train()
-        assert runs.metrics(trainer)["divergent_passes"]
+        # ZeRO-1 reduces every parameter, and FSDP1 each unit as a whole.
+        assert runs.metrics(trainer).get("divergent_passes") or engine in ("zero1", "fsdp1")
         return runs.weights(trainer)
 
     model, batch, units = divergent_models.built(getattr(divergent_models, name))

@@ -15,7 +15,6 @@ from transformers.trainer_callback import CallbackHandler
 
 from keepstep._patching import wrapped
 from keepstep_transformers._entry_points import EntryPoints, cut_cycles
-from keepstep_transformers._host import probe
 
 _waiting: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -45,7 +44,6 @@ def notice_adding(callback: object, caller: FrameType) -> None:
 def attach(callback: object, attribute: str, value: object) -> None:
     """To the trainer that has this value."""
     _waiting.pop(callback, lambda: None)()
-    probe()
     if (trainer := _trainer_with(attribute, value)) and not EntryPoints.of(trainer):
         EntryPoints(trainer)
 

@@ -3,6 +3,8 @@
 None is an `ExportableState`, which would tie a checkpoint to it. They carry options and find their trainer.
 """
 
+import functools
+import importlib
 import sys
 from typing import Any
 
@@ -13,26 +15,33 @@ except ModuleNotFoundError as error:
     raise ImportError(f"keepstep_transformers needs transformers. {advice}") from error
 
 from keepstep import ConfigurationError, _config
-from keepstep_transformers import _attaching
+from keepstep_transformers._upstream import probe
+
+
+@functools.cache
+def _attaching() -> Any:
+    """The rest of the adapter, which an old transformers could not even import."""
+    probe()
+    return importlib.import_module("keepstep_transformers._attaching")
 
 
 class _Events(_config.Options, TrainerCallback):  # type: ignore[misc]
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _attaching.await_trainer(callback := super().__new__(cls))
-        _attaching.notice_adding(callback, sys._getframe(1))  # `add_callback` was given the class
+        _attaching().await_trainer(callback := super().__new__(cls))
+        _attaching().notice_adding(callback, sys._getframe(1))  # `add_callback` was given the class
         return callback
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """`add_callback` fires no event. All that it does to a callback is to read this."""
-        _attaching.notice_adding(self, sys._getframe(1))
+        _attaching().notice_adding(self, sys._getframe(1))
         return type(self)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _attaching.attach(self, "state", state)
+        _attaching().attach(self, "state", state)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not _attaching.is_guarded(state):
+        if not _attaching().is_guarded(state):
             raise ConfigurationError(
                 f"{type(self).__name__} has missed the start of this run. Pass it in callbacks=, or to "
                 "trainer.add_callback, and then call trainer.train()."

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import trainer as trainer_module
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from keepstep._adapter import ElasticResume, Session, warn
 from keepstep._patching import wrapped
-from keepstep_transformers._host import trainer_module
 from keepstep_transformers._position import Position
 
 FILE = "keepstep.pt"

@@ -82,12 +82,12 @@ class EntryPoints:
             raise
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("evaluate", args, kwargs)
+        return self._run_evaluation("evaluate", args, kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("predict", args, kwargs)
+        return self._run_evaluation("predict", args, kwargs)
 
-    def _evaluate(self, name: str, args: Any, kwargs: Any) -> Any:
+    def _run_evaluation(self, name: str, args: Any, kwargs: Any) -> Any:
         if not self._begins_job(name):
             return self._own(name)(*args, **kwargs)
         with replaced(self, "job", job := Job(self._trainer)), job.evaluating():

@@ -1,10 +1,11 @@
 """The Trainer's `prediction_step`, with all of its overrides, and the loop around it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any
 
+from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import Trainer
 
 from keepstep._adapter import HangReport, Lockstep, Session
@@ -71,6 +72,14 @@ class Evaluation:
         return outputs["loss"], predictions, outputs["labels"]
 
 
+def _summoning_the_root() -> AbstractContextManager[None]:
+    """Seq2SeqTrainer summons all of FSDP1's units to generate. Their forward shards them again, and the
+    summon then writes those shards back as if they were whole, which ruins the weights.
+    """
+    summon = partial(FullyShardedDataParallel.summon_full_params, recurse=False, writeback=False)
+    return replaced(FullyShardedDataParallel, "summon_full_params", staticmethod(summon))
+
+
 class _Filled:
     def __init__(self, loader: Any, batches: Iterator[Any]) -> None:
         self._loader, self._batches = loader, batches
@@ -91,14 +100,15 @@ class _EvaluationStep(TrainerStep):
         self._function, self._gather = function, trainer.accelerator.gather
 
     def forward(self, batch: Any) -> tuple[None, dict[str, Any]]:
-        trainer = self.trainer
+        trainer, generates = self.trainer, getattr(self.trainer.args, "predict_with_generate", False)
         with (
             self.holding_back() as reports,
+            _summoning_the_root() if generates else nullcontext(),
             wrapped(trainer, "_get_num_items_in_batch", partial(self._count, batch)),
         ):
             loss, predictions, labels = self._function(batch)
         outputs = {"loss": loss, "labels": labels, "reports": reports}
-        if self.is_whole or predictions is None or not getattr(trainer.args, "predict_with_generate", False):
+        if self.is_whole or predictions is None or not generates:
             return None, outputs | {"predictions": predictions}
         # The core pads a shorter part with its last column, so that must be padding.
         return None, outputs | {

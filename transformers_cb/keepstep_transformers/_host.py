@@ -1,18 +1,14 @@
-"""The Trainer as a Host, and the probes of its private names."""
+"""The Trainer as a Host."""
 
-import importlib
 import inspect
 from typing import Any
 
-import transformers
 from torch import nn
 from transformers import Trainer
 
 from keepstep import UnsupportedError
 from keepstep._adapter import Host, unwrapped
-from keepstep._patching import require, require_used
 
-trainer_module: Any = importlib.import_module(Trainer.__module__)
 _CONTROL = "Set `control` alike on every rank."
 
 
@@ -31,6 +27,7 @@ def gathers_to_save(trainer: Any) -> bool:
 class TrainerHost(Host):
     hang_advice = {  # noqa: RUF012
         "_save_checkpoint": f"Saving a checkpoint is collective. {_CONTROL}",
+        "_evaluate": f"An evaluation is collective. {_CONTROL}",
         "save_model": advice_for("save_model"),
         "predict": advice_for("predict"),
         "evaluate": advice_for("evaluate"),
@@ -99,18 +96,3 @@ def _names_a_step(function: Any) -> bool:
     for code in filter(None, codes):
         codes += filter(inspect.iscode, code.co_consts)
     return any("training_step" in code.co_names for code in filter(None, codes))
-
-
-def probe() -> None:
-    try:
-        require(Trainer, "_inner_training_loop _prepare_for_training _init_training_state _run_epoch")
-        require(Trainer, "_prepare_inputs _prepare_input _get_num_items_in_batch _maybe_log_save_evaluate")
-        require(Trainer, "_save_checkpoint _get_output_dir get_resumed_dataloader get_cp_size get_sp_size")
-        require_used(
-            Trainer, "_train_batch_size deepspeed_load_checkpoint load_fsdp_optimizer gather_function"
-        )
-    except UnsupportedError as error:
-        version = (
-            f"transformers {transformers.__version__} is not supported, and keepstep needs 5.27 or later"
-        )
-        raise UnsupportedError(f"{version}: {error}") from None

@@ -49,6 +49,8 @@ def is_waiting(frame: FrameType) -> bool:
     """Whether the host is blocked on a collective, and not merely busy in one long call."""
     if str(frame.f_globals.get("__name__")).startswith(_WAITING_MODULES):
         return True
+    if frame.f_globals.get("__name__") == "deepspeed.utils.nvtx" and frame.f_back:  # it wraps a handle's wait
+        return frame.f_back.f_code.co_name == "wait"
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     return any(word in line for word in _WAITING_WORDS)
 

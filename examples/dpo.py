@@ -1,0 +1,57 @@
+"""TRL's DPOTrainer on distilgpt2 under FSDP2, with a reference model that is sharded too.
+
+torchrun --standalone --nproc-per-node 2 examples/dpo.py
+
+Rank 1 fails once, on the first step. The batch is split into pairs, and TRL's metrics count each pair once.
+"""
+
+import os
+import sys
+import tempfile
+
+import torch
+import transformers
+from datasets import Dataset
+from trl import DPOConfig, DPOTrainer
+
+import transformers_on_cpu
+from keepstep_transformers import KeepStep
+
+PRETRAINED = "distilbert/distilgpt2"
+PREFERENCES = {
+    "prompt": [
+        "The job hangs, so",
+        "One rank ran out of memory, so",
+        "The loss is NaN, so",
+        "A rank died, so",
+    ],
+    "chosen": [
+        " look at each stack.",
+        " redo the batch in parts.",
+        " find the first bad batch.",
+        " read dmesg.",
+    ],
+    "rejected": [" wait all night.", " skip it and say nothing.", " hope.", " restart from the first step."],
+}
+
+
+def fail_once(block, _):
+    hook.remove()
+    raise torch.OutOfMemoryError("CUDA out of memory. (raised by the example)")
+
+
+if __name__ == "__main__":
+    if on_cpu := transformers_on_cpu.arguments():
+        transformers_on_cpu.allow_fsdp()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = DPOConfig(
+            folder, fsdp=True, fsdp_config={"version": 2}, per_device_train_batch_size=2, logging_steps=1,
+            max_steps=int(sys.argv[1]) if sys.argv[1:] else 3, learning_rate=1e-5, optim="adamw_torch",
+            activation_checkpointing=False, save_strategy="no", report_to=[], **on_cpu,
+        )  # fmt: skip
+        model, reference = (transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED) for _ in range(2))
+        if os.environ["RANK"] == "1":
+            hook = model.transformer.h[3].mlp.register_forward_pre_hook(fail_once)
+        rows = Dataset.from_dict(PREFERENCES)
+        trainer = DPOTrainer(model, reference, arguments, train_dataset=rows, callbacks=[KeepStep()])
+        trainer.train()
