@@ -1,6 +1,6 @@
 """TRL's SFTTrainer fine-tunes distilgpt2 with LoRA under ZeRO-3, while rank 1 runs out of memory.
 
-torchrun --standalone --nproc-per-node 2 examples/sft_lora_zero3.py --headroom 450
+torchrun --standalone --nproc-per-node 2 examples/sft_lora_zero3.py --headroom 800
 
 Without --headroom no rank fails, and the adapter in --output comes out the same.
 """
@@ -28,6 +28,7 @@ ZERO = {
         "stage": 3,
         "reduce_bucket_size": 1_000_000,
         "stage3_prefetch_bucket_size": 5_000_000,
+        "stage3_max_reuse_distance": 0,
         "stage3_gather_16bit_weights_on_model_save": True,
     },
 }

@@ -19,7 +19,7 @@ COMMANDS = {
     "plain_loop.py": (TORCHRUN, [], "different paths"),
     "cli.py": ([], CLI, "`max_steps=20` reached"),
     "sentence_lora.py": (TORCHRUN, [], "train_loss"),
-    "sft_lora_zero3.py": (TORCHRUN, ["--headroom", "450"], "Attempts redone"),
+    "sft_lora_zero3.py": (TORCHRUN, ["--headroom", "800"], "Attempts redone"),
     "dpo.py": (TORCHRUN, [], "Redoing the batch in parts of 2"),
     "whisper_layerdrop.py": ([], [], "different paths"),
     "demo.py": ([], [], "as a share of their update: "),
@@ -60,6 +60,12 @@ def test_cli_starts():
 def test_sentence_lora_starts():
     steps = ranks.run(lambda: on_forked_ranks("sentence_lora.py")["trainer"].state.global_step, deadline=300)
     assert steps == [6, 6]
+
+
+@pytest.mark.current
+def test_sft_lora_zero3_starts():
+    ranks.run(lambda: on_forked_ranks("sft_lora_zero3.py", "--steps=1", "--length=4") and None, deadline=300)
+    assert Path("sft_adapter/adapter_model.safetensors").exists()
 
 
 @pytest.mark.current

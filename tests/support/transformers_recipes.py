@@ -97,7 +97,8 @@ padding_free = functools.partial(sft, padding_free=True, max_length=None)
 packing = functools.partial(sft, packing=True, max_length=24, max_steps=2)
 
 
-def dpo(engine, callbacks, own=lambda: {"ref_model": runs.language_model(seed=1)}, **options):
+def dpo(engine, callbacks, own=lambda: {"ref_model": runs.language_model()}, **options):
+    """At first the model equals its reference, so every pair has the same loss."""
     rows = runs.texts("prompt", "chosen", "rejected")
     return _trl(
         trl.DPOTrainer,
@@ -111,7 +112,6 @@ def dpo(engine, callbacks, own=lambda: {"ref_model": runs.language_model(seed=1)
 
 
 def dpo_with_lora(engine, callbacks, **options):
-    """At first it equals its reference, so every pair has the same loss."""
     return dpo(engine, callbacks, lambda: {"peft_config": LoraConfig(r=2)}, **options)
 
 

@@ -32,7 +32,7 @@ CASES = {
     "sft": (recipes.sft, lambda: {"rows": 2}),
     "padding_free": (recipes.padding_free, lambda: {"rows": 25, "size": tokens}),
     "packing": (recipes.packing, lambda: {"rows": 50, "size": tokens}),
-    "dpo": (recipes.dpo, lambda: {"rows": 4}),
+    "dpo": (recipes.dpo, lambda: {"rows": 4, "from_step": 0}),
     "dpo with lora": (recipes.dpo_with_lora, lambda: {"rows": 4, "from_step": 0}),
     "grpo": (recipes.grpo, lambda: {"rows": 2}),
     "similarity": (recipes.similarity, lambda: {"rows": 2}),

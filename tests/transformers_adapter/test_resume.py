@@ -163,6 +163,8 @@ def test_an_order_that_depends_on_the_batch_size_is_refused():
         rows_seen(8, start=3, **options)
 
     (error,) = ranks.errors(case, 1)
-    assert error.startswith("CheckpointError") and "1 x 4 samples" in error and "ignore_data_skip" in error, (
-        error
-    )
+    assert (
+        error.startswith("CheckpointError")
+        and "1 x 4 samples in a step" in error
+        and "ignore_data_skip" in error
+    ), error

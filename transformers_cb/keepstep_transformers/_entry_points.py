@@ -6,7 +6,7 @@ from typing import Any
 from keepstep._adapter import AutoMicrobatch, HangReport, cut_and_tell, expect_all_ranks
 from keepstep._config import Options, winning_requests
 from keepstep._patching import replaced, wrapped
-from keepstep_transformers._host import advice_for, gathers_to_save
+from keepstep_transformers._host import advice_for, gathers_to_save, world_size
 from keepstep_transformers._job import Job
 
 _METHODS = ("train", "evaluate", "predict", "save_model")
@@ -47,7 +47,7 @@ class EntryPoints:
             vars(trainer).pop("_keepstep", None)
             return False
         cut_cycles(trainer.model, callbacks)
-        if trainer.args.world_size > 1 and (name != "save_model" or gathers_to_save(trainer)):
+        if world_size(trainer) > 1 and (name != "save_model" or gathers_to_save(trainer)):
             expect_all_ranks(callbacks, f"trainer.{name}", advice_for(name))
         return True
 

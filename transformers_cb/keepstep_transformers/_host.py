@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from transformers import Trainer
 
@@ -14,6 +15,11 @@ _CONTROL = "Set `control` alike on every rank."
 
 def advice_for(method: str) -> str:
     return f"trainer.{method} is collective: call it on every rank, not under `is_world_process_zero`."
+
+
+def world_size(trainer: Any) -> int:
+    """Of torch's process group, which XLA does without."""
+    return int(trainer.args.world_size) if dist.is_initialized() else 1
 
 
 def gathers_to_save(trainer: Any) -> bool:
@@ -36,7 +42,7 @@ class TrainerHost(Host):
     }
 
     def __init__(self, trainer: Any) -> None:
-        super().__init__(unwrapped(trainer.model), trainer.args.world_size, trainer.args.output_dir)
+        super().__init__(unwrapped(trainer.model), world_size(trainer), trainer.args.output_dir)
         self.trainer, self.unlogged, self.holders = trainer, dict[str, float](), [trainer]
 
     def wrapped(self) -> Any:
@@ -73,6 +79,10 @@ class TrainerHost(Host):
                     found.append(bare)
         return found
 
+    def check_loops(self) -> None:
+        if (kind := self.trainer.accelerator.distributed_type) in ("XLA", "MEGATRON_LM"):
+            raise UnsupportedError(f"{kind.value} runs the step and its collectives itself.")
+
     def check_steps(self) -> None:
         trainer, args = self.trainer, self.trainer.args
         if args.n_gpu > 1:
@@ -81,8 +91,6 @@ class TrainerHost(Host):
             raise UnsupportedError("an optimizer that steps during backward cannot be undone.")
         if trainer.get_cp_size() * trainer.get_sp_size() > 1:
             raise UnsupportedError("context and sequence parallelism split samples across ranks.")
-        if trainer.accelerator.distributed_type in ("XLA", "MEGATRON_LM"):
-            raise UnsupportedError(f"{trainer.accelerator.distributed_type.value} runs the step itself.")
 
 
 def seam(trainer: Any) -> Any:

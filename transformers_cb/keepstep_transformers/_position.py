@@ -23,6 +23,7 @@ class _Place(NamedTuple):
     step: int
     epoch: int
     samples: int  # of that epoch, which all ranks together have trained on
+    per_rank: int  # samples in one rank's batch
     batch: int  # samples in a batch of all ranks
     accumulation: int
     is_shifted: int  # whether the batch has ever changed, so that the step count no longer tells the place
@@ -32,7 +33,7 @@ class _Place(NamedTuple):
         return self.batch * self.accumulation
 
     def batching(self) -> str:
-        return f"{self.accumulation} x {self.batch} samples in a step"
+        return f"{self.accumulation} x {self.batch} samples in a step and a batch size of {self.per_rank}"
 
 
 class Position:
@@ -50,7 +51,9 @@ class Position:
         trainer, accumulation = self._trainer, self._trainer.args.gradient_accumulation_steps
         batch = trainer.get_total_train_batch_size(trainer.args) // accumulation
         batch = trainer._train_batch_size if trainer.accelerator.split_batches else batch
-        return _Place(step, epoch, 0, batch, accumulation, int(self._shifted is not None))
+        return _Place(
+            step, epoch, 0, trainer._train_batch_size, batch, accumulation, int(self._shifted is not None)
+        )
 
     def saved(self) -> dict[str, int] | None:
         state, start = self._trainer.state, self._start
@@ -134,7 +137,15 @@ class Position:
         length = len(loader) if is_alike else self._batches(loader, 0, batch)
         epoch, batches = divmod(round(state.epoch * length), length)
         accumulation = max(1, round(state.epoch * length / max(1, state.global_step)))
-        return _Place(state.global_step, epoch, batches * batch, batch, accumulation, is_shifted=1)
+        return _Place(
+            state.global_step,
+            epoch,
+            batches * batch,
+            state.train_batch_size,
+            batch,
+            accumulation,
+            is_shifted=1,
+        )
 
     def _first_batch(self, find: Any, *args: Any, **kwargs: Any) -> Any:
         """The epoch, and the batches of it that the Trainer counts as done, which must be whole windows."""

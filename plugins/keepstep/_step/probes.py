@@ -124,7 +124,7 @@ class Probes:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # each new shape would recompile
             stack.enter_context(torch.set_grad_enabled(self.with_grad))
             if self.nudges:
-                stack.enter_context(nudged(self.saver.modules))
+                stack.enter_context(nudged(self.saver.modules[0]))
             if self.with_grad:
                 stack.enter_context(self._window.engine.accumulating())
             yield stack.enter_context(Noiseless()) if self._is_noisy else Noiseless()

@@ -8,7 +8,6 @@ from typing import Any
 
 from keepstep._distributed.failures import release_frames
 from keepstep._errors import BatchError
-from keepstep._patching import replaced
 from keepstep._step.probes import Probes
 from keepstep._step.readings import LOSS, Path, name_of
 from keepstep._step.rules import Rule
@@ -90,15 +89,6 @@ class Proof:
 
     def prove(self, size: Size, trusts_user: bool) -> None:
         """Raises Unproven, or fills in the findings. It may make the size smaller. Collective."""
-        try:
-            self._prove(size, trusts_user)
-        except Unproven as unproven:
-            if str(unproven) != _BLIND:
-                raise
-            with replaced(self._probes, "nudges", True):
-                self._prove(size, trusts_user)
-
-    def _prove(self, size: Size, trusts_user: bool) -> None:
         findings, failures = self._findings, list[Unproven]()
         for is_stacked in (False, True) if findings.rules is None else (findings.is_stacked,):
             cutter = self._cutter(is_stacked)
@@ -170,7 +160,12 @@ class Proof:
     def _try(self, trial: Trial, size: Size) -> None:
         self._examine(trial, 2)
         self._run(trial.exchange_a_pair)
-        self._pool(trial)
+        is_blind = not self._pool(trial) and self._is_training and not self._probes.nudges
+        if is_blind and any(map(any, self._ranks.exchange([bool(trial.equations)]))):
+            self._probes.nudges = True
+            trial.forget()
+            self._run(trial.exchange_a_pair)
+            self._pool(trial)
         (largest,) = max(self._ranks.exchange([trial.cutter.whole.samples if trial.cutter else 0]))
         while True:
             try:

@@ -85,6 +85,9 @@ class Trial:
                 Equation([ab], [ba], self._loose),
             ]
 
+    def forget(self) -> None:
+        self.equations, self._pairs = [], []
+
     def exchange_more_pairs(self) -> None:
         """While the surviving rules would weight the parts in different ways."""
         for _ in range(1, _PAIRS):
