@@ -100,7 +100,7 @@ def _version(package: str) -> str:
 
 def _report() -> tuple[list[str], bool]:
     """The lines to print, and whether everything that is installed works."""
-    lines, problems = [*(f"{package:19}{_version(package)}" for package in _TESTED), ""], []
+    lines, problems = [*(f"{package:19}{_version(package)}" for package in _TESTED), ""], list[str | None]()
     for trainer, packages in _TRAINERS.items():
         works = "not installed"
         if any(map(importlib.util.find_spec, packages)):

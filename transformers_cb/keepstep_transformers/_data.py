@@ -62,7 +62,7 @@ class _WithLength:
     length: Any
 
     def __len__(self) -> int:
-        return self.length
+        return int(self.length)
 
 
 class TrainingBatches:

@@ -42,7 +42,7 @@ class Packing:
     def _piece(self, batch: Any, span: slice) -> dict[str, Any]:
         piece = {}
         for name, value in batch.items():
-            if name in _DERIVED or not (isinstance(value, list | tuple) or getattr(value, "shape", ())):
+            if name in _DERIVED or not (isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))):
                 piece[name] = value
             elif isinstance(value, Tensor) and value.shape[:2] == batch["position_ids"].shape:
                 piece[name] = value[:, span] if self._is_one_row else value[span]
