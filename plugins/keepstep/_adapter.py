@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import methodcaller
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ from keepstep._report import say, warn
 from keepstep._step import NO_BATCH, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
 from keepstep._step.batches import mapped, tensors
 from keepstep._step.closures import Variables
+from keepstep._step.late_changes import noting_late_changes
 from keepstep._step.window import nodes_made
 from keepstep._tree import unwrapped, watching_registrations
 
@@ -184,6 +185,10 @@ class Session:
         """Completes the gradients, for a trainer whose hooks look at them before the pass ends."""
         if self.runner:
             self.runner.passes.backward_ended()
+
+    def after_backward(self) -> AbstractContextManager[None]:
+        """Around the part of a FusedStep that its probes leave out, if that is code of the user's."""
+        return noting_late_changes(self.runner.window.saver) if self.runner else nullcontext()
 
     @property
     def has_gradient(self) -> bool:

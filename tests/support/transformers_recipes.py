@@ -64,6 +64,22 @@ class OwnStep(hf.Trainer):
         return loss.detach()
 
 
+class CountingLate(hf.Trainer):
+    """What steers its loss changes after backward, which a probe never reaches."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.calls, self.baseline, self.history = 1, torch.zeros(()), [1.0]
+
+    def training_step(self, model, inputs, *_):
+        loss = model(**inputs).loss
+        self.accelerator.backward(loss * (self.calls + self.baseline + len(self.history)) / 10)
+        self.calls += 1
+        self.baseline += 0.5
+        self.history.append(loss.item())
+        return loss.detach()
+
+
 class BareBackward(hf.Trainer):
     def training_step(self, model, inputs, *_):
         (loss := model(**inputs).loss).backward()

@@ -1,8 +1,10 @@
 """What one rank does alone is named in this Trainer's words."""
 
+import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 import transformers as hf
 
@@ -47,6 +49,26 @@ def test_control_that_is_set_on_one_rank(flag, event):
 def test_with_whole_weights_one_rank_may_save_alone():
     ranks.run(lambda: train("ddp", "on_step_end", lambda trainer, _: trainer.save_model("alone")))
     assert Path("alone/model.safetensors").exists()
+
+
+def test_with_whole_weights_one_rank_may_predict_a_batch_alone():
+    def predict(trainer, _):
+        batch = {"input_ids": torch.full((2, 3), 5)}  # labels would be counted on all ranks
+        Path("logits").write_text(str(len(trainer.prediction_step(trainer.model, batch, False)[1])))
+
+    ranks.run(lambda: train("ddp", "on_step_end", predict))
+    assert Path("logits").read_text() == "2"
+
+
+def test_a_slow_rank_is_waited_for():
+    def case():
+        trainer = runs.trainer("ddp", [KeepStep()])
+        time.sleep(7 * ranks.rank())  # longer than a call that is meant for one rank waits
+        if trainer.is_world_process_zero() or ranks.rank():
+            return trainer.evaluate()["eval_loss"]
+
+    first, second = ranks.run(case)
+    assert first == second > 0
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,15 @@ class Evaluation:
     def __init__(self, trainer: Any, session: Session, start: Callable[[], None], patches: ExitStack) -> None:
         """`start` is called before each batch, because the loop itself hands the model to its engine."""
         self._trainer, self._session, self._start = trainer, session, start
-        self._turnout, self._prefix = Turnout(), None
+        self._turnout, self._prefix, self._is_in_loop = Turnout(), None, False
         # On the class, beneath overrides. One with a loop of its own would take an example for a batch.
         patches.enter_context(wrapped(Trainer, "evaluation_loop", self._loop))
+        patches.enter_context(wrapped(trainer, "evaluation_loop", self._around_overrides))
         patches.enter_context(wrapped(trainer, "prediction_step", self._step))
+
+    def _around_overrides(self, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with replaced(self, "_is_in_loop", True):
+            return loop(*args, **kwargs)
 
     def _loop(
         self, loop: Any, trainer: Any, /, dataloader: Any, description: str, *args: Any, **kwargs: Any
@@ -57,6 +62,8 @@ class Evaluation:
 
     def _step(self, function: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer, session = self._trainer, self._session
+        if not self._is_in_loop:  # the user's own call, which one rank may make alone
+            return function(model, inputs, *args, **kwargs)
         self._start()
         if not session.runs_steps:
             return function(model, inputs, *args, **kwargs)
@@ -69,7 +76,7 @@ class Evaluation:
         step.report(None if self._turnout.is_idle else outputs["reports"])
         session.deliver_signals()
         predictions = outputs["tokens"][:, :-1] if "tokens" in outputs else outputs["predictions"]
-        return outputs["loss"], predictions, outputs["labels"]
+        return outputs["loss"], predictions, outputs["labels"], *outputs["more"]
 
 
 def _summoning_the_root() -> AbstractContextManager[None]:
@@ -106,8 +113,8 @@ class _EvaluationStep(TrainerStep):
             _summoning_the_root() if generates else nullcontext(),
             wrapped(trainer, "_get_num_items_in_batch", partial(self._count, batch)),
         ):
-            loss, predictions, labels = self._function(batch)
-        outputs = {"loss": loss, "labels": labels, "reports": reports}
+            loss, predictions, labels, *more = self._function(batch)
+        outputs = {"loss": loss, "labels": labels, "more": tuple(more), "reports": reports}
         if self.is_whole or predictions is None or not generates:
             return None, outputs | {"predictions": predictions}
         # The core pads a shorter part with its last column, so that must be padding.

@@ -94,7 +94,6 @@ class Job:
         self.session.log_metrics()
         ours, self._host.unlogged = self._host.unlogged, {}
         result = log(both := logs | ours if ours else logs, *args, **kwargs)
-        logs.update(
-            {name: value for name, value in both.items() if name not in ours}
-        )  # `evaluate` returns them
+        # `evaluate` returns what `log` has added to its dict.
+        logs.update({name: value for name, value in both.items() if name not in ours})
         return result

@@ -59,6 +59,7 @@ class Training:
         turnout = self._batches.turnouts.popleft() if self._batches and self._batches.turnouts else Turnout()
         with replaced(self, "_turnout", turnout):
             loss = step(model, inputs, *args, **kwargs)
+        self.has_updated |= self.trainer.accelerator.sync_gradients
         if not self.session.runs_steps:
             self.session.notify(Guard.after_backward)
         if turnout.is_idle and isinstance(inputs, MutableMapping):  # the loop goes on to count its tokens
@@ -99,7 +100,6 @@ class Training:
             self.engine.set_gradient_accumulation_boundary(step.closes_window)
         result = self.session.train(step)
         step.report(result.outputs)
-        self.has_updated |= step.closes_window
         if self.engine and step.closes_window:
             self._update(self.engine.step)
         if result.loss is None:
@@ -108,6 +108,7 @@ class Training:
 
     def _update(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         self._before_update.close()
+        self.has_updated = True
         if self.session.has_gradient:
             with self.session.optimizer_step():
                 return step(*args, **kwargs)
@@ -125,7 +126,7 @@ class _TrainingStep(TrainerStep, FusedStep):
         self._args, self._kwargs = args, kwargs
         self.closes_window, self.counts = training.trainer.accelerator.sync_gradients, not turnout.is_idle
         self._accelerator_backward = training.trainer.accelerator.backward
-        self._has_run_backward = False
+        self._has_run_backward, self._rest_of_pass = False, ExitStack()
 
     def forward(self, batch: Any) -> tuple[Any, Any]:
         with self.holding_back() as reports, self._intercepting(self._end_probe):
@@ -136,7 +137,7 @@ class _TrainingStep(TrainerStep, FusedStep):
         return None, reports
 
     def run(self, microbatch: Microbatch) -> Result:
-        with self.holding_back() as reports, self._intercepting(self._backward):
+        with self.holding_back() as reports, self._intercepting(self._backward), self._rest_of_pass:
             loss = self._call(microbatch.batch, microbatch.share)
             if not self._has_run_backward:  # the step has skipped its batch
                 self._backward(self.backward, None)
@@ -196,3 +197,5 @@ class _TrainingStep(TrainerStep, FusedStep):
         weighted = terms if factor == 1 else mapped(terms, lambda each: each * factor)
         backward(self._session.backward_target(loss, None if loss is None else weighted), *args, **kwargs)
         self._session.backward_ended()
+        if self._training.has_own_step:
+            self._rest_of_pass.enter_context(self._session.after_backward())

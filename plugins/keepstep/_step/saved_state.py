@@ -145,6 +145,7 @@ class StateSaver:
         self.flags: set[Key] = set()  # that may note an initialization which a retry has undone
         self.examined: set[Key] = set()
         self.carries_collections = False  # whether the model's own lists and dicts steer the next pass
+        self.moved_late = ""  # names state that a pass has changed after backward
         self.stateful: dict[int, nn.Module] = {}  # the modules that were seen to set any
         self._constants: dict[Key, _Copy | None] = {}  # None for one that has changed
         self._tree: ModuleTree | None = None

@@ -38,12 +38,20 @@ class Collections:
         self._saved = [(each, copy.copy(each)) for each in found if len(each) <= largest]
         self._lengths = [(each, len(each)) for each in found if len(each) > largest and type(each) is list]
 
+    def have_changed(self) -> bool:
+        is_resized = any(len(items) != length for items, length in self._lengths)
+        return is_resized or any(_ids(collection) != _ids(contents) for collection, contents in self._saved)
+
     def restore(self) -> None:
         for collection, contents in self._saved:
             collection.clear()
             collection.extend(contents) if isinstance(contents, list) else collection.update(contents)
         for items, length in self._lengths:
             del items[length:]
+
+
+def _ids(collection: Any) -> list[int]:
+    return list(map(id, collection if isinstance(collection, list) else collection.values()))
 
 
 def _is_result(value: Any) -> bool:

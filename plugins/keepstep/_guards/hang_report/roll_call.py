@@ -64,8 +64,14 @@ def _is_for_the_first_rank(frame: FrameType) -> bool:
         return any(
             frame.f_code.co_firstlineno <= node.lineno <= frame.f_lineno <= (node.end_lineno or 0)
             and not node.orelse
-            and _FIRST_RANK.search(ast.unparse(node.test))
+            and _asks_for_the_first_rank(node.test)
             for node in ast.walk(tree)
             if isinstance(node, ast.If)
         )
     return False
+
+
+def _asks_for_the_first_rank(test: ast.expr) -> bool:
+    """With `or` or `not`, other ranks may pass the test as well."""
+    terms = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+    return any(_FIRST_RANK.search(t) and not re.search(r"\b(or|not)\b", t) for t in map(ast.unparse, terms))

@@ -97,7 +97,7 @@ class Watch:
         return result
 
     def _conclude(self) -> None:
-        if moved := self._state.moved():
+        if moved := self._state.moved() or self._window.saver.moved_late:
             raise Unproven(moves_state(moved), True)
         if any(self._edits):
             raise Unproven(
