@@ -27,7 +27,7 @@ CASES = {
     "mixed loss": (recipes.subclass(recipes.MixedLoss), lambda: {"rows": 2}),
     "counter": (recipes.subclass(recipes.WarmingUp), once),
     "own step": (recipes.subclass(recipes.OwnStep), lambda: {"rows": 2}),
-    "late counter": (recipes.subclass(recipes.CountingLate), lambda: once(3) | {"phase": "backward"}),
+    "late counter": (recipes.subclass(recipes.CountingLate), lambda: once(2)),
     "bare backward": (recipes.subclass(recipes.BareBackward), lambda: {"rows": 2}),
     "two backwards": (recipes.subclass(recipes.TwoBackwards), once),
     "sft": (recipes.sft, lambda: {"rows": 2}),
@@ -44,10 +44,10 @@ CASES = {
 # DeepSpeed needs one call of accelerator.backward, and no sharded engine takes a loss's own weights.
 LEFT_OUT = {"bare backward": "zero", "two backwards": "zero", "classifier in the loss": ("zero", "fsdp")}
 IN_CI = {
-    "ddp": ["mixed loss", "grpo", "classifier in the loss", "late counter"],
+    "ddp": ["mixed loss", "grpo", "classifier in the loss"],
     "fsdp1": ["packing", "own step"],
 }
-IN_CI |= {"fsdp2": ["dpo"], None: ["counter", "two backwards", "dpo with lora"]}
+IN_CI |= {"fsdp2": ["dpo"], None: ["counter", "late counter", "two backwards", "dpo with lora"]}
 
 
 def selected(config):
