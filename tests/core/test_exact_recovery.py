@@ -71,6 +71,20 @@ def test_a_first_step_on_which_all_losses_are_alike_is_split():
     assert remedy(assert_recovers(preference, steps=14)) == "split"
 
 
+@pytest.mark.parametrize("reduction", [torch.mean, torch.sum])
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_advantages_that_are_zero_or_cancel_out(reduction, is_centred):
+    def policy(model, batch):
+        each, advantages = losses.each_token(model, batch).mean(1), batch["advantages"]
+        return reduction((each - each.detach()).exp() * (advantages - is_centred * advantages.mean())) / 8
+
+    def data(step):
+        advantages = torch.tensor([1.0, -1.0, -1.0, 1.0] * 2) * (step % 2)
+        return losses.batch(step, rows=8) | {"advantages": advantages}
+
+    assert remedy(assert_recovers(policy, data=data, steps=4)) == ("recomputed" if is_centred else "split")
+
+
 @pytest.mark.parametrize("has_zero_factor", [False, True])
 def test_a_term_that_joins_after_a_warm_up(has_zero_factor):
     def loss(model, batch):

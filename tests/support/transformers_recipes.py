@@ -141,6 +141,37 @@ def grpo(engine, callbacks, **options):
     return _trl(trl.GRPOTrainer, trl.GRPOConfig, engine, callbacks, runs.texts("prompt"), own, **options)
 
 
+def grpo_in_whole_groups(engine, callbacks, **options):
+    """The advantages of a batch cancel out. On every other step they are all zero."""
+
+    def reward(completions, trainer_state, **_):
+        return [float(trainer_state.global_step % 2 * sum(map(ord, text)) % 7) for text in completions]
+
+    options |= {"num_generations": 4, "max_completion_length": 3, "per_device_train_batch_size": 4}
+    rows, own = runs.texts("prompt"), lambda: {"reward_funcs": reward}
+    return _trl(trl.GRPOTrainer, trl.GRPOConfig, engine, callbacks, rows, own, **options)
+
+
+def kto(engine, callbacks, rows):
+    """Without the default loss's KL term, which ties the rows together."""
+    return _trl(
+        trl.KTOTrainer,
+        trl.KTOConfig,
+        engine,
+        callbacks,
+        rows,
+        lambda: {"ref_model": runs.language_model(1)},
+        loss_type="apo_zero_unpaired",
+    )
+
+
+def reward_model(engine, callbacks, **options):
+    args = runs.arguments(engine, trl.RewardConfig, activation_checkpointing=False, **options)
+    model = hf.LlamaForSequenceClassification(runs.language_model(num_labels=1).config)
+    own = {"processing_class": runs.tokenizer(), "callbacks": list(callbacks)}
+    return trl.RewardTrainer(model, args, train_dataset=runs.texts("chosen", "rejected"), **own)
+
+
 def sentences(engine, callbacks, loss="MultipleNegativesRankingLoss", adapt=lambda model: model, **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

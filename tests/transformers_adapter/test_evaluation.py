@@ -31,6 +31,19 @@ def test_predicting_with_no_training_before(engine):
         assert metrics == {"retries": 1, "eval_microbatch_size": 2}
 
 
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("rows", [15, 11, 12])
+@pytest.mark.in_ci(engine=["ddp"], rows=[15, 11])
+def test_predicting_without_even_batches(engine, rows):
+    def case(engine):
+        trainer = runs.trainer(engine, [KeepStep()], accelerator_config={"even_batches": False})
+        return results(trainer, runs.token_rows(rows))[:2]
+
+    (expected,) = ranks.run(lambda: case(None), 1)
+    for found in ranks.run(lambda: case(engine)):
+        runs.assert_alike(found, expected)
+
+
 @pytest.mark.parametrize("engine", runs.ENGINES)
 @pytest.mark.parametrize(("recipe", "rows"), [("accumulating", 2), ("sft", 2), ("dpo", 4), ("similarity", 2)])
 @pytest.mark.in_ci(engine=["ddp"], recipe=["dpo"])

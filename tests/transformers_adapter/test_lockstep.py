@@ -135,3 +135,8 @@ def test_control_without_keepstep_uneven_streams_do_not_finish():
         runs.trainer("ddp", rows=sharded(plain(runs.token_rows(16))), **STREAMING).train()
 
     assert {outcome.status for outcome in ranks.outcomes(case, deadline=4, grace=1)} != {"ok"}
+
+
+def test_an_adapter_that_is_off_for_the_reference_pass_counts_as_trained():
+    for outcome in ranks.outcomes(lambda: recipes.dpo_with_lora("fsdp2", [KeepStep()], max_steps=1).train()):
+        assert outcome.status == "ok" and "no gradient" not in outcome.output, outcome

@@ -36,6 +36,8 @@ CASES = {
     "dpo": (recipes.dpo, lambda: {"rows": 4, "from_step": 0}),
     "dpo with lora": (recipes.dpo_with_lora, lambda: {"rows": 4, "from_step": 0}),
     "grpo": (recipes.grpo, lambda: {"rows": 2}),
+    "grpo in whole groups": (recipes.grpo_in_whole_groups, lambda: {"rows": 2, "from_step": 0}),
+    "reward model": (recipes.reward_model, lambda: {"rows": 4}),
     "similarity": (recipes.similarity, lambda: {"rows": 2}),
     "negatives": (recipes.sentences, once),
     "cached negatives": (recipes.cached_negatives, lambda: once() | {"phase": "backward"}),
@@ -48,6 +50,7 @@ IN_CI = {
     "fsdp1": ["packing", "own step"],
 }
 IN_CI |= {"fsdp2": ["dpo"], None: ["counter", "late counter", "two backwards", "dpo with lora"]}
+IN_CI[None] += ["grpo in whole groups", "reward model"]
 
 
 def selected(config):
@@ -91,6 +94,19 @@ def test_the_weights_are_those_of_one_process(engine):
     (expected,) = ranks.run(lambda: trained(recipes.accumulating(None, [])), 1)
     for found in ranks.run(case):
         runs.assert_alike(found, expected)
+
+
+def test_a_metric_that_only_some_parts_report():
+    def run(*callbacks):
+        rows = runs.texts("prompt", "completion").add_column("label", [n % 3 == 0 for n in range(48)])
+        trainer = recipes.kto(None, callbacks, rows)
+        runs.RowLimit(trainer, 2 if callbacks else 8)
+        weights, logs = trained(trainer)
+        return weights, [{k: v for k, v in entry.items() if k != "rewards/margins"} for entry in logs]
+
+    ((found, expected),) = ranks.run(lambda: (run(KeepStep()), run()), 1)
+    assert "logps/chosen" in expected[1][0]
+    runs.assert_alike(found, expected)
 
 
 def test_control_without_keepstep_the_peer_hangs():

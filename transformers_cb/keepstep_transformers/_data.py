@@ -33,7 +33,9 @@ class Filler:
         self._padding, own = Padding(session.coordinator), len(loader) if has_length(loader) else None
         self.longest = self._padding.longest(own)
         is_stream = isinstance(getattr(loader, "dataset", loader), torch.utils.data.IterableDataset)
-        self.is_needed = bool(self._padding.longest(is_stream or own is None or own != self.longest))
+        self.is_unpadded = not getattr(getattr(loader, "batch_sampler", None), "even_batches", True)
+        may_differ = is_stream or own is None or own != self.longest or self.is_unpadded
+        self.is_needed = bool(self._padding.longest(may_differ))
 
     def take(self, batches: Iterator[Any], count: int) -> list[tuple[Any, Turnout]]:
         """The next batches, up to that many. None are left once no rank has any."""

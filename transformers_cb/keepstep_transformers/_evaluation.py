@@ -54,9 +54,11 @@ class Evaluation:
         while taken := filler.take(own, 1):
             ((batch, turnout),) = taken
             gather = partial(ragged_gather, not turnout.is_idle, trainer.accelerator.gather)
+            # accelerate would cut padding off each rank's last batch, even where it has added none.
+            is_ours = turnout.is_ragged or filler.is_unpadded
             with (
                 replaced(self, "_turnout", turnout),
-                replaced(trainer, "gather_function", gather) if turnout.is_ragged else nullcontext(),
+                replaced(trainer, "gather_function", gather) if is_ours else nullcontext(),
             ):
                 yield batch
 

@@ -6,10 +6,13 @@ tokens. For a split batch, the formula that fits each part is applied to the val
 
 import itertools
 import math
+import re
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +21,7 @@ from keepstep._patching import replaced, wrapped
 
 _TOKENS = "_total_train_tokens"
 _ROUNDINGS = (1e-6, 1e-2)  # of float32, and of half precision
-_Gathered = Sequence[Sequence[float]]  # the numbers that each call has returned
+_Gathered = Mapping[Hashable, Sequence[float]]  # the numbers that each call has returned
 
 
 @dataclass
@@ -26,7 +29,13 @@ class _Part:
     share: float
     metrics: dict[str, Any]  # for each mode, a list of values for each name
     tokens: int = 0
-    gathered: list[Tensor] = field(default_factory=list)
+    gathered: dict[Hashable, Any] = field(default_factory=dict)
+
+    def note(self, values: Tensor) -> None:
+        """A call is known by its lines, because a part may skip the calls for samples that it lacks."""
+        lines = tuple(line for _, line in traceback.walk_stack(None))
+        repeat = next(n for n in itertools.count() if (lines, n) not in self.gathered)
+        self.gathered[lines, repeat] = values.detach().flatten()
 
 
 class RunningMetrics:
@@ -47,18 +56,17 @@ class RunningMetrics:
         part = _Part(share, {mode: defaultdict(list) for mode in trainer._metrics})
         self._parts[0 if is_first else len(self._parts) :] = [part]
 
-        def record(gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if isinstance(result := gather(*args, **kwargs), Tensor) and result.ndim < 2:
-                # What is reduced is a stack of separate sums.
-                part.gathered += [*result.detach().flatten()] if gather is reduce else [result.detach()]
+        def record(name: str, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if isinstance(result := gather(*args, **kwargs), Tensor) and result.shape[1:].numel() == 1:
+                for values in result.flatten() if name == "reduce" else [result]:  # a stack of separate sums
+                    part.note(values)
             return result
 
         with ExitStack() as patches:
             patches.enter_context(replaced(trainer, "_metrics", part.metrics))
             patches.enter_context(replaced(trainer, _TOKENS, before := getattr(trainer, _TOKENS, 0)))
-            reduce = trainer.accelerator.reduce
             for name in () if is_whole else ("gather", "gather_for_metrics", "reduce"):
-                patches.enter_context(wrapped(trainer.accelerator, name, record))
+                patches.enter_context(wrapped(trainer.accelerator, name, partial(record, name)))
             yield
             part.tokens = getattr(trainer, _TOKENS) - before
 
@@ -67,8 +75,10 @@ class RunningMetrics:
         trainer, parts = self._trainer, self._parts
         if tokens := sum(part.tokens for part in parts):
             setattr(trainer, _TOKENS, getattr(trainer, _TOKENS) + tokens)
-        for mode, metrics in parts[-1].metrics.items() if parts else ():
-            for name, values in metrics.items():
+        for part in parts:
+            part.gathered = {call: values.tolist() for call, values in part.gathered.items()}
+        for mode in trainer._metrics:
+            for name, values in {n: v for part in parts for n, v in part.metrics[mode].items()}.items():
                 if name == "num_tokens":  # a total, which replaces the earlier one
                     trainer._metrics[mode][name] = [value + tokens - parts[-1].tokens for value in values]
                 else:
@@ -76,16 +86,14 @@ class RunningMetrics:
 
     def _of_the_batch(self, mode: str, name: str) -> list[float]:
         parts = [part for part in self._parts if part.metrics[mode].get(name)]
-        for part in (part for part in parts if part.gathered and isinstance(part.gathered[0], Tensor)):
-            part.gathered = [each.flatten().tolist() for each in part.gathered]  # type: ignore[misc]
         columns = zip(*(part.metrics[mode][name] for part in parts), strict=False)
         return [_combined(name, values, parts) for values in columns]
 
 
 def _combined(name: str, values: Sequence[float], parts: Sequence[Any]) -> float:
-    calls = zip(*(part.gathered for part in parts), strict=False)
-    whole = [[number for numbers in call for number in numbers] for call in calls]
-    for rounding, formula in itertools.product(_ROUNDINGS, _formulas(name, len(whole))):
+    calls = [call for call in parts[0].gathered if all(call in part.gathered for part in parts)]
+    whole = {call: [number for part in parts for number in part.gathered[call]] for call in calls}
+    for rounding, formula in itertools.product(_ROUNDINGS, _formulas(name, calls)):
         pairs = ((formula(part.gathered), value) for part, value in zip(parts, values, strict=True))
         if all(math.isclose(a, b, rel_tol=rounding) or (math.isnan(a) and math.isnan(b)) for a, b in pairs):
             return formula(whole)
@@ -93,19 +101,20 @@ def _combined(name: str, values: Sequence[float], parts: Sequence[Any]) -> float
     return sum(value * share for value, share in zip(values, shares, strict=True)) / (sum(shares) or 1)
 
 
-def _formulas(name: str, calls: int) -> list[Callable[[_Gathered], float]]:
+def _formulas(name: str, calls: Sequence[Hashable]) -> list[Callable[[_Gathered], float]]:
     """A part of one sample cannot tell its mean from its extreme, but the metric's name does."""
-    reduction = {"min": min, "max": max}.get(name[-3:], _mean)
+    words = re.split("[/_]", name)
+    reduction: Any = min if "min" in words else max if "max" in words else _mean
 
-    def reduced(call: int) -> Callable[[_Gathered], float]:
+    def reduced(call: Hashable) -> Callable[[_Gathered], float]:
         return lambda gathered: reduction([x for x in gathered[call] if not math.isnan(x)] or [math.nan])
 
-    def ratio(above: int, below: int) -> Callable[[_Gathered], float]:
+    def ratio(above: Hashable, below: Hashable) -> Callable[[_Gathered], float]:
         return lambda gathered: sum(gathered[above]) / total if (total := sum(gathered[below])) else 0.0
 
     # A sum and its count are gathered close to each other.
-    pairs = sorted(itertools.permutations(range(calls), 2), key=lambda pair: abs(pair[1] - pair[0] - 0.5))
-    return [*map(reduced, range(calls)), *itertools.starmap(ratio, pairs)]
+    pairs = sorted(itertools.permutations(range(len(calls)), 2), key=lambda p: abs(p[1] - p[0] - 0.5))
+    return [*map(reduced, calls), *(ratio(calls[above], calls[below]) for above, below in pairs)]
 
 
 def _mean(numbers: Sequence[float]) -> float:

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from keepstep._engines import parameters_by_module
 from keepstep._patching import ModuleHook, after_forward
+from keepstep._step.batches import mapped, tensors
 
 _SIZE = 0.1
+_GOLDEN_RATIO = 1.618034  # its multiples spread evenly between two integers
 
 
 @contextmanager
@@ -31,3 +33,24 @@ def _add_bias(module: nn.Module, inputs: Any, output: Any) -> Any:
     if type(output) is not Tensor or not output.ndim:
         return None
     return output + (_SIZE * torch.arange(output.shape[-1], device=output.device).cos()).to(output.dtype)
+
+
+def has_row_values(batch: Any) -> bool:
+    return any(_is_row_value(each) for _, each in tensors(batch))
+
+
+def with_unlike_row_values(batch: Any) -> Any:
+    """Floats with one value for each row, such as GRPO's advantages, no longer are alike or cancel out.
+
+    A probability stays one.
+    """
+
+    def nudge(values: Tensor) -> Tensor:
+        steps = torch.arange(1, len(values) + 1, device=values.device) * _GOLDEN_RATIO % 1
+        return (values.detach() + steps.to(values.dtype)) / 2
+
+    return mapped(batch, lambda each: nudge(each) if _is_row_value(each) else each)
+
+
+def _is_row_value(values: Tensor) -> bool:
+    return values.ndim == 1 and values.is_floating_point()

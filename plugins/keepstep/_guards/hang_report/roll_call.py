@@ -19,7 +19,8 @@ from keepstep._frames import calling_line, is_library, outwards
 from keepstep._report import logger, rank_ranges, rank_table
 
 _FIRST_RANK = re.compile(
-    r"process_zero|main_process|should_save|(rank|process_index)(\(\))? (== 0|in [(\[](-1, 0|0, -1))",
+    r"process_zero|main_process|should_save|\bis_(main|master|rank_?0|rank_zero)\b"
+    r"|(rank|process_index)(\(\))? (== 0|in [(\[](-1, 0|0, -1))",
     re.IGNORECASE,
 )
 _GRACE_SECONDS = 5.0

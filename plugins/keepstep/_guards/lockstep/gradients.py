@@ -50,9 +50,15 @@ class Arrivals(ExitStack):
 
     def before_backward(self) -> None:
         """Not earlier, because FSDP2 makes the parameter that takes the gradient when it first gathers."""
-        for index, leaf in enumerate(self._engine.gradient_leaf(each.parameter) for each in self.weights):
-            if leaf is not None and leaf.requires_grad and leaf.is_leaf and not nn.parameter.is_lazy(leaf):
+        for index, (_, _, parameter) in enumerate(self.weights):
+            leaf = self._engine.gradient_leaf(parameter)
+            if leaf is None or not leaf.is_leaf or nn.parameter.is_lazy(leaf):
+                continue
+            # After a pass with the adapter off, FSDP2's copy stays frozen until backward gathers it again.
+            if (requires_grad := leaf.requires_grad) or parameter.requires_grad:
+                leaf.requires_grad_()
                 self.enter_context(leaf.register_post_accumulate_grad_hook(partial(self._note, index)))
+                leaf.requires_grad_(requires_grad)
 
     def after_backward(self) -> None:
         """With no engine nothing fills in zeros, and the user's own backward may set `grad` directly."""

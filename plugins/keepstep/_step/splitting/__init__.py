@@ -103,7 +103,7 @@ class Splitting(Remedy):
         proves, examines, has_strays, is_lasting = map(any, zip(*rows, strict=True))
         batch = self._doubt.batch if self._doubt else self._planner.first_pass(step, probes.batch, size.fixed)
         probes.batch = probes.filler = batch
-        cutter = partial(self._planner.cutter_or_none, step, batch)
+        cutter = partial(self._planner.cutter_or_none, step)
         proof = Proof(probes, known, cutter, self.options.weight or step.weight, step.is_training)
         self._doubt, self._objection, self._has_failed = None, None, False
         if reason := probes.first_of_all(str(objection or "")):

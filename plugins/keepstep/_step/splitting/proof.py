@@ -8,6 +8,7 @@ from typing import Any
 
 from keepstep._distributed.failures import release_frames
 from keepstep._errors import BatchError
+from keepstep._step.nudging import has_row_values, with_unlike_row_values
 from keepstep._step.probes import Probes
 from keepstep._step.readings import LOSS, Path, name_of
 from keepstep._step.rules import Rule
@@ -24,6 +25,8 @@ _COUPLED = (
     "other or on noise from outside torch, or its terms are averaged over different counts"
 )
 _BLIND = "the samples of this batch have losses too much alike to prove a split exact"
+
+_NO_PAIRS = "If its rows are stacked pairs, a proof needs two of those, which do not fit in memory"
 
 
 @dataclass
@@ -68,7 +71,7 @@ class Proof:
         self,
         probes: Probes,
         findings: Findings,
-        cutter: Callable[[bool], Cutter | RowCutter | None],
+        cutter: Callable[[Any, bool], Cutter | RowCutter | None],
         weight: Any,
         is_training: bool,
     ) -> None:
@@ -77,7 +80,7 @@ class Proof:
 
     def examine(self) -> None:
         """Only learns what the step carries from pass to pass. Collective."""
-        for cutter in (self._cutter(False), None):
+        for cutter in (self._cutter(self._probes.batch, False), None):
             try:
                 self._examine(Trial(self._probes, cutter, self._weight, self._is_training), 2)
             except _Raises:
@@ -91,18 +94,11 @@ class Proof:
         """Raises Unproven, or fills in the findings. It may make the size smaller. Collective."""
         findings, failures = self._findings, list[Unproven]()
         for is_stacked in (False, True) if findings.rules is None else (findings.is_stacked,):
-            cutter = self._cutter(is_stacked)
-            trial = Trial(
-                self._probes,
-                None if is_stacked and isinstance(cutter, Cutter) else cutter,
-                self._weight,
-                self._is_training,
-            )
-            trial.refuted = findings.refuted[is_stacked]
+            trial = self._trial(self._probes.batch, is_stacked, findings.refuted[is_stacked])
             if not any(map(any, self._ranks.exchange([trial.cutter is not None]))):
                 continue
             try:
-                self._try(trial, size)
+                self._try_until_sighted(trial, size, is_stacked)
                 findings.is_stacked = is_stacked
                 return
             except _TooLarge:
@@ -110,7 +106,7 @@ class Proof:
                     self._without_pairs(trial, trusts_user)
                     size.value = 1
                     return
-                failures = [type(failure)(str(failure)) for failure in failures]  # pairs of rows may yet hold
+                failures = [type(failure)(f"{failure}. {_NO_PAIRS}") for failure in failures]
             except Unproven as failure:
                 if findings.obstacle:
                     raise
@@ -118,6 +114,26 @@ class Proof:
         reasons = sorted(failures, key=lambda failure: (isinstance(failure, _Raises), failure.is_lasting))
         reason = str(reasons[0]) if reasons else "the batch has only one sample"
         raise Unproven(reason, bool(failures) and all(failure.is_lasting for failure in failures))
+
+    def _trial(self, batch: Any, is_stacked: bool, refuted: set[Rule]) -> Trial:
+        cutter = self._cutter(batch, is_stacked)
+        usable = None if is_stacked and isinstance(cutter, Cutter) else cutter
+        trial = Trial(self._probes, usable, self._weight, self._is_training)
+        trial.refuted = refuted
+        return trial
+
+    def _try_until_sighted(self, trial: Trial, size: Size, is_stacked: bool) -> None:
+        """A made-up batch may prove a rule that the real one has not refuted. It refutes none for good."""
+        try:
+            self._try(trial, size)
+        except Unproven as failure:
+            batch = self._probes.batch
+            if str(failure) != _BLIND or not any(map(any, self._ranks.exchange([has_row_values(batch)]))):
+                raise
+            try:
+                self._try(self._trial(with_unlike_row_values(batch), is_stacked, set(trial.refuted)), size)
+            except Unproven:
+                raise failure from None
 
     def _run(self, stage: Callable[[], None]) -> None:
         if not (failure := self._probes.run(stage)):
