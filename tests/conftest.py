@@ -79,9 +79,10 @@ def pytest_ignore_collect(collection_path, config):
 def is_selected(item, config):
     if any(item.get_closest_marker(name) for name in FRAMEWORKS if name != config.getoption("--environment")):
         return False
-    in_ci = item.get_closest_marker("in_ci")
-    if in_ci is None or config.getoption("--full"):
+    if config.getoption("--full"):
         return True
+    if (in_ci := item.get_closest_marker("in_ci")) is None:
+        return not item.get_closest_marker("full_only")
     return all(item.callspec.params[name] in values for name, values in in_ci.kwargs.items())
 
 

@@ -19,16 +19,24 @@ def available(config):
     return {name: importlib.import_module(f"support.drivers.{name}") for name in names}
 
 
+def dealt(engines, names):
+    """CI's cases: each engine goes to one trainer, and each trainer gets at least one."""
+    trainers = [name for name in names if name != "toy_trainer"]  # it shows the interface, not the engines
+    turns = range(max(len(engines), len(trainers))) if trainers else []
+    pairs = {(trainers[turn % len(trainers)], engines[turn % len(engines)]) for turn in turns}
+    return pairs | {("toy_trainer", engine) for engine in engines if engine == "ddp"}
+
+
 def pytest_generate_tests(metafunc):
-    """`contract(*engines, needs=...)` names the engines that CI runs. With --full, `every=True` runs all."""
+    """`contract(*engines, needs=...)` names the engines for CI. With --full, `every=True` runs all."""
     mark = metafunc.definition.get_closest_marker("contract")
     is_full = metafunc.config.getoption("--full")
-    is_whole = mark.kwargs.get("every") and is_full
+    able = {n: d for n, d in available(metafunc.config).items() if mark.kwargs.get("needs") not in d.LACKS}
+    in_ci = dealt(mark.args, able)
     cases = [
         pytest.param(driver, engine, id=f"{name}-{engine}", marks=[pytest.mark.current] * ("zero" in engine))
-        for name, driver in available(metafunc.config).items()
+        for name, driver in able.items()
         for engine in driver.ENGINES
-        if (is_whole or engine in mark.args) and mark.kwargs.get("needs") not in driver.LACKS
-        if is_full or name != "toy_trainer" or engine == "ddp"  # it shows the interface, not the engines
+        if (name, engine) in in_ci or (is_full and (engine in mark.args or mark.kwargs.get("every")))
     ]
     metafunc.parametrize(("driver", "engine"), cases)

@@ -73,6 +73,7 @@ def torchrun(nodes, ranks_each, *target):
 
 
 @pytest.mark.current
+@pytest.mark.full_only
 def test_two_nodes_under_torchrun_diverge_and_recover(tmp_path):
     outputs = torchrun(2, 1, "-m", "support.torchrun_job", tmp_path)
     assert "Attempts redone: 1." in outputs[0] and "different paths" in outputs[0]

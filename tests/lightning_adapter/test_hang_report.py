@@ -44,7 +44,7 @@ DEEDS = {
         pytest.param("zero3", 2, "save", marks=pytest.mark.current),
     ],
 )
-@pytest.mark.in_ci(engine=["ddp", "fsdp2", "zero2"])
+@pytest.mark.in_ci(engine=["ddp", "zero2"])
 def test_a_collective_on_one_rank_is_named_on_all_and_in_a_file(engine, world, deed):
     action, place, advice = DEEDS[deed]
     errors = ranks.errors(

@@ -212,6 +212,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.current
+@pytest.mark.full_only
 def test_ddp_spawn(monkeypatch, python):
     monkeypatch.delenv("KEEPSTEP")
     Path("spawn.py").write_text(SPAWN.format(options=lightning_runs.QUIET))

@@ -60,6 +60,7 @@ def test_with_whole_weights_one_rank_may_predict_a_batch_alone():
     assert Path("logits").read_text() == "2"
 
 
+@pytest.mark.full_only
 def test_a_slow_rank_is_waited_for():
     def case():
         trainer = runs.trainer("ddp", [KeepStep()])
