@@ -45,6 +45,7 @@ CASES = {
 }
 # DeepSpeed needs one call of accelerator.backward, and no sharded engine takes a loss's own weights.
 LEFT_OUT = {"bare backward": "zero", "two backwards": "zero", "classifier in the loss": ("zero", "fsdp")}
+LEFT_OUT["cached negatives"] = "zero2"  # it refuses the loss's second backward, also without keepstep
 IN_CI = {
     "ddp": ["mixed loss", "grpo", "classifier in the loss"],
     "fsdp1": ["packing", "own step"],
