@@ -44,20 +44,20 @@ def test_predicting_without_even_batches(engine, rows):
         runs.assert_alike(found, expected)
 
 
-@pytest.mark.parametrize("engine", runs.ENGINES)
+@pytest.mark.parametrize("engine", [None, *runs.ENGINES])
 @pytest.mark.parametrize(("recipe", "rows"), [("accumulating", 2), ("sft", 2), ("dpo", 4), ("similarity", 2)])
 @pytest.mark.in_ci(engine=["ddp"], recipe=["dpo"])
 def test_evaluating_within_training(engine, recipe, rows):
     def run(*callbacks):
         trainer = getattr(recipes, recipe)(engine, callbacks, eval_strategy="steps", eval_steps=2)
-        limit = runs.RowLimit(trainer, rows if callbacks else 8, phase="evaluation")
+        limit = runs.RowLimit(trainer, rows if callbacks else 100, phase="evaluation")
         trainer.train()
         return (runs.weights(trainer), runs.logs(trainer)), limit.failures
 
-    results = ranks.run(lambda: (run(KeepStep()), run()))
+    results = ranks.run(lambda: (run(KeepStep()), run()), 2 if engine else 1)
     for (found, _), (expected, _) in results:
         runs.assert_alike(found, expected)
-    assert results[1][0][1]
+    assert results[-1][0][1]
 
 
 def generating(engine, callbacks=(), **options):
@@ -95,7 +95,7 @@ def generating(engine, callbacks=(), **options):
 def test_generating_to_different_lengths(engine, rows):
     def case(engine, *callbacks):
         trainer = generating(engine, callbacks, per_device_eval_batch_size=4, max_steps=1, learning_rate=0.0)
-        runs.RowLimit(trainer, rows if callbacks else 8, phase="evaluation")
+        runs.RowLimit(trainer, rows if callbacks else 100, phase="evaluation")
         lengths = [1, 2, 3, 4, 5, 3, 22, 2]
         data = [{"input_ids": torch.tensor([3 + n, 5, 6]), "labels": torch.tensor([7, n])} for n in lengths]
         if engine == "fsdp2":  # only training teaches it of `generate`
