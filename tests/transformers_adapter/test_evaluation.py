@@ -95,7 +95,7 @@ def generating(engine, callbacks=(), **options):
 def test_generating_to_different_lengths(engine, rows):
     def case(engine, *callbacks):
         trainer = generating(engine, callbacks, per_device_eval_batch_size=4, max_steps=1, learning_rate=0.0)
-        runs.RowLimit(trainer, rows if callbacks else 100, phase="evaluation")
+        runs.RowLimit(trainer, rows if callbacks else 8, phase="evaluation")
         lengths = [1, 2, 3, 4, 5, 3, 22, 2]
         data = [{"input_ids": torch.tensor([3 + n, 5, 6]), "labels": torch.tensor([7, n])} for n in lengths]
         if engine == "fsdp2":  # only training teaches it of `generate`
