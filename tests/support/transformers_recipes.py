@@ -167,7 +167,10 @@ def kto(engine, callbacks, rows):
 
 def reward_model(engine, callbacks, **options):
     args = runs.arguments(engine, trl.RewardConfig, activation_checkpointing=False, **options)
-    model = hf.LlamaForSequenceClassification(runs.language_model(num_labels=1).config)
+    source = runs.language_model(num_labels=1)
+    model = hf.LlamaForSequenceClassification(source.config)
+    # Its own first weights would differ under ZeRO-3.
+    model.model, model.score.weight.data = source.model, source.lm_head.weight.data[:1].clone()
     own = {"processing_class": runs.tokenizer(), "callbacks": list(callbacks)}
     return trl.RewardTrainer(model, args, train_dataset=runs.texts("chosen", "rejected"), **own)
 

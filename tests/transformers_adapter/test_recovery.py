@@ -97,6 +97,25 @@ def test_the_weights_are_those_of_one_process(engine):
         runs.assert_alike(found, expected)
 
 
+@pytest.mark.full_only
+@pytest.mark.parametrize("engine", runs.ENGINES)
+@pytest.mark.parametrize(
+    "job", ["lora", "sft", "padding_free", "packing", "dpo", "dpo with lora", "reward model", "similarity"]
+)
+def test_a_recipes_weights_are_those_of_one_process(job, engine):
+    recipe, limit = CASES[job]
+
+    def case():
+        fault = runs.RowLimit(trainer := recipe(engine, [KeepStep()]), **{"from_step": 1} | limit())
+        return trained(trainer)[0], fault.failures
+
+    ((expected, _),) = ranks.run(lambda: trained(recipe(None, [])), 1)
+    results = ranks.run(case)
+    for found, _ in results:
+        runs.assert_alike(found, expected)
+    assert results[-1][1]
+
+
 def test_a_metric_that_only_some_parts_report():
     def run(*callbacks):
         rows = runs.texts("prompt", "completion").add_column("label", [n % 3 == 0 for n in range(48)])
