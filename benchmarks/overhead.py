@@ -1,6 +1,6 @@
 """Step time in a real Trainer with and without `KeepStep()`, a second unguarded job as a control, and peers.
 
-`python benchmarks/overhead.py [stack] [lora] [transformers] [composer] [--engines ...] [--rounds N]`
+`python benchmarks/overhead.py [stack] [small] [lora] [transformers] [composer] [--engines ...] [--rounds N]`
 """
 
 import argparse
@@ -26,6 +26,11 @@ ROWS = 1024
 
 def stack():
     return harness.Stack(), (harness.Block,), torch.randn(ROWS, 256)
+
+
+def small():
+    """Less arithmetic for each collective."""
+    return harness.Stack(width=384), (harness.Block,), torch.randn(256, 384)
 
 
 class LanguageLoss(torch.nn.Module):
@@ -168,7 +173,7 @@ def results(options):
             yield "Composer fsdp1", in_composer_environment(options.rounds)
             continue
         for engine in options.engines:
-            workload = {"stack": stack, "lora": lora}.get(part)
+            workload = {"stack": stack, "small": small, "lora": lora}.get(part)
             job = (
                 partial(under_lightning, workload, engine)
                 if workload
@@ -179,7 +184,7 @@ def results(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["stack", "lora", "transformers", "composer"])
+    parser.add_argument("parts", nargs="*", default=["stack", "small", "lora", "transformers", "composer"])
     parser.add_argument("--engines", nargs="+", default=harness.ENGINES)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")

@@ -33,7 +33,7 @@ def exchanges(engine, blocks):
         coordinator, counts = guarded._session.coordinator, []
         for _ in range(6):
             harness.guarded_step(guarded, model, optimizer, torch.ones(4, 8))
-            counts.append(coordinator.log._counts[coordinator._group_name])
+            counts.append(coordinator.log.vote.account.count)
     return counts[-1] - counts[-2]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import harness
 import torch.distributed as dist
 
+from keepstep._distributed import coordinator
 from support import ranks
 
 WARM_UP = 5
@@ -16,13 +17,14 @@ WARM_UP = 5
 class Step(NamedTuple):
     wall: float
     cpu: float  # of all the rank's threads
-    collectives: int
+    collectives: int  # and votes
 
 
 def _counters():
     groups = dist.distributed_c10d._world.pg_map
     collectives = sum(group._get_sequence_number_for_group() for group in groups)
-    return time.perf_counter(), time.process_time(), collectives
+    votes = sum(each.coordinator.log.vote.account.count for each in coordinator._open)
+    return time.perf_counter(), time.process_time(), collectives + votes
 
 
 class Turns:

@@ -71,7 +71,7 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     folders = {"composer_adapter": "composer", "hugging_face": "current", "transformers_adapter": "current"}
     if not config.getoption("--full"):
-        folders |= {"core": "current", "lightning_adapter": "current"}
+        folders |= {"core": "current", "asynchronous": "current", "lightning_adapter": "current"}
     only_for = folders.get(collection_path.name)
     return True if only_for not in (None, config.getoption("--environment")) else None
 

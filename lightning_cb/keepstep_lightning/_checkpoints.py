@@ -21,7 +21,11 @@ def _fsdp_module(strategy: Any) -> Any:
 
 def save(trainer: Any, session: Session | None, checkpoint: dict[str, Any]) -> None:
     """From `on_save_checkpoint`, which also runs after the session. The save itself removes the patches."""
-    session.save(checkpoint) if session else save_remembered(checkpoint, trainer.lightning_module)
+    if session:
+        session.before_saving()
+        session.save(checkpoint)
+    else:
+        save_remembered(checkpoint, trainer.lightning_module)
     strategy, module, once = trainer.strategy, _fsdp_module(trainer.strategy), ExitStack()
 
     def save_files(original: Any, saved: dict[str, Any], *args: Any, **kwargs: Any) -> None:

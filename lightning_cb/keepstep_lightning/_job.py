@@ -1,8 +1,9 @@
 """One call of fit, validate, test or predict: its session, and where Lightning's loops enter it."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
+from keepstep import CheckpointError
 from keepstep._adapter import ElasticResume, Guard, HangReport, Lockstep, Session, warn
 from keepstep._patching import replaced, wrapped
 from keepstep_lightning import _checkpoints, _data, _logs
@@ -109,6 +110,9 @@ class Job:
 
 
 def _try_to_save(save: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-    with suppress(RuntimeError):
+    try:
         return save(path, *args, **kwargs)
-    warn(f"The ranks could not finish saving {path} together. It may be missing or incomplete.")
+    except CheckpointError as refusal:
+        warn(f"{path} was not saved. {refusal}")
+    except RuntimeError:
+        warn(f"The ranks could not finish saving {path} together. It may be missing or incomplete.")

@@ -56,7 +56,7 @@ def _problem(probe: Callable[[], object]) -> str | None:
 
 
 def _observe() -> None:
-    (log := CollectiveLog()).install()
+    (log := CollectiveLog(0, 1)).install()
     log.uninstall()
 
 

@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from keepstep._config import Origin, winning_requests
-from keepstep._distributed import Coordinator, GroupCoordinator, Handshake, Phase, connect, is_out_of_memory
+from keepstep._distributed import (
+    Coordinator,
+    GroupCoordinator,
+    Handshake,
+    Phase,
+    connect,
+    is_out_of_memory,
+    wait_for_device,
+)
 from keepstep._engines import DDP, FSDP1, FSDP2, Zero
 from keepstep._engines.topology import Topology, is_distributed
 from keepstep._errors import ConfigurationError, OutOfMemoryError, UnsupportedError
@@ -26,7 +34,9 @@ from keepstep._step.batches import mapped, tensors
 from keepstep._step.closures import Variables
 from keepstep._step.late_changes import noting_late_changes
 from keepstep._step.window import nodes_made
+from keepstep._tensors import is_capturing
 from keepstep._tree import unwrapped, watching_registrations
+from keepstep._unsaveable import refuse_to_save
 
 __all__ = ["NO_BATCH", "FusedStep", "Guard", "Host", "Logged", "Microbatch", "Result", "Session", "Step"]
 __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "Lockstep", "Padding", "Zero"]
@@ -103,7 +113,8 @@ class Session:
         if self.communicates:
             coordinator = self._connection.enter_context(connect(self.host.device(), self.host.world_size))
             self._connection.enter_context(replaced(self, "coordinator", coordinator))
-            if coordinator.size > 1:
+            if isinstance(coordinator, GroupCoordinator):
+                coordinator.stop.before_abort.append(lambda: refuse_to_save(self.host.wrapped()))
                 self.notify(Guard.connected, coordinator)
 
     @contextmanager
@@ -154,6 +165,11 @@ class Session:
 
     def train(self, step: Step) -> Result:
         """Adds a batch's gradient, in as many passes and attempts as it takes."""
+        if self.runs_steps and is_capturing():
+            raise UnsupportedError(
+                "A guarded step cannot be captured in a CUDA graph: its replays would skip the ranks' votes. "
+                "Capture only the model, or pass auto_microbatch=False and lockstep=False."
+            )
         return self.runner.train(step) if self.runner and self.runs_steps else _run_once(step, True)
 
     def evaluate(self, step: Step) -> Result:
@@ -197,7 +213,7 @@ class Session:
 
     def skip_step(self) -> None:
         if self.runner:
-            self.runner.topology.engine.skip_step()
+            self.runner.window.skip_step()
 
     @contextmanager
     def optimizer_step(self, clears_gradients: bool = False) -> Iterator[None]:
@@ -211,7 +227,7 @@ class Session:
             if window:
                 window.cleared_at, window.is_closed = nodes_made(), True
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not is_out_of_memory(error, certainly=True):
                 raise
             raise OutOfMemoryError(
                 "Out of memory in optimizer.step, or elsewhere past the point of no return. A smaller "
@@ -232,6 +248,11 @@ class Session:
         if found and found != self._logged:
             self.host.log_metrics(dict(found))
         self._logged = found
+
+    def before_saving(self) -> None:
+        """Returns once the weights are final. A save on another thread would not hear of an abort."""
+        if self.coordinator and self.coordinator.size > 1:
+            wait_for_device(self.coordinator.device)
 
     def save(self, checkpoint: dict[str, Any]) -> None:
         """Adds the `keepstep` entry, if there is anything to keep."""

@@ -1,8 +1,10 @@
 """Reads from a thread's stack where the user's code is."""
 
+import functools
 import sys
 from collections.abc import Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 from torch import nn
 
@@ -21,6 +23,17 @@ _LIBRARIES = frozenset(
 )
 
 
+_ENGINES = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.autograd", "deepspeed.runtime", "keepstep.")
+
+
+class Line(NamedTuple):
+    code: CodeType
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.code.co_filename}:{self.number} {self.code.co_name}"
+
+
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
@@ -33,7 +46,21 @@ def package(frame: FrameType) -> str:
 
 def is_library(frame: FrameType) -> bool:
     """A model's or a loss's code counts as the user's, wherever it is from."""
-    parts = str(frame.f_globals.get("__name__", "")).split(".")
+    return _is_library(str(frame.f_globals.get("__name__", "")))
+
+
+def is_library_file(path: str) -> bool:
+    """For a frame of which only the file is known."""
+    names = (
+        name
+        for name, module in list(sys.modules.items())
+        if getattr(module, "__dict__", {}).get("__file__") == path
+    )
+    return _is_library(next(names, ""))
+
+
+def _is_library(module: str) -> bool:
+    parts = module.split(".")
     is_model = "transformers" in parts[0] and not {"models", "modules", "losses"}.isdisjoint(parts)
     return parts[0] in _LIBRARIES and not is_model
 
@@ -41,6 +68,22 @@ def is_library(frame: FrameType) -> bool:
 def calling_line() -> str:
     frames = (frame for frame in outwards(sys._getframe()) if not is_library(frame))
     return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames), "an unknown line")
+
+
+@functools.cache
+def _is_users(module: str) -> bool | None:
+    """None for a library that may be passing on the user's call."""
+    return False if module.startswith(_ENGINES) else None if _is_library(module) else True
+
+
+def issuing_line() -> Line | None:
+    """For a kernel: the user's line that has called for its collective. None if an engine has."""
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        if (is_users := _is_users(frame.f_globals.get("__name__", ""))) is not None:
+            return Line(frame.f_code, frame.f_lineno) if is_users else None
+        frame = frame.f_back
+    return None
 
 
 def calling_module(names: Mapping[nn.Module, str], frame: FrameType | None = None) -> str:

@@ -7,6 +7,11 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16}
 _CHUNK = 2**20  # elements. The sum widens its input, in a copy.
 
 
+def is_capturing() -> bool:
+    """Whether kernels are being recorded in a CUDA graph, and not run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 

@@ -30,15 +30,17 @@ import torch  # noqa: E402
 from cases import CASES, verdict  # noqa: E402
 from loops import ENGINES, LOOPS, train  # noqa: E402
 from placement import Placement  # noqa: E402
+from step_time import step_time  # noqa: E402
 from support import ranks  # noqa: E402
 
 SECONDS_FOR_A_CASE, SECONDS_IN_ALL = 60, 540
+STEP_TIME = "step-time"
 STARTED = time.monotonic()
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python scripts/gpu_check", description=__doc__)
-    for name, choices in (("loops", LOOPS), ("engines", ENGINES), ("cases", CASES)):
+    for name, choices in (("loops", LOOPS), ("engines", ENGINES), ("cases", [*CASES, STEP_TIME])):
         parser.add_argument(f"--{name}", nargs="+", type=str.lower, choices=choices, default=list(choices))
     parser.add_argument("--ranks", type=int, help="by default one for each GPU, from 2 to 4")
     options = parser.parse_args()
@@ -66,10 +68,26 @@ def check(placement, job):
     if seconds < 5:
         return False, "not run: out of time", ""
     with tempfile.TemporaryDirectory() as folder:
-        run = partial(train, *job, placement, folder)
+        is_timing = job[2] == STEP_TIME
+        run = partial(step_time, job[1], placement) if is_timing else partial(train, *job, placement, folder)
         outcomes = ranks.outcomes(run, placement.world, deadline=seconds, grace=seconds)
     output = "\n".join(f"--- rank {i}: {o.status}\n{o.output[-5000:]}" for i, o in enumerate(outcomes))
+    if is_timing:
+        return all(o.status == "ok" for o in outcomes), outcomes[0].value or outcomes[0].status, output
     return *verdict(CASES[job[2]], outcomes), output
+
+
+def is_worth_running(job):
+    loop, _, case = job
+    return loop == "plain" or (case in CASES and CASES[case].is_for_trainers)
+
+
+def results(placement, jobs, at_once):
+    """Step times come last, with the machine to themselves."""
+    for is_timing, some in itertools.groupby(jobs, lambda job: job[2] == STEP_TIME):
+        sys.stdout.flush()  # or the forks would print it again
+        with ProcessPoolExecutor(1 if is_timing else at_once, multiprocessing.get_context("fork")) as pool:
+            yield from pool.map(partial(check, placement), some)
 
 
 def main():
@@ -87,14 +105,14 @@ def main():
     print("\n| Loop         | Engine | Case             | Result | Seen")
     print("|--------------|--------|------------------|--------|-----")
 
-    jobs, failures = list(itertools.product(options.loops, options.engines, options.cases)), []
-    sys.stdout.flush()  # or the forks would print it again
-    with ProcessPoolExecutor(at_once, multiprocessing.get_context("fork")) as pool:
-        results = pool.map(partial(check, placement), jobs)
-        for (loop, engine, case), (passed, seen, output) in zip(jobs, results, strict=True):
-            result = "ok" if passed else "FAILED"
-            print(f"| {loop:12} | {engine:6} | {case:16} | {result:6} | {seen}", flush=True)
-            failures += [] if passed else [f"== {loop} {engine} {case}\n{output}"]
+    jobs = list(filter(is_worth_running, itertools.product(options.loops, options.engines, options.cases)))
+    jobs, failures = sorted(jobs, key=lambda job: job[2] == STEP_TIME), []
+    for (loop, engine, case), (passed, seen, output) in zip(
+        jobs, results(placement, jobs, at_once), strict=True
+    ):
+        result = "ok" if passed else "FAILED"
+        print(f"| {loop:12} | {engine:6} | {case:16} | {result:6} | {seen}", flush=True)
+        failures += [] if passed else [f"== {loop} {engine} {case}\n{output}"]
     seconds = time.monotonic() - STARTED
     print(f"\n{len(jobs) - len(failures)} of {len(jobs)} cases ok, in {seconds:.0f} s.", flush=True)
     if failures:

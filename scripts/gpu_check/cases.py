@@ -1,12 +1,16 @@
 """The faults, the model that has them, and what counts as the right outcome of each."""
 
+import ctypes
 import math
 import re
+import time
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from keepstep import CheckpointError
 from support import ranks, toy
 
 STEPS, FAULTY_STEP, FAULTY_RANK = 5, 2, 1
@@ -19,11 +23,58 @@ class Case(NamedTuple):
     workspace_in: str | None = None  # the phase in which the faulty rank runs out of memory
     failing_attempts: int = 0  # that fail at any size. The step then moves a buffer, so it is not split.
     skips_a_layer: bool = False
-    has_stray_collective: bool = False
     is_killed: bool = False
+    before_head: Callable | None = None  # runs on all ranks in the faulty step's forward. Takes the device.
+    after_step: Callable | None = None  # and this after that step
+    options: Mapping = {}  # of KeepStep
     error: str | None = None  # what every surviving rank must raise, if the job cannot finish
+    logged: str | None = None  # what some rank must write
+    is_for_trainers: bool = True  # False if no adapter has a part in it
 
 
+def stray_collective(device, group=None):
+    if ranks.rank() == 0:
+        dist.all_reduce(value := torch.ones(1, device=device), group=group)
+        value.item()
+
+
+def deadlock_on_a_second_group(device):
+    dist.all_reduce(value := torch.ones(1, device=device), group=(group := dist.new_group()))
+    value.item()  # NCCL has now connected the group
+    stray_collective(device, group)
+    dist.broadcast(value, 0)
+    value.item()
+
+
+def reduce_other_dtypes(device):
+    """Of as many bytes, so that the collective finishes."""
+    dtype = torch.int32 if ranks.rank() == FAULTY_RANK else torch.float32
+    dist.all_reduce(torch.ones(4, dtype=dtype, device=device))
+
+
+def stall(_):
+    time.sleep(3.5 * (ranks.rank() == FAULTY_RANK))
+
+
+def die_before_reducing(device):
+    if ranks.rank() == FAULTY_RANK:
+        ranks.die()
+    dist.all_reduce(value := torch.ones(1, device=device))
+    value.item()
+
+
+def take_a_maximum(device):
+    dist.all_reduce(torch.ones(2**20, device=device), dist.ReduceOp.MAX)
+
+
+def wait_with_the_gil_held(device):
+    """As the allocator does when it frees memory inside a storage's `resize_`."""
+    take_a_maximum(device)
+    if device.type == "cuda":
+        ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize()
+
+
+_DIED, _RUNS_AHEAD = f"HangError: Rank {FAULTY_RANK} died", {"lockstep": False}
 CASES = {
     "healthy": Case(),
     "oom-forward": Case(workspace_in="forward"),
@@ -31,8 +82,25 @@ CASES = {
     "oom-recompute": Case(workspace_in="forward", failing_attempts=3),
     "oom-offload": Case(workspace_in="backward", failing_attempts=5),
     "skipped-layer": Case(skips_a_layer=True),
-    "stray-collective": Case(has_stray_collective=True, error=r"(?s)HangError: Ranks disagree.*after_step"),
-    "killed-rank": Case(is_killed=True, error=f"HangError: Rank {FAULTY_RANK} died"),
+    "stray-collective": Case(after_step=stray_collective, error=r"(?s)HangError: Ranks disagree.*stray_coll"),
+    "killed-rank": Case(is_killed=True, error=_DIED),
+    "save-after-abort": Case(after_step=die_before_reducing, error=_DIED),
+}
+CASES |= {
+    name: case._replace(is_for_trainers=False)
+    for name, case in {
+        "dummy-maximum": Case("forward", before_head=take_a_maximum, options=_RUNS_AHEAD),
+        "gil-held": Case("forward", before_head=wait_with_the_gil_held, options=_RUNS_AHEAD),
+        "second-group": Case(
+            after_step=deadlock_on_a_second_group, error=r"(?s)HangError: Ranks dis.*stray_coll"
+        ),
+        "mismatch": Case(after_step=reduce_other_dtypes, error=r"(?s)HangError: Ranks disagree.*4 int32"),
+        "stalled-rank": Case(
+            after_step=stall,
+            options={"hang_report": {"slow_after": 2}},
+            logged=f" s for rank {FAULTY_RANK}, ",
+        ),
+    }.items()
 }
 
 
@@ -59,6 +127,8 @@ class FaultyNet(toy.Net):
                     continue
                 self._meet_fault(x)
             x = block(x)
+        if self.case.before_head and self.step == FAULTY_STEP:
+            self.case.before_head(x.device)
         return self.head(x)
 
     def _meet_fault(self, x):
@@ -81,11 +151,19 @@ class FaultyNet(toy.Net):
             raise
 
     def after_step(self, device):
-        if self.case.has_stray_collective and self.rank == 0 and self.step == FAULTY_STEP:
-            value = torch.ones(1, device=device)
-            dist.all_reduce(value)
-            value.item()
+        if self.case.after_step and self.step == FAULTY_STEP:
+            self.case.after_step(device)
         self.step += 1
+
+
+def check_saving(net, device):
+    """After an abort. Only NCCL leaves results unfinished, so only there a save must be refused."""
+    try:
+        net.head.state_dict()
+    except CheckpointError:
+        assert device.type != "cpu", "a save was refused under gloo"
+    else:
+        assert device.type == "cpu", "weights can be saved after an abort"
 
 
 def distance_from_reference(weights, case, world, device):
@@ -103,12 +181,14 @@ def distance_from_reference(weights, case, world, device):
 
 def verdict(case, outcomes):
     """Whether the ranks' outcomes are right, and what was seen."""
-    survivors = {i: o for i, o in enumerate(outcomes) if not (case.is_killed and i == FAULTY_RANK)}
+    survivors = {i: o for i, o in enumerate(outcomes) if (case.error, i) != (_DIED, FAULTY_RANK)}
     for rank, outcome in survivors.items():
         if not (re.match(case.error, outcome.error) if case.error else outcome.status == "ok"):
             return False, f"rank {rank}: {outcome.status} {_first_line(outcome.error)}"
     if case.error:
         return True, _first_line(outcomes[0].error)
+    if case.logged and not any(case.logged in outcome.output for outcome in outcomes):
+        return False, f"no rank has logged {case.logged!r}"
     distances = [outcome.value.distance for outcome in outcomes]
     failures = outcomes[FAULTY_RANK].value.allocation_failures
     seen = f"weights within {max(distances):.0e}" + f", allocations that failed: {failures}" * bool(failures)

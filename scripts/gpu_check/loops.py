@@ -7,7 +7,7 @@ import os
 import torch.distributed as dist
 
 import cases
-from keepstep import UnsupportedError
+from keepstep import HangError, UnsupportedError
 from keepstep.loop import Guarded
 from memory_limit import headroom
 from support import engines, ranks, toy
@@ -18,7 +18,7 @@ ENGINES = ["ddp", "fsdp1", "fsdp2"]
 def plain_loop(net, engine, placement, device):
     dist.init_process_group("nccl" if placement.gpus else "gloo")
     model, optimizer = engines.wrap(engine, net.to(device))
-    with Guarded(model, optimizer) as guarded:
+    with Guarded(model, optimizer, **net.case.options) as guarded:
         for step in range(cases.STEPS):
             guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step).to(device))
             guarded.step()
@@ -44,6 +44,11 @@ def train(loop, engine, name, placement, folder):
     case, device = cases.CASES[name], placement.claim_device()
     net, is_limited = cases.FaultyNet(case), case.workspace_in and ranks.rank() == cases.FAULTY_RANK
     with headroom(cases.HEADROOM_MB, device) if is_limited else contextlib.nullcontext():
-        weights = LOOPS[loop](net, engine, placement, device)
+        try:
+            weights = LOOPS[loop](net, engine, placement, device)
+        except HangError:
+            if name == "save-after-abort":
+                cases.check_saving(net, device)
+            raise
     distance = cases.distance_from_reference(weights, case, placement.world, device)
     return cases.Report(distance, net.allocation_failures)

@@ -1,11 +1,14 @@
 """A recovery is exact, and what cannot be recovered stops every rank with its cause."""
 
 import re
+import time
 
 import pytest
 import torch
 import torchmetrics
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from keepstep._distributed.c10d import dummies
 from support import faults, ranks, toy
 from support.drivers import Job
 
@@ -47,6 +50,26 @@ def test_a_failed_attempt_is_freed_before_the_retry(driver, engine):
 
     for weights in ranks.run(lambda: [weights_after(phase) for phase in ("forward", "backward")]):
         toy.assert_same(weights, toy.reference(4))
+
+
+@contract("ddp", every=True)
+def test_a_failed_attempt_is_freed_before_its_first_dummy_is_allocated(driver, engine):
+    def case():
+        outputs, were_freed, issue = [], [], dummies.issue_dummy
+        dummies.issue_dummy = lambda *given: were_freed.append(outputs[0].expired()) or issue(*given)
+
+        def loss(output, x):
+            if ranks.rank() == 1 and not outputs:
+                outputs.append(StorageWeakRef(output.untyped_storage()))
+                time.sleep(0.5)  # the peer goes on to backward's collectives
+                raise torch.OutOfMemoryError("CUDA out of memory. (injected)")
+            return toy.error(output, x)
+
+        return driver.fit(Job(engine, toy.Net(), loss=loss, options={"lockstep": False})).weights, were_freed
+
+    weights, were_freed = zip(*ranks.run(case), strict=True)
+    toy.assert_same(weights, toy.reference(4))
+    assert were_freed[1] and all(were_freed[1])
 
 
 @contract("ddp", "fsdp2", every=True, needs="windows")

@@ -5,8 +5,10 @@ import signal
 import pytest
 import torch.distributed as dist
 
+import keepstep
 from support import ranks, toy
 from support.drivers import Job
+from support.nccl_model import Device
 
 contract = pytest.mark.contract
 
@@ -36,6 +38,25 @@ def test_one_ranks_exception_between_batches_reaches_all(driver, engine):
 def test_a_killed_rank_is_named(driver, engine):
     survivor, _ = ranks.outcomes(lambda: driver.fit(misbehaving(engine, lambda _: ranks.die())), grace=30)
     assert survivor.error.startswith("HangError: Rank 1 died"), survivor
+
+
+@contract("ddp")
+def test_weights_that_an_abort_under_nccl_has_left_unfinished_cannot_be_saved(driver, engine):
+    def case():
+        def after_batch(_):
+            if ranks.rank() == 1:
+                ranks.die()
+            device.run_ahead()
+            dist.all_reduce(job.net.head.bias.data)
+            device.synchronize()
+
+        device, job = Device(), Job(engine, toy.Net(), after_batch=after_batch)
+        with pytest.raises(keepstep.HangError, match="Rank 1 died"):
+            driver.fit(job)
+        job.net.state_dict()
+
+    survivor, _ = ranks.outcomes(case, grace=30)
+    assert survivor.error.startswith("CheckpointError: The process groups were aborted"), survivor
 
 
 @contract("ddp", "zero2")

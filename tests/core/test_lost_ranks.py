@@ -154,7 +154,7 @@ def test_an_exit_is_reported_only_if_a_peer_has_died(error, peer_dies, told):
             dist.barrier()
             if peer_dies and ranks.rank() == 1:
                 die()
-            while peer_dies and not coordinator.gone([1]):
+            while peer_dies and not coordinator.tree.gone():
                 time.sleep(0.05)
             raise error
         return [cause.kind for cause in causes]

@@ -9,8 +9,6 @@ import torch.distributed as dist
 
 import keepstep
 from keepstep._distributed.coordinator import connect
-from keepstep._distributed.drain import Position
-from keepstep._guards.hang_report.diagnosis import Report, Whereabouts, deadlock
 from support import engines, ranks
 
 CPU = torch.device("cpu")
@@ -103,15 +101,11 @@ def test_after_any_failure_all_ranks_agree_and_every_group_still_works(world, vo
                     faults.clear()
                     assert coordinator.attempt(body) is None
                 assert all(check() for check in checks), seed
-            return failures, coordinator.log.recent()
+            # A dummy must hash like the collective that it stands for.
+            assert sum(coordinator.gather(coordinator.log.checksum())) == 0
+            return failures
 
-    failures, histories = zip(*ranks.run(case, world), strict=True)
-    assert min(failures) > 20
-    # HangReport reads the same history, and must not take a dummy for a collective of another kind.
-    reports = [
-        Report(0, Position({}, {}), recent, True, Whereabouts("", frozenset(), False)) for recent in histories
-    ]
-    assert deadlock(dict(enumerate(reports))) is None
+    assert min(ranks.run(case, world)) > 20
 
 
 class Custom(Exception):
@@ -156,7 +150,6 @@ def test_an_error_on_all_ranks_keeps_its_attributes_and_the_group():
     assert ranks.run(case) == [0, 1]
 
 
-@pytest.mark.current
 def test_a_dummy_has_the_reduction_that_its_peer_asked_for():
     def case():
         engines.join()

@@ -1,7 +1,6 @@
-"""Many ranks: eight real ones, 1,024 simulated against a real store, and two nodes."""
+"""Many ranks: eight real ones, 1,024 simulated, and two nodes."""
 
 import contextlib
-import json
 import os
 import subprocess
 import sys
@@ -12,8 +11,11 @@ import torch
 import torch.distributed as dist
 
 import keepstep
+from keepstep._distributed import connect, tree
+from keepstep._distributed.mailbox import Topic
 from keepstep.loop import Guarded
 from support import engines, ranks, routes, toy
+from support.simulated_ranks import SimulatedJob
 
 TESTS = Path(__file__).parents[1]
 
@@ -24,7 +26,10 @@ def test_eight_ranks_diverge_recover_and_report_a_hang():
             "backward", 2, next(i for i in range(3) if routes.routed_batch(2, 5)[0, i] > 0), (5,)
         )
         model, optimizer = engines.wrap("fsdp2", routes.Skipping(fault), optimizer=routes.decaying_sgd)
+        before = sockets()
         with pytest.raises(keepstep.HangError, match="ranks 0-2, 4-7"), Guarded(model, optimizer) as guarded:
+            # One for each link, one to listen on, and two to the store. Rank 0 also has the store's ends.
+            assert ranks.rank() == 0 or sockets() - before == len(tree.neighbours(ranks.rank(), 8)) + 3
             for fault.now in range(4):
                 guarded.backward(lambda x: toy.error(model(x), x), routes.routed_batch(fault.now))
                 guarded.step()
@@ -38,20 +43,61 @@ def test_eight_ranks_diverge_recover_and_report_a_hang():
     )
 
 
-def store_traffic(*worlds):
-    # torch looks up a host name for each connection. With no attempts, none reaches the name server.
-    environment = {**os.environ, "RES_OPTIONS": "attempts:0"}
-    command = [sys.executable, "-m", "support.simulated_ranks", *map(str, worlds)]
-    return json.loads(subprocess.check_output(command, env=environment, cwd=TESTS, timeout=ranks.DEADLINE))
+@pytest.mark.parametrize("world", [*range(2, 19), 63, 64, 65, 257])
+def test_a_vote_gives_every_rank_all_values_in_order(world):
+    job = SimulatedJob(world)
+    tallies = job.on_all(lambda each: each.vote(each.rank // 3, [each.rank], 1 | 2 << each.rank))
+    assert tallies == [tallies[0]] * world
+    assert tallies[0].of_each_rank() == [rank // 3 for rank in range(world)]
+    assert tallies[0][1:] == ((sum(range(world)),), 2 ** (world + 1) - 1, 1)
 
 
-@pytest.mark.parametrize("world", [256, 1024])
-@pytest.mark.in_ci(world=[256])
-def test_store_traffic_grows_with_the_ranks_and_not_their_square(world):
-    few, many = store_traffic(64, world)
-    print("operations and bytes at 64 ranks:", few, f"at {world}:", many)
-    for (few_calls, few_bytes), (calls, size) in zip(few, many, strict=True):
-        assert calls / few_calls < 1.2 * world / 64 and size / few_bytes < 1.2 * world / 64
+@pytest.mark.parametrize("silent", [{0}, {9, 70}, set(range(8, 16))])
+def test_a_silent_rank_hides_no_other_ranks_answer(silent):
+    job = SimulatedJob(71)
+    job.silent = silent
+    for each in job.ranks:
+        each.mailbox.topics["who"] = Topic(lambda *_, rank=each.rank: {rank}, set.union)
+    assert job.ranks[3].mailbox.ask("who", None, 0) == (set(range(71)) - silent, sorted(silent))
+
+
+def test_what_a_rank_pays_grows_with_the_logarithm_of_the_ranks():
+    few, many = SimulatedJob(32), SimulatedJob(1024)
+    for protocol in (SimulatedJob.vote, SimulatedJob.abandon, SimulatedJob.survey):
+        assert all(
+            large < 2.5 * small for small, large in zip(protocol(few)[1:], protocol(many)[1:], strict=True)
+        )
+    assert "rank 5 " in many.report and "ranks 0-4, 6-1023 " in many.report
+
+
+def sockets():
+    return sum("socket:" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+
+
+def test_a_distant_rank_that_dies_is_named_although_its_only_neighbour_is_busy():
+    def case():
+        engines.join()
+        with connect(torch.device("cpu"), 6) as coordinator:
+            dist.barrier()
+            if ranks.rank() == 5:
+                ranks.die()
+            if ranks.rank() == 4:
+                coordinator.mailbox.wait(lambda: coordinator.stop.cause, ranks.DEADLINE)
+            dist.recv(torch.zeros(1), 5)
+
+    errors = [outcome.error[:22] for outcome in ranks.outcomes(case, 6, grace=30)]
+    assert errors == ["HangError: Rank 5 died"] * 5 + [""]
+
+
+def test_if_gloo_cannot_start_on_one_rank_all_say_so():
+    def case():
+        model, _ = engines.wrap("ddp", toy.Net())
+        os.environ["GLOO_SOCKET_IFNAME"] = "absent0" if ranks.rank() == 1 else "lo"
+        Guarded(model).__enter__()
+
+    for error in ranks.errors(case, 3):
+        assert error.startswith("ConfigurationError") and "cannot start on rank 1" in error, error
+        assert "absent0" in error and "GLOO_SOCKET_IFNAME" in error
 
 
 def torchrun(nodes, ranks_each, *target):

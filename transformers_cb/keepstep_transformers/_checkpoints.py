@@ -29,6 +29,7 @@ class Checkpoints:
 
     def _save(self, save: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         trainer, contents = self._trainer, dict[str, Any]()
+        self._session.before_saving()
         is_zero = self._guard and trainer.is_deepspeed_enabled
         with ElasticResume.stamping_zero(trainer.model_wrapped) if is_zero else nullcontext():
             save(model, trial, *args, **kwargs)

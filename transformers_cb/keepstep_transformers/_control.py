@@ -18,7 +18,7 @@ class Control:
     def __init__(self, trainer: Any, session: Session, report: HangReport, patches: ExitStack) -> None:
         self._trainer, self._report = trainer, report
         assert session.coordinator is not None
-        self._is_needed = any(map(any, session.coordinator.exchange([bool(self._suspects())])))
+        self._is_needed = any(map(any, session.coordinator.distinct([bool(self._suspects())])))
         patches.enter_context(wrapped(trainer, "_maybe_log_save_evaluate", self._act_on_control))
 
     def _suspects(self) -> list[str]:

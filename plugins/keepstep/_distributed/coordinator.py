@@ -1,35 +1,43 @@
 """The step protocol: what the guards ask of all ranks together."""
 
-import array
 import pickle
-import secrets
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from keepstep._distributed.abandoning import Abandoned, Abandonment
+from keepstep._distributed.abandoning import Abandoned, Abandonment, Undrainable
 from keepstep._distributed.abort import Phase, Stop, Stopped
 from keepstep._distributed.c10d import groups
+from keepstep._distributed.c10d.dummies import Dummies
 from keepstep._distributed.c10d.log import CollectiveLog
 from keepstep._distributed.failures import Failure, is_lost_peer, is_out_of_memory, is_timeout, release_frames
+from keepstep._distributed.linking import job_name, link_ranks
 from keepstep._distributed.mailbox import Mailbox
+from keepstep._distributed.mismatches import mismatch_report
 from keepstep._distributed.signals import HeldSignals
-from keepstep._errors import HangError
+from keepstep._distributed.tree import Cancelled, Tree
+from keepstep._distributed.votes import Ballot, Tally, merge
+from keepstep._errors import HangError, OutOfMemoryError
 from keepstep._frames import calling_line
-from keepstep._report import fingerprint, rank_table
+from keepstep._report import rank_table
 
-_ROW = 16
+T = TypeVar("T")
+
 _SAME_LOOPS = "Every rank must run the same loops for the same number of steps."
-_Box = tuple["array.array[int]", "array.array[int]", Callable[[], None]]
 
 
 class Redo(Exception):
     """Raise it in an attempt to have all ranks start over."""
+
+
+class _Purpose(NamedTuple):
+    doing: str
+    advice: str
 
 
 class FailedAttempt(NamedTuple):
@@ -56,26 +64,38 @@ class Coordinator:
         self.device = device
         self.signals = HeldSignals()
 
-    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Each rank's numbers. Collective, on the host: all ranks pass equally many, at the same point."""
-        return [list(numbers)]
+    def vote(self, value: Hashable, sums: Sequence[int] = (), mask: int = 0, kind: Hashable = None) -> Tally:
+        """Collective, on the host: all ranks call it at the same point, with the same `kind`.
+
+        Its cost grows with the logarithm of the number of ranks, as long as they give the same `value`.
+        """
+        return Tally([(value, 1)], sums, mask, mask)
+
+    def exchange(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
+        """Each rank's numbers, of which all pass equally many. One vote."""
+        return self.vote(tuple(numbers), kind=len(numbers)).of_each_rank()
+
+    def distinct(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
+        """Like `exchange`, but lists equal numbers once."""
+        return list(self.vote(tuple(numbers), kind=len(numbers)).firsts())
 
     def share(self, value: Any, source: int) -> Any:
-        """One rank's picklable value. Collective, and two exchanges."""
+        """One rank's picklable value. One vote."""
         return value
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's picklable value, which must be small. Collective, and two exchanges."""
-        data = pickle.dumps(value)
-        words = -(-max(self.exchange([len(data)]))[0] // 8)
-        rows = self.exchange(array.array("q", data.ljust(8 * words)))
-        return [pickle.loads(array.array("q", row).tobytes()) for row in rows]
+        """Each rank's picklable value, which must be small. Ranks with equal ones share a copy. One vote."""
+        tally = self.vote(pickle.dumps(value), kind="gather")
+        return tally._replace(runs=[(pickle.loads(data), ranks) for data, ranks in tally.runs]).of_each_rank()
 
     def end_together(self) -> None:
         """Raises on all ranks unless all have come to the end of the run. Collective."""
 
-    def attempt(self, body: Callable[[], None]) -> FailedAttempt | None:
-        """Runs `body`, which must not update weights. None if it finished on all ranks. Collective."""
+    def attempt(self, body: Callable[[], None], release: Callable[[], Any] = bool) -> FailedAttempt | None:
+        """Runs `body`, which must not update weights. None if it finished on all ranks. Collective.
+
+        `release` frees what a failed `body` has left, as far as collectives in flight allow.
+        """
         try:
             body()
         except Exception as error:
@@ -91,133 +111,116 @@ class Coordinator:
 class GroupCoordinator(Coordinator):
     """All ranks of the default process group."""
 
-    def __init__(self, device: torch.device, cleanup: ExitStack) -> None:
+    def __init__(self, device: torch.device, log: CollectiveLog, mailbox: Mailbox, tree: Tree) -> None:
         super().__init__(device)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.cleanup = cleanup
-        self.log = CollectiveLog()
-        self._boxes: dict[int, _Box] = {}
+        self.rank, self.size, self.log, self.mailbox, self.tree = tree.rank, tree.world, log, mailbox, tree
+        self.cleanup = ExitStack()
+        # Words the error of ranks that have come to different votes. Collective.
+        self.explain: Callable[[], str] | None = None
+        self.stop = Stop(log, mailbox, tree)
         self._outer_error: BaseException | None = None
-        timeout = groups.default_timeout()
-        self._group = dist.new_group(backend="gloo", timeout=timeout)
-        self._group_name = self._group.group_name
-        cleanup.callback(lambda: dist.destroy_process_group(self._group) if dist.is_initialized() else None)
-        self.log.install()
-        cleanup.callback(self.log.uninstall)
-        # The store may outlive a restarted job, so each coordinator has a name of its own.
-        token = torch.tensor([secrets.randbits(62)], device="cpu")
-        dist.broadcast(token, 0, self._group)
-        name = f"keepstep/{token.tolist()[0]}"
-        self.mailbox = Mailbox(groups.default_store(), name, self.rank, self.size)
-        cleanup.callback(self.mailbox.close)
-        self.stop = Stop(self.log, self.mailbox, device, self.gone)
-        self._abandonment = Abandonment(self.log, self.mailbox, timeout.total_seconds(), self._is_hopeless)
+        seconds = groups.default_timeout().total_seconds()
+        self._abandonment = Abandonment(log, mailbox, tree, seconds, lambda: self.stop.cause or tree.gone())
 
-    def gone(self, ranks: Iterable[int]) -> list[int]:
-        return [rank for rank in ranks if rank != self.rank and groups.is_gone(self._group, rank)]
+    def vote(self, value: Hashable, sums: Sequence[int] = (), mask: int = 0, kind: Hashable = None) -> Tally:
+        own: Ballot = {kind}, {self.signals.counts}, self.log.checksum(), [(value, 1)], sums, mask, mask
+        kinds, signals, checksum, *tally = self.all_reduce(own, merge)
+        self.signals.hear(signals)
+        if not checksum:
+            self.log.mark_verified()
+        elif message := mismatch_report(self.log, self.all_reduce):
+            self._abort(HangError(self.explain() if self.explain else message))
+        if len(kinds) > 1:
+            raise self._disagreement(kind, kinds)
+        return Tally._make(tally)
 
-    def _is_hopeless(self, ranks: Iterable[int]) -> bool:
-        return bool(self.stop.cause or self.gone(ranks))
-
-    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
-        # Padded, because gloo aborts the process if ranks that are out of step send different sizes.
-        count, width = len(numbers), ((len(numbers) + 1) // _ROW + 1) * _ROW
-        copies, all_ranks, vote = self._boxes.get(width) or self._box(width)
-        row = [count, self.signals.counts, *numbers, *[0] * (width - count - 2)]
-        copies[:] = array.array("q", row) * self.size
-        self._meet(vote)
-        if all_ranks[::width].count(count) != self.size:
-            raise self._disagreement(f"in a step, from {calling_line()}", _SAME_LOOPS)
-        self.signals.hear(all_ranks[1::width])
-        return [all_ranks[start : start + count].tolist() for start in range(2, len(all_ranks), width)]
-
-    def _meet(self, collective: Callable[[], object]) -> None:
-        """Runs a collective on the coordinator's own group, and returns only if its result can be trusted."""
+    def all_reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
+        """Only right after a vote, which shows that all ranks have come to the same point. Collective."""
+        self.log.note(self.log.vote)
         try:
-            collective()
+            return self.tree.all_reduce(value, merge)
+        except Cancelled as cancelled:
+            self.log.take_back()
+            raise (Stopped if cancelled.is_final else Abandoned) from None
         except RuntimeError as error:
-            # A timeout has closed the connections by which peers know that this rank is alive.
+            # A timeout has closed a link, by which a neighbour knows that this rank is alive.
             if is_timeout(error) and not (self.stop.cause or self.stop.phase is Phase.FINISHED):
                 self.stop.abort_all(Failure.of(error, self.rank))
             raise
-        if self._abandonment.is_frozen:  # a peer's share may be a dummy
-            raise Abandoned
 
-    def _box(self, width: int) -> _Box:
-        """Tensors that share the memory of plain arrays, so that an exchange allocates none."""
-        if len(self._boxes) > 8:
-            self._boxes.clear()
-        copies, all_ranks = (array.array("q", bytes(8 * width * self.size)) for _ in range(2))
-        with torch.inference_mode(False):
-            source, output = (torch.frombuffer(box, dtype=torch.int64) for box in (copies, all_ranks))
-        self._boxes[width] = copies, all_ranks, self.log.voting(self._group, output, source)
-        return self._boxes[width]
+    def _abort(self, error: Exception) -> NoReturn:
+        """Devices may be stuck in collectives, so the groups cannot be kept."""
+        self.stop.abort_all(Failure.of(error), interrupts=False)
+        raise error
 
     def agree(self, doing: str, advice: str) -> None:
-        """Raises on all ranks unless all are `doing` the same. Collective; never pairs with `exchange`."""
-        with torch.inference_mode(False):
-            extremes = torch.tensor([number := fingerprint(doing), -number], device="cpu")
-            self._meet(lambda: dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group))
-        if sum(extremes.tolist()):
-            raise self._disagreement(doing, advice)
+        """Raises on all ranks unless all are `doing` the same. One vote."""
+        self.vote(None, kind=_Purpose(doing, advice))
 
     def end_together(self) -> None:
         self.agree("ending the run", _SAME_LOOPS)
 
-    def _disagreement(self, doing: str, advice: str) -> HangError:
+    def _disagreement(self, own: Hashable, kinds: set[Any]) -> HangError:
+        purposes = sorted(kind for kind in kinds if isinstance(kind, _Purpose))
+        if self.explain and 0 < len(purposes) < len(kinds):
+            return HangError(self.explain())
+        doing = own.doing if isinstance(own, _Purpose) else f"in a step, from {calling_line()}"
         table = rank_table(dict(enumerate(self.gather(doing))))
+        advice = (own if isinstance(own, _Purpose) else (*purposes, _Purpose("", _SAME_LOOPS))[0]).advice
         return HangError(f"Ranks disagree on what comes next.\n{table}\n{advice}")
 
     def share(self, value: Any, source: int) -> Any:
-        data = pickle.dumps(value) if source == self.rank else b""
-        length = self.exchange([len(data)])[source][0]
-        buffer = bytearray(data.ljust(length))
-        with torch.inference_mode(False):
-            dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, self._group)
-        if self._abandonment.is_frozen:
-            raise Abandoned
-        return pickle.loads(buffer)
+        runs = self.vote(pickle.dumps(value) if source == self.rank else b"", kind="share").runs
+        return pickle.loads(max(data for data, _ in runs))
 
-    def attempt(self, body: Callable[[], None]) -> FailedAttempt | None:
+    def attempt(self, body: Callable[[], None], release: Callable[[], Any] = bool) -> FailedAttempt | None:
         self.is_committed, self._outer_error = False, sys.exc_info()[1]
         self._abandonment.begin_attempt()
         self.log.before = self._before_collective
         try:
             body()
             if not self.is_committed:
-                self.exchange([0])
-            self.log.forget_options()
+                self.vote(None, kind="closing")
             return None
         except Exception as error:
             is_too_late = self.is_committed or self.log.is_skewed or self.stop.cause
             if is_too_late or isinstance(error, Stopped) or is_lost_peer(error):
                 raise
             # Once frozen, any other error may be the effect of a peer's zeros.
-            is_own = is_out_of_memory(error) or not self._abandonment.is_frozen
+            is_own = is_out_of_memory(error) or not (
+                self._abandonment.is_frozen or isinstance(error, Abandoned)
+            )
             own = error if is_own else None
             if not _is_fatal(own):
                 release_frames(error)
         finally:
             self.log.before = None
         if own is None or not _is_fatal(own):
-            return self._abandon(own)
+            return self._abandon(own, release)
         # Whatever goes wrong from here on says less than this error does.
         with suppress(Exception), self.stop.unless_told_in_time(own):
-            return self._abandon(own)
+            return self._abandon(own, release)
         raise own
 
-    def _abandon(self, own: Exception | None) -> FailedAttempt:
-        self._abandonment.drain(self.device)
-        failed = [rank for rank, (fatal,) in enumerate(self.exchange([_is_fatal(own)])) if fatal]
-        if not failed:
+    def _abandon(self, own: Exception | None, release: Callable[[], Any]) -> FailedAttempt:
+        try:
+            self._abandonment.drain(Dummies(self.device, release))
+        except Cancelled:
+            raise Stopped from None
+        except Undrainable as obstacle:
+            if own is None:  # the rank that has failed knows more
+                self.mailbox.wait(lambda: self.stop.cause, 2)
+            if _is_fatal(own):
+                raise
+            self._abort(OutOfMemoryError(f"Cannot redo the step: {obstacle}\n{own or ''}"))
+        failed = self.vote(_is_fatal(own), kind="abandoning").firsts().get(True)
+        if failed is None:
             return self._failed_attempt(own, None)
-        mine = Failure.of(own, self.rank) if own and self.rank in failed else None
-        first: Failure = self.share(mine, failed[0])
+        mine = Failure.of(own, self.rank) if own and _is_fatal(own) else None
+        first: Failure = self.share(mine, failed)
         return self._failed_attempt(own, mine.exception(own) if mine else first.exception())
 
-    def _before_collective(self, operator: str, group_id: Any) -> None:
-        if group_id == self._group_name:
-            return
+    def _before_collective(self, operator: str) -> None:
         # A `finally` clause on the way out of a failure would issue what no peer expects.
         error = sys.exc_info()[1]
         if error is not None and error is not self._outer_error and is_out_of_memory(error):
@@ -225,7 +228,7 @@ class GroupCoordinator(Coordinator):
         if self.on_collective is not None:
             self.on_collective(operator)
         if self.votes_before_collectives:
-            self.exchange([0])
+            self.vote(None, kind="collective")
 
 
 @dataclass
@@ -264,9 +267,17 @@ def connect(device: torch.device, world: int) -> Iterator[Coordinator]:
 @contextmanager
 def _connected(device: torch.device) -> Iterator[Coordinator]:
     with ExitStack() as cleanup:
-        coordinator = GroupCoordinator(device, cleanup)
+        store, rank, world = groups.default_store(), dist.get_rank(), dist.get_world_size()
+        log, name = CollectiveLog(rank, world), job_name(store, rank)
+        log.install()
+        cleanup.callback(log.uninstall)
+        tree = link_ranks(store, name, rank, world)
+        cleanup.callback(tree.links.clear)
+        coordinator = GroupCoordinator(device, log, Mailbox(store, name, rank, world), tree)
+        coordinator.mailbox.open()
+        cleanup.callback(coordinator.mailbox.close)
+        cleanup.push(coordinator.cleanup)
         try:
-            coordinator.exchange([0])  # every listener is ready
             yield coordinator
             coordinator.end_together()  # no rank leaves while another may still fail
         except BaseException as error:

@@ -2,100 +2,63 @@
 
 import graphlib
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from keepstep._distributed.progress import Collective, GroupId
+
+UNEVEN = ("alltoall_", "alltoall_base_")  # a dummy for one of these depends on what every peer has issued
+_Key = tuple[GroupId, int]
+Issuers = dict[int, Collective]  # by their place in the group
 
 
-class GroupId(NamedTuple):
-    """Names a process group, or a pair within one, alike on all ranks."""
+class Backlog(NamedTuple):
+    """The collectives that only some members of their groups have issued."""
 
-    name: str
-    first_rank: int
-    pair: tuple[int, ...] = ()  # for send and recv: sender, receiver and tag
-
-
-class Spec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: Any
-    on_cpu: bool
-    sparse_dims: int
+    issued: dict[_Key, Issuers]
+    order: set[tuple[_Key, _Key]]  # the earlier, and the later
 
 
-class Collective(NamedTuple):
-    group_id: GroupId
-    number: int
-    operator: str
-    tensors: list[Any]  # a Spec, or nested lists of them, for each tensor argument
-    options: dict[str, Any]
+def own_backlog(
+    ahead: Sequence[Collective], places: Mapping[GroupId, int], first_owed: Sequence[_Key]
+) -> Backlog:
+    """From what one rank has issued beyond its slowest peers, and the next that it owes in each group."""
+    keys = [(each.group_id, each.number) for each in ahead]
+    issued = {(c.group_id, c.number): {places[c.group_id._replace(pair=())]: c} for c in ahead}
+    # The rank may be blocked in what it has issued, so that must come before what it owes.
+    pairs = [*itertools.pairwise(keys), *itertools.product(keys[-1:], first_owed)]
+    # Two ranks may well send before they receive, so a pair says nothing of order.
+    return Backlog(issued, {(a, b) for a, b in pairs if a != b and not (a[0].pair and b[0].pair)})
 
 
-class Position(NamedTuple):
-    """How far one rank has come."""
-
-    counts: dict[GroupId, int]
-    places: dict[GroupId, int]
-
-
-def members(positions: Mapping[int, Position]) -> dict[GroupId, dict[int, int]]:
-    """For each process group, the global rank at each of its places."""
-    found: dict[GroupId, dict[int, int]] = defaultdict(dict)
-    for rank, position in positions.items():
-        for group_id, place in position.places.items():
-            found[group_id][place] = rank
-    for group_id in {key for position in positions.values() for key in position.counts if key.pair}:
-        group = found[group_id._replace(pair=())]
-        found[group_id] = {place: group[place] for place in group_id.pair[:2] if place in group}
-    return dict(found)
+def merge_backlogs(one: Backlog, other: Backlog) -> Backlog:
+    issued = one.issued | other.issued
+    for key in one.issued.keys() & other.issued.keys():
+        if next(iter(issued[key].values())).operator in UNEVEN:
+            issued[key] = one.issued[key] | other.issued[key]
+    return Backlog(issued, one.order | other.order)
 
 
-def common_counts(positions: Mapping[int, Position]) -> dict[GroupId, int]:
-    """For each process group whose members differ, how many collectives all of them have issued."""
-    groups = members(positions).items()
-    counts = {key: {positions[rank].counts.get(key, 0) for rank in ranks.values()} for key, ranks in groups}
-    return {key: min(numbers) for key, numbers in counts.items() if len(numbers) > 1}
-
-
-def plan(
-    positions: Mapping[int, Position], ahead: Mapping[int, Sequence[Collective]]
-) -> dict[int, list[Collective]]:
-    """What each rank owes, in an order that cannot deadlock. `ahead` is what lies beyond `common_counts`."""
-    group_ids = members(positions)
-    issued: dict[tuple[GroupId, int], dict[int, Collective]] = defaultdict(dict)
-    order: graphlib.TopologicalSorter[tuple[GroupId, int]] = graphlib.TopologicalSorter()
-    last = {}
-    for rank, collectives in ahead.items():
-        keys = [(collective.group_id, collective.number) for collective in collectives]
-        for key, collective in zip(keys, collectives, strict=True):
-            issued[key][positions[rank].places[collective.group_id._replace(pair=())]] = collective
-            order.add(key)
-            last[rank] = key
-        # Two ranks may well send before they receive, so a pair says nothing of order.
-        for earlier, later in itertools.pairwise(keys):
-            if not (earlier[0].pair and later[0].pair):
-                order.add(later, earlier)
-    debtors = {key: [p for p in group_ids[key[0]] if p not in by_place] for key, by_place in issued.items()}
-    for key, places in debtors.items():
-        for rank in (group_ids[key[0]][place] for place in places):
-            # The debtor may be blocked in what it has issued, so that must come first.
-            if rank in last and not (key[0].pair and last[rank][0].pair):
-                order.add(key, last[rank])
+def plan(backlog: Backlog) -> list[Issuers]:
+    """In an order that cannot deadlock. Each rank issues those that it has not."""
+    graph: dict[_Key, list[_Key]] = {key: [] for key in sorted(backlog.issued)}
+    for earlier, later in backlog.order:
+        graph.setdefault(later, []).append(earlier)
+    for group_id, number in backlog.issued:
+        graph[group_id, number].append((group_id, number - 1))
     try:
-        ordered = list(order.static_order())
+        ordered = list(graphlib.TopologicalSorter(graph).static_order())
     except graphlib.CycleError:  # asynchronous collectives, issued in different orders
-        ordered = sorted(issued, key=lambda key: key[1])
-    owed: dict[int, list[Collective]] = {rank: [] for rank in positions}
-    for key in ordered:
-        for place in debtors[key]:
-            owed[group_ids[key[0]][place]].append(_dummy(issued[key], place, len(group_ids[key[0]])))
-    return owed
+        ordered = sorted(backlog.issued, key=lambda key: key[1])
+    return [backlog.issued[key] for key in ordered if key in backlog.issued]
 
 
-def _dummy(issued: Mapping[int, Collective], place: int, size: int) -> Collective:
+def dummy(issued: Mapping[int, Collective], place: int, size: int) -> Collective:
     """The counterpart, for the member at `place`, of what its peers have issued."""
     model = next(iter(issued.values()))
     operator, tensors, options = model.operator, model.tensors, model.options
-    is_root, peers = options.get("root_rank") == place, list(map(issued.get, range(size)))
+    is_root = options.get("root_rank") == place
+    peers = list(map(issued.get, range(size))) if operator in UNEVEN else []
     if operator in ("send", "recv_"):
         operator = "recv_" if operator == "send" else "send"
     elif operator == "allgather_":

@@ -13,17 +13,31 @@ import torch.distributed as dist
 from keepstep._errors import DriftError, HangError, KeepStepError, RankFailedError
 
 _OUT_OF_MEMORY = re.compile(
-    r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|DefaultCPUAllocator|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
-    r"|std::bad_alloc"
+    r"(CUDA|HIP|XPU|MPS backend)( error:| driver error:)? out of memory|DefaultCPUAllocator|std::bad_alloc"
+    r"|Triton Error \[(CUDA|HIP)\]:.* out of memory|CUDA_ERROR_OUT_OF_MEMORY|CUFFT_ALLOC_FAILED"
+    r"|(CU|HIP)(BLAS|DNN|RAND|SOLVER|SPARSE)_STATUS_(INTERNAL_ERROR_(DEVICE|HOST)_)?ALLOC(ATION)?_FAILED"
 )
+# cuDNN says this when no algorithm's workspace fits, and also of an input that it cannot handle at all.
+_PERHAPS_OUT_OF_MEMORY = "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED."
 _LOST_PEER = r"gloo[/\\]transport|pair closure|Connection (closed|reset) by peer|NCCL communicator"
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether a smaller batch may help. False for keepstep's own verdict that it will not."""
-    says_so = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
-    is_one = says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return is_one and not isinstance(error, KeepStepError)
+def is_out_of_memory(error: BaseException | None, certainly: bool = False) -> bool:
+    """Whether a smaller batch may help. False for keepstep's own verdict that it will not.
+
+    False too for NCCL's own allocations, whose failure leaves a group unusable.
+    """
+    if isinstance(error, KeepStepError | dist.DistError) or hasattr(error, "_is_final"):
+        return False
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    is_certain = isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(text)
+    return bool(is_certain) or (not certainly and _PERHAPS_OUT_OF_MEMORY in text)
+
+
+def as_final(error: BaseException) -> BaseException:
+    """For an error that may not be one of memory. With no remedy left, it is raised like any other."""
+    vars(error)["_is_final"] = True
+    return error
 
 
 @contextmanager
@@ -32,7 +46,7 @@ def unless_out_of_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not is_out_of_memory(error):
+        if not is_out_of_memory(error, certainly=True):
             raise
 
 

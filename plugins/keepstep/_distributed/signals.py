@@ -6,7 +6,7 @@ A trainer's handler runs collectives or raises. In the middle of a step, that le
 import os
 import signal
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,8 +52,8 @@ class HeldSignals:
         held.received = min(held.received + 1, _MOST)
         self.counts = sum(held.received << _BITS * place for place, held in enumerate(self._held))
 
-    def hear(self, counts: Sequence[int]) -> None:
-        """Takes every rank's `counts` from a vote."""
+    def hear(self, counts: Collection[int]) -> None:
+        """Takes the ranks' `counts` from a vote."""
         for place, held in enumerate(self._held) if any(counts) else ():
             held.agreed = max(held.agreed, *(packed >> _BITS * place & _MOST for packed in counts))
 

@@ -52,7 +52,8 @@ class Engine:
     def reset(self, training: bool) -> None:
         """Returns to "between steps" from any point of one, and after training drops all gradients.
 
-        Every rank calls it, with nothing in flight. It issues no collective.
+        Every rank calls it, with an idle device, because it frees what streams may use and drops the events
+        that they wait for. It issues no collective.
         """
         if training:
             self.model.zero_grad(set_to_none=True)

@@ -39,7 +39,7 @@ class Attempts:
         window.running = current
         window.saver.refresh()
         self._engine.prepare(window.is_training)
-        while (failure := self._coordinator.attempt(self._attempt)) or self._needs_probes:
+        while (failure := self._coordinator.attempt(self._attempt, self._release)) or self._needs_probes:
             self._recover(failure)
             self._probe()
         self._ladder.succeeded(self.remedies, current.step, self._pass_count)
@@ -137,11 +137,15 @@ class Attempts:
         if window.is_training:
             self._passes.open_window()
         window.reset_engines(self._coordinator.size)
-        self._current.step.release()
         window.rewind()
+        self._release()
+
+    def _release(self) -> None:
+        """Frees the activations of a failed attempt."""
+        self._current.step.release()
         if self._side_effects:
             self._side_effects.restore()
-        if window.is_training:
+        if self._window.is_training:
             drop_queued_backward()
         gc.collect()  # a cycle that holds activations may be of any generation
         if self._coordinator.device.type == "cuda":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
-from keepstep._distributed import Coordinator
+from keepstep._distributed import Coordinator, as_final, is_out_of_memory
 from keepstep._errors import BatchError, OutOfMemoryError
 from keepstep._step.interface import Step
 from keepstep._step.remedies import Refusal, Remedy, Shortage
@@ -56,6 +56,8 @@ class Ladder:
         lines = [line for own in ranks.gather(list(map(str, refusals))) for line in own if line]
         if error is None:  # it hears of a peer's error as of any other
             return None
+        if not is_out_of_memory(error, certainly=True):
+            raise as_final(error)
         if not self._is_on:
             raise OutOfMemoryError(f"{error}\nAutoMicrobatch would recover from it.") from error
         is_uncut = any(isinstance(refusal.__cause__, BatchError) for refusal in refusals)

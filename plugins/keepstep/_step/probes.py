@@ -74,7 +74,7 @@ class Probes:
         """Runs a function that calls `read` as often as it likes. None if it ends well on all. Collective."""
         self._window.engine.prepare(False)
         self._is_saved, self.has_run = False, True
-        failure = self.ranks.attempt(lambda: self._run(stage))
+        failure = self.ranks.attempt(lambda: self._run(stage), self._step.release)
         if failure or self._window.is_training:
             self._passes.abandon()
             self._evaluation.reset_after_probes(self.ranks.size, has_failed=failure is not None)
@@ -90,7 +90,7 @@ class Probes:
         self._collections = Collections(self.saver.keepers)
         self._is_saved = True
         stage()
-        while any(map(any, self.ranks.exchange([False]))):
+        while any(map(any, self.ranks.distinct([False]))):
             self._read(self.filler)
             self._put_back()
 

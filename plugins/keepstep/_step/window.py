@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keepstep._distributed import unless_out_of_memory
+from keepstep._distributed import as_final, is_out_of_memory, unless_out_of_memory, wait_for_device
 from keepstep._engines.topology import Topology
 from keepstep._errors import BatchError, OutOfMemoryError
 from keepstep._report import listing
@@ -180,16 +180,22 @@ class Window:
     def reset_engines(self, ranks: int) -> None:
         if len(self.records) > 1 or self._foreign is None:
             self.save_start()  # the attempt may have failed before it, and `rewind` will lose that state
+        wait_for_device(self.saver.device)
         self._problem = self._topology.reset(self.is_training, ranks)
         if self.is_training:
             self.engine.drop_gradients(self.parameters())
 
     def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
         """Of the evaluation's window. Finding the other engines is slow, and only a failure needs it."""
+        wait_for_device(self.saver.device)
         if has_failed:
             self._topology.reset(False, ranks)
         else:
             self.engine.reset(False)
+
+    def skip_step(self) -> None:
+        wait_for_device(self.saver.device)
+        self.engine.skip_step()
 
     def rewind(self) -> None:
         """Puts back the saved state of the window's start."""
@@ -224,6 +230,8 @@ class Window:
         """Raises unless a replay gives all that the failure has undone."""
         lost = f"it would lose gradients from outside this window's batches. {self._host.accumulation_advice}"
         if problem := lost if any(self._foreign or ()) else self._problem:
+            if error and not is_out_of_memory(error, certainly=True):
+                raise as_final(error)
             raise OutOfMemoryError(f"Cannot redo the step: {problem}\n{error or ''}") from error
         if self.records[0].start:
             self.records[0].start.verify()

@@ -1,11 +1,12 @@
 """The collectives that c10d has, and how to issue each with zeros."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from keepstep._distributed.drain import Collective
+from keepstep._distributed.progress import Collective, Spec
 
 
 class _Operator(NamedTuple):
@@ -33,13 +34,37 @@ OPERATORS = {
     "send": _Operator("send", None),
     "recv_": _Operator("recv", None),
 }
-DISPATCHED = list(OPERATORS)
-VOTE = "vote"  # the coordinator's own exchange, which goes past the dispatcher
-OPERATORS[VOTE] = _Operator("vote", "AllToAllOptions")
+# All members pass the same number of elements, of one dtype, in the first argument of these.
+_SAME_SIZE = {"allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "allgather_", "_allgather_base_"}
+_SAME_SIZE |= {
+    "allgather_into_tensor_coalesced_",
+    "_reduce_scatter_base_",
+    "reduce_scatter_tensor_coalesced_",
+}
 
 
 def argument_names(operator: str) -> list[str]:
     return [argument.name for argument in getattr(torch.ops.c10d, operator).default._schema.arguments]
+
+
+def _leaves(spec: Any) -> list[Spec]:
+    return [leaf for item in spec for leaf in _leaves(item)] if isinstance(spec, list) else [spec]
+
+
+def signature(collective: Collective) -> str:
+    """What must be equal on all members, or else NCCL hangs or gives garbage."""
+    text, specs = OPERATORS[collective.operator].label, _leaves(collective.tensors[0])
+    if collective.operator in _SAME_SIZE and specs and not specs[0].sparse_dims:
+        elements = sum(math.prod(spec.shape) for spec in specs)
+        text += f" of {elements} {str(specs[0].dtype).removeprefix('torch.')}"
+    return text + (f", root {collective.options['root_rank']}" if "root_rank" in collective.options else "")
+
+
+def _reduction(number: int) -> Any:
+    kinds: Any = dist.ReduceOp.RedOpType
+    if kinds(number) == kinds.PREMUL_SUM:  # each rank has a factor of its own
+        return torch._C._distributed_c10d._make_nccl_premul_sum(1.0)
+    return dist.ReduceOp(kinds(number))
 
 
 def _zeros(spec: Any, device: torch.device) -> Any:
@@ -51,16 +76,14 @@ def _zeros(spec: Any, device: torch.device) -> Any:
 
 def issue_dummy(dummy: Collective, group: Any, device: torch.device) -> Any:
     operator = OPERATORS[dummy.operator]
-    name = "alltoall_base" if dummy.operator == VOTE else dummy.operator.removesuffix("_")
+    name = dummy.operator.removesuffix("_")
     arguments, method = _zeros(dummy.tensors, device), getattr(group, name)
     if operator.options is None:
         sender, receiver, tag = dummy.group_id.pair
         return method(*arguments, receiver if dummy.operator == "send" else sender, tag)
     options = getattr(torch._C._distributed_c10d, operator.options)()
     if "reduce_op" in dummy.options:  # NCCL picks its algorithm by the operation
-        kind: Any = dist.ReduceOp.RedOpType
-        wanted = kind(dummy.options["reduce_op"])
-        options.reduceOp = dist.ReduceOp(kind.SUM if wanted == kind.PREMUL_SUM else wanted)
+        options.reduceOp = _reduction(dummy.options["reduce_op"])
     if "root_rank" in dummy.options:
         options.rootRank = dummy.options["root_rank"]
     if dummy.operator == "barrier":

@@ -104,6 +104,7 @@ class FSDP1(Engine):
         for unit in self.units:
             unit.training_state = TrainingState.IDLE
             unit._post_backward_callback_queued = False
+            unit._unshard_event = None  # forward would wait for it, in place of the stream that gathers
             order = unit._exec_order_data  # learnt in the first step, which only some ranks may have finished
             order.handles_post_forward_order.clear()
             order.handles_pre_forward_order.clear()

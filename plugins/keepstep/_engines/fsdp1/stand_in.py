@@ -130,6 +130,8 @@ class FSDP1StandIn(StandIn):
             self.engine.settle()
         for root in self.engine.roots if is_irregular or self._served else ():
             root._device_handle.current_stream().wait_stream(root._post_backward_stream)
+            # The optimizer must not write to a shard that a gather for a peer has yet to read.
+            root._device_handle.current_stream().wait_stream(root._unshard_stream)
         unused, has_trained = set(bits(absent_everywhere)), self._has_trained or bool(self._earlier)
         for index, handle in enumerate(self._handles):
             if index in self._reduced and index not in self._served:

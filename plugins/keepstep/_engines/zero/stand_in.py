@@ -175,6 +175,7 @@ class Zero3StandIn(ZeroStandIn):
         self._library = sys.modules[type(self._coordinator).__module__]
         require(self._offload, "_prefetch_bucket_sz")
         require(self._coordinator, f"{PRIVATE}allgather_stream fetch_sub_module reset_step")
+        require(self._coordinator, f"{PRIVATE}ongoing_fetch_events {PRIVATE}max_ongoing_fetch_events")
         self.prefetch_budget = int(self._offload._prefetch_bucket_sz) // 2  # two fetches are alive at once
         if self._offload.zero_param_parallel_group is not None or self._offload.offload_device == "nvme":
             raise UnsupportedError("with ZeRO++ hpZ or NVMe offload, a skipped module has no shard to give.")
@@ -259,10 +260,21 @@ class Zero3StandIn(ZeroStandIn):
                 getattr(self._coordinator, f"{PRIVATE}all_gather_params")(set(parameters), True)
                 with accelerator.stream(stream):
                     self._wait(parameters)
+                    self._limit_fetches(accelerator)
             return [parameter.data for parameter in parameters]
         finally:
             for parameter, (values, status) in zip(parameters, before, strict=True):
                 parameter.data, parameter.ds_status = values, status
+
+    def _limit_fetches(self, accelerator: Any) -> None:
+        """DeepSpeed's own limit, which a gather aside passes by. Each fetch in flight holds its memory."""
+        if accelerator.handles_memory_backpressure():
+            return
+        events = getattr(self._coordinator, f"{PRIVATE}ongoing_fetch_events")
+        events.append(accelerator.Event())
+        events[-1].record()
+        while len(events) > getattr(self._coordinator, f"{PRIVATE}max_ongoing_fetch_events") + 1:
+            events.popleft().synchronize()
 
     def _wait(self, parameters: Iterable[Any]) -> None:
         for parameter in parameters:

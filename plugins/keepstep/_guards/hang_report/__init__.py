@@ -24,7 +24,7 @@ class HangReport(Guard):
 
     def connected(self, coordinator: GroupCoordinator) -> None:
         coordinator.cleanup.enter_context(replaced(self, "_coordinator", coordinator))
-        if "survey" not in coordinator.mailbox.handlers:  # otherwise another session's thread is watching
+        if "survey" not in coordinator.mailbox.topics:  # otherwise another session's thread is watching
             watch = Watch(coordinator, self.host, self.options.slow_after, "Lockstep" not in self.requests)
             coordinator.cleanup.callback(watch.close)  # it also watches the ranks' last meeting
             coordinator.stop.on_cause = self._write
@@ -48,7 +48,7 @@ class HangReport(Guard):
 
     def compare(self, flags: Mapping[str, bool], advice: Callable[[], str]) -> None:
         """Raises on all ranks unless all have set the same flags, on which their loops branch. Collective."""
-        rows = self._coordinator.exchange(list(flags.values())) if self._coordinator else []
+        rows = self._coordinator.distinct(list(flags.values())) if self._coordinator else []
         differing = [place for place, column in enumerate(zip(*rows, strict=True)) if len(set(column)) > 1]
         if self._coordinator and differing:
             names = list(flags)

@@ -1,38 +1,39 @@
-"""A thread that notices when its rank has stopped moving, and then asks all ranks where they are.
+"""A thread that notices when its rank has stopped moving, and finds out whether that is for good.
 
-It reads a counter and a stack frame twice a second. While the job moves, it sends nothing.
+It reads a counter and a stack frame four times a second, and swaps a few bytes with the rank's neighbours.
 """
 
-import math
-import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
 
 from keepstep._distributed import Failure, GroupCoordinator
-from keepstep._distributed.drain import Position
+from keepstep._distributed.c10d import groups
+from keepstep._distributed.progress import History, ranks_in
 from keepstep._errors import HangError
 from keepstep._guards.hang_report import diagnosis
-from keepstep._guards.hang_report.diagnosis import Report, is_waiting, whereabouts
-from keepstep._report import logger, rank_ranges
+from keepstep._guards.hang_report.diagnosis import Survey
+from keepstep._guards.hang_report.pulses import Pulses
+from keepstep._guards.hang_report.surveys import Surveys
+from keepstep._guards.hang_report.whereabouts import is_waiting
+from keepstep._report import fingerprint, logger, rank_ranges
 from keepstep._step import Host
-from keepstep._tree import ModuleTree
 
-_TICK, _STILL, _SURVEY_EVERY, _ANSWER_WITHIN = 0.5, 1.5, 3.0, 2.0  # seconds
-_HISTORY = 256
+_TICK, _STILL, _SURVEY_EVERY = 0.25, 1.0, 3.0  # seconds
 
 
 class Watch:
-    def __init__(self, coordinator: GroupCoordinator, host: Host, slow_after: Any, no_lockstep: bool) -> None:
+    def __init__(
+        self, coordinator: GroupCoordinator, host: Host, slow_after: float | None, offers_lockstep: bool
+    ) -> None:
         self._coordinator, self._host, self._slow_after = coordinator, host, slow_after
-        self._offers_lockstep = no_lockstep
-        self._main, self._directory = threading.get_ident(), os.getcwd()
+        self._surveys = Surveys(coordinator, host, offers_lockstep, lambda: self._seconds_blocked() > 0)
+        self._pulses = Pulses(coordinator.log, coordinator.tree)
+        self._main, self._since = threading.get_ident(), time.monotonic()
         self._place: object = None
-        self._since = time.monotonic()
+        self._surveyed_at = self._told_at = 0.0  # seconds into the present wait
         self._closing = threading.Event()
-        coordinator.mailbox.handlers["survey"] = self._on_survey
         self._thread = threading.Thread(target=self._run, name="keepstep-watch", daemon=True)
         self._thread.start()
 
@@ -45,62 +46,66 @@ class Watch:
         frame = sys._current_frames()[self._main]
         if (place := (self._coordinator.log.total, id(frame.f_code), frame.f_lasti)) != self._place:
             self._place, self._since = place, time.monotonic()
+            self._surveyed_at = self._told_at = 0.0
         seconds = time.monotonic() - self._since
-        # With a GPU, the host waits wherever it next syncs with the device.
-        may_wait = self._coordinator.device.type != "cpu"
-        return seconds if seconds >= _STILL and (may_wait or is_waiting(frame)) else 0.0
-
-    def _on_survey(self, *_: Any) -> Report:
-        log = self._coordinator.log
-        names = ModuleTree(self._host.wrapped()).names
-        where = whereabouts(sys._current_frames()[self._main], names, self._directory)
-        where = where._replace(text=f"{where.text}   {self._coordinator.note}".strip())
-        with log.lock:
-            position, recent = Position(log.counts(), log.places()), log.recent()[-_HISTORY:]
-            return Report(self._host.step_count(), position, recent, self._seconds_blocked() > 0, where)
+        # With NCCL, the host waits wherever it next syncs with the device.
+        return seconds if seconds >= _STILL and (is_waiting(frame) or groups.any_is_asynchronous()) else 0.0
 
     def _run(self) -> None:
-        coordinator, mailbox = self._coordinator, self._coordinator.mailbox
-        while not self._closing.wait(_TICK) and coordinator.stop.cause is None:
-            if not (seconds := self._seconds_blocked()):
-                continue
+        while not self._closing.wait(_TICK) and self._coordinator.stop.cause is None:
             try:
-                # One rank asks for all, so the store's traffic grows with the ranks and not their square.
-                if not mailbox.is_cut_off and mailbox.is_first(f"survey/{time.time() // _SURVEY_EVERY}"):
-                    self._survey(seconds)
+                self._look(self._seconds_blocked())
             except Exception:  # a fault in the watching must not end the job
                 logger.debug("keepstep: a survey failed", exc_info=True)
-            if coordinator.mailbox.is_cut_off and (loss := coordinator.stop.loss_of_ranks()):
-                coordinator.stop.abort(loss)
 
-    def _ask(self) -> dict[int, Report]:
-        ask, gone = self._coordinator.mailbox.ask, self._coordinator.gone
-        return ask("survey", None, _ANSWER_WITHIN, lambda late: self._closing.is_set() or gone(late))
+    def _look(self, seconds: float) -> None:
+        mailbox, stop, has_parted = self._coordinator.mailbox, self._coordinator.stop, None
+        with suppress(RuntimeError):  # a link is closed
+            has_parted = self._pulses.has_parted(seconds > 0)
+        if not seconds:
+            return
+        if (has_parted is None or mailbox.is_cut_off) and (loss := stop.loss_of_ranks()):
+            if not mailbox.wait(lambda: stop.cause, 2 * _TICK):  # a peer that has stopped looks dead too
+                stop.abort(loss) if mailbox.is_cut_off else stop.abort_all(loss)
+        elif self._slow_after and seconds >= max(self._slow_after, 2 * self._told_at):
+            self._told_at = seconds
+            self._survey("slow", min(self._slow_after, 30), seconds)
+        elif has_parted and seconds >= min(2 * self._surveyed_at, self._surveyed_at + 30):
+            self._surveyed_at = seconds
+            self._survey("parted", _SURVEY_EVERY)
 
-    def _survey(self, seconds: float) -> None:
-        coordinator, reports = self._coordinator, self._ask()
-        is_incomplete = len(reports) < coordinator.size and coordinator.stop.cause is None
-        if is_incomplete and (loss := coordinator.stop.loss_of_ranks()):
-            coordinator.stop.abort_all(loss)
-        elif diagnosis.deadlock(reports) and not self._closing.wait(_TICK):
-            again = self._ask()  # the reports were not all taken at one instant
-            blocked = [rank for rank in again if again[rank].is_blocked and rank in reports]
-            is_same = all(reports[rank].position == again[rank].position for rank in blocked)
-            if is_same and (
-                message := diagnosis.deadlock(again, self._offers_lockstep, self._host.hang_advice)
+    def _survey(self, reason: str, period: float, slow_seconds: float = 0) -> None:
+        """One rank asks for all, and at most once in a period."""
+        coordinator = self._coordinator
+        if not coordinator.mailbox.is_first(f"{reason}/{time.time() // period}"):
+            return
+        survey, history, silent = self._surveys.ask(self._closing.is_set)
+        if diagnosis.is_deadlock(survey, history) and not self._closing.wait(_TICK):
+            again, history, _ = self._surveys.ask(self._closing.is_set)  # ranks answer at different instants
+            if _blocked_progress(again, again) == _blocked_progress(survey, again) and diagnosis.is_deadlock(
+                again, history
             ):
-                coordinator.stop.abort_all(Failure.of(HangError(message)))
-        elif self._slow_after and seconds >= self._slow_after:
-            self._tell_who_is_slow(reports, seconds, int(math.log2(seconds / self._slow_after)))
+                coordinator.stop.abort_all(Failure.of(HangError(self._surveys.report(again, history))))
+        elif slow_seconds:
+            self._tell_who_is_slow(survey, history, silent, slow_seconds)
 
-    def _tell_who_is_slow(self, reports: Mapping[int, Report], seconds: float, doublings: int) -> None:
-        awaited = set[int]().union(*diagnosis.awaited(reports).values())
-        slow = {rank for rank in awaited if not reports[rank].is_blocked}
-        silent = [rank for rank in range(self._coordinator.size) if rank not in reports]
-        progress = sum(sum(report.position.counts.values()) for report in reports.values())
-        if (slow or silent) and self._coordinator.mailbox.is_first(f"slow/{progress}/{doublings}"):
-            lines = [diagnosis.table(reports, sorted(slow), {})] if slow else []
+    def _tell_who_is_slow(self, survey: Survey, history: History, silent: list[int], seconds: float) -> None:
+        slow, doublings = diagnosis.stalled(survey), int(seconds // (self._slow_after or 1)).bit_length()
+        wait = fingerprint((self._coordinator.log.verified_votes, _blocked_progress(survey, survey)))
+        if (slow or silent) and self._coordinator.mailbox.is_first(f"told/{wait}/{doublings}"):
+            lines = [diagnosis.table(survey, history, slow)] if slow else []
             lines += [f"  {rank_ranges(silent)}   alive, but too busy to answer"] if silent else []
-            waited, step = rank_ranges([*slow, *silent]), self._host.step_count()
+            waited = rank_ranges([*ranks_in(slow), *silent])
+            step = min([self._host.step_count(), *(place.step for place in survey.places)])
             headline = f"keepstep: HangReport: waited {int(seconds)} s for {waited}, at step {step}."
             logger.warning("\n".join([headline, *lines]))
+
+
+def _blocked_progress(survey: Survey, blocked_in: Survey) -> object:
+    blocked = blocked_in.blocked()
+    found = (
+        (key, at, ranks & blocked)
+        for key, each in survey.progress.items()
+        for at, ranks in each.ranks.items()
+    )
+    return sorted((key, at, f"{ranks:x}") for key, at, ranks in found if ranks)

@@ -17,7 +17,7 @@ class Padding:
 
     def longest(self, length: int | None) -> int | None:
         """None if any rank does not know its own."""
-        lengths = [n for (n,) in self._coordinator.exchange([-1 if length is None else length])]
+        lengths = [n for (n,) in self._coordinator.distinct([-1 if length is None else length])]
         return max(lengths) if min(lengths) >= 0 else None
 
     def sizes(self, own: Sequence[int]) -> list[tuple[int, ...]]:
@@ -34,7 +34,7 @@ class Padding:
 
         Returns the loader whose turn it is, or None after the last, and whether this is the last batch.
         """
-        rows = self._coordinator.exchange([sys.maxsize, 0] if own is None else [own, has_more])
+        rows = self._coordinator.distinct([sys.maxsize, 0] if own is None else [own, has_more])
         turn = min(rows)[0]
         is_last = not any(more or turn < loader < sys.maxsize for loader, more in rows)
         return None if turn == sys.maxsize else turn, is_last

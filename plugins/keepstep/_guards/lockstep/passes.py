@@ -2,7 +2,7 @@
 
 import enum
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from weakref import WeakSet
 
 import torch
@@ -14,7 +14,7 @@ from keepstep._engines import StandIn, Zero, bits
 from keepstep._errors import UnsupportedError
 from keepstep._frames import calling_line, calling_module
 from keepstep._guards.lockstep.gradients import GradientWatch, is_attached
-from keepstep._guards.lockstep.scheduler import Meeting, Scheduler, packed, some_and_all
+from keepstep._guards.lockstep.scheduler import Meeting, Scheduler
 from keepstep._report import listing, say, warn
 from keepstep._step import NO_BATCH, Host, Microbatch, PassRunner, Result, Step, Window
 from keepstep._tree import outermost
@@ -42,7 +42,7 @@ class LockstepPasses(PassRunner):
         self.gradients = GradientWatch(host, coordinator, stand_in)
         self._accepts_none, self._skips_non_finite = host.accepts_no_loss, skips_nan
         # Where nothing can fail after backward, the closing meeting can stand as the attempt's vote.
-        self._ends_with_backward = not any(map(any, coordinator.exchange([host.acts_after_backward()])))
+        self._ends_with_backward = not any(map(any, coordinator.distinct([host.acts_after_backward()])))
         self.scheduler = Scheduler(coordinator, stand_in)
         stand_in.need = self.scheduler.need
         self.passes = self.divergent_passes = self._first_with_loss = 0
@@ -63,8 +63,8 @@ class LockstepPasses(PassRunner):
         self._begin(window.is_training)
         result = super().run(window, step, microbatch)
         if self._phase is Phase.FORWARD:
-            payloads = self._meet("the end of forward", [1, microbatch.batch is not NO_BATCH]).payloads
-            self.is_uneven = not all(has_batch for _, has_batch in payloads)
+            meeting = self._meet("the end of forward", microbatch.batch is not NO_BATCH)
+            self.is_uneven = False in meeting.first_ranks
             self._finish(0, False)
         self.backward_ended()
         if not microbatch.is_first and had_loss != (self._loss is Loss.USABLE):
@@ -95,17 +95,14 @@ class LockstepPasses(PassRunner):
 
     def _enter(self, phase: Phase, after: str | None) -> None:
         self._phase, backward = phase, phase is Phase.BACKWARD
-        width = len(packed(0, len(self._stand_in.owners))) if backward else 2
-        self.scheduler.begin((self._training, backward, after), self._variant, backward, width)
+        self.scheduler.begin((self._training, backward, after), self._variant, backward)
         self._stand_in.is_watching = True
 
-    def _meet(self, purpose: str, payload: list[int] | None = None) -> Meeting:
+    def _meet(self, purpose: str, yes: bool = False, sums: Sequence[int] = ()) -> Meeting:
         stand_in = self._stand_in
         stand_in.is_watching = False
-        if self._phase is Phase.BACKWARD:
-            meeting = self.scheduler.meet(purpose, lambda: packed(stand_in.absent(), len(stand_in.owners)))
-        else:
-            meeting = self.scheduler.meet(purpose, lambda: payload or [0, 0])
+        absent = stand_in.absent if self._phase is Phase.BACKWARD else int
+        meeting = self.scheduler.meet(purpose, yes, sums, absent)
         self._diverged |= meeting.diverged
         self._is_regular &= meeting.is_regular
         return meeting
@@ -141,14 +138,14 @@ class LockstepPasses(PassRunner):
         if loss is None and self._accepts_none and not self.stands_in:
             self.gradients.abandon()
         self.gradients.before_backward(can_train)
-        payloads = self._meet("the end of forward", [self._rank_weight, has_loss]).payloads
-        total, ranks = map(sum, zip(*payloads, strict=True))
-        with_loss = sum(weight for weight, has in payloads if has)
-        self.has_gradient |= ranks > 0
-        self.is_uneven = ranks < len(payloads)
-        self._first_with_loss = next((rank for rank, (_, has) in enumerate(payloads) if has), 0)
+        meeting = self._meet(
+            "the end of forward", has_loss, (self._rank_weight, self._rank_weight * has_loss)
+        )
+        (total, with_loss), any_has_loss = meeting.sums, True in meeting.first_ranks
+        self.has_gradient |= any_has_loss
+        self.is_uneven, self._first_with_loss = False in meeting.first_ranks, meeting.first_ranks.get(True, 0)
         self._is_regular &= not self.is_uneven
-        self.gradients.losses_counted(ranks > 0, is_detached=loss is not None and not can_train)
+        self.gradients.losses_counted(any_has_loss, is_detached=loss is not None and not can_train)
         self._stand_in.begin_backward(has_loss)
         self._enter(Phase.BACKWARD, None)
         return (total / with_loss if with_loss else 1.0) if has_loss else 0.0
@@ -159,7 +156,7 @@ class LockstepPasses(PassRunner):
         self._stand_in.is_watching = False
         self.gradients.after_backward(self._meant_to_train)
         self._stand_in.end_backward(self._loss is Loss.USABLE)
-        some, every = some_and_all(self._meet("the end of backward").payloads)
+        _, _, some, every, _, _ = self._meet("the end of backward")
         self.scheduler.diverging.update(self._stand_in.owners[index] for index in bits(some & ~every))
         if self._unpaired > 0 and (self._diverged or some != every):
             raise UnsupportedError(

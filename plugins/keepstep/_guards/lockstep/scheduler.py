@@ -5,39 +5,33 @@ which is not ahead of it serves to the end of the plan, where all ranks *meet*, 
 meeting ends when no rank asks for anything. That is one exchange if the plan was enough.
 """
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from itertools import islice
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from keepstep._distributed import Coordinator
+from keepstep._distributed import Coordinator, Tally
 from keepstep._engines.stand_in import REDUCE, USE, Event, StandIn, bits
 from keepstep._errors import UnsupportedError
 from keepstep._guards.lockstep.plan import Plan
 from keepstep._report import fingerprint, rank_table
 
-_WORD = 62
 _MOST_PATHS = 4  # learnt from at one meeting
-_purpose = functools.lru_cache(maxsize=1024)(fingerprint)
 
 
-def packed(mask: int, width: int) -> list[int]:
-    count = -(-width // _WORD)
-    return [mask >> _WORD * index & (1 << _WORD) - 1 for index in range(count)] if mask else [0] * count
+class _Say(NamedTuple):
+    """What a rank has come to a vote for: a request, or the meeting."""
 
-
-def some_and_all(rows: Sequence[Sequence[int]]) -> tuple[int, int]:
-    """The bits that are set in any of the packed masks, and those that are set in all."""
-    some, every = 0, -1
-    for words in set(map(tuple, rows)):
-        mask = sum(word << _WORD * index for index, word in enumerate(words) if word)
-        some, every = some | mask, every & mask
-    return some, every
+    request: tuple[int, int] | None  # the event's order, and its fingerprint
+    purpose: str = ""
+    novelty: int = 0
+    yes: bool = False
 
 
 class Meeting(NamedTuple):
-    payloads: list[list[int]]
+    first_ranks: dict[bool, int]  # the lowest that has said yes, and no
+    sums: Sequence[int]
+    some: int  # of the bits that the ranks have given
+    every: int
     diverged: bool  # ranks needed different events
     is_regular: bool  # all ranks followed the whole plan, and nothing else
 
@@ -47,7 +41,7 @@ class Scheduler:
         self.served = 0
         self._coordinator, self._stand_in = coordinator, stand_in
         self.forget()
-        self.begin(None, None, backward=False, payload_width=0)
+        self.begin(None, None, backward=False)
 
     def forget(self) -> None:
         self.diverging: set[str] = set()  # names of modules, for the caller to collect
@@ -57,7 +51,7 @@ class Scheduler:
         self._known: dict[int, Event] = {}  # the same on all ranks
         self._fetched: dict[int, Any] = {}  # by position
 
-    def begin(self, kind: Hashable, variant: Hashable, backward: bool, payload_width: int) -> None:
+    def begin(self, kind: Hashable, variant: Hashable, backward: bool) -> None:
         """Starts the stretch up to the next meeting. A new variant starts from the last plan of its kind."""
         kind = kind, self._stand_in.is_managed
         plan = self._plans.get((kind, variant))
@@ -65,7 +59,7 @@ class Scheduler:
             plan = self._plans[kind, variant] = Plan(self._latest.get(kind, Plan()).events)
         self._plan = self._latest[kind] = plan
         self._events, self._cursor = plan.events, 0
-        self._backward, self._payload_width = backward, payload_width
+        self._backward = backward
         self._path: list[Event] = []
         self._needed: list[int] = []
         self._fetched = {}
@@ -87,9 +81,8 @@ class Scheduler:
         self._has_deviated = True
         while (position := self._plan.find(event, self._cursor)) is None:
             self._serve_until(len(self._events))
-            width = 2 + self._payload_width + len(packed(0, self._mask_width()))
-            rows = self._coordinator.exchange([fingerprint(event), self._order(event), *[0] * width])
-            if self._grant(rows, event):
+            request = self._order(event), fingerprint(event)
+            if self._grant(self._vote(_Say(request))[0], event):
                 return None
         self._serve_until(position)
         return position
@@ -99,10 +92,15 @@ class Scheduler:
         place = self._stand_in.place(event)
         return -2 * place + (event[0] == REDUCE) if self._backward else place
 
-    def _grant(self, rows: list[list[int]], own: Event | None) -> bool:
+    def _vote(self, say: _Say, sums: Sequence[int] = (), mask: int = 0) -> tuple[dict[_Say, int], Tally]:
+        """With the lowest rank that says each thing."""
+        tally = self._coordinator.vote(tuple(say), sums, mask, kind="meeting")
+        return {_Say(*each): rank for each, rank in tally.firsts().items()}, tally
+
+    def _grant(self, said: Mapping[_Say, int], own: Event | None) -> bool:
         """Acts on the ranks' requests, alike on all. True if it is now the turn of this rank's own."""
         self._was_asked = True
-        requests = {(row[1], row[0]) for row in rows if row[0]}
+        requests = {say.request for say in said if say.request}
         if self._stand_in.is_managed:
             positions = {request: self._plan.first_position(request[1]) for request in requests}
             requests = {request for request, position in positions.items() if position is None}
@@ -110,11 +108,11 @@ class Scheduler:
                 self._cursor = min(position or 0 for position in positions.values())
                 return False
         chosen = min(requests)[1]
-        askers = [rank for rank, row in enumerate(rows) if row[0] == chosen]
+        askers = [rank for say, rank in said.items() if say.request and say.request[1] == chosen]
         if chosen not in self._known:
-            is_common = len(askers) == len(rows)
+            is_common = len(askers) == len(said)
             self._known[chosen] = own if own and is_common else self._coordinator.share(own, askers[0])
-        if self._coordinator.rank in askers:
+        if own and fingerprint(own) == chosen:
             return True
         event = self._known[chosen]
         self.served += 1
@@ -154,29 +152,28 @@ class Scheduler:
             fetched = self._stand_in.fetch([self._events[position][1] for position in positions])
             self._fetched.update(zip(positions, fetched, strict=True))
 
-    def _mask_width(self) -> int:
-        return len(self._events) if self._stand_in.is_managed else 0
-
-    def meet(self, purpose: str, payload: Callable[[], list[int]] | None = None) -> Meeting:
+    def meet(self, purpose: str, yes: bool, sums: Sequence[int], mask: Callable[[], int]) -> Meeting:
         """Serves the peers until all have come here for the same purpose. Collective."""
+        width = len(self._events) if self._stand_in.is_managed else 0
         while True:
             self._serve_until(len(self._events))
-            needed = sum(1 << position for position in set(self._needed)) if self._stand_in.is_managed else 0
-            numbers = payload() if payload else [0] * self._payload_width
-            mask = packed(needed, self._mask_width())
-            rows = self._coordinator.exchange([0, 0, _purpose(purpose), self._novelty(), *numbers, *mask])
-            requests, _, purposes, novelties = islice(zip(*rows, strict=True), 4)
-            if not any(requests):
+            needed = sum(1 << position for position in set(self._needed)) if width else 0
+            said, tally = self._vote(
+                _Say(None, purpose, self._novelty(), yes), sums, mask() << width | needed
+            )
+            if not any(say.request for say in said):
                 break
-            self._grant(rows, None)
-        if len(set(purposes)) > 1:
+            self._grant(said, None)
+        if any(say.purpose != purpose for say in said):
             raise UnsupportedError(
                 "Lockstep cannot stand in for a collective that the model or the loss issues itself.\n"
-                + rank_table(dict(enumerate(self._coordinator.gather(purpose))))
+                + rank_table({rank: _Say(*each).purpose for rank, each in enumerate(tally.of_each_rank())})
                 + "\nEvery rank must reach it: move it out of the module or branch that some ranks skip."
             )
-        end = 4 + self._payload_width
-        return Meeting([row[4:end] for row in rows], *self._learn(novelties, rows, end))
+        first_ranks, plan_bits = {say.yes: rank for say, rank in reversed(said.items())}, (1 << width) - 1
+        teachers = {say.novelty: rank for say, rank in said.items()}
+        learnt = self._learn(list(teachers.items()), tally.some & plan_bits, tally.every & plan_bits)
+        return Meeting(first_ranks, tally.sums, tally.some >> width, tally.every >> width, *learnt)
 
     def _novelty(self) -> int:
         """0 if this rank's path has nothing to teach the plan."""
@@ -187,11 +184,12 @@ class Scheduler:
         merged = self._plan.with_path(self._path, self._order)
         return fingerprint(merged) if merged != self._events else 0
 
-    def _learn(self, novelties: Sequence[int], rows: list[list[int]], mask_start: int) -> tuple[bool, bool]:
-        if not (self._stand_in.is_managed or any(novelties)):
+    def _learn(self, teachers: list[tuple[int, int]], some: int, every: int) -> tuple[bool, bool]:
+        """Takes each novelty with a rank that has it, and the events that some and all ranks needed."""
+        if not (self._stand_in.is_managed or any(novelty for novelty, _ in teachers)):
             self._plan.surprises = 0
             return False, True
-        plan, teachers = self._plan, list({novelty: rank for rank, novelty in enumerate(novelties)}.items())
+        plan = self._plan
         if not self._stand_in.is_managed:
             plan.surprises += 1
             self.is_unpredictable |= plan.surprises > 2
@@ -202,7 +200,6 @@ class Scheduler:
             else:
                 plan.replace(self._path)
             return len(teachers) > 1, False
-        some, every = some_and_all([row[mask_start:] for row in rows])
         self.diverging.update(n for p in bits(some & ~every) for n in self._stand_in.modules(self._events[p]))
         is_regular = every == (1 << len(self._events)) - 1 and not self._was_asked
         plan.note_needed(some)

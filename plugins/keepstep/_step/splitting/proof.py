@@ -95,7 +95,7 @@ class Proof:
         findings, failures = self._findings, list[Unproven]()
         for is_stacked in (False, True) if findings.rules is None else (findings.is_stacked,):
             trial = self._trial(self._probes.batch, is_stacked, findings.refuted[is_stacked])
-            if not any(map(any, self._ranks.exchange([trial.cutter is not None]))):
+            if not any(map(any, self._ranks.distinct([trial.cutter is not None]))):
                 continue
             try:
                 self._try_until_sighted(trial, size, is_stacked)
@@ -128,7 +128,7 @@ class Proof:
             self._try(trial, size)
         except Unproven as failure:
             batch = self._probes.batch
-            if str(failure) != _BLIND or not any(map(any, self._ranks.exchange([has_row_values(batch)]))):
+            if str(failure) != _BLIND or not any(map(any, self._ranks.distinct([has_row_values(batch)]))):
                 raise
             try:
                 self._try(self._trial(with_unlike_row_values(batch), is_stacked, set(trial.refuted)), size)
@@ -160,11 +160,11 @@ class Proof:
                 probes.with_grad = False
                 raise
         strays = probes.strays() if self._is_training else []
-        if any(map(any, self._ranks.exchange([bool(strays)]))):
+        if any(map(any, self._ranks.distinct([bool(strays)]))):
             # If the step fails on their old values, they stay as they are.
             probes.run(partial(trial.examine_strays, strays))
         findings.is_examined = True
-        findings.has_hidden_state = any(map(any, self._ranks.exchange([trial.habits.has_hidden_state])))
+        findings.has_hidden_state = any(map(any, self._ranks.distinct([trial.habits.has_hidden_state])))
         self._refuse_moving(trial)
 
     def _refuse_moving(self, trial: Trial) -> None:
@@ -177,7 +177,7 @@ class Proof:
         self._examine(trial, 2)
         self._run(trial.exchange_a_pair)
         is_blind = not self._pool(trial) and self._is_training and not self._probes.nudges
-        if is_blind and any(map(any, self._ranks.exchange([bool(trial.equations)]))):
+        if is_blind and any(map(any, self._ranks.distinct([bool(trial.equations)]))):
             self._probes.nudges = True
             trial.forget()
             self._run(trial.exchange_a_pair)
@@ -191,7 +191,7 @@ class Proof:
                 if size.value == 1 and size.batch >= largest:
                     raise
                 size.value, size.batch = -(-(size.for_batch(largest) or 1) // 2), max(size.batch, largest)
-        is_by_hand = any(map(any, self._ranks.exchange([isinstance(trial.cutter, Cutter)])))
+        is_by_hand = any(map(any, self._ranks.distinct([isinstance(trial.cutter, Cutter)])))
         if is_by_hand or size.probe_fails or not self._is_training:
             self._run(trial.halve_a_pair)
         self._run(trial.exchange_more_pairs)
@@ -204,7 +204,7 @@ class Proof:
                 self._run(trial.read_whole)
             except _TooLarge:
                 size.probe_fails = True
-        is_coarse = any(map(any, self._ranks.exchange([trial.is_coarse])))
+        is_coarse = any(map(any, self._ranks.distinct([trial.is_coarse])))
         if is_coarse or size.probe_fails or not self._is_training:
             self._run(trial.mix_parts)
         if not self._is_training:
@@ -253,7 +253,7 @@ class Proof:
         self._findings.constant = {
             path for path, own in rules.items() if own and is_constant(path, own[0], terms)
         }
-        self._findings.loops_over_samples = any(map(any, self._ranks.exchange([trial.loops_over_samples()])))
+        self._findings.loops_over_samples = any(map(any, self._ranks.distinct([trial.loops_over_samples()])))
         self._findings.unproven = [name_of(path) for path in unproven if path[0] != "outputs"]
 
     def _without_pairs(self, trial: Trial, trusts_user: bool) -> None:
