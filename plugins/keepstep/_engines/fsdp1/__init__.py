@@ -86,7 +86,7 @@ class FSDP1(Engine):
     def check_reset(self, training: bool) -> None:
         require(self.units[0]._exec_order_data, "_iter")
         require_used(_runtime_utils, "_post_backward_hook_state _post_backward_called _ran_pre_backward_hook")
-        require_used(_runtime_utils, "_post_backward_callback_queued _saved_grad_shard")
+        require_used(_runtime_utils, "_post_backward_callback_queued _saved_grad_shard _unshard_event")
         for handle in self.handles[:1]:
             require(handle, "_training_state _needs_pre_backward_unshard _needs_pre_forward_unshard")
             require(handle, "_prefetched _post_forward_index _pre_forward_order_index")
