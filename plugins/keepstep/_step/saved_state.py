@@ -153,8 +153,8 @@ class StateSaver:
     def include(self, modules: Sequence[nn.Module]) -> None:
         """Modules outside the model that a step calls, such as a teacher."""
         self.refresh()
-        known = set(map(id, self.modules))
-        if new := [each for each in modules if id(each) not in known and self._model not in each.children()]:
+        unknown = (each for each in modules if id(each) not in self._by_id)
+        if new := [each for each in unknown if self._model not in each.children()]:
             self._others, self._tree = self._others + new, None
 
     def refresh(self) -> None:
@@ -162,7 +162,8 @@ class StateSaver:
             return
         self._tree, self.weights.is_stale = ModuleTree(self._model), True
         others = {id(module): module for each in self._others for module in each.modules()}
-        self.modules = list(({id(module): module for module in self._tree.modules} | others).values())
+        self._by_id = {id(module): module for module in self._tree.modules} | others
+        self.modules = list(self._by_id.values())
         self.outsiders = self._others
         self.with_attributes = [*self.modules, *self._holders]
         self._near = [*self.keepers, *islice(self._model.children(), _CHILDREN), *self._others]
