@@ -1,7 +1,10 @@
 """The CPU time that keepstep's own code takes on the main thread. This is what a GPU user pays."""
 
+import argparse
+import collections
+import contextlib
+import signal
 import statistics
-import sys
 import time
 
 import harness
@@ -9,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 
+from keepstep._frames import outwards, package
 from keepstep.loop import Guarded
 
 SAMPLES = 32
@@ -34,7 +38,38 @@ def per_collective():
     return [pick(found[True]) - pick(found[False]) for pick in (min, statistics.median)]
 
 
-def per_batch(engine, modules, steps):
+class Profile(collections.Counter):
+    """Samples the main thread's CPU time by keepstep's innermost function, outside the model."""
+
+    def __enter__(self):
+        self._is_on = True
+        signal.signal(signal.SIGALRM, self._sample)
+        self._arm()
+
+    def __exit__(self, *_):
+        self._is_on = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _arm(self):
+        """One alarm at a time, as a sample can take longer than the interval."""
+        self._last = time.thread_time()
+        signal.setitimer(signal.ITIMER_REAL, 1e-4 * self._is_on)
+
+    def _sample(self, _, innermost):
+        spent, frames = time.thread_time() - self._last, list(outwards(innermost))
+        if not any(frame.f_code.co_name == "timed_call" for frame in frames):
+            own = (f for f in frames if package(f) == "keepstep" and f.f_code.co_name != "read_all")
+            self[next((f.f_code.co_qualname.partition(".<")[0] for f in own), "elsewhere")] += spent
+        self._arm()
+
+
+def hot_spots(engine):
+    """The costliest functions of a batch at 1,000 modules, with their shares."""
+    per_batch(engine, 1000, 10, profile := Profile())
+    return [(name, spent / profile.total()) for name, spent in profile.most_common(12)]
+
+
+def per_batch(engine, modules, steps, profile=None):
     """Milliseconds in `backward` outside the model and its backward pass: least and median, after `steps`."""
     stack = harness.Stack(modules // 2, 4)
     for index in range(0, len(stack.blocks), 20):
@@ -43,14 +78,14 @@ def per_batch(engine, modules, steps):
     inside, found, losses = [], [], []
 
     def timed(function):
-        def call(*args):
+        def timed_call(*args):
             start = time.thread_time()
             result = function(*args)
             _tidy_heap()
             inside.append(time.thread_time() - start)
             return result
 
-        return call
+        return timed_call
 
     @timed
     def forward(batch):
@@ -60,12 +95,13 @@ def per_batch(engine, modules, steps):
     owner = type(model) if model is optimizer else torch.Tensor
     owner.backward = timed(owner.backward)
     with Guarded(model, optimizer) as guarded:
-        for _ in range(steps + SAMPLES):
+        for step in range(steps + SAMPLES):
             inside.clear()
             losses.clear()
             _tidy_heap()
             start = time.thread_time()
-            guarded.backward(forward, torch.ones(2, 4))
+            with profile if profile is not None and step >= steps else contextlib.nullcontext():
+                guarded.backward(forward, torch.ones(2, 4))
             found.append((time.thread_time() - start - sum(inside)) * 1e3)
             guarded.step()
     return min(found[steps:]), statistics.median(found[steps:])
@@ -80,13 +116,27 @@ class Unit(harness.Block):
     pass
 
 
-if __name__ == "__main__":
+def print_profiles(engines):
+    for engine in engines:
+        shares = (f"{name} {share:.0%}" for name, share in harness.on_ranks(hot_spots, engine))
+        print(f"{engine}: {', '.join(shares)}", flush=True)
+
+
+def print_times(engines):
     print("per collective: least {:.1f} us, median {:.1f} us".format(*harness.on_ranks(per_collective)))
     print(
         "engine  ms per batch, least (median), at 100 modules, after 10 and 100 steps, and at 1,000 modules"
     )
-    for engine in sys.argv[1:] or harness.ENGINES:
+    for engine in engines:
         found = [harness.on_ranks(per_batch, engine, *size) for size in [(100, 10), (100, 100), (1000, 10)]]
         print(
             f"{engine:8}" + "".join(f"{least:.2f} ({median:.2f})   " for least, median in found), flush=True
         )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engines", nargs="*", default=harness.ENGINES)
+    parser.add_argument("--profile", action="store_true", help="where a batch's time goes")
+    options = parser.parse_args()
+    (print_profiles if options.profile else print_times)(options.engines)
