@@ -48,6 +48,17 @@ def test_a_count_that_the_first_batches_do_not_show():
     assert remedy(assert_recovers(losses.shifted, data=data, steps=6)) == "split"
 
 
+def test_batches_of_one_window_that_suggest_different_counts():
+    def data(step):
+        """Each row ends in a token that looks like padding, and that the next batch has here and there."""
+        batch, last = losses.batch(step), 1 + step % 2
+        ids = batch["ids"].masked_fill(batch["ids"] == last, 3)
+        ids[:, -1] = last
+        return {"ids": ids, "other": batch["other"]}
+
+    assert remedy(assert_recovers(losses.samples, from_step=3, data=data, steps=6, window=2)) == "split"
+
+
 def test_a_count_that_no_field_shows_is_caught_by_its_divisor():
     def loss(model, batch):
         each, is_counted = losses.each_token(model, batch), batch["ids"] < 9

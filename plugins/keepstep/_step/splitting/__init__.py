@@ -105,18 +105,19 @@ class Splitting(Remedy):
         probes.batch = probes.filler = batch
         cutter = partial(self._planner.cutter_or_none, step)
         proof = Proof(probes, known, cutter, self.options.weight or step.weight, step.is_training)
+        place = self._doubt.place if self._doubt else 0
         self._doubt, self._objection, self._has_failed = None, None, False
         if reason := probes.first_of_all(str(objection or "")):
             self._refuse(step, Unproven(reason, is_lasting))
         elif proves and size.value and not size.is_inexact:
-            self._prove(step, proof, probes)
+            self._prove(step, place, proof, probes)
         if (examines or has_strays) and not probes.has_run:
             proof.examine()
         if known.has_hidden_state and not self.options.allow_inexact_split:
             raise OutOfMemoryError(_HIDDEN_STATE)
         self._tell(step)
 
-    def _prove(self, step: Step, proof: Proof, probes: Probes) -> None:
+    def _prove(self, step: Step, place: int, proof: Proof, probes: Probes) -> None:
         size, known = self.sizes[step.label], self._known(step)
         is_first = known.rules is None
         try:
@@ -125,6 +126,7 @@ class Splitting(Remedy):
             self._refuse(step, unproven)
             return
         self._verdicts[step] = ""
+        self._planner.own_rules.setdefault(step, {})[place] = known.rules
         # Layers that start at zero hide on the first step what depends on them.
         known.gap = 1 if probes.windows == 1 else min(max(_FIRST_GAP, 8 * known.gap), _LONGEST_GAP)
         known.due = known.gap

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from keepstep._errors import BatchError
 from keepstep._step.interface import NO_BATCH, Microbatch, Step
-from keepstep._step.readings import LOSS
+from keepstep._step.readings import LOSS, Path
 from keepstep._step.rules import Part, Rule
 from keepstep._step.splitting.counts import WEIGHT, tallies
 from keepstep._step.splitting.cutting import Cutter, Piece, RowCutter, Split
@@ -15,12 +16,14 @@ from keepstep._step.splitting.proof import NEAR_TIE, Findings
 from keepstep._step.splitting.rows import Rows
 from keepstep._step.splitting.sizes import Size
 
+_Rules = dict[Path, list[Rule]]
+
 
 class Doubt(Exception):
     """What has been proven does not settle how to split this batch."""
 
-    def __init__(self, batch: Any) -> None:
-        self.batch = batch
+    def __init__(self, batch: Any, place: int) -> None:
+        self.batch, self.place = batch, place  # among the trainer's own passes
 
 
 class Planner:
@@ -29,6 +32,8 @@ class Planner:
     def __init__(self, split: Split | None, weight: Callable[[Any], Any] | None) -> None:
         self._split, self._weight = split, weight
         self._lists: dict[Hashable, dict[str, bool]] = defaultdict(dict)
+        # Each batch suggests a count of its own, so two could take turns to put each other in doubt.
+        self.own_rules: WeakKeyDictionary[Step, dict[int, _Rules | None]] = WeakKeyDictionary()
 
     def cutter(self, step: Step, batch: Any, is_stacked: bool) -> Cutter | RowCutter:
         if self._split or (step.split and not step.splits_rows):
@@ -70,18 +75,19 @@ class Planner:
         if size.is_inexact and size.reference:  # as the trainer itself would, at a smaller size
             return self._weighted(step, self._passes(step, batch, size.in_use()))
         found = []
-        for whole in self._weighted(step, self._passes(step, batch, size.fixed)):
+        for place, whole in enumerate(self._weighted(step, self._passes(step, batch, size.fixed))):
             is_barred = not size.is_inexact and (verdict or known.obstacle)
             pieces = [] if is_barred else self._pieces(step, whole.batch, size, known.is_stacked)
             if len(pieces) < 2:
                 found.append(whole._replace(samples=pieces[0].samples) if pieces else whole)
                 continue
-            is_proven = not size.is_inexact
             parts = (
-                self._proven(step, whole, pieces, known, verdict)
-                if is_proven
-                else self._weighted(step, pieces)
+                self._weighted(step, pieces)
+                if size.is_inexact
+                else self._proven(step, place, pieces, known, verdict)
             )
+            if parts is None:
+                raise Doubt(whole.batch, place)
             found += [
                 each._replace(share=each.share * whole.share, factor=each.factor * whole.factor)
                 for each in parts
@@ -107,18 +113,24 @@ class Planner:
         ]
 
     def _proven(
-        self, step: Step, whole: Microbatch, pieces: list[Piece], known: Findings, verdict: str | None
-    ) -> list[Microbatch]:
+        self, step: Step, place: int, pieces: list[Piece], known: Findings, verdict: str | None
+    ) -> list[Microbatch] | None:
+        """By the latest proof, or else by this batch's own. None if neither settles it."""
         if known.rules is None or (verdict is None and known.due <= 0):
-            raise Doubt(whole.batch)
+            return None
+        parts = self._by_rules(step, pieces, known.rules, 1e-6 if verdict is None else NEAR_TIE)
+        own = self.own_rules.get(step, {}).get(place)
+        return self._by_rules(step, pieces, own, NEAR_TIE) if parts is None and own else parts
+
+    def _by_rules(
+        self, step: Step, pieces: list[Piece], proven: _Rules, tie: float
+    ) -> list[Microbatch] | None:
         # In training only the loss is held to all of its rules. In an evaluation each value is.
-        wanted = [
-            own if path == LOSS or not step.is_training else own[:1] for path, own in known.rules.items()
-        ]
+        wanted = [own if path == LOSS or not step.is_training else own[:1] for path, own in proven.items()]
         counted = tallies(pieces, {rule.over for own in wanted for rule in own}, self._weight or step.weight)
-        rules = known.rules.get(LOSS) or [Rule("mean")]
-        if max(disagreement(rules, counted)) > (1e-6 if verdict is None else NEAR_TIE):
-            raise Doubt(whole.batch)
+        rules = proven.get(LOSS) or [Rule("mean")]
+        if max(disagreement(rules, counted)) > tie:
+            return None
         factors = rules[0].factors(counted)
         shares = (Rule("mean") if rules[0].kind == "sum" else rules[0]).factors(counted)
         kept = [row for row in zip(pieces, shares, factors, counted, strict=True) if _runs(step, row[1])]
@@ -128,7 +140,7 @@ class Planner:
                 share,
                 piece.samples,
                 factor,
-                part=Part(known.rules, tally, i == 0, i == len(kept) - 1),
+                part=Part(proven, tally, i == 0, i == len(kept) - 1),
             )
             for i, (piece, share, factor, tally) in enumerate(kept)
         ]
