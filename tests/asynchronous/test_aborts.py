@@ -121,7 +121,8 @@ def test_collectives_that_differ_and_yet_finish_stop_the_job_at_the_next_vote(is
             device.run_ahead()
             issue()
 
-        with pytest.raises(keepstep.HangError, match=f"(?s)Ranks disagree.*{named}.*test_aborts.py:"):
+        expected = f"(?s)Ranks disagree.*garbage.*{named}.*test_aborts.py:" + ".*arguments" * hang_report
+        with pytest.raises(keepstep.HangError, match=expected):
             train(after_step, hang_report=hang_report)
         return steps
 

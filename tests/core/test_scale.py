@@ -13,6 +13,7 @@ import torch.distributed as dist
 import keepstep
 from keepstep._distributed import connect, tree
 from keepstep._distributed.mailbox import Topic
+from keepstep._distributed.restarts import join_generation
 from keepstep.loop import Guarded
 from support import engines, ranks, routes, toy
 from support.simulated_ranks import SimulatedJob
@@ -98,6 +99,23 @@ def test_if_gloo_cannot_start_on_one_rank_all_say_so():
     for error in ranks.errors(case, 3):
         assert error.startswith("ConfigurationError") and "cannot start on rank 1" in error, error
         assert "absent0" in error and "GLOO_SOCKET_IFNAME" in error
+
+
+@pytest.mark.parametrize("name", ["TORCH_GLOO_LAZY_INIT", "TORCHELASTIC_RESTART_COUNT"])
+def test_ranks_connect_with_the_variables_of_large_jobs(name):
+    def case():
+        os.environ[name] = value = "1" if "LAZY" in name else str(ranks.rank())
+        with Guarded(*engines.wrap("ddp", toy.Net())) as guarded:
+            assert os.environ[name] == value
+            return guarded._session.coordinator.gather(ranks.rank())
+
+    assert ranks.run(case, 3) == [[0, 1, 2]] * 3
+
+
+def test_each_restart_on_a_store_that_lives_on_gets_keys_of_its_own():
+    store, arrivals = dist.HashStore(), [(0, 1, 2), (2, 0, 1), (1,), (1, 2, 0), (0, 3, 1, 2)]
+    found = [{join_generation(store, rank) for rank in order} for order in arrivals]
+    assert found == [{1}, {2}, {3}, {4}, {5}]
 
 
 def torchrun(nodes, ranks_each, *target):

@@ -18,7 +18,7 @@ from keepstep._distributed.c10d.log import CollectiveLog
 from keepstep._distributed.failures import Failure, is_lost_peer, is_out_of_memory, is_timeout, release_frames
 from keepstep._distributed.linking import job_name, link_ranks
 from keepstep._distributed.mailbox import Mailbox
-from keepstep._distributed.mismatches import mismatch_report
+from keepstep._distributed.mismatches import DEADLOCK, GARBAGE, mismatch_report
 from keepstep._distributed.signals import HeldSignals
 from keepstep._distributed.tree import Cancelled, Tree
 from keepstep._distributed.votes import Ballot, Tally, merge
@@ -115,8 +115,8 @@ class GroupCoordinator(Coordinator):
         super().__init__(device)
         self.rank, self.size, self.log, self.mailbox, self.tree = tree.rank, tree.world, log, mailbox, tree
         self.cleanup = ExitStack()
-        # Words the error of ranks that have come to different votes. Collective.
-        self.explain: Callable[[], str] | None = None
+        # Words the error of ranks that disagree in a vote. Takes the end of its headline. Collective.
+        self.explain: Callable[[str], str] | None = None
         self.stop = Stop(log, mailbox, tree)
         self._outer_error: BaseException | None = None
         seconds = groups.default_timeout().total_seconds()
@@ -129,7 +129,7 @@ class GroupCoordinator(Coordinator):
         if not checksum:
             self.log.mark_verified()
         elif message := mismatch_report(self.log, self.all_reduce):
-            self._abort(HangError(self.explain() if self.explain else message))
+            self._abort(HangError(self.explain(GARBAGE) if self.explain else message))
         if len(kinds) > 1:
             raise self._disagreement(kind, kinds)
         return Tally._make(tally)
@@ -163,7 +163,7 @@ class GroupCoordinator(Coordinator):
     def _disagreement(self, own: Hashable, kinds: set[Any]) -> HangError:
         purposes = sorted(kind for kind in kinds if isinstance(kind, _Purpose))
         if self.explain and 0 < len(purposes) < len(kinds):
-            return HangError(self.explain())
+            return HangError(self.explain(DEADLOCK))
         doing = own.doing if isinstance(own, _Purpose) else f"in a step, from {calling_line()}"
         table = rank_table(dict(enumerate(self.gather(doing))))
         advice = (own if isinstance(own, _Purpose) else (*purposes, _Purpose("", _SAME_LOOPS))[0]).advice

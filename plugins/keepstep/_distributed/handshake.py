@@ -5,7 +5,6 @@ A collective would hang on a rank that has no keepstep.
 
 import importlib.metadata
 import itertools
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ import torch.distributed as dist
 
 from keepstep._config import Request
 from keepstep._distributed.c10d.groups import default_store
+from keepstep._distributed.restarts import generation
 from keepstep._errors import ConfigurationError
 from keepstep._report import rank_ranges
 
@@ -40,12 +40,8 @@ class RollCall:
     """Each rank says what it is there for. Ranks that make their n-th roll call of a kind meet in it."""
 
     def __init__(self, kind: str, purpose: str) -> None:
-        self._store, rank, restart = (
-            default_store(),
-            dist.get_rank(),
-            os.environ.get("TORCHELASTIC_RESTART_COUNT", 0),
-        )
-        self._key = f"keepstep/{kind}/{restart}/{next(_counts[kind])}"
+        self._store, rank = default_store(), dist.get_rank()
+        self._key = f"keepstep/{kind}/{generation()}/{next(_counts[kind])}"
         winner = self._store.compare_set(f"{self._key}/first", "", f"{rank} {purpose}")
         first_rank, _, first = winner.decode().partition(" ")
         if first != purpose:

@@ -1,6 +1,5 @@
 """Connects each rank to its neighbours in the tree, or raises on all ranks."""
 
-import os
 import secrets
 import socket
 import time
@@ -12,6 +11,7 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from keepstep._distributed.c10d import groups
 from keepstep._distributed.c10d.link import Link, start_gloo
+from keepstep._distributed.restarts import generation
 from keepstep._distributed.tree import Tree, neighbours
 from keepstep._errors import ConfigurationError
 
@@ -21,8 +21,8 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
 def job_name(store: Any, rank: int) -> str:
-    """Alike on all ranks, and new for each call, although the store may outlive a restarted job."""
-    prefix = f"keepstep/jobs/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    """Alike on all ranks, and new for each call."""
+    prefix = f"keepstep/jobs/{generation()}"
     key = f"{prefix}/{store.add(f'{prefix}/of/{rank}', 1)}"
     return f"keepstep/{store.compare_set(key, '', secrets.token_hex(6)).decode()}"
 

@@ -7,6 +7,9 @@ from keepstep._distributed import progress
 from keepstep._distributed.ledger import Ledger
 from keepstep._report import rank_table
 
+DEADLOCK = "and none of them can go on"
+GARBAGE = "and their collectives do not match: any that finished may have given garbage"
+
 AllReduce = Callable[[Any, Callable[[Any, Any], Any]], Any]
 
 
@@ -21,5 +24,5 @@ def mismatch_report(ledger: Ledger, all_reduce: AllReduce) -> str:
         r: f"{i.signature}   {i.line}" for i, ranks in mismatch.items() for r in progress.ranks_in(ranks)
     }
     lines = [rank_table(doing)] if doing else []
-    headline = "Ranks disagree: they have issued collectives that do not match, and may have got garbage."
+    headline = f"Ranks disagree, {GARBAGE}."
     return "\n".join([headline, *lines, "Every rank must make the same collective calls in the same order."])

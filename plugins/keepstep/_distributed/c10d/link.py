@@ -1,6 +1,7 @@
 """A connection to one other rank, made of a gloo group of two. No send waits for the peer."""
 
 import contextlib
+import os
 from collections import deque
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,7 @@ from keepstep._distributed.c10d import groups
 
 _MESSAGE, _OVERFLOW, _PULSE, _EXPOSED = range(4)  # tags
 _FIRST_BYTES, _LENGTH_BYTES = 512, 4
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 _READS = 32  # that a peer can make of exposed memory before this rank's interpreter has to run again
 
 
@@ -20,13 +22,13 @@ def start_gloo(timeout: timedelta) -> Any:
     """Options that give all links one listening socket and one thread. Raises if gloo finds no interface."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = gloo(HashStore(), 0, 1, timeout).options._devices[:1]
+    lazy = os.environ.pop(_LAZY, None)  # a lazy link connects in its first receive, with no timeout
+    try:
+        options._devices = gloo(HashStore(), 0, 1, timeout).options._devices[:1]
+    finally:
+        os.environ.update({} if lazy is None else {_LAZY: lazy})
     options._threads, options._timeout = 1, timeout
     return options
-
-
-def _tensors(memory: bytearray) -> list[torch.Tensor]:
-    return [torch.frombuffer(memory, dtype=torch.uint8)]
 
 
 class Link:
@@ -43,20 +45,27 @@ class Link:
         self._messages, self._pulses = deque[Any](maxlen=8), deque[Any](maxlen=4)
         self._offers = deque[Any](maxlen=_READS)
         self._inbox, self._pulse_inbox = bytearray(_FIRST_BYTES), bytearray(_FIRST_BYTES)
-        self._inbox_tensors = _tensors(self._inbox)
         self._arrival: Any = None
         self._pulse_arrival: Any = None
         self._listen()
 
+    def _post(self, operation: Any, memory: bytearray, tag: int) -> Any:
+        """Hidden from torch's profiler, which frees a record that gloo would end only after its cycle."""
+        torch._C._autograd._enable_record_function(False)
+        try:
+            return operation([torch.frombuffer(memory, dtype=torch.uint8)], self._peer, tag)
+        finally:
+            torch._C._autograd._enable_record_function(True)
+
     def _listen(self) -> None:
         """Before this end sends, so that a peer that answers and then dies has not answered in vain."""
-        self._arrival = self._gloo.recv(self._inbox_tensors, self._peer, _MESSAGE)
+        self._arrival = self._post(self._gloo.recv, self._inbox, _MESSAGE)
 
     def send(self, data: bytes) -> None:
         framed = bytearray(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
-        self._messages.append(self._gloo.send(_tensors(framed[:_FIRST_BYTES]), self._peer, _MESSAGE))
+        self._messages.append(self._post(self._gloo.send, framed[:_FIRST_BYTES], _MESSAGE))
         if len(framed) > _FIRST_BYTES:
-            self._messages.append(self._gloo.send(_tensors(framed[_FIRST_BYTES:]), self._peer, _OVERFLOW))
+            self._messages.append(self._post(self._gloo.send, framed[_FIRST_BYTES:], _OVERFLOW))
 
     def receive(self) -> bytearray:
         if self._arrival is None:
@@ -72,7 +81,7 @@ class Link:
         return data
 
     def _read(self, length: int, tag: int) -> bytearray:
-        self._gloo.recv(_tensors(memory := bytearray(length)), self._peer, tag).wait(self._timeout)
+        self._post(self._gloo.recv, memory := bytearray(length), tag).wait(self._timeout)
         return memory
 
     def swap_pulse(self, own: bytes) -> bytes | None:
@@ -83,13 +92,13 @@ class Link:
                 return None
             self._pulse_arrival.wait(self._timeout)
             theirs, self._pulse_inbox[0] = bytes(self._pulse_inbox[1:]), 0
-        self._pulse_arrival = self._gloo.recv(_tensors(self._pulse_inbox), self._peer, _PULSE)
-        self._pulses.append(self._gloo.send(_tensors(bytearray(b"\1" + own)), self._peer, _PULSE))
+        self._pulse_arrival = self._post(self._gloo.recv, self._pulse_inbox, _PULSE)
+        self._pulses.append(self._post(self._gloo.send, bytearray(b"\1" + own), _PULSE))
         return theirs
 
     def expose(self, memory: bytearray, reads: int = _READS) -> None:
         """Lets the peer read the memory, as it then is, so many more times."""
-        self._offers.extend(self._gloo.send(_tensors(memory), self._peer, _EXPOSED) for _ in range(reads))
+        self._offers.extend(self._post(self._gloo.send, memory, _EXPOSED) for _ in range(reads))
 
     @staticmethod
     def may_read(earlier_reads: int) -> bool:

@@ -82,6 +82,7 @@ class CollectiveLog(Ledger):
             require(dist.distributed_c10d._world, "pg_map pg_coalesce_state")
             require(dist.ProcessGroup, "_device_types _get_backend")
             require(dist.ProcessGroupGloo, "_Options")
+            require(torch._C._autograd, "_enable_record_function")
             for name in OPERATORS:
                 self._library.impl(name, self._kernel(name), "BackendSelect", with_keyset=True)
         except (AttributeError, RuntimeError, UnsupportedError, ValueError) as error:

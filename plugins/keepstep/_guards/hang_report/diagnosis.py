@@ -6,6 +6,7 @@ A set of ranks is a bit mask, so ranks that are at the same place take no more r
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from keepstep._distributed.mismatches import DEADLOCK
 from keepstep._distributed.progress import (
     History,
     Issued,
@@ -33,6 +34,7 @@ _ADVICE = {
     "generate": "generate() on a sharded model is collective: call it on all ranks, or in a Lockstep step.",
 }
 _BY_HAND = "Every rank must make the same collective calls in the same order. Look for one under an `if`."
+_SAME_CALL = "The ranks give this call different arguments, or some have skipped an earlier one like it."
 _DIVERGENCE = "The ranks took different paths through the model, or have different numbers of batches."
 _OFFERS = {_ADVICE["end_together"]: " For uneven data, add Lockstep().", _DIVERGENCE: " Add Lockstep()."}
 
@@ -124,12 +126,16 @@ def report(
     offers_lockstep: bool = True,
     own_advice: Mapping[str, str] = {},
     otherwise: str = "running",
+    outcome: str = DEADLOCK,
 ) -> str:
-    """Of a deadlock. `own_advice` is the host's."""
+    """`own_advice` is the host's."""
     steps = sorted({place.step for place in survey.places})
     when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
-    headline = f"Ranks disagree at {when}, and none of them can go on."
+    headline = f"Ranks disagree at {when}, {outcome}."
     advice = _advice([place.where for place in survey.places], {**own_advice, **_ADVICE, **own_advice})
+    calls = {(each.signature.split()[0].rstrip(","), each.line) for each in first_mismatch(history)}
+    if advice == _BY_HAND and len(calls) == 1 and all(line for _, line in calls):
+        advice = _SAME_CALL
     advice += _OFFERS.get(advice, "") * offers_lockstep
     return "\n".join([headline, table(survey, history, otherwise=otherwise), advice])
 

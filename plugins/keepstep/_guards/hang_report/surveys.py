@@ -9,6 +9,7 @@ from typing import Any
 from keepstep._distributed import GroupCoordinator
 from keepstep._distributed.c10d import flight_recorder, groups
 from keepstep._distributed.mailbox import Topic
+from keepstep._distributed.mismatches import DEADLOCK
 from keepstep._distributed.progress import GroupId, History, merge_ranks, unsettled
 from keepstep._frames import is_library_file
 from keepstep._guards.hang_report import diagnosis
@@ -39,14 +40,17 @@ class Surveys:
         history = ask("history", group_ids, _ANSWER_WITHIN, give_up).merged if group_ids else None
         return survey or Survey({}, {}), history or {}, silent
 
-    def report(self, survey: Survey, history: History, otherwise: str = "running") -> str:
-        return diagnosis.report(survey, history, self._offers_lockstep, self._host.hang_advice, otherwise)
+    def report(
+        self, survey: Survey, history: History, otherwise: str = "running", outcome: str = DEADLOCK
+    ) -> str:
+        advice = self._host.hang_advice
+        return diagnosis.report(survey, history, self._offers_lockstep, advice, otherwise, outcome)
 
-    def _explain(self) -> str:
+    def _explain(self, outcome: str) -> str:
         """For ranks that have found out in a vote that they disagree. Collective."""
         survey = self._coordinator.all_reduce(self._own_survey(), merge_surveys)
         history = self._coordinator.all_reduce(self._own_history(unsettled(survey.progress)), merge_ranks)
-        return self.report(survey, history, "vote")
+        return self.report(survey, history, "vote", outcome)
 
     def _own_survey(self) -> Survey:
         log, names = self._coordinator.log, ModuleTree(self._host.wrapped()).names
