@@ -19,23 +19,43 @@ SAMPLES = 32
 
 
 def per_collective():
-    """Microseconds that observing adds to issuing one all-gather inside an attempt: least and median."""
+    """Microseconds added to issuing one all-gather inside an attempt, least and median.
+
+    By keepstep, and by a Python kernel that does nothing.
+    """
     model, optimizer = harness.wrap("ddp", harness.Stack(1, 8))
     alone = dist.new_group(backend="fake")  # returns at once, as NCCL does to the host
-    output, source, found = torch.zeros(128), torch.zeros(64), {False: [], True: []}
+    output, source, found = torch.zeros(128), torch.zeros(64), collections.defaultdict(list)
 
-    def issue(is_observed):
+    def issue(arm):
         start = time.thread_time()
         for _ in range(200):
             alone._allgather_base(output, source)
-        found[is_observed].append((time.thread_time() - start) / 200 * 1e6)
+        found[arm].append((time.thread_time() - start) / 200 * 1e6)
 
     with Guarded(model, optimizer) as guarded:
         for _ in range(400):
-            guarded._session.coordinator.attempt(lambda: issue(True))
+            guarded._session.coordinator.attempt(lambda: issue("keepstep"))
             with harness.unobserved(guarded):
-                issue(False)
-    return [pick(found[True]) - pick(found[False]) for pick in (min, statistics.median)]
+                issue("bare")
+                with empty_kernel():
+                    issue("an empty kernel")
+    bare = found.pop("bare")
+    return {arm: [pick(us) - pick(bare) for pick in (min, statistics.median)] for arm, us in found.items()}
+
+
+@contextlib.contextmanager
+def empty_kernel():
+    redispatch = torch.ops.c10d._allgather_base_.default._handle.redispatch_boxed
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        library.impl(
+            "_allgather_base_",
+            lambda keys, *args: redispatch(keys & below, *args),
+            "BackendSelect",
+            with_keyset=True,
+        )
+        yield
 
 
 class Profile(collections.Counter):
@@ -123,7 +143,8 @@ def print_profiles(engines):
 
 
 def print_times(engines):
-    print("per collective: least {:.1f} us, median {:.1f} us".format(*harness.on_ranks(per_collective)))
+    for arm, (least, median) in harness.on_ranks(per_collective).items():
+        print(f"per collective, {arm}: least {least:.1f} us, median {median:.1f} us")
     print(
         "engine  ms per batch, least (median), at 100 modules, after 10 and 100 steps, and at 1,000 modules"
     )
