@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 import keepstep
 from keepstep._distributed.c10d import flight_recorder
+from keepstep._distributed.c10d.link import Link
 from keepstep._distributed.mailbox import Mailbox
 from keepstep.loop import Guarded
 from keepstep_lightning import KeepStep
@@ -65,6 +66,26 @@ def test_weights_that_an_abort_has_left_unfinished_are_not_saved():
     survivor, _ = ranks.outcomes(case, grace=30)
     assert survivor.value is True, survivor
     assert not Path("on_exception.ckpt").exists()
+
+
+def test_a_rank_that_dies_while_its_pulse_is_awaited_is_named(monkeypatch):
+    swap = Link.swap_pulse
+    monkeypatch.setattr(Link, "swap_pulse", lambda *given: None if ranks.rank() else swap(*given))
+
+    def case():
+        device = Device()
+
+        def after_step(_):
+            time.sleep(0.6)
+            if ranks.rank():
+                ranks.die()
+            device.run_ahead()
+            dist.all_reduce(torch.ones(1))
+            device.synchronize()
+
+        train(after_step)
+
+    assert ranks.outcomes(case, grace=30)[0].error.startswith("HangError: Rank 1 died")
 
 
 def test_an_error_while_the_peers_only_wait_in_a_vote_keeps_the_checkpoint():

@@ -59,12 +59,12 @@ class Watch:
                 logger.debug("keepstep: a survey failed", exc_info=True)
 
     def _look(self, seconds: float) -> None:
-        mailbox, stop, has_parted = self._coordinator.mailbox, self._coordinator.stop, None
+        mailbox, stop, has_parted = self._coordinator.mailbox, self._coordinator.stop, False
         with suppress(RuntimeError):  # a link is closed
             has_parted = self._pulses.has_parted(seconds > 0)
         if not seconds:
             return
-        if (has_parted is None or mailbox.is_cut_off) and (loss := stop.loss_of_ranks()):
+        if loss := stop.loss_of_ranks():  # a pulse that is awaited does not fail when its sender dies
             if not mailbox.wait(lambda: stop.cause, 2 * _TICK):  # a peer that has stopped looks dead too
                 stop.abort(loss) if mailbox.is_cut_off else stop.abort_all(loss)
         elif self._slow_after and seconds >= max(self._slow_after, 2 * self._told_at):
