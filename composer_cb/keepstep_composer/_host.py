@@ -9,12 +9,17 @@ from composer import Logger, State, Trainer
 from composer.utils import dist
 
 from keepstep import UnsupportedError
-from keepstep._adapter import Host, unwrapped
+from keepstep._adapter import Branch, Host, unwrapped
 from keepstep._patching import require, require_used
 from keepstep_composer._upstream import probe_sync_hooks
 
 
 class ComposerHost(Host):
+    hang_advice = {  # noqa: RUF012
+        "save_checkpoint": "trainer.save_checkpoint is collective: call it on every rank.",
+        "eval": "trainer.eval is collective: call it on every rank.",
+    }
+
     def __init__(self, state: State, logger: Logger) -> None:
         super().__init__(unwrapped(state.model), dist.get_world_size())
         self.state, self._logger = state, logger
@@ -39,6 +44,12 @@ class ComposerHost(Host):
 
     def log_metrics(self, metrics: dict[str, float]) -> None:
         self._logger.log_metrics(metrics)
+
+    def branches(self) -> list[Branch]:
+        advice = (
+            "The ranks differ in max_duration. Call state.stop_training() on all of them, after one batch."
+        )
+        return [Branch(advice, str(self.state.max_duration))]
 
     def check_loops(self) -> None:
         _probe_loops(self.trainer())

@@ -7,18 +7,20 @@ from inspect import signature
 from typing import Any
 
 from keepstep import UnsupportedError
-from keepstep._adapter import Host
+from keepstep._adapter import Branch, Host
 from keepstep._patching import require, require_used
+from keepstep_lightning import _advice
 
 _STEPS = {"fit": ["training", "validation"], "validate": ["validation"], "test": ["test"]}
 
 
 class LightningHost(Host):
     accepts_no_loss = restores_signal_handlers = True
+    hang_advice, loop_advice = _advice.CALLED, _advice.IN_LOOP
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer.lightning_module, trainer.world_size, trainer.default_root_dir)
-        self.trainer = trainer
+        self.trainer, self.decisions = trainer, _advice.Branches(trainer)
 
     def wrapped(self) -> Any:
         return self.trainer.strategy.model
@@ -43,13 +45,16 @@ class LightningHost(Host):
         requeue = getattr(self.trainer.strategy.cluster_environment, "requeue_signal", None)  # under SLURM
         return [signal.SIGTERM, *filter(None, [requeue])]
 
+    def branches(self) -> list[Branch]:
+        return self.decisions.read()
+
     def loader_states(self, checkpoint: dict[str, Any]) -> Any:
         return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
 
     def check_loops(self) -> None:
         trainer, fit_loop, test_loop = self.trainer, self.trainer.fit_loop, self.trainer.test_loop
         require(trainer, "_run_stage _results _logger_connector _active_loop")
-        require(fit_loop, "_combined_loader _should_accumulate")
+        require(fit_loop, "_combined_loader _should_accumulate _can_stop_early")
         require(fit_loop.epoch_loop, "_batches_that_stepped")
         require(trainer._logger_connector, "should_update_logs")
         require(fit_loop.epoch_loop.automatic_optimization, "_make_closure _training_step")

@@ -19,7 +19,8 @@ _HOOKS |= {"batch_end": Guard.batch_ended, "train_end": Guard.training_ended}
 class Job:
     def __init__(self, trainer: Any) -> None:
         drop_stale_discoveries(trainer)
-        self.session = session = Session(LightningHost(trainer), trainer.callbacks)
+        self._host = LightningHost(trainer)
+        self.session = session = Session(self._host, trainer.callbacks)
         self._trainer, self._after_abort, patch = trainer, ExitStack(), session.cleanup.enter_context
         self._resume = session.find(ElasticResume)
         with ExitStack() as undo:
@@ -66,6 +67,8 @@ class Job:
                     Training(trainer, session, patches)
                 if trainer.world_size > 1 and (session.padding or session.find(HangReport)):
                     _logs.watch_syncs(trainer, session, patches)
+                    _logs.sync_for_the_progress_bar(trainer, session, patches)
+                    self._host.decisions.watch(patches)
                 return run()
         except BaseException as error:
             if type(error).__name__ != "_TunerExitException":

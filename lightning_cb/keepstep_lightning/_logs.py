@@ -93,6 +93,20 @@ def watch_syncs(trainer: Any, session: Session, patches: ExitStack) -> None:
         patches.enter_context(wrapped(loop._results, "_get_cache", partial(_check_metric, session)))
 
 
+def sync_for_the_progress_bar(trainer: Any, session: Session, patches: ExitStack) -> None:
+    """Only rank 0 has a bar. To show an epoch's values it syncs them, before the others would. Collective."""
+    assert session.coordinator is not None
+    bar = trainer.progress_bar_callback
+    is_shown = getattr(bar, "is_enabled", False) and trainer.is_global_zero
+
+    def end_epoch(hook: Any, *args: Any, **kwargs: Any) -> None:
+        _ = trainer.progress_bar_metrics
+        hook(*args, **kwargs)
+
+    if any(map(any, session.coordinator.distinct([is_shown]))) and bar is not None:
+        patches.enter_context(wrapped(bar, "on_train_epoch_end", end_epoch))
+
+
 def _repoint(loops: list[Any], old: Any, new: Any) -> None:
     """A logged key outlives its run, and Lightning refuses to log it again with another function."""
     for sync in (logged.meta.sync for loop in loops for logged in loop._results.values()):

@@ -29,7 +29,7 @@ from keepstep._integrations.packing import Packing
 from keepstep._integrations.trl import RunningMetrics
 from keepstep._patching import replaced
 from keepstep._report import say, warn
-from keepstep._step import NO_BATCH, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
+from keepstep._step import NO_BATCH, Branch, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
 from keepstep._step.batches import mapped, tensors
 from keepstep._step.closures import Variables
 from keepstep._step.late_changes import noting_late_changes
@@ -41,7 +41,7 @@ from keepstep._unsaveable import refuse_to_save
 __all__ = ["NO_BATCH", "FusedStep", "Guard", "Host", "Logged", "Microbatch", "Result", "Session", "Step"]
 __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "Lockstep", "Padding", "Zero"]
 __all__ += ["Variables", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
-__all__ += ["LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
+__all__ += ["Branch", "LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
 
 GuardT = TypeVar("GuardT", bound=Guard)
 

@@ -1,6 +1,7 @@
 """Reads from a thread's stack where the user's code is."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
@@ -18,12 +19,13 @@ _LIBRARIES = frozenset(
         "torch",
         "torchmetrics",
     }
-    | {"accelerate", "sentence_transformers", "transformers", "trl"}
+    | {"accelerate", "sentence_transformers", "transformers", "trl", "typing_extensions"}
     | sys.stdlib_module_names
 )
 
 
-_ENGINES = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.autograd", "deepspeed.runtime", "keepstep.")
+_ENGINES = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.autograd.graph", "deepspeed.runtime")
+_COLLECTIVE_CALLS = ("all_", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
 
 
 class Line(NamedTuple):
@@ -73,7 +75,7 @@ def calling_line() -> str:
 @functools.cache
 def _is_users(module: str) -> bool | None:
     """None for a library that may be passing on the user's call."""
-    return False if module.startswith(_ENGINES) else None if _is_library(module) else True
+    return False if module.startswith((*_ENGINES, "keepstep.")) else None if _is_library(module) else True
 
 
 def issuing_line() -> Line | None:
@@ -84,6 +86,25 @@ def issuing_line() -> Line | None:
             return Line(frame.f_code, frame.f_lineno) if is_users else None
         frame = frame.f_back
     return None
+
+
+def is_public(frame: FrameType) -> bool:
+    is_inner = frame.f_code.co_name.startswith(("_", "<", "wrap", "decorate", "inner", "launch"))
+    return not is_inner and "keepstep" not in package(frame)
+
+
+def is_by_hand(frame: FrameType) -> bool:
+    """Whether the user's innermost code has called for a collective itself, by that name."""
+    calls = filter(is_public, itertools.takewhile(is_library, outwards(frame)))
+    return any(each.f_code.co_name.startswith(_COLLECTIVE_CALLS) for each in list(calls)[-1:])
+
+
+def is_blocking_on_own_tensors() -> bool:
+    """For a kernel: whether the user has chosen the sizes of its collective, and waits for it."""
+    frames = list(itertools.takewhile(is_library, outwards(sys._getframe())))
+    is_blocking = any(each.f_locals.get("async_op") is False for each in frames)
+    has_pickles = any("_object" in each.f_code.co_name for each in frames)
+    return is_blocking and not has_pickles and is_by_hand(frames[0])
 
 
 def calling_module(names: Mapping[nn.Module, str], frame: FrameType | None = None) -> str:

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import Trainer
 
 from keepstep import UnsupportedError
-from keepstep._adapter import Host, unwrapped
+from keepstep._adapter import Branch, Host, unwrapped
 
 _CONTROL = "Set `control` alike on every rank."
 
@@ -32,13 +32,12 @@ def gathers_to_save(trainer: Any) -> bool:
 
 class TrainerHost(Host):
     hang_advice = {  # noqa: RUF012
+        method: advice_for(method)
+        for method in ("_save_checkpoint", "save_model", "predict", "evaluate", "log")
+    }
+    loop_advice = {  # noqa: RUF012
         "_save_checkpoint": f"Saving a checkpoint is collective. {_CONTROL}",
         "_evaluate": f"An evaluation is collective. {_CONTROL}",
-        "save_model": advice_for("save_model"),
-        "predict": advice_for("predict"),
-        "evaluate": advice_for("evaluate"),
-        "log": advice_for("log"),
-        "end_together": f"Some ranks have ended the run. {_CONTROL}",
     }
 
     def __init__(self, trainer: Any) -> None:
@@ -65,6 +64,21 @@ class TrainerHost(Host):
 
     def acts_after_backward(self) -> bool:
         return seam(self.trainer) is not Trainer
+
+    def branches(self) -> list[Branch]:
+        state, best = self.trainer.state, self.trainer.args.metric_for_best_model
+        stops = self.trainer.control.should_training_stop and state.global_step < state.max_steps
+        metric = (
+            f"The ranks have different values of metric_for_best_model={best!r}. Compute it alike on all."
+        )
+        return [
+            Branch(f"control.should_training_stop is set only on {{ranks}}. {_CONTROL}", stops),
+            Branch(
+                metric,
+                str(state.best_metric) if isinstance(state.best_metric, float) else "",
+                "_save_checkpoint",
+            ),
+        ]
 
     def modules_beside(self) -> list[nn.Module]:
         """What the trainer holds besides the model: a reference model, a teacher, a loss with weights."""

@@ -18,13 +18,13 @@ from keepstep._distributed.c10d.log import CollectiveLog
 from keepstep._distributed.failures import Failure, is_lost_peer, is_out_of_memory, is_timeout, release_frames
 from keepstep._distributed.linking import job_name, link_ranks
 from keepstep._distributed.mailbox import Mailbox
-from keepstep._distributed.mismatches import DEADLOCK, GARBAGE, mismatch_report
+from keepstep._distributed.mismatches import DEADLOCK, GARBAGE, mismatch_report, sizes_report
 from keepstep._distributed.signals import HeldSignals
 from keepstep._distributed.tree import Cancelled, Tree
-from keepstep._distributed.votes import Ballot, Tally, merge
+from keepstep._distributed.votes import Ballot, Rider, Tally, merge
 from keepstep._errors import HangError, OutOfMemoryError
 from keepstep._frames import calling_line
-from keepstep._report import rank_table
+from keepstep._report import fingerprint, rank_table
 
 T = TypeVar("T")
 
@@ -57,7 +57,9 @@ class Coordinator:
     rank, size = 0, 1
     votes_before_collectives = False
     is_committed = False  # set it to let the last exchange close the attempt. Nothing may fail after that.
-    on_collective: Callable[[str], None] | None = None  # before each of an attempt, with its operator's name
+    # Before each collective of an attempt. Takes its operator's name and a number, and if it holds a vote,
+    # returns the sum of the ranks' numbers.
+    on_collective: Callable[[str, int], int | None] | None = None
     note = ""  # what the main thread is doing, where its stack does not tell
 
     def __init__(self, device: torch.device) -> None:
@@ -70,6 +72,12 @@ class Coordinator:
         Its cost grows with the logarithm of the number of ranks, as long as they give the same `value`.
         """
         return Tally([(value, 1)], sums, mask, mask)
+
+    def send_along(self, value: Hashable) -> Rider:
+        """Costs no exchange. All ranks call it at the same point, outside an attempt."""
+        rider = Rider(value)
+        rider.heard = self.vote(value)
+        return rider
 
     def exchange(self, numbers: Sequence[int]) -> list[tuple[int, ...]]:
         """Each rank's numbers, of which all pass equally many. One vote."""
@@ -119,12 +127,15 @@ class GroupCoordinator(Coordinator):
         self.explain: Callable[[str], str] | None = None
         self.stop = Stop(log, mailbox, tree)
         self._outer_error: BaseException | None = None
+        self._riders: list[Rider] = []
+        self._is_attempting, log.before = False, self._before_collective
         seconds = groups.default_timeout().total_seconds()
         self._abandonment = Abandonment(log, mailbox, tree, seconds, lambda: self.stop.cause or tree.gone())
 
     def vote(self, value: Hashable, sums: Sequence[int] = (), mask: int = 0, kind: Hashable = None) -> Tally:
-        own: Ballot = {kind}, {self.signals.counts}, self.log.checksum(), [(value, 1)], sums, mask, mask
-        kinds, signals, checksum, *tally = self.all_reduce(own, merge)
+        held, riders = {self.signals.counts}, [[(rider.value, 1)] for rider in self._riders]
+        own: Ballot = {kind}, held, self.log.checksum(), riders, [(value, 1)], sums, mask, mask
+        kinds, signals, checksum, riders, *tally = self.all_reduce(own, merge)
         self.signals.hear(signals)
         if not checksum:
             self.log.mark_verified()
@@ -132,7 +143,13 @@ class GroupCoordinator(Coordinator):
             self._abort(HangError(self.explain(GARBAGE) if self.explain else message))
         if len(kinds) > 1:
             raise self._disagreement(kind, kinds)
+        for runs in riders:
+            self._riders.pop(0).heard = Tally(runs, (), 0, 0)
         return Tally._make(tally)
+
+    def send_along(self, value: Hashable) -> Rider:
+        self._riders.append(rider := Rider(value))
+        return rider
 
     def all_reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
         """Only right after a vote, which shows that all ranks have come to the same point. Collective."""
@@ -162,11 +179,12 @@ class GroupCoordinator(Coordinator):
 
     def _disagreement(self, own: Hashable, kinds: set[Any]) -> HangError:
         purposes = sorted(kind for kind in kinds if isinstance(kind, _Purpose))
-        if self.explain and 0 < len(purposes) < len(kinds):
+        has_one_cause = len(purposes) == len(kinds) and len({each.advice for each in purposes}) == 1
+        if self.explain and not has_one_cause:
             return HangError(self.explain(DEADLOCK))
         doing = own.doing if isinstance(own, _Purpose) else f"in a step, from {calling_line()}"
         table = rank_table(dict(enumerate(self.gather(doing))))
-        advice = (own if isinstance(own, _Purpose) else (*purposes, _Purpose("", _SAME_LOOPS))[0]).advice
+        advice = purposes[0].advice if has_one_cause else _SAME_LOOPS
         return HangError(f"Ranks disagree on what comes next.\n{table}\n{advice}")
 
     def share(self, value: Any, source: int) -> Any:
@@ -176,7 +194,7 @@ class GroupCoordinator(Coordinator):
     def attempt(self, body: Callable[[], None], release: Callable[[], Any] = bool) -> FailedAttempt | None:
         self.is_committed, self._outer_error = False, sys.exc_info()[1]
         self._abandonment.begin_attempt()
-        self.log.before = self._before_collective
+        self._is_attempting = True
         try:
             body()
             if not self.is_committed:
@@ -194,7 +212,7 @@ class GroupCoordinator(Coordinator):
             if not _is_fatal(own):
                 release_frames(error)
         finally:
-            self.log.before = None
+            self._is_attempting = False
         if own is None or not _is_fatal(own):
             return self._abandon(own, release)
         # Whatever goes wrong from here on says less than this error does.
@@ -220,15 +238,24 @@ class GroupCoordinator(Coordinator):
         first: Failure = self.share(mine, failed)
         return self._failed_attempt(own, mine.exception(own) if mine else first.exception())
 
-    def _before_collective(self, operator: str) -> None:
+    def _before_collective(self, operator: str, signature: str) -> None:
+        number = fingerprint(signature) if signature else 0
+        total = self._meet_in_attempt(operator, number) if self._is_attempting else None
+        # gloo kills a process that is sent more than it expects. Other backends leave time for a report.
+        if signature and total is None and not groups.any_is_asynchronous():
+            (total,) = self.vote(None, [number], kind="sizes").sums
+        if signature and total not in (None, number * self.size):
+            raise HangError(sizes_report(self.gather((signature, calling_line()))))
+
+    def _meet_in_attempt(self, operator: str, number: int) -> int | None:
         # A `finally` clause on the way out of a failure would issue what no peer expects.
         error = sys.exc_info()[1]
         if error is not None and error is not self._outer_error and is_out_of_memory(error):
             raise error
-        if self.on_collective is not None:
-            self.on_collective(operator)
+        total = self.on_collective(operator, number) if self.on_collective else None
         if self.votes_before_collectives:
-            self.vote(None, kind="collective")
+            (total,) = self.vote(None, [number], kind="collective").sums
+        return total
 
 
 @dataclass

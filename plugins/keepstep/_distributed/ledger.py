@@ -35,6 +35,7 @@ class Call:
     pattern: int  # also equal on ranks that do the same in different groups, as along a mesh
     entry: Entry | None  # for the journal, if one peer's is enough to make a dummy
     staged_bytes: int = 0
+    is_sized_by_all: bool = False  # whether every rank of the job must pass as many elements
 
 
 _Record = tuple[Call, int, Line | None]

@@ -11,13 +11,24 @@ from torch import Tensor, nn
 NO_BATCH: Any = object()  # the batch of a rank that has run out of data
 
 
+class Branch(NamedTuple):
+    """Something on which a trainer's loop branches, so that ranks which differ in it part ways."""
+
+    advice: str  # in which "{ranks}" stands for those whose value is true
+    value: Hashable  # read with no device sync
+    inside: str = ""  # a function of the trainer's. If given, the value only matters while a rank is in it.
+
+
 class Host:
     """A trainer, as the core sees it. Engines wrap the model late, so what may change is a method."""
 
     accepts_no_loss = False  # whether one process trains on when its step returns None
     restores_signal_handlers = False  # whether its own teardown puts back the handlers that it found
     accumulation_advice = ""  # how the user tells it that a window goes on
-    hang_advice: Mapping[str, str] = {}  # by a function of the trainer's that only some ranks are in
+    # HangReport's advice, by a function that only some ranks are in: one that the user's code has called,
+    # and one that the trainer has called by itself.
+    hang_advice: Mapping[str, str] = {}
+    loop_advice: Mapping[str, str] = {}
     holders: Sequence[object] = ()  # on which a step keeps state, besides the model. They are no modules.
 
     def __init__(self, model: nn.Module, world_size: int, directory: str = ".") -> None:
@@ -52,6 +63,10 @@ class Host:
     def signals(self) -> list[int]:
         """The signals whose handlers must run between batches, on all ranks together."""
         return [signal.SIGTERM]
+
+    def branches(self) -> Sequence[Branch]:
+        """For HangReport, which calls it from another thread."""
+        return ()
 
     def loader_states(self, checkpoint: dict[str, Any]) -> list[Any] | None:
         """The list in which a checkpoint keeps the state of each stateful loader."""

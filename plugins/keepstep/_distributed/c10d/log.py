@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from keepstep._distributed.c10d import groups
-from keepstep._distributed.c10d.operators import OPERATORS, argument_names, signature
+from keepstep._distributed.c10d.operators import OPERATORS, argument_names, needs_equal_sizes, signature
 from keepstep._distributed.ledger import Call, Ledger
 from keepstep._distributed.progress import Collective, GroupId, Spec
 from keepstep._errors import UnsupportedError
-from keepstep._frames import issuing_line
+from keepstep._frames import is_blocking_on_own_tensors, issuing_line
 from keepstep._patching import never_compiled, require
 from keepstep._tensors import is_capturing
 
@@ -70,8 +70,9 @@ class CollectiveLog(Ledger):
         super().__init__(rank, world)
         self.is_skewed = False  # a group has lost count, and no dummy can mend it
         self.obstacle = ""  # why a step cannot be drained, if it cannot
-        # Runs before a collective is noted, and may issue others. Takes the operator.
-        self.before: Callable[[str], None] | None = None
+        # Runs before a collective is noted, and may issue others. Takes the operator and, if the user has
+        # chosen sizes that all ranks must share, the signature.
+        self.before: Callable[[str, str], None] | None = None
         self._calls: dict[Any, Call] = {}
         self._owner = threading.get_ident()
 
@@ -118,15 +119,17 @@ class CollectiveLog(Ledger):
                 self.obstacle = self.obstacle or _BATCHED
             if is_capturing():
                 self.obstacle, self.sees_all = _UNSEEN, False
-            if self.before is not None:
-                self.before(name)
             group = unbox(args[at])
             specs = _describe_flat(args[0], args[1]) if is_flat else tuple(map(_describe, args[:at]))
             options = tuple([(each, read(args[place])) for place, each, read in readers]) if readers else ()
             call = calls.get(key := (name, group.group_name, specs, options)) or self._learn(key, group)
+            line = issuing_line()
+            if self.before is not None:
+                is_own = line and call.is_sized_by_all and is_blocking_on_own_tensors()
+                self.before(name, call.signature if is_own else "")
             if call.staged_bytes:  # gloo allocates a copy of the output after it has numbered the gather
                 torch.UntypedStorage(call.staged_bytes, device="cpu")
-            number = self.note(call, issuing_line())
+            number = self.note(call, line)
             try:
                 result = redispatch(keys & below, *args)
             except BaseException as error:
@@ -153,6 +156,7 @@ class CollectiveLog(Ledger):
         collective = Collective(group_id, 0, name, tensors, options)
         index = list(known).index(group.group_name) if is_known else -1
         call = self.call(collective, signature(collective), index, (group.rank(), group.size()), ends)
+        call.is_sized_by_all = group.size() == self.world and needs_equal_sizes(collective)
         if name in ("allgather_", "_allgather_base_"):
             outputs: list[Spec] = tensors[0][0] if name == "allgather_" else tensors[:1]
             size = sum(

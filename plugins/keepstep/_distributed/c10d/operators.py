@@ -51,10 +51,15 @@ def _leaves(spec: Any) -> list[Spec]:
     return [leaf for item in spec for leaf in _leaves(item)] if isinstance(spec, list) else [spec]
 
 
+def needs_equal_sizes(collective: Collective) -> bool:
+    specs = _leaves(collective.tensors[0])
+    return collective.operator in _SAME_SIZE and bool(specs) and not specs[0].sparse_dims
+
+
 def signature(collective: Collective) -> str:
     """What must be equal on all members, or else NCCL hangs or gives garbage."""
     text, specs = OPERATORS[collective.operator].label, _leaves(collective.tensors[0])
-    if collective.operator in _SAME_SIZE and specs and not specs[0].sparse_dims:
+    if needs_equal_sizes(collective):
         elements = sum(math.prod(spec.shape) for spec in specs)
         text += f" of {elements} {str(specs[0].dtype).removeprefix('torch.')}"
     return text + (f", root {collective.options['root_rank']}" if "root_rank" in collective.options else "")

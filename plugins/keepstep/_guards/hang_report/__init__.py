@@ -25,7 +25,7 @@ class HangReport(Guard):
     def connected(self, coordinator: GroupCoordinator) -> None:
         coordinator.cleanup.enter_context(replaced(self, "_coordinator", coordinator))
         if "survey" not in coordinator.mailbox.topics:  # otherwise another session's thread is watching
-            watch = Watch(coordinator, self.host, self.options.slow_after, "Lockstep" not in self.requests)
+            watch = Watch(coordinator, self.host, self.options.slow_after, "Lockstep" in self.requests)
             coordinator.cleanup.callback(watch.close)  # it also watches the ranks' last meeting
             coordinator.stop.on_cause = self._write
 

@@ -1,12 +1,11 @@
-"""Decides from all ranks' reports whether they can ever go on, and words that. No communication.
+"""Decides from all ranks' reports whether they can ever go on, and lists where they are. No communication.
 
 A set of ranks is a bit mask, so ranks that are at the same place take no more room than one.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from keepstep._distributed.mismatches import DEADLOCK
+from keepstep._distributed.mismatches import kind_of
 from keepstep._distributed.progress import (
     History,
     Issued,
@@ -20,23 +19,7 @@ from keepstep._distributed.progress import (
 )
 from keepstep._guards.hang_report.whereabouts import Whereabouts
 from keepstep._report import rank_table
-
-# The first whose function is on some ranks' stacks, and not on all.
-_ADVICE = {
-    "save_checkpoint": "save_checkpoint is collective: call it on every rank, not under `is_global_zero`.",
-    "log_dir": "trainer.log_dir is collective: read it on every rank, or use default_root_dir.",
-    "_sync_dist": "A metric's compute() is collective: call it on all ranks, or set sync_on_compute=False.",
-    "log": "sync_dist=True is collective: log the key on every rank, or pass rank_zero_only=True.",
-    "_get_cache": "A key that is logged with sync_dist=True, or a Metric, must be logged on every rank.",
-    "end_together": "Some ranks have ended the run. Set should_stop on all of them.",
-    "state_dict": "state_dict() of a sharded model is collective: call it on every rank.",
-    "summon_full_params": "summon_full_params is collective: enter it on every rank.",
-    "generate": "generate() on a sharded model is collective: call it on all ranks, or in a Lockstep step.",
-}
-_BY_HAND = "Every rank must make the same collective calls in the same order. Look for one under an `if`."
-_SAME_CALL = "The ranks give this call different arguments, or some have skipped an earlier one like it."
-_DIVERGENCE = "The ranks took different paths through the model, or have different numbers of batches."
-_OFFERS = {_ADVICE["end_together"]: " For uneven data, add Lockstep().", _DIVERGENCE: " Add Lockstep()."}
+from keepstep._step import Branch
 
 
 class Place(NamedTuple):
@@ -45,6 +28,7 @@ class Place(NamedTuple):
     where: Whereabouts
     unfinished: str = ""  # the oldest collective that its device has yet to finish
     has_started: bool = False  # that collective
+    branches: tuple[Branch, ...] = ()
 
 
 class Survey(NamedTuple):
@@ -107,7 +91,7 @@ def _stuck_in(survey: Survey, history: History) -> dict[int, Issued]:
 
 def table(survey: Survey, history: History, ranks: int = -1, otherwise: str = "running") -> str:
     stuck = _stuck_in(survey, history)
-    kinds = {issued.signature.split()[0].rstrip(",") for issued in set(stuck.values())}
+    kinds = {kind_of(issued.signature) for issued in set(stuck.values())}
     rows: dict[int, tuple[str, str]] = {}
     for place, there in survey.places.items():
         for rank in ranks_in(there & ranks):
@@ -115,35 +99,6 @@ def table(survey: Survey, history: History, ranks: int = -1, otherwise: str = "r
             has_moved_on = line and line not in place.where.text
             where = f"{line}, and its host is now at {place.where.text}" if has_moved_on else place.where.text
             device = f"   (its device is at {place.unfinished})" if place.unfinished and not line else ""
-            rows[rank] = doing.split()[0].rstrip(",") if len(kinds) > 1 else doing, where + device
+            rows[rank] = kind_of(doing) if len(kinds) > 1 else doing, where + device
     width = max(len(doing) for doing, _ in rows.values()) + 3
     return rank_table({rank: f"{doing:{width}}{where}" for rank, (doing, where) in rows.items()})
-
-
-def report(
-    survey: Survey,
-    history: History,
-    offers_lockstep: bool = True,
-    own_advice: Mapping[str, str] = {},
-    otherwise: str = "running",
-    outcome: str = DEADLOCK,
-) -> str:
-    """`own_advice` is the host's."""
-    steps = sorted({place.step for place in survey.places})
-    when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
-    headline = f"Ranks disagree at {when}, {outcome}."
-    advice = _advice([place.where for place in survey.places], {**own_advice, **_ADVICE, **own_advice})
-    calls = {(each.signature.split()[0].rstrip(","), each.line) for each in first_mismatch(history)}
-    if advice == _BY_HAND and len(calls) == 1 and all(line for _, line in calls):
-        advice = _SAME_CALL
-    advice += _OFFERS.get(advice, "") * offers_lockstep
-    return "\n".join([headline, table(survey, history, otherwise=otherwise), advice])
-
-
-def _advice(places: list[Whereabouts], by_function: Mapping[str, str]) -> str:
-    for function, advice in by_function.items():
-        if 0 < sum(function in place.functions for place in places) < len(places):
-            return advice
-    engines = {"_engine_run_backward", "unshard", "fetch_sub_module"}
-    is_in_engine = any(engines & place.functions for place in places)
-    return _DIVERGENCE if is_in_engine and not any(place.is_by_hand for place in places) else _BY_HAND

@@ -1,4 +1,4 @@
-"""Asks all ranks where they are."""
+"""Asks all ranks where they are, and words the report."""
 
 import os
 import sys
@@ -13,6 +13,7 @@ from keepstep._distributed.mismatches import DEADLOCK
 from keepstep._distributed.progress import GroupId, History, merge_ranks, unsettled
 from keepstep._frames import is_library_file
 from keepstep._guards.hang_report import diagnosis
+from keepstep._guards.hang_report.advice import Advisor
 from keepstep._guards.hang_report.diagnosis import Place, Survey, merge_surveys
 from keepstep._guards.hang_report.whereabouts import whereabouts
 from keepstep._step import Host
@@ -23,10 +24,10 @@ _ANSWER_WITHIN = 2.0  # seconds
 
 class Surveys:
     def __init__(
-        self, coordinator: GroupCoordinator, host: Host, offers_lockstep: bool, is_blocked: Callable[[], bool]
+        self, coordinator: GroupCoordinator, host: Host, has_lockstep: bool, is_blocked: Callable[[], bool]
     ) -> None:
         self._coordinator, self._host = coordinator, host
-        self._offers_lockstep, self._is_blocked = offers_lockstep, is_blocked
+        self._advisor, self._is_blocked = Advisor(host, has_lockstep), is_blocked
         self._main, self._directory = threading.get_ident(), os.getcwd() + os.sep
         coordinator.mailbox.topics["survey"] = Topic(lambda *_: self._own_survey(), merge_surveys)
         coordinator.mailbox.topics["history"] = Topic(lambda _, ids: self._own_history(ids), merge_ranks)
@@ -43,8 +44,12 @@ class Surveys:
     def report(
         self, survey: Survey, history: History, otherwise: str = "running", outcome: str = DEADLOCK
     ) -> str:
-        advice = self._host.hang_advice
-        return diagnosis.report(survey, history, self._offers_lockstep, advice, otherwise, outcome)
+        steps = sorted({place.step for place in survey.places})
+        when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+        table = diagnosis.table(survey, history, otherwise=otherwise)
+        return "\n".join(
+            [f"Ranks disagree at {when}, {outcome}.", table, self._advisor.advice(survey.places, history)]
+        )
 
     def _explain(self, outcome: str) -> str:
         """For ranks that have found out in a vote that they disagree. Collective."""
@@ -56,9 +61,9 @@ class Surveys:
         log, names = self._coordinator.log, ModuleTree(self._host.wrapped()).names
         where = whereabouts(sys._current_frames()[self._main], names, self._directory)
         where = where._replace(text=f"{where.text}   {self._coordinator.note}".strip())
-        device = self._device_place()
+        device, branches = self._device_place(), tuple(self._host.branches())
         with log.lock:
-            place = Place(self._host.step_count(), self._is_blocked(), where, *device)
+            place = Place(self._host.step_count(), self._is_blocked(), where, *device, branches)
             return Survey({place: 1 << log.rank}, log.progress(with_votes=True), log.sees_all)
 
     def _device_place(self) -> tuple[str, bool]:

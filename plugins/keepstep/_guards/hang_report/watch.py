@@ -25,10 +25,10 @@ _TICK, _STILL, _SURVEY_EVERY = 0.25, 1.0, 3.0  # seconds
 
 class Watch:
     def __init__(
-        self, coordinator: GroupCoordinator, host: Host, slow_after: float | None, offers_lockstep: bool
+        self, coordinator: GroupCoordinator, host: Host, slow_after: float | None, has_lockstep: bool
     ) -> None:
         self._coordinator, self._host, self._slow_after = coordinator, host, slow_after
-        self._surveys = Surveys(coordinator, host, offers_lockstep, lambda: self._seconds_blocked() > 0)
+        self._surveys = Surveys(coordinator, host, has_lockstep, lambda: self._seconds_blocked() > 0)
         self._pulses = Pulses(coordinator.log, coordinator.tree)
         self._main, self._since = threading.get_ident(), time.monotonic()
         self._place: object = None

@@ -107,11 +107,11 @@ class LockstepPasses(PassRunner):
         self._is_regular &= meeting.is_regular
         return meeting
 
-    def _on_collective(self, operator: str) -> None:
+    def _on_collective(self, operator: str, number: int) -> int | None:
         """The user's own collectives cannot be served, so all ranks meet before each."""
         stand_in, phase = self._stand_in, self._phase
         if not stand_in.is_watching or phase is Phase.IDLE or stand_in.is_reducing():
-            return
+            return None
         is_paired = operator in ("send", "recv_")
         label = "send or recv" if is_paired else OPERATORS[operator].label
         if phase is Phase.FORWARD:
@@ -119,13 +119,14 @@ class LockstepPasses(PassRunner):
         else:  # no module's call is on the stack in backward
             purpose = f"{label} in backward{stand_in.progress()}"
         if is_paired and purpose == self._last_purpose:  # ranks differ in how many they make
-            return
+            return None
         self._unpaired += 1 if phase is Phase.BACKWARD else -1
         self._last_purpose = purpose
         if phase is Phase.BACKWARD and self._unpaired > 0:
             self._backward_caller = calling_line()
-        self._meet(purpose)
+        (total,) = self._meet(purpose, sums=[number]).sums
         self._enter(phase, purpose)
+        return total
 
     def loss_weight(self, loss: Tensor | None) -> float:
         can_train = loss is not None and (is_attached(loss) if self.stands_in else loss.requires_grad)
