@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKS = ["hatchling", "hypothesis", "jsonargparse[signatures]", "mypy", "pytest", "ruff"]
+CHECKS = ["hatchling", "hypothesis", "jsonargparse[signatures]", "mypy", "pytest", "ruff", "torchdata"]
 HUGGING_FACE = ["datasets", "peft", "sentence-transformers", "trl"]
 REQUIREMENTS = {
     "current": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],

@@ -20,7 +20,8 @@ def test_the_public_names_and_signatures(release, pytestconfig):
     packages += ["keepstep_composer"] * (pytestconfig.getoption("--environment") == "composer")
     now = {line for package in packages for line in public_api.describe(package)}
     released = (release / "api.txt").read_text().splitlines()
-    now |= {line.replace(", allow_inexact_split=False", "") for line in now}  # a keyword that was added
+    for added in (", allow_inexact_split=False", ", health_check=True, exact_resume=True"):  # keywords
+        now |= {line.replace(added, "") for line in now}
     assert {line for line in released if "composer" not in line or len(packages) > 3} - now == set()
 
 

@@ -2,5 +2,5 @@
 
 from keepstep_composer._callbacks import *  # noqa: F403
 
-__all__ = ["AutoMicrobatch", "HangReport", "KeepStep", "Lockstep"]  # noqa: F405
+__all__ = ["AutoMicrobatch", "ExactResume", "HangReport", "HealthCheck", "KeepStep", "Lockstep"]  # noqa: F405
 __all__ += ["LossCycleGuard", "ParameterGuard", "SyncHooks", "TrainMode"]  # noqa: F405

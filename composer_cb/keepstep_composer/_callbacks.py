@@ -56,6 +56,8 @@ class KeepStep(_Events):
         parameter_guard: Option = True,
         hang_report: Option = True,
         sync_hooks: Option = True,
+        health_check: Option = True,
+        exact_resume: Option = True,
     ) -> None:
         self._requests = _config.bundle(locals())
 
@@ -82,6 +84,14 @@ class ParameterGuard(_config.ParameterGuardOptions, _Events):
 
 class HangReport(_config.HangReportOptions, _Events):
     """Turns a deadlock into an error, on every rank, that names its cause."""
+
+
+class HealthCheck(_config.HealthCheckOptions, _Events):
+    """Catches what would make a run finish wrong: NaN, shared samples, settings that differ, and more."""
+
+
+class ExactResume(_config.ExactResumeOptions, _Events):
+    """Resumes with each rank's own random state, at its own place in the epoch."""
 
 
 class Lockstep(_config.LockstepOptions, _Events):

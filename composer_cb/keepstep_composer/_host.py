@@ -10,7 +10,7 @@ from composer.utils import dist
 
 from keepstep import UnsupportedError
 from keepstep._adapter import Branch, Host, unwrapped
-from keepstep._patching import require, require_used
+from keepstep._patching import replaced, require, require_used
 from keepstep_composer._upstream import probe_sync_hooks
 
 
@@ -42,6 +42,18 @@ class ComposerHost(Host):
     def step_count(self) -> int:
         return int(self.state.timestamp.batch)
 
+    def at_step(self, count: int) -> Any:
+        return replaced(self.state, "timestamp", self.state.timestamp.copy(batch=count))
+
+    def batch_name(self) -> str:
+        return f"batch {int(self.state.timestamp.batch_in_epoch)} of epoch {int(self.state.timestamp.epoch)}"
+
+    def train_loaders(self) -> list[Any]:
+        return [self.state.train_dataloader]
+
+    def splits_samples(self) -> bool:
+        return isinstance(self.state.device_train_microbatch_size, float)
+
     def log_metrics(self, metrics: dict[str, float]) -> None:
         self._logger.log_metrics(metrics)
 
@@ -55,7 +67,7 @@ class ComposerHost(Host):
         _probe_loops(self.trainer())
 
     def check_steps(self) -> None:
-        if isinstance(self.state.device_train_microbatch_size, float):
+        if self.splits_samples():
             raise UnsupportedError("a fractional microbatch size splits samples across ranks.")
 
 
@@ -66,8 +78,8 @@ def _owns(trainer: object, state: State) -> bool:
 def _probe_loops(trainer: Any) -> None:
     require(trainer, "_train_loop _train_batch _train_microbatches _train_microbatch _eval_loop")
     require(trainer, "_iter_dataloader _accumulate_time_across_ranks")
-    require_used(Trainer, "_train_data_spec _original_model _ddp_sync_strategy")
-    require_used(State, "_dataloader_len _get_state_metadata")
+    require_used(Trainer, "_train_data_spec _original_model _ddp_sync_strategy _rng_state")
+    require_used(State, "_dataloader _dataloader_len _get_state_metadata")
 
 
 def probe() -> None:

@@ -7,13 +7,14 @@ from typing import Any
 
 from composer import Callback, Event, Logger, State
 
-from keepstep._adapter import AutoMicrobatch, Guard, Session
+from keepstep._adapter import AutoMicrobatch, ExactResume, Guard, Session
 from keepstep._patching import replaced
 from keepstep_composer import _upstream
 from keepstep_composer._batches import Batches
 from keepstep_composer._evaluation import Evaluation
 from keepstep_composer._host import ComposerHost
-from keepstep_composer._resume import SavedSize
+from keepstep_composer._resume import Resume
+from keepstep_composer._saved_size import SavedSize
 from keepstep_composer._sync_hooks import SyncHooks
 from keepstep_composer._training import Training
 
@@ -37,12 +38,15 @@ class Job:
         self.state, self._host = state, ComposerHost(state, logger)
         self.session = session = Session(self._host, callbacks, SyncHooks)
         self._training: Training | None = None
+        self._is_running = False
         with ExitStack() as undo:
             undo.callback(session.close)
             guard = session.find(AutoMicrobatch)
             self._saved_size = SavedSize(state, guard, session.cleanup) if guard else None
             session.cleanup.enter_context(_upstream.optional_in_resumption_files(callbacks))
-            for name in ("_train_loop", "eval") if session.communicates else ():
+            has_loops = session.communicates or session.find(ExactResume)
+            self._resume = Resume(state, session) if has_loops else None
+            for name in ("_train_loop", "eval") if has_loops else ():
                 # Not with `replaced`, which would keep the Trainer alive.
                 setattr(self._host.trainer(), name, partial(self._run_loop, name))
                 session.cleanup.callback(self._unpatch, name)
@@ -55,9 +59,10 @@ class Job:
 
     def _run_loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
         session, trainer = self.session, self._host.trainer()
-        if session.coordinator:  # an evaluation within a fit
+        if self._is_running:  # an evaluation within a fit
             return getattr(type(trainer), name)(trainer, *args, **kwargs)
         with session.start(is_training=name != "eval", patience=30), ExitStack() as patches:
+            patches.enter_context(replaced(self, "_is_running", True))
             if session.runs_steps:
                 if hooks := session.find(SyncHooks):
                     patches.enter_context(replaced(hooks, "is_superseded", True))
@@ -67,10 +72,14 @@ class Job:
                 training = Training(trainer, session, batches, patches)
                 patches.enter_context(replaced(self, "_training", training))
                 Evaluation(trainer, session, batches, patches)
+            if self._resume and name != "eval":
+                self._resume.follow(trainer, patches)
             return getattr(type(trainer), name)(trainer, *args, **kwargs)
 
     def on_event(self, event: Event) -> None:
         session = self.session
+        if event is Event.FIT_END:
+            session.end_training()
         for hook in _HOOKS.get(event, ()):
             session.notify(hook)
         if event is Event.BEFORE_BACKWARD and self._training:

@@ -1,49 +1,86 @@
-"""Composer writes its microbatch size to each checkpoint's metadata, and never reads it back.
+"""Composer reads a resumed epoch's first batches again, but from other seeds, and knows no stateful loader.
 
-What else AutoMicrobatch has learnt goes beside it, as one string, which Composer does not read either.
+Each rank's bookmark goes beside its random state, where Composer does not look.
 """
 
-import json
-from contextlib import ExitStack, suppress
-from pathlib import Path
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
-from composer import State
+from composer.core import TrainerMode
+from composer.utils import reproducibility
 
-from keepstep._adapter import FSDP2, AutoMicrobatch, Session
-from keepstep._patching import wrapped
+from keepstep._adapter import ExactResume, Session
+from keepstep._patching import replaced, wrapped
 from keepstep_composer import _upstream
 
-_KEY = "keepstep_microbatch"
+_KEY = "keepstep"
 
 
-class SavedSize:
-    def __init__(self, state: State, guard: AutoMicrobatch, patches: ExitStack) -> None:
-        self._state, self._guard, self._metadata = state, guard, dict[str, Any]()
-        patches.enter_context(wrapped(state, "load_state_dict", self._load_state_dict))
-        patches.enter_context(wrapped(state, "_get_state_metadata", self._get_metadata))
-        patches.enter_context(_upstream.on_resumption_file(self._on_resumption_file))
-        patches.enter_context(_upstream.optional_in_sharded_metadata(_KEY))
+class _Opener:
+    """Stands for the loader until Composer opens it, which it does before it fires any event."""
 
-    def _get_metadata(self, get: Any) -> Any:
-        return get() | ({_KEY: json.dumps(self._guard.save({}))} if self._guard.has_learnt() else {})
+    def __init__(self, resume: "Resume", swap: ExitStack) -> None:
+        self._resume, self._swap = resume, swap
 
-    def _load_state_dict(self, load: Any, loaded: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        self._metadata = dict(loaded.get("metadata") or {})
-        with suppress(ValueError, TypeError):  # a damaged entry costs only a search
-            learnt = json.loads(self._metadata.get(_KEY, "{}"))
-            self._guard.load(learnt if self._guard.is_whole(learnt, {}) else None, {})
-        load(loaded, *args, **kwargs)
+    def __iter__(self) -> Iterator[Any]:
+        self._swap.close()
+        return self._resume.open()
 
-    def _on_resumption_file(self, path: Path, _: object) -> None:
-        with suppress(OSError, ValueError):
-            self._metadata = json.loads(path.with_name("composer_metadata.json").read_text())
 
-    def resume(self, session: Session, forgets: bool) -> None:
-        state, guard = self._state, session.find(AutoMicrobatch)
-        keys = ("device_train_microbatch_size", "train_dataloader_batch_size", "world_size")
-        saved, self._metadata = list(map(self._metadata.get, keys)), {} if forgets else self._metadata
-        # A fixed size is the user's choice, except under FSDP2, where Composer refuses 'auto'.
-        is_free = state.auto_microbatching or any(map(FSDP2.is_unit, state.model.modules()))
-        if guard and is_free and (now := state.device_train_microbatch_size):
-            state.device_train_microbatch_size = guard.resumed_size(now, *saved)
+class Resume:
+    def __init__(self, state: Any, session: Session) -> None:
+        self._state, self._session, self._guard = state, session, session.find(ExactResume)
+        self._trainer: Any = None
+        session.cleanup.enter_context(wrapped(reproducibility, "get_rng_state", self._with_bookmarks))
+        session.cleanup.enter_context(_upstream.optional_in_sharded_random_state(_KEY))
+
+    def _with_bookmarks(self, gather: Any) -> Any:
+        """Every save of more than weights calls it, on all ranks."""
+        caller, states = sys._getframe(1), gather()
+        if caller.f_locals.get("state") is self._state and "save" in caller.f_code.co_name:
+            self._session.before_saving()
+            for own, bookmark in zip(states, (self._guard and self._guard.mark()) or (), strict=False):
+                own[_KEY] = bookmark
+        return states
+
+    def follow(self, trainer: Any, patches: ExitStack) -> None:
+        """During a fit."""
+        if self._guard is None:
+            return
+        patches.enter_context(
+            replaced(self, "_trainer", trainer)
+        )  # only for now, so that it can be collected
+        if loaded := trainer._rng_state:
+            bookmarks = [each.get(_KEY) for each in loaded]
+            self._guard.load(bookmarks if self._guard.is_whole(bookmarks, {}) else None, {"rng": loaded})
+        patches.enter_context(wrapped(trainer, "_iter_dataloader", self._iterate))
+
+    def _iterate(self, iterate: Any, mode: TrainerMode) -> Iterator[Any]:
+        with ExitStack() as swap:
+            if mode is TrainerMode.TRAIN:
+                swap.enter_context(replaced(self._state, "_dataloader", _Opener(self, swap)))
+            yield from iterate(mode)
+
+    def open(self) -> Iterator[Any]:
+        guard, state, trainer = self._guard, self._state, self._trainer
+        assert guard is not None
+        loaders, done = [state.dataloader], int(state.timestamp.batch_in_epoch)
+        saved = guard.take_saved(loaders)
+        spins = trainer.spin_dataloaders and "train" not in state.dataset_resumption
+        if saved and not done:
+            guard.restore_between_epochs(saved, loaders)
+        reading = guard.open(loaders)
+        if not (saved and done):
+            return reading.following(iter(state.dataloader))
+        trainer._rng_state = None
+        if spins or saved.loader_states:
+            batches = guard.reopen(saved, lambda: iter(state.dataloader))
+        else:  # the dataset knows its place
+            batches = iter(state.dataloader)
+            guard.restore_random(saved.random)
+        assert guard.reading is not None
+        # Composer still passes over as many batches as are done.
+        return itertools.chain(itertools.repeat(None, saved.done * spins), guard.reading.following(batches))

@@ -123,7 +123,8 @@ class _TrainingStep(ComposerStep, FusedStep):
         if is_last and training.is_forced and not training.has_lockstep:  # Lockstep completes any sync itself
             with ddp_sync_context(self.state, True, trainer._ddp_sync_strategy):
                 pass
-        return Result(logged=[Logged(("", name), value, "sum", shared=()) for name, value in losses.items()])
+        logged = [Logged(("", name), value, "sum", shared=()) for name, value in losses.items()]
+        return Result(losses.get("total"), logged=logged)
 
     def backward(self, loss: torch.Tensor) -> None:
         """On a rank that has no batch."""

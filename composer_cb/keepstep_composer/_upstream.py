@@ -79,6 +79,18 @@ def optional_in_resumption_files(callbacks: Sequence[Callback]) -> AbstractConte
     return on_resumption_file(add_missing)
 
 
+def optional_in_sharded_random_state(key: str) -> AbstractContextManager[None]:
+    """A sharded load reads only the keys that it is given."""
+
+    def load(original: Any, state_dict: Any, storage_reader: Any, **kwargs: Any) -> None:
+        saved = storage_reader.read_metadata().state_dict_metadata
+        for rank, own in enumerate(state_dict.get("rng") or ()):
+            own |= {key: ""} if f"rng.{rank}.{key}" in saved else {}
+        original(state_dict=state_dict, storage_reader=storage_reader, **kwargs)
+
+    return wrapped(importlib.import_module("composer.utils.checkpoint"), "dist_cp_load", load)
+
+
 def optional_in_sharded_metadata(key: str) -> AbstractContextManager[None]:
     """A sharded load reads only the running state's keys, and fails if the checkpoint lacks one."""
 

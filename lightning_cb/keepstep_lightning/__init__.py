@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from keepstep_lightning._callbacks import *  # noqa: F403
 
-__all__ = ["AutoMicrobatch", "ElasticResume", "HangReport", "KeepStep"]  # noqa: F405
+__all__ = ["AutoMicrobatch", "ElasticResume", "ExactResume", "HangReport", "HealthCheck", "KeepStep"]  # noqa: F405
 __all__ += ["Lockstep", "LossCycleGuard", "ParameterGuard", "TrainMode"]  # noqa: F405
 
 

@@ -48,6 +48,14 @@ class HangReport(_config.HangReportOptions, Hooks, _Callback):
     """Turns a deadlock into an error, on every rank, that names its cause."""
 
 
+class HealthCheck(_config.HealthCheckOptions, Hooks, _Callback):
+    """Catches what would make a run finish wrong: NaN, shared samples, settings that differ, and more."""
+
+
+class ExactResume(_config.ExactResumeOptions, Hooks, _Callback):
+    """Resumes with each rank's own random state, at its own place in the epoch."""
+
+
 class ElasticResume(_config.ElasticResumeOptions, Hooks, _Callback):
     """Loads DeepSpeed checkpoints at any world size, and in little memory."""
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from keepstep._adapter import ElasticResume, Session, save_remembered
+from keepstep._adapter import ElasticResume, save_remembered
 from keepstep._config import winning_requests
 from keepstep._patching import wrapped
 
@@ -19,11 +19,13 @@ def _fsdp_module(strategy: Any) -> Any:
     return next((module for module in modules if hasattr(module, _SAVE_SHARDS)), None)
 
 
-def save(trainer: Any, session: Session | None, checkpoint: dict[str, Any]) -> None:
+def save(trainer: Any, job: Any, checkpoint: dict[str, Any]) -> None:
     """From `on_save_checkpoint`, which also runs after the session. The save itself removes the patches."""
-    if session:
-        session.before_saving()
-        session.save(checkpoint)
+    if job:
+        job.session.before_saving()
+        if job.exact and "optimizer_states" in checkpoint and not trainer.interrupted:
+            job.exact.mark()
+        job.session.save(checkpoint)
     else:
         save_remembered(checkpoint, trainer.lightning_module)
     strategy, module, once = trainer.strategy, _fsdp_module(trainer.strategy), ExitStack()

@@ -60,8 +60,7 @@ class Hooks(Options):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not `state_dict`: Lightning refuses two callbacks of one class that have one.
         if self._is_first(trainer):
-            session = self._job and self._job.session
-            importlib.import_module("keepstep_lightning._checkpoints").save(trainer, session, checkpoint)
+            importlib.import_module("keepstep_lightning._checkpoints").save(trainer, self._job, checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._job:

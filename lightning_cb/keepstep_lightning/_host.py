@@ -8,7 +8,7 @@ from typing import Any
 
 from keepstep import UnsupportedError
 from keepstep._adapter import Branch, Host
-from keepstep._patching import require, require_used
+from keepstep._patching import replaced, require, require_used
 from keepstep_lightning import _advice
 
 _STEPS = {"fit": ["training", "validation"], "validate": ["validation"], "test": ["test"]}
@@ -34,6 +34,19 @@ class LightningHost(Host):
     def step_count(self) -> Any:
         return self.trainer.global_step
 
+    def at_step(self, count: int) -> Any:
+        steps = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
+        return replaced(steps, "completed", count)
+
+    def batch_name(self) -> str:
+        return f"batch {self.trainer.fit_loop.epoch_loop.batch_idx} of epoch {self.trainer.current_epoch}"
+
+    def train_loaders(self) -> Any:
+        return getattr(self.trainer.fit_loop._combined_loader, "flattened", ())
+
+    def follows_a_metric(self) -> bool:
+        return any(each.reduce_on_plateau for each in self.trainer.lr_scheduler_configs)
+
     def log_metrics(self, metrics: dict[str, float]) -> None:
         for logger in self.trainer.loggers:
             logger.log_metrics(metrics, step=self.trainer.fit_loop.epoch_loop._batches_that_stepped)
@@ -54,8 +67,8 @@ class LightningHost(Host):
     def check_loops(self) -> None:
         trainer, fit_loop, test_loop = self.trainer, self.trainer.fit_loop, self.trainer.test_loop
         require(trainer, "_run_stage _results _logger_connector _active_loop")
-        require(fit_loop, "_combined_loader _should_accumulate _can_stop_early")
-        require(fit_loop.epoch_loop, "_batches_that_stepped")
+        require(fit_loop, "_combined_loader _should_accumulate _can_stop_early _load_combined_loader_states")
+        require(fit_loop.epoch_loop, "_batches_that_stepped _num_ready_batches_reached _should_check_val_fx")
         require(trainer._logger_connector, "should_update_logs")
         require(fit_loop.epoch_loop.automatic_optimization, "_make_closure _training_step")
         require_used(fit_loop.epoch_loop.automatic_optimization, "_zero_grad_fn _backward_fn")

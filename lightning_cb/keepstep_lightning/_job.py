@@ -4,16 +4,17 @@ from contextlib import ExitStack
 from typing import Any
 
 from keepstep import CheckpointError
-from keepstep._adapter import ElasticResume, Guard, HangReport, Lockstep, Session, warn
+from keepstep._adapter import ElasticResume, ExactResume, Guard, HangReport, Lockstep, Session, warn
 from keepstep._patching import replaced, wrapped
 from keepstep_lightning import _checkpoints, _data, _logs
 from keepstep_lightning._discovery import drop_stale_discoveries
 from keepstep_lightning._evaluation import Evaluation
 from keepstep_lightning._host import LightningHost
+from keepstep_lightning._resume import Resume
 from keepstep_lightning._training import Training
 
 _HOOKS = {"fit_start": Guard.model_ready, "after_backward": Guard.after_backward}
-_HOOKS |= {"batch_end": Guard.batch_ended, "train_end": Guard.training_ended}
+_HOOKS |= {"batch_end": Guard.batch_ended}
 
 
 class Job:
@@ -30,6 +31,10 @@ class Job:
             patch(wrapped(trainer.strategy, "setup", self._setup_strategy))
             if self._resume:
                 _checkpoints.Loading(trainer, self._resume, session.cleanup)
+            guard = session.find(ExactResume) if trainer.state.fn == "fit" else None
+            self.exact = Resume(trainer, guard) if guard else None
+            if self.exact:
+                patch(wrapped(trainer.fit_loop, "run", self._run_and_mark))
             if session.communicates:
                 patch(wrapped(trainer.strategy, "barrier", self._barrier))
                 patch(wrapped(trainer, "_run_stage", self._run_loop))
@@ -52,10 +57,24 @@ class Job:
         if args == ("post_setup",):  # every rank that has keepstep has announced it by now
             self.session.connect(patience=2)
 
+    def _run_and_mark(self, run: Any) -> None:
+        """Only signals that are held stop all ranks at the same point."""
+        assert self.exact is not None
+        try:
+            run()
+        except SystemExit:
+            if self._trainer.received_sigterm and (self.session.runner or self._trainer.world_size == 1):
+                self.exact.mark()
+            raise
+        self.exact.mark()
+
     def _run_trial(self, run: Any) -> Any:
         """The tuners run the fit loop early. The batch size finder takes all callbacks away meanwhile."""
         is_ours = self._trainer.callbacks and not self.session.runner
-        return self._run_loop(run, holds_signals=False) if is_ours else run()
+        if not is_ours:
+            return run()
+        with replaced(self._host, "is_trial", True):
+            return self._run_loop(run, holds_signals=False)
 
     def _run_loop(self, run: Any, holds_signals: bool = True) -> Any:
         trainer, session, is_fit = self._trainer, self.session, self._trainer.state.fn == "fit"
@@ -82,7 +101,11 @@ class Job:
         if event == "batch_end" and session.runner:
             if trainer._logger_connector.should_update_logs:
                 session.log_metrics()
-            session.deliver_signals()
+            session.deliver_signals(
+                trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
+            )
+        elif event == "train_end":
+            session.end_training()
         elif event == "evaluation_start" and session.runner:
             self._evaluation.started()
         elif event == "train_start" and hasattr(trainer.strategy, "zero_stage_3") and self._resume:

@@ -22,6 +22,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from keepstep._distributed.c10d.log import CollectiveLog
 from keepstep._engines import ENGINES, find_engine
 from keepstep._engines.zero.state import ZeroState
+from keepstep._guards.health_check.clipping import guarding_clips
 from keepstep._tree import ModuleTree
 
 _TESTED = {"torch": "2.7, 2.13, 2.16", "lightning": "2.6", "pytorch-lightning": "2.6"}
@@ -81,9 +82,14 @@ def _probe_engine(name: str) -> dict[str, str | None]:
         with contextlib.ExitStack() as cleanup:
             ENGINES[type(engine := find_engine(model))](engine, names, cleanup)
 
+    def clip() -> None:
+        with guarding_clips(find_engine(model)):
+            pass
+
     observing = _problem(_observe)
     found = {"AutoMicrobatch": observing or _problem(reset), "Lockstep": observing or _problem(stand_in)}
     found |= {"HangReport": observing, "ParameterGuard": _problem(lambda: find_engine(model).slots(names))}
+    found["HealthCheck"] = _problem(clip)
     if name.startswith("ZeRO"):
         found["ElasticResume"] = _problem(ZeroState(model).probe)
     return found
@@ -119,6 +125,7 @@ def _report() -> tuple[list[str], bool]:
             lines.append(f"{name:11}cannot start: {found[_ENGINE]}")
             continue
         working = ["TrainMode", "LossCycleGuard", *(guard for guard in found if not found[guard])]
+        working += ["ExactResume"]
         lines.append(f"{name:11}{', '.join(working)}")
         lines += [f"{'':11}not {guard}: {problem}" for guard, problem in found.items() if problem]
     return lines, not any(problems)

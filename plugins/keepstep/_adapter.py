@@ -21,7 +21,17 @@ from keepstep._distributed import (
 from keepstep._engines import DDP, FSDP1, FSDP2, Zero
 from keepstep._engines.topology import Topology, is_distributed
 from keepstep._errors import ConfigurationError, OutOfMemoryError, UnsupportedError
-from keepstep._guards import GUARDS, AutoMicrobatch, ElasticResume, Guard, HangReport, Lockstep, entry
+from keepstep._guards import (
+    GUARDS,
+    AutoMicrobatch,
+    ElasticResume,
+    ExactResume,
+    Guard,
+    HangReport,
+    Lockstep,
+    entry,
+)
+from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.hang_report.roll_call import expect_all_ranks
 from keepstep._guards.lockstep.padding import Padding
 from keepstep._guards.loss_cycle_guard import LossCycleGuard, cut_and_tell
@@ -38,10 +48,11 @@ from keepstep._tensors import is_capturing
 from keepstep._tree import unwrapped, watching_registrations
 from keepstep._unsaveable import refuse_to_save
 
-__all__ = ["NO_BATCH", "FusedStep", "Guard", "Host", "Logged", "Microbatch", "Result", "Session", "Step"]
+__all__ = ["NO_BATCH", "Branch", "FusedStep", "Guard", "Host", "Logged", "Microbatch", "Result", "Session"]
 __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "Lockstep", "Padding", "Zero"]
 __all__ += ["Variables", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
-__all__ += ["Branch", "LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
+__all__ += ["LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
+__all__ += ["Bookmark", "ExactResume", "Step"]
 
 GuardT = TypeVar("GuardT", bound=Guard)
 
@@ -94,7 +105,7 @@ class Session:
                 warn(f"{type(guard).__name__} is off: {error}")
 
     def _check_host(self, guard: Guard) -> None:
-        if guard.communicates:
+        if guard.communicates or isinstance(guard, ExactResume):
             self.host.check_loops()
         if guard.runs_steps:
             self.host.check_steps()
@@ -125,7 +136,7 @@ class Session:
                 cleanup.push(self._connection)
                 self.connect(patience)
             self.check(is_training)
-            runner = self._start_runner(cleanup, holds_signals)
+            runner = self._start_runner(cleanup, is_training, holds_signals)
             yield
             if runner is None:
                 return
@@ -136,13 +147,14 @@ class Session:
         if lines := runner.summary():
             say("\n  ".join(["In this run:", *lines]))
 
-    def _start_runner(self, cleanup: ExitStack, holds_signals: bool) -> Runner | None:
+    def _start_runner(self, cleanup: ExitStack, is_training: bool, holds_signals: bool) -> Runner | None:
         if not ((coordinator := self.coordinator) and self.communicates):
             return None
         topology, has_peers = Topology(self.host.wrapped()), coordinator.size > 1
         if any(guard.runs_steps for guard in self._guards):
             topology.watch_others(cleanup)
-        runner = Runner(self.host, coordinator, topology, cleanup)
+            cleanup.enter_context(replaced(coordinator, "runs_all_steps", True))
+        runner = Runner(self.host, coordinator, topology, cleanup, is_training)
         cleanup.enter_context(replaced(self, "runner", runner))
         cleanup.enter_context(watching_registrations())
         self.notify(Guard.loop_started, runner)
@@ -170,7 +182,10 @@ class Session:
                 "A guarded step cannot be captured in a CUDA graph: its replays would skip the ranks' votes. "
                 "Capture only the model, or pass auto_microbatch=False and lockstep=False."
             )
-        return self.runner.train(step) if self.runner and self.runs_steps else _run_once(step, True)
+        self.notify(Guard.before_batch, step)
+        result = self.runner.train(step) if self.runner and self.runs_steps else _run_once(step, True)
+        self.notify(Guard.after_batch, result)
+        return result
 
     def evaluate(self, step: Step) -> Result:
         return self.runner.evaluate(step) if self.runner and self.runs_steps else _run_once(step, False)
@@ -235,12 +250,23 @@ class Session:
                 f"{error}"
             ) from error
 
-    def deliver_signals(self) -> None:
-        """Between batches, runs the handlers of the signals that any rank has received."""
+    def deliver_signals(self, is_accumulating: bool = False) -> None:
+        """Between batches, runs the handlers of the signals that any rank has received.
+
+        Not within an optimizer step, because a checkpoint would lose the gradients of its batches so far.
+        `is_accumulating` tells that, unless the session runs the steps and so knows.
+        """
         if self.runner:
             if not self.runs_steps:  # otherwise the batch's own votes have carried them
                 self.runner.coordinator.exchange([])
-            self.runner.coordinator.signals.deliver()
+            if self.runner.window.is_closed if self.runs_steps else not is_accumulating:
+                self.runner.coordinator.signals.deliver()
+
+    def end_training(self) -> None:
+        """No training batch remains, and the trainer's hooks may now save or change the model."""
+        if self.runner:
+            self.runner.coordinator.end_together()
+        self.notify(Guard.training_ended)
 
     def log_metrics(self) -> None:
         """Hands the host what the guards have done, if that has changed. Any rank may call it alone."""
@@ -251,6 +277,7 @@ class Session:
 
     def before_saving(self) -> None:
         """Returns once the weights are final. A save on another thread would not hear of an abort."""
+        self.notify(Guard.before_saving)
         if self.coordinator and self.coordinator.size > 1:
             wait_for_device(self.coordinator.device)
 

@@ -91,7 +91,7 @@ class AutoMicrobatchOptions(GuardOptions):
 
 class LockstepOptions(GuardOptions):
     def __init__(self, *, skip_non_finite: bool = False) -> None:
-        """`skip_non_finite` treats a NaN or infinite loss as no loss. Costs a device sync on each pass."""
+        """`skip_non_finite` treats a NaN or infinite loss or gradient as no loss. Costs device syncs."""
         self._ask(locals())
 
 
@@ -121,7 +121,30 @@ class HangReportOptions(GuardOptions):
     ) -> None:
         """`report_dir`: Where the report's file goes. By default, the trainer's own directory.
         `slow_after`: After so many seconds of waiting for a rank, logs where it is. It is never stopped.
-        `check_drift_every`: Compares the replicated parameters of the ranks every so many batches.
+        `check_drift_every`: The most batches between two comparisons of the replicated parameters.
+        """
+        self._ask(locals())
+
+
+class ExactResumeOptions(GuardOptions):
+    """It has none."""
+
+
+class HealthCheckOptions(GuardOptions):
+    def __init__(
+        self,
+        *,
+        non_finite: bool = True,
+        shared_samples: bool = True,
+        optimizer_settings: bool = True,
+        clipping: bool = True,
+        empty_weights: bool = True,
+    ) -> None:
+        """`non_finite`: Keeps a NaN or infinite gradient out of the weights, and stops with its source.
+        `shared_samples`: Warns of ranks that train on the same samples.
+        `optimizer_settings`: Stops ranks whose learning rates or other settings differ.
+        `clipping`: Makes `clip_grad_norm_` use the whole gradient's norm, or stops if it cannot.
+        `empty_weights`: Stops a save of the empty tensors that stand for ZeRO-3's weights.
         """
         self._ask(locals())
 
@@ -137,6 +160,8 @@ class KeepStepOptions(Options):
         parameter_guard: Option = True,
         elastic_resume: Option = True,
         hang_report: Option = True,
+        health_check: Option = True,
+        exact_resume: Option = True,
     ) -> None:
         """Each option is True, False, or a dict of that guard's arguments."""
         self._requests = bundle(locals())

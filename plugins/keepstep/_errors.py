@@ -4,7 +4,7 @@ import torch
 
 __all__ = ["BatchError", "BypassedWrapperError", "CheckpointError", "ConfigurationError", "DriftError"]
 __all__ += ["HangError", "KeepStepError", "NoGradientError", "OutOfMemoryError", "ParameterError"]
-__all__ += ["RankFailedError", "UnsupportedError"]
+__all__ += ["NonFiniteError", "RankFailedError", "UnsupportedError"]
 
 
 class KeepStepError(Exception):
@@ -55,4 +55,12 @@ class HangError(KeepStepError):
 
 
 class DriftError(KeepStepError):
-    """A parameter that should be equal on all ranks is not."""
+    """A parameter or an optimizer's setting that should be equal on all ranks is not."""
+
+
+class NonFiniteError(KeepStepError):
+    """A loss or a gradient is NaN or infinite, and nothing else would have dealt with it."""
+
+
+# They belong to all ranks, and name none as their source.
+COMMON_ERRORS = (DriftError, HangError, NonFiniteError)

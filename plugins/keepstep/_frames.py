@@ -101,10 +101,18 @@ def is_by_hand(frame: FrameType) -> bool:
 
 def is_blocking_on_own_tensors() -> bool:
     """For a kernel: whether the user has chosen the sizes of its collective, and waits for it."""
-    frames = list(itertools.takewhile(is_library, outwards(sys._getframe())))
-    is_blocking = any(each.f_locals.get("async_op") is False for each in frames)
+    # Not from this frame, which would then hold itself, and so the step's activations, in a cycle.
+    frames = list(itertools.takewhile(is_library, outwards(sys._getframe(1))))
+    calls = (
+        each for each in frames if each.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+    )
+    is_blocking = any(each.f_locals.get("async_op") is False for each in calls)
     has_pickles = any("_object" in each.f_code.co_name for each in frames)
     return is_blocking and not has_pickles and is_by_hand(frames[0])
+
+
+def is_in_forward() -> bool:
+    return any(frame.f_code.co_name == "_call_impl" for frame in outwards(sys._getframe()))
 
 
 def calling_module(names: Mapping[nn.Module, str], frame: FrameType | None = None) -> str:

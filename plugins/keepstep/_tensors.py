@@ -1,9 +1,13 @@
 """Reads, compares and overwrites tensors of any kind."""
 
+from collections.abc import Sequence
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
+_WIDENED = {torch.float16, torch.bfloat16, torch.float32}  # a norm of finite halves can overflow
 _CHUNK = 2**20  # elements. The sum widens its input, in a copy.
 
 
@@ -21,20 +25,56 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def dense_values(tensor: Tensor) -> Tensor:
+    """The numbers that this rank holds of a tensor of any layout."""
+    tensor = local(tensor)
+    return (
+        tensor._values()
+        if tensor.is_sparse
+        else tensor
+        if tensor.layout is torch.strided
+        else tensor.values()
+    )
+
+
+def are_finite(tensors: Sequence[Tensor]) -> Tensor:
+    """A flag for each of some dense tensors. A few kernels for all of them, and no device sync."""
+    kinds = set(map(attrgetter("dtype"), tensors))
+    norms = torch._foreach_norm(list(tensors), 2, torch.float32 if kinds <= _WIDENED else None)
+    if len(set(map(attrgetter("device"), norms))) > 1:
+        norms = tuple(norm.to(norms[0].device) for norm in norms)
+    return torch.stack(norms).isfinite()
+
+
+def zero_unless(flag: Tensor, tensors: Sequence[Tensor]) -> None:
+    """With no device sync. The bits are multiplied, because a NaN times zero is a NaN."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for each in tensors:
+        each = torch.view_as_real(each) if each.is_complex() else each
+        bits = each.view(torch.int64 if each.element_size() == 8 else _integer_for(each))
+        groups.setdefault((bits.device, bits.dtype), []).append(bits)
+    for (device, dtype), group in groups.items():
+        torch._foreach_mul_(group, flag.to(device, dtype))
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether its bytes, shape and strides are all there is to it."""
     is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj()
     return type(tensor) is Tensor and tensor.layout is torch.strided and not (is_special or tensor.is_neg())
 
 
-def _as_integers(values: Tensor) -> Tensor:
-    return values.detach().reshape(-1).contiguous().view(_INTEGERS.get(values.element_size(), torch.int32))
+def _integer_for(values: Tensor) -> torch.dtype:
+    return _INTEGERS.get(values.element_size(), torch.int32)
+
+
+def as_integers(values: Tensor) -> Tensor:
+    return values.detach().reshape(-1).contiguous().view(_integer_for(values))
 
 
 def are_equal(a: Tensor, b: Tensor) -> bool:
     """Bit for bit, where that can be told. Syncs the device."""
     if is_plain(a) and is_plain(b):
-        return a.shape == b.shape and torch.equal(_as_integers(a), _as_integers(b))
+        return a.shape == b.shape and torch.equal(as_integers(a), as_integers(b))
     return a.layout is torch.strided and not a.is_nested and torch.equal(a, b)
 
 
@@ -47,4 +87,4 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 
 def checksum(values: Tensor) -> Tensor:
     """A sum of the bits: exact, whatever the order in which the device adds."""
-    return torch.stack([chunk.sum(dtype=torch.int64) for chunk in _as_integers(values).split(_CHUNK)]).sum()
+    return torch.stack([chunk.sum(dtype=torch.int64) for chunk in as_integers(values).split(_CHUNK)]).sum()

@@ -1,6 +1,6 @@
 """keepstep in a plain PyTorch loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,7 +9,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from keepstep import ConfigurationError
-from keepstep._adapter import Guard, Host, Logged, Session, Step, Variables, Zero, is_distributed, unwrapped
+from keepstep._adapter import (
+    ExactResume,
+    Guard,
+    Host,
+    Logged,
+    Session,
+    Step,
+    Variables,
+    Zero,
+    is_distributed,
+    unwrapped,
+)
 from keepstep._config import KeepStepOptions
 
 __all__ = ["Guarded"]
@@ -21,6 +32,7 @@ class _Loop(Host):
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
         super().__init__(unwrapped(model), dist.get_world_size() if is_distributed(model) else 1)
         self.batches, self._wrapped, self._optimizers = 0, model, [] if optimizer is None else [optimizer]
+        self.loaders: list[Any] = []
 
     def wrapped(self) -> nn.Module:
         return self._wrapped
@@ -30,6 +42,9 @@ class _Loop(Host):
 
     def step_count(self) -> int:
         return self.batches
+
+    def train_loaders(self) -> list[Any]:
+        return self.loaders
 
     def acts_after_backward(self) -> bool:
         return False
@@ -135,6 +150,39 @@ class Guarded:
         if session.runs_steps:  # otherwise the ranks need not evaluate together
             session.deliver_signals()
         return outputs
+
+    def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """One epoch of the loader. After `load_state_dict`, the rest of the epoch in which it was saved."""
+        guard = self._entered().find(ExactResume)
+        loaders = self._host.loaders = [loader]
+        if guard is None:
+            return iter(loader)
+        saved = guard.take_saved(loaders, "the state has no record of the place in the epoch")
+        if saved and (saved.notes["is_over"] or not saved.done):
+            guard.restore_between_epochs(saved, loaders)
+            saved = None
+        reading = guard.open(loaders)
+        batches = guard.reopen(saved, lambda: iter(loader)) if saved else iter(loader)
+        return (guard.reading or reading).following(batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank's random state and place in the epoch. Collective."""
+        session, state = self._entered(), dict[str, Any](batches=self._host.batches)
+        session.before_saving()
+        if guard := session.find(ExactResume):
+            reading = guard.reading if self._host.loaders and guard.reading else guard.open([])
+            state[guard.part] = guard.mark(is_over=reading.is_exhausted)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call it before the first batch, on every rank. Restores the random state at once."""
+        guard = self._entered().find(ExactResume)
+        if not (isinstance(state, dict) and isinstance(state.get("batches"), int)):
+            raise ConfigurationError(f"load_state_dict takes what state_dict() returned, not {state!r:.80}.")
+        self._host.batches = state["batches"]
+        if guard:
+            guard.load(state.get(guard.part), state)
+            guard.restore_random(guard.saved.random) if guard.saved else guard.tell(guard.problem)
 
     def _end_batch(self) -> None:
         if self._is_in_batch:

@@ -23,6 +23,7 @@ class Case(NamedTuple):
     workspace_in: str | None = None  # the phase in which the faulty rank runs out of memory
     failing_attempts: int = 0  # that fail at any size. The step then moves a buffer, so it is not split.
     skips_a_layer: bool = False
+    spoils_gradient: bool = False
     is_killed: bool = False
     before_head: Callable | None = None  # runs on all ranks in the faulty step's forward. Takes the device.
     after_step: Callable | None = None  # and this after that step
@@ -83,6 +84,7 @@ CASES = {
     "oom-offload": Case(workspace_in="backward", failing_attempts=5),
     "skipped-layer": Case(skips_a_layer=True),
     "stray-collective": Case(after_step=stray_collective, error=r"(?s)HangError: Ranks disagree.*stray_coll"),
+    "nan-gradient": Case(spoils_gradient=True, error=r"(?s)NonFiniteError: .*rank 1 .*SqrtBackward"),
     "killed-rank": Case(is_killed=True, error=_DIED),
     "save-after-abort": Case(after_step=die_before_reducing, error=_DIED),
 }
@@ -126,6 +128,7 @@ class FaultyNet(toy.Net):
                 if self.case.skips_a_layer and self.step != FAULTY_STEP + 1:
                     continue
                 self._meet_fault(x)
+                x = x + (x * 0).sqrt() if self.case.spoils_gradient else x
             x = block(x)
         if self.case.before_head and self.step == FAULTY_STEP:
             self.case.before_head(x.device)
@@ -164,6 +167,11 @@ def check_saving(net, device):
         assert device.type != "cpu", "a save was refused under gloo"
     else:
         assert device.type == "cpu", "weights can be saved after an abort"
+
+
+def check_finite(net):
+    shards = [getattr(parameter, "_local_tensor", parameter) for parameter in net.parameters()]
+    assert all(shard.isfinite().all() for shard in shards), "a NaN has reached the weights"
 
 
 def distance_from_reference(weights, case, world, device):

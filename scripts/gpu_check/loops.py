@@ -7,7 +7,7 @@ import os
 import torch.distributed as dist
 
 import cases
-from keepstep import HangError, UnsupportedError
+from keepstep import HangError, NonFiniteError, UnsupportedError
 from keepstep.loop import Guarded
 from memory_limit import headroom
 from support import engines, ranks, toy
@@ -46,6 +46,9 @@ def train(loop, engine, name, placement, folder):
     with headroom(cases.HEADROOM_MB, device) if is_limited else contextlib.nullcontext():
         try:
             weights = LOOPS[loop](net, engine, placement, device)
+        except NonFiniteError:
+            cases.check_finite(net)
+            raise
         except HangError:
             if name == "save-after-abort":
                 cases.check_saving(net, device)

@@ -31,7 +31,7 @@ def train(after_step, steps=3, **options):
 
 
 def fit_and_save_on_exception(module):
-    callbacks = [KeepStep(), OnExceptionCheckpoint(".")]
+    callbacks = [KeepStep(health_check={"non_finite": False}), OnExceptionCheckpoint(".")]
     lightning_runs.fit(module, "ddp", callbacks, enable_checkpointing=True)
 
 

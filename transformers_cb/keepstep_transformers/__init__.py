@@ -2,5 +2,5 @@
 
 from keepstep_transformers._callbacks import *  # noqa: F403
 
-__all__ = ["AutoMicrobatch", "ElasticResume", "HangReport", "KeepStep"]  # noqa: F405
+__all__ = ["AutoMicrobatch", "ElasticResume", "ExactResume", "HangReport", "HealthCheck", "KeepStep"]  # noqa: F405
 __all__ += ["Lockstep", "LossCycleGuard", "ParameterGuard", "TrainMode"]  # noqa: F405

@@ -72,6 +72,14 @@ class HangReport(_config.HangReportOptions, _Events):
     """Turns a deadlock into an error, on every rank, that names its cause."""
 
 
+class HealthCheck(_config.HealthCheckOptions, _Events):
+    """Catches what would make a run finish wrong: NaN, shared samples, settings that differ, and more."""
+
+
+class ExactResume(_config.ExactResumeOptions, _Events):
+    """Resumes with each rank's own random state, at its own place in the epoch."""
+
+
 class ElasticResume(_config.ElasticResumeOptions, _Events):
     """Resumes at any world size and global batch, with the optimizer's state, at the next sample."""
 

@@ -1,17 +1,20 @@
 """keepstep's file in a checkpoint's folder, and the loading of ZeRO's and FSDP1's shards."""
 
 import os
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import trainer as trainer_module
+from transformers import trainer_jit_checkpoint
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from keepstep._adapter import ElasticResume, Session, warn
-from keepstep._patching import wrapped
+from keepstep._adapter import ElasticResume, ExactResume, Session, warn
+from keepstep._patching import replaced, wrapped
 from keepstep_transformers._position import Position
+from keepstep_transformers._resume import Resume
 
 FILE = "keepstep.pt"
 
@@ -23,6 +26,8 @@ class Checkpoints:
         if resumed:
             session.load(saved)
         self._position = self._guard and Position(trainer, resumed, saved.get("position"), patches)
+        exact = session.find(ExactResume)
+        self._exact = exact and Resume(trainer, exact, patches)
         patches.enter_context(wrapped(trainer, "_save_checkpoint", self._save))
         if self._guard and resumed:
             patches.enter_context(wrapped(trainer, "_prepare_for_training", self._prepare))
@@ -30,6 +35,8 @@ class Checkpoints:
     def _save(self, save: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         trainer, contents = self._trainer, dict[str, Any]()
         self._session.before_saving()
+        if self._exact:
+            self._exact.mark()
         is_zero = self._guard and trainer.is_deepspeed_enabled
         with ElasticResume.stamping_zero(trainer.model_wrapped) if is_zero else nullcontext():
             save(model, trial, *args, **kwargs)
@@ -57,6 +64,12 @@ class Checkpoints:
             load(engine, path, load_module_strict)
         elif engine.lr_scheduler is not None and state.get("lr_scheduler"):  # one from DeepSpeed's config
             engine.lr_scheduler.load_state_dict(state["lr_scheduler"])
+
+
+def saving_at_once_on_signal() -> AbstractContextManager[None]:
+    """`enable_jit_checkpoint` waits on a timer, which would end at another hook on each rank."""
+    at_once = SimpleNamespace(Timer=lambda _, request: SimpleNamespace(start=request))
+    return replaced(trainer_jit_checkpoint, "threading", at_once)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from transformers import Trainer
 
 from keepstep import UnsupportedError
 from keepstep._adapter import Branch, Host, unwrapped
+from keepstep._patching import replaced
 
 _CONTROL = "Set `control` alike on every rank."
 
@@ -59,6 +60,18 @@ class TrainerHost(Host):
     def step_count(self) -> Any:
         return self.trainer.state.global_step
 
+    def at_step(self, count: int) -> Any:
+        return replaced(self.trainer.state, "global_step", count)
+
+    def train_loaders(self) -> list[Any]:
+        return [self.trainer.callback_handler.train_dataloader]
+
+    def follows_a_metric(self) -> bool:
+        return hasattr(getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler), "patience")
+
+    def splits_samples(self) -> bool:
+        return bool(self.trainer.get_cp_size() * self.trainer.get_sp_size() > 1)
+
     def log_metrics(self, metrics: dict[str, float]) -> None:
         self.unlogged = metrics
 
@@ -98,12 +111,12 @@ class TrainerHost(Host):
             raise UnsupportedError(f"{kind.value} runs the step and its collectives itself.")
 
     def check_steps(self) -> None:
-        trainer, args = self.trainer, self.trainer.args
+        args = self.trainer.args
         if args.n_gpu > 1:
             raise UnsupportedError("DataParallel runs the model on threads. Launch a process for each GPU.")
         if any(word in str(args.optim).lower() for word in ("lomo", "layerwise")):
             raise UnsupportedError("an optimizer that steps during backward cannot be undone.")
-        if trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        if self.splits_samples():
             raise UnsupportedError("context and sequence parallelism split samples across ranks.")
 
 

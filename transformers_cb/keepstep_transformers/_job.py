@@ -7,7 +7,7 @@ from typing import Any
 from keepstep import bind_model
 from keepstep._adapter import Guard, HangReport, Lockstep, LossCycleGuard, Session
 from keepstep._patching import replaced, wrapped
-from keepstep_transformers._checkpoints import Checkpoints
+from keepstep_transformers._checkpoints import Checkpoints, saving_at_once_on_signal
 from keepstep_transformers._control import Control
 from keepstep_transformers._data import TrainingBatches
 from keepstep_transformers._evaluation import Evaluation
@@ -79,14 +79,16 @@ class Job:
             self._training = Training(trainer, session, self._batches, self._patches)
             if (report := session.find(HangReport)) and trainer.args.world_size > 1:
                 self._control = Control(trainer, session, report, self._patches)
+            if session.runner and trainer.args.world_size > 1:
+                self._patches.enter_context(saving_at_once_on_signal())
         elif event == "on_train_end":
-            session.notify(Guard.training_ended)
+            session.end_training()
         control = call(event, *args, **kwargs)
         if self._control and event in ("on_substep_end", "on_evaluate"):
             self._control.compare(control)
         if event in ("on_step_end", "on_substep_end"):
             session.notify(Guard.batch_ended)
-            session.deliver_signals()
+            session.deliver_signals(is_accumulating=event == "on_substep_end")
         return control
 
     def _log(self, log: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:

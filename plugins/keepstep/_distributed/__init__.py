@@ -11,4 +11,5 @@ from keepstep._distributed.failures import (
     unless_out_of_memory,
 )
 from keepstep._distributed.handshake import Handshake, RollCall
-from keepstep._distributed.votes import Tally
+from keepstep._distributed.late import LateValues, LateVotes
+from keepstep._distributed.votes import Rider, Tally

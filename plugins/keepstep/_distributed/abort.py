@@ -21,17 +21,16 @@ from keepstep._distributed.failures import Failure, is_lost_peer, is_timeout
 from keepstep._distributed.mailbox import NO_ANSWER, Mailbox, Question, Topic
 from keepstep._distributed.progress import GroupId
 from keepstep._distributed.tree import Tree
-from keepstep._errors import DriftError, HangError, RankFailedError
+from keepstep._errors import COMMON_ERRORS, HangError, RankFailedError
 from keepstep._report import rank_ranges
 
 # How long a failed rank stays, so that the others can raise before a launcher kills them.
 _GRACE_SECONDS = 8.0
 _DYING_SECONDS = 4.0  # from the first of a killed process's connections to close, to the last
-_COMMON = (DriftError, HangError)  # the errors that belong to all ranks, and name none as their source
 _InStep = tuple[bool, int]  # whether ranks have issued what the failed one had, and their checksum
 _USUAL_DEATHS = (
     "The usual causes are a host that ran out of memory (see dmesg), a kill by a scheduler, and a crash in "
-    "native code."
+    "native code, as gloo's when the ranks' collectives differ in size."
 )
 
 
@@ -87,7 +86,7 @@ class Stop:
                 self.abort_groups()
         if self.cause and is_effect:
             return self.cause.exception().with_traceback(error.__traceback__)
-        if isinstance(error, (RankFailedError, *_COMMON)) or not isinstance(error, Exception):
+        if isinstance(error, (RankFailedError, *COMMON_ERRORS)) or not isinstance(error, Exception):
             return error
         return failure.exception(error)
 

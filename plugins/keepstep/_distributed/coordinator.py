@@ -16,6 +16,7 @@ from keepstep._distributed.c10d import groups
 from keepstep._distributed.c10d.dummies import Dummies
 from keepstep._distributed.c10d.log import CollectiveLog
 from keepstep._distributed.failures import Failure, is_lost_peer, is_out_of_memory, is_timeout, release_frames
+from keepstep._distributed.ledger import Call
 from keepstep._distributed.linking import job_name, link_ranks
 from keepstep._distributed.mailbox import Mailbox
 from keepstep._distributed.mismatches import DEADLOCK, GARBAGE, mismatch_report, sizes_report
@@ -23,8 +24,8 @@ from keepstep._distributed.signals import HeldSignals
 from keepstep._distributed.tree import Cancelled, Tree
 from keepstep._distributed.votes import Ballot, Rider, Tally, merge
 from keepstep._errors import HangError, OutOfMemoryError
-from keepstep._frames import calling_line
-from keepstep._report import fingerprint, rank_table
+from keepstep._frames import calling_line, is_blocking_on_own_tensors, is_in_forward
+from keepstep._report import rank_table
 
 T = TypeVar("T")
 
@@ -56,6 +57,7 @@ class Coordinator:
 
     rank, size = 0, 1
     votes_before_collectives = False
+    runs_all_steps = False  # in attempts, so that any other forward pass is outside a step
     is_committed = False  # set it to let the last exchange close the attempt. Nothing may fail after that.
     # Before each collective of an attempt. Takes its operator's name and a number, and if it holds a vote,
     # returns the sum of the ranks' numbers.
@@ -238,14 +240,19 @@ class GroupCoordinator(Coordinator):
         first: Failure = self.share(mine, failed)
         return self._failed_attempt(own, mine.exception(own) if mine else first.exception())
 
-    def _before_collective(self, operator: str, signature: str) -> None:
-        number = fingerprint(signature) if signature else 0
-        total = self._meet_in_attempt(operator, number) if self._is_attempting else None
-        # gloo kills a process that is sent more than it expects. Other backends leave time for a report.
-        if signature and total is None and not groups.any_is_asynchronous():
-            (total,) = self.vote(None, [number], kind="sizes").sums
-        if signature and total not in (None, number * self.size):
-            raise HangError(sizes_report(self.gather((signature, calling_line()))))
+    def _before_collective(self, call: Call, has_line: bool) -> None:
+        """Compares sizes, since gloo kills a process that is sent more than it expects, with no exception."""
+        is_own = has_line and call.is_sized_by_all and is_blocking_on_own_tensors()
+        number = call.digest if is_own else 0
+        total = self._meet_in_attempt(call.collective.operator, number) if self._is_attempting else None
+        is_stray = self.runs_all_steps and not (self._is_attempting or has_line) and call.is_sized_by_all
+        if total is None and (is_own or is_stray) and not groups.any_is_asynchronous():
+            if is_own:
+                (total,) = self.vote(None, [number], kind="sizes").sums
+            elif is_in_forward():
+                self.vote(None, kind=("forward", call.digest))
+        if is_own and total not in (None, number * self.size):
+            raise HangError(sizes_report(self.gather((call.signature, calling_line()))))
 
     def _meet_in_attempt(self, operator: str, number: int) -> int | None:
         # A `finally` clause on the way out of a failure would issue what no peer expects.

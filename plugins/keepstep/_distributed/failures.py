@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from keepstep._errors import DriftError, HangError, KeepStepError, RankFailedError
+from keepstep._errors import COMMON_ERRORS, KeepStepError, RankFailedError
 
 _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP|XPU|MPS backend)( error:| driver error:)? out of memory|DefaultCPUAllocator|std::bad_alloc"
@@ -91,7 +91,7 @@ class Failure(NamedTuple):
     def of(cls, error: BaseException, rank: int | None = None) -> "Failure":
         """Without a rank, the message is one that speaks for all ranks."""
         kind, message = getattr(error, "_original_kind", type(error)), str(error)
-        if rank is not None and not isinstance(error, RankFailedError | DriftError | HangError):
+        if rank is not None and not isinstance(error, (RankFailedError, *COMMON_ERRORS)):
             frames = traceback.extract_tb(error.__traceback__)
             where = f"\n(at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
             message = f"rank {rank} raised {kind.__name__}: {message}{where}"
@@ -102,8 +102,7 @@ class Failure(NamedTuple):
         kind: Any = type(original) if original else sys.modules.get(self.module)
         for name in () if original else self.kind.split("."):
             kind = getattr(kind, name, None)
-        is_common = kind in (DriftError, HangError)
-        error: BaseException = kind(self.message) if is_common else _build(kind, self.message)
+        error: BaseException = kind(self.message) if kind in COMMON_ERRORS else _build(kind, self.message)
         if original is not None:
             vars(error).update(vars(original))
             error.__cause__ = original

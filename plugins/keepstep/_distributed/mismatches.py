@@ -39,8 +39,8 @@ def advice_on_arguments(calls: Collection[tuple[str, str]]) -> str:
     if len(calls) < 2 or len(places) > 1 or not all(line for _, line in places):
         return ""
     if len({signature.partition(", root")[0] for signature, _ in calls}) == 1:
-        return "The ranks name different roots in this call."
-    problem = "The ranks pass tensors of different sizes or dtypes to this call, and it needs one shape."
+        return "The ranks give this call different arguments: its root must be the same on all."
+    problem = "The ranks give this call arguments of different sizes or dtypes, and it needs one shape."
     cure = " Pad them, or use all_gather_object." if places.pop()[0] == "all_gather" else ""
     return problem + cure
 

@@ -69,6 +69,23 @@ class Engine:
     def skip_step(self) -> None:
         """In place of an optimizer step for which no rank has a gradient."""
 
+    def stepping(self, optimizers: Iterable[Any]) -> list[Any]:
+        """The torch optimizers that change the weights, inside whatever wraps those of the trainer."""
+        found = []
+        for each in optimizers:
+            while hasattr(inner := getattr(each, "optimizer", getattr(each, "base_optimizer", None)), "step"):
+                each = inner
+            found.append(each)
+        return [each for each in dict.fromkeys(found) if hasattr(each, "_optimizer_step_pre_hooks")]
+
+    def skips_overflows(self) -> bool:
+        """Whether the user has set it up to leave out an update that is not finite, as a loss scaler does."""
+        return False
+
+    def has_dropped_update(self) -> bool:
+        """Whether it has left out its latest update for not being finite. No device sync."""
+        return False
+
     def closes_window(self) -> bool | None:
         """Whether the optimizer steps after the coming batch. None unless the engine counts batches."""
         return None

@@ -33,6 +33,9 @@ class Topology:
             for ranks in map(dist.get_process_group_ranks, groups):
                 if len(ranks) > 1 and not (id(parameter) in sharded and ranks in averaging):
                     self.same_data[names[module]] = ranks
+        # Whether this rank has other data than rank 0, and the same part of the model. True on rank 0 too.
+        spans_all = bool(units) and self.averaging_ranks == dist.get_world_size()
+        self.averages_with_first = spans_all or any(0 in ranks for ranks in averaging)
         self.needs_peers = self.engine.gathers or bool(self.same_data)  # in a forward pass
         self.trained_beside: list[Engine] = []  # other models that can take a gradient, such as a critic
         self._had_gradients: dict[nn.Module, Sequence[object]] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from keepstep._config import Request
 from keepstep._engines.topology import Topology
-from keepstep._step import Host, Runner
+from keepstep._step import Host, Result, Runner, Step
 
 
 class Guard:
@@ -47,6 +47,12 @@ class Guard:
     def loop_started(self, runner: Runner) -> None:
         """On all ranks, if any guard `communicates`."""
 
+    def before_batch(self, step: Step) -> None:
+        """On all ranks, before a training batch that is run as a Step."""
+
+    def after_batch(self, result: Result) -> None:
+        """On all ranks, when that batch has its gradient, and before the optimizer steps."""
+
     def before_forward(self) -> None:
         """A training pass is next."""
 
@@ -58,6 +64,9 @@ class Guard:
 
     def before_syncing(self, name: str) -> None:
         """The ranks are about to reduce a logged value."""
+
+    def before_saving(self) -> None:
+        """On all ranks, before the trainer writes a checkpoint."""
 
     def before_train_mode(self) -> None:
         """The trainer is about to call `train()` on the whole model."""

@@ -26,6 +26,7 @@ class Attempts:
         self._coordinator, self._passes, self._ladder = ranks, passes, ladder
         self._current = window.records[-1]
         self.remedies = ladder.begin(self._current.step)
+        self.may_redo = bool(self.remedies) or (passes.skips_non_finite and window.is_training)
         self.retries = 0  # for lack of memory
         self._is_redo = False  # whether the window's gradients have been dropped
         self._has_probed = self._needs_probes = False
@@ -45,7 +46,7 @@ class Attempts:
         self._ladder.succeeded(self.remedies, current.step, self._pass_count)
         with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
             window.note_changes()
-        if current.kept and self.remedies and not (self._is_redo or window.changes_batches):
+        if current.kept and self.may_redo and not (self._is_redo or window.changes_batches):
             window.changes_batches = current.kept.was_changed()
         return self._result
 
@@ -54,7 +55,7 @@ class Attempts:
         window.running, self._microbatch, self._needs_probes = current, None, False
         if self._has_probed:
             window.verify_copies()
-        copies = bool(self.remedies) and window.changes_batches is not False
+        copies = self.may_redo and window.changes_batches is not False
         current.kept = current.kept or KeptBatch(current.step.batch, copies)
         window.save_start()
         effects = self._side_effects = self._side_effects or window.saver.side_effects(current.step.metrics)

@@ -24,6 +24,7 @@ class Host:
 
     accepts_no_loss = False  # whether one process trains on when its step returns None
     restores_signal_handlers = False  # whether its own teardown puts back the handlers that it found
+    is_trial = False  # whether the loop is a search, such as for a learning rate, that is meant to diverge
     accumulation_advice = ""  # how the user tells it that a window goes on
     # HangReport's advice, by a function that only some ranks are in: one that the user's code has called,
     # and one that the trainer has called by itself.
@@ -46,6 +47,25 @@ class Host:
 
     def step_count(self) -> int:
         raise NotImplementedError
+
+    def at_step(self, count: int) -> AbstractContextManager[object]:
+        """Around running an earlier batch again, whose loss may depend on the step count."""
+        return nullcontext()
+
+    def batch_name(self) -> str:
+        """How the user would find the coming training batch, such as "batch 3 of epoch 0"."""
+        return ""
+
+    def train_loaders(self) -> Sequence[Any]:
+        return ()
+
+    def follows_a_metric(self) -> bool:
+        """Whether a scheduler does, as ReduceLROnPlateau."""
+        return False
+
+    def splits_samples(self) -> bool:
+        """Whether ranks are given the same batch on purpose, as in context parallelism."""
+        return False
 
     def log_metrics(self, metrics: dict[str, float]) -> None:
         """Hands keepstep's counts to the trainer's loggers."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from keepstep._step.batches import mapped
 from keepstep._step.interface import NO_BATCH, FusedStep, Microbatch, Result, Step
+from keepstep._step.origins import Origins
 from keepstep._step.window import Window
 
 
@@ -16,6 +17,8 @@ class PassRunner:
     has_gradient = True  # on any rank, since the accumulation window opened
     is_uneven = False  # whether some rank had no batch or no loss, in the latest pass
     skipped_batches = 0
+    skips_non_finite = False  # whether a rank leaves out a batch for that, which may take a replay
+    origins: Origins | None = None  # while a replay looks for a NaN's
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -34,6 +37,8 @@ class PassRunner:
 
     def backward_target(self, loss: Tensor | None, terms: Any, factor: float = 1.0) -> Any:
         """Ends forward. Returns what backward runs on: `terms` scaled, a placeholder or None. Collective."""
+        if self.origins is not None and loss is not None:
+            self.origins.see_loss(loss)
         if not (weight := self.loss_weight(loss)):
             return self.placeholder() if self.stands_in else None
         return terms if factor * weight == 1 else mapped(terms, partial(torch.mul, other=factor * weight))

@@ -18,8 +18,8 @@ from keepstep._step.interface import Microbatch, Step
 from keepstep._step.noiseless import Noiseless
 from keepstep._step.nudging import nudged
 from keepstep._step.passes import PassRunner
+from keepstep._step.random_state import RandomState
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_result
-from keepstep._step.saved_state import RandomState
 from keepstep._step.side_effects import Collections
 from keepstep._step.window import Window
 

@@ -17,7 +17,10 @@ from keepstep._step.window import Window
 class Runner:
     """Guards change its `passes` and `ladder`, and put what they install for the loop on its `cleanup`."""
 
-    def __init__(self, host: Host, coordinator: Coordinator, topology: Topology, cleanup: ExitStack) -> None:
+    def __init__(
+        self, host: Host, coordinator: Coordinator, topology: Topology, cleanup: ExitStack, is_training: bool
+    ) -> None:
+        self.is_training = is_training  # whether the loop has training batches at all
         self.coordinator, self.topology, self.cleanup = coordinator, topology, cleanup
         self.passes = PassRunner(coordinator.device)
         self.ladder = Ladder([Splitting()])  # by default only the trainer's own microbatches are cut
@@ -54,7 +57,7 @@ class Runner:
             raise
         finally:
             self.retries += attempts.retries
-        window.end_batch(keeps_batches=bool(attempts.remedies))
+        window.end_batch(keeps_batches=attempts.may_redo)
         return result._replace(logged=with_fillers(result.logged, ranks)) if passes.is_uneven else result
 
     def metrics(self) -> dict[str, float]:

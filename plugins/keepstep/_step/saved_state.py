@@ -1,9 +1,7 @@
 """What an attempt may change, saved so that it can be redone from the same start and leaves no trace."""
 
 import math
-import random
-import sys
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
@@ -12,42 +10,13 @@ from torch import Tensor, nn
 
 from keepstep._errors import BatchError
 from keepstep._step.attributes import SMALL, Attributes, Key, is_metric
+from keepstep._step.random_state import GENERATORS, RandomState
 from keepstep._step.side_effects import SideEffects
 from keepstep._step.weights import MovingWeights
 from keepstep._tensors import are_equal, is_plain, overwrite, version
 from keepstep._tree import ModuleTree
 
-_GENERATORS = ("python", "numpy", "torch", "accelerator")
 _CHILDREN = 64  # of the model, whose attributes are saved for each batch
-
-
-class RandomState:
-    def __init__(self, device: torch.device) -> None:
-        self._python, self._torch, self._device = random.getstate(), torch.get_rng_state(), device
-        self._numpy = sys.modules["numpy.random"].get_state() if "numpy.random" in sys.modules else None
-        self._module = None if device.type == "cpu" else torch.get_device_module(device)
-        self._accelerator: Any = self._module and self._module.get_rng_state(device)
-
-    def differences(self, other: "RandomState") -> set[str]:
-        """The generators whose state is not that in `other`."""
-        numpy = [each and (each[1].tobytes(), *each[2:]) for each in (self._numpy, other._numpy)]
-        is_same = [
-            self._python == other._python,
-            numpy[0] == numpy[1],
-            torch.equal(self._torch, other._torch),
-        ]
-        is_same += [not self._module or torch.equal(self._accelerator, other._accelerator)]
-        return {name for name, same in zip(_GENERATORS, is_same, strict=True) if not same}
-
-    def restore(self, generators: Container[str] = _GENERATORS) -> None:
-        if "python" in generators:
-            random.setstate(self._python)
-        if "torch" in generators:
-            torch.set_rng_state(self._torch)
-        if self._numpy and "numpy" in generators:
-            sys.modules["numpy.random"].set_state(self._numpy)
-        if self._module and "accelerator" in generators:
-            self._module.set_rng_state(self._accelerator, self._device)
 
 
 class _Copy(NamedTuple):
@@ -78,7 +47,7 @@ class SavedState(NamedTuple):
         """With `unless_equal_to`, it redoes only what was changed from that state to this one."""
         other = unless_equal_to
         if with_random:
-            self.random.restore(self.random.differences(other.random) if other else _GENERATORS)
+            self.random.restore(self.random.differences(other.random) if other else GENERATORS)
         if other:
             self.attributes.redo(other.attributes)
         self.all_weights.restore(self.weights, other.weights if other else None)

@@ -17,7 +17,7 @@ from keepstep._distributed.c10d.operators import OPERATORS, argument_names, need
 from keepstep._distributed.ledger import Call, Ledger
 from keepstep._distributed.progress import Collective, GroupId, Spec
 from keepstep._errors import UnsupportedError
-from keepstep._frames import is_blocking_on_own_tensors, issuing_line
+from keepstep._frames import issuing_line
 from keepstep._patching import never_compiled, require
 from keepstep._tensors import is_capturing
 
@@ -70,9 +70,8 @@ class CollectiveLog(Ledger):
         super().__init__(rank, world)
         self.is_skewed = False  # a group has lost count, and no dummy can mend it
         self.obstacle = ""  # why a step cannot be drained, if it cannot
-        # Runs before a collective is noted, and may issue others. Takes the operator and, if the user has
-        # chosen sizes that all ranks must share, the signature.
-        self.before: Callable[[str, str], None] | None = None
+        # Runs before a collective is noted, and may issue others. Is told if the user's code has led to it.
+        self.before: Callable[[Call, bool], None] | None = None
         self._calls: dict[Any, Call] = {}
         self._owner = threading.get_ident()
 
@@ -125,8 +124,7 @@ class CollectiveLog(Ledger):
             call = calls.get(key := (name, group.group_name, specs, options)) or self._learn(key, group)
             line = issuing_line()
             if self.before is not None:
-                is_own = line and call.is_sized_by_all and is_blocking_on_own_tensors()
-                self.before(name, call.signature if is_own else "")
+                self.before(call, line is not None)
             if call.staged_bytes:  # gloo allocates a copy of the output after it has numbered the gather
                 torch.UntypedStorage(call.staged_bytes, device="cpu")
             number = self.note(call, line)

@@ -79,6 +79,18 @@ class FSDP1(Engine):
                 elif getattr(unit, "_inter_node_pg", None):
                     yield Replica(name, handle.flat_param._local_shard, (handle.rank,))
 
+    def sharded_parameters(self) -> dict[int, tuple[Any, torch.device]]:
+        """By id, those of which this rank now holds only a shard, with the ranks that hold the rest."""
+        units = [
+            u for u in self.units if u._handle and u.training_state is not TrainingState.SUMMON_FULL_PARAMS
+        ]
+        return {
+            id(parameter): (unit.process_group, unit.compute_device)
+            for unit in units
+            if unit._handle.uses_sharded_strategy
+            for parameter in unit._handle.flat_param._params or [unit._handle.flat_param]
+        }
+
     def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
         """A count of backward passes, because FSDP makes new views of the gradients in any forward pass."""
         return [root._exec_order_data._iter for root in self.roots]

@@ -84,6 +84,15 @@ class Zero(Engine):
         self.reset(training=True)
         self.model.micro_steps += 1
 
+    def stepping(self, optimizers: Iterable[Any]) -> list[Any]:
+        return super().stepping([self.optimizer])
+
+    def skips_overflows(self) -> bool:
+        return bool(self.model.fp16_enabled() or getattr(self.optimizer, "check_grad_overflow", False))
+
+    def has_dropped_update(self) -> bool:
+        return bool(getattr(self.optimizer, "overflow", False))
+
     def closes_window(self) -> bool:
         return bool(self.model.is_gradient_accumulation_boundary())
 

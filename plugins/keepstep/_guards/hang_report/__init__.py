@@ -4,23 +4,20 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import torch
-
-from keepstep._distributed import Coordinator, Failure, GroupCoordinator
-from keepstep._engines import Replica, find_engine
-from keepstep._errors import DriftError, HangError
+from keepstep._distributed import Failure, GroupCoordinator
+from keepstep._errors import HangError
 from keepstep._guards.base import Guard
+from keepstep._guards.hang_report.drift import Drift
 from keepstep._guards.hang_report.watch import Watch
 from keepstep._patching import replaced
-from keepstep._report import fingerprint, logger, rank_table
-from keepstep._tensors import checksum
-from keepstep._tree import ModuleTree
+from keepstep._report import logger, rank_table
+from keepstep._step import Runner
 
 
 class HangReport(Guard):
     communicates = True
     _coordinator: GroupCoordinator | None = None
-    _batches = 0
+    _drift: Drift | None = None
 
     def connected(self, coordinator: GroupCoordinator) -> None:
         coordinator.cleanup.enter_context(replaced(self, "_coordinator", coordinator))
@@ -29,11 +26,20 @@ class HangReport(Guard):
             coordinator.cleanup.callback(watch.close)  # it also watches the ranks' last meeting
             coordinator.stop.on_cause = self._write
 
+    def loop_started(self, runner: Runner) -> None:
+        if self._coordinator and (gap := self.options.check_drift_every) and not self.host.is_trial:
+            runner.cleanup.enter_context(replaced(self, "_drift", Drift(self.host, self._coordinator, gap)))
+
     def batch_ended(self) -> None:
-        self._batches, every = self._batches + 1, self.options.check_drift_every
-        if self._coordinator and every and self._batches % every == 0:
-            replicas = find_engine(model := self.host.wrapped()).replicas(ModuleTree(model).names)
-            _check_drift(self._coordinator, list(replicas), self.host.step_count())
+        if self._drift:
+            self._drift.batch_ended()
+
+    def training_ended(self) -> None:
+        if self._drift:
+            self._drift.training_ended()
+
+    def loop_ended(self) -> None:
+        self.training_ended()
 
     def before_syncing(self, name: str) -> None:
         advice = "Log the same keys, in the same order, on every rank."
@@ -69,23 +75,3 @@ class HangReport(Guard):
             logger.warning("keepstep: HangReport: the job stops. The reason is also in %s.", path)
         except OSError as error:
             logger.warning("keepstep: HangReport could not write %s: %s", path, error)
-
-
-def _check_drift(coordinator: Coordinator, found: list[Replica], step: int) -> None:
-    """Compares checksums of what should be equal across ranks. Collective, with one device sync."""
-    checksums = [checksum(replica.values).to(coordinator.device) for replica in found]
-    sums = torch.stack(checksums).tolist() if found else []
-    # Ranks are compared if they hold the same shard of everything.
-    shards = fingerprint([(replica.name, replica.shard) for replica in found])
-    first: dict[int, tuple[int, int]] = {}
-    for rank, (shard, digest) in enumerate(coordinator.exchange([shards, fingerprint(sums)])):
-        other, expected = first.setdefault(shard, (rank, digest))
-        if digest != expected:
-            named = [(replica.name, value) for replica, value in zip(found, sums, strict=True)]
-            pairs = zip(coordinator.share(named, other), coordinator.share(named, rank), strict=True)
-            name = next(ours[0] for ours, theirs in pairs if ours != theirs)
-            raise DriftError(
-                f"Ranks {other} and {rank} have different values of {name} at step {step}. "
-                "Look for code that changes a weight or a gradient on some ranks only, or for a "
-                "learning rate that differs between them."
-            )

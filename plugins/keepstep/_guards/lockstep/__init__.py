@@ -7,7 +7,6 @@ from keepstep._distributed import Coordinator
 from keepstep._engines import ENGINES, StandIn
 from keepstep._engines.topology import Topology
 from keepstep._guards.base import Guard
-from keepstep._guards.lockstep.gradients import GradientWatch
 from keepstep._guards.lockstep.passes import LockstepPasses
 from keepstep._integrations import transformers
 from keepstep._patching import replaced
@@ -18,7 +17,7 @@ from keepstep._tree import ModuleTree
 class Lockstep(Guard):
     communicates = runs_steps = True
     part = "loaders"
-    _gradients: GradientWatch | None = None
+    _passes: LockstepPasses | None = None
     _coordinator: Coordinator | None = None
 
     def _stand_in(self, topology: Topology, cleanup: ExitStack) -> StandIn:
@@ -38,16 +37,17 @@ class Lockstep(Guard):
         stand_in = self._stand_in(runner.topology, runner.cleanup)
         passes = LockstepPasses(self.host, runner.coordinator, stand_in, self.options.skip_non_finite)
         runner.passes = passes
-        runner.cleanup.enter_context(replaced(self, "_gradients", passes.gradients))
+        runner.cleanup.enter_context(replaced(self, "_passes", passes))
         runner.cleanup.enter_context(transformers.generating_alone(lambda: stand_in.is_watching))
 
     def batch_ended(self) -> None:
-        if self._gradients:
-            self._gradients.batch_ended()
+        if self._passes:
+            self._passes.gradients.batch_ended()
 
     def loop_ended(self) -> None:
-        if self._gradients:
-            self._gradients.loop_ended()
+        if self._passes:
+            self._passes.skipping.loop_ended()
+            self._passes.gradients.loop_ended()
 
     def save(self, checkpoint: dict[str, Any]) -> list[Any] | None:
         """A trainer saves rank 0's loaders alone, yet ranks are at different places. Collective."""

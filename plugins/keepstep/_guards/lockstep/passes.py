@@ -3,7 +3,8 @@
 import enum
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from weakref import WeakSet
+from typing import NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,10 +12,11 @@ from torch import Tensor
 from keepstep._distributed import Coordinator, Redo
 from keepstep._distributed.c10d.operators import OPERATORS
 from keepstep._engines import StandIn, Zero, bits
-from keepstep._errors import UnsupportedError
+from keepstep._errors import NonFiniteError, UnsupportedError
 from keepstep._frames import calling_line, calling_module
 from keepstep._guards.lockstep.gradients import GradientWatch, is_attached
 from keepstep._guards.lockstep.scheduler import Meeting, Scheduler
+from keepstep._guards.lockstep.skipping import Skipping
 from keepstep._report import listing, say, warn
 from keepstep._step import NO_BATCH, Host, Microbatch, PassRunner, Result, Step, Window
 from keepstep._tree import outermost
@@ -40,14 +42,16 @@ class LockstepPasses(PassRunner):
         self.stands_in = coordinator.size > 1 or isinstance(stand_in.engine, Zero)
         self._coordinator, self._stand_in = coordinator, stand_in
         self.gradients = GradientWatch(host, coordinator, stand_in)
-        self._accepts_none, self._skips_non_finite = host.accepts_no_loss, skips_nan
+        self._accepts_none, self.skips_non_finite = host.accepts_no_loss, skips_nan
+        self.skipping = Skipping(self, stand_in)
         # Where nothing can fail after backward, the closing meeting can stand as the attempt's vote.
         self._ends_with_backward = not any(map(any, coordinator.distinct([host.acts_after_backward()])))
         self.scheduler = Scheduler(coordinator, stand_in)
         stand_in.need = self.scheduler.need
         self.passes = self.divergent_passes = self._first_with_loss = 0
         self.divergence: Counter[str] = Counter()
-        self._withheld: WeakSet[Step] = WeakSet()
+        self._left_out: WeakKeyDictionary[Step, Loss] = WeakKeyDictionary()
+        self._bad_gradients = 0  # ranks that have one after the latest pass
         # For training and for evaluation: how many more regular passes end the managing of the engine.
         self._managed_for = {True: 0, False: 0}
         self._phase, self._loss, self._training, self._is_first = Phase.IDLE, Loss.USABLE, False, False
@@ -56,9 +60,12 @@ class LockstepPasses(PassRunner):
         self.has_gradient, self._is_first = False, True
 
     def run(self, window: Window, step: Step, microbatch: Microbatch) -> Result:
-        saved = window.saver.save() if self._skips_non_finite and window.is_training else None
+        saved = window.saver.save() if self.skips_non_finite and window.is_training else None
+        self._window, self._bad_gradients = window, 0
+        if self.origins is not None:
+            self.origins.forget()
         had_loss, self._rank_weight = self._loss is Loss.USABLE, step.rank_weight
-        self._loss = Loss.WITHHELD if step in self._withheld else Loss.USABLE
+        self._loss = self._left_out.get(step, Loss.USABLE)
         self._may_commit = self._ends_with_backward and microbatch.is_first and microbatch.is_last
         self._begin(window.is_training)
         result = super().run(window, step, microbatch)
@@ -67,15 +74,31 @@ class LockstepPasses(PassRunner):
             self.is_uneven = False in meeting.first_ranks
             self._finish(0, False)
         self.backward_ended()
+        if self._bad_gradients:
+            self._redo_without_culprits(step)
+        elif saved and microbatch.is_last:
+            self.skipping.batch_passed()
         if not microbatch.is_first and had_loss != (self._loss is Loss.USABLE):
             warn("Only some parts of a split batch gave a loss, so this rank skips the whole batch.")
-            self._withheld.add(step)
+            self._left_out[step] = Loss.WITHHELD
             raise Redo
         if saved and self._loss is Loss.NOT_FINITE:
             saved.restore(with_random=False)
             saved.verify()
             return result._replace(logged=())
         return result
+
+    def _redo_without_culprits(self, step: Step) -> NoReturn:
+        """Collective."""
+        was_watching, is_culprit = self.origins is not None, self.skipping.find_culprits()
+        if is_culprit:
+            self._left_out[step] = Loss.NOT_FINITE
+        if was_watching and not any(map(any, self._coordinator.distinct([is_culprit]))):
+            raise NonFiniteError(
+                "A gradient is not finite, although each rank's own backward passes are. So skip_non_finite "
+                "has no batch to leave out."
+            )
+        raise Redo
 
     def _begin(self, training: bool) -> None:
         stand_in, is_managed = self._stand_in, self._managed_for[training] > 0
@@ -132,17 +155,17 @@ class LockstepPasses(PassRunner):
         can_train = loss is not None and (is_attached(loss) if self.stands_in else loss.requires_grad)
         if loss is None or not can_train:
             self._loss = Loss.MISSING
-        elif self._loss is Loss.USABLE and self._skips_non_finite and not torch.isfinite(loss).all():
+        elif self._loss is Loss.USABLE and self.skips_non_finite and not torch.isfinite(loss).all():
             self._loss = Loss.NOT_FINITE
         has_loss = self._loss is Loss.USABLE
         self._meant_to_train = loss is not None and has_loss == can_train
         if loss is None and self._accepts_none and not self.stands_in:
             self.gradients.abandon()
         self.gradients.before_backward(can_train)
-        meeting = self._meet(
-            "the end of forward", has_loss, (self._rank_weight, self._rank_weight * has_loss)
-        )
-        (total, with_loss), any_has_loss = meeting.sums, True in meeting.first_ranks
+        sums = self._rank_weight, self._rank_weight * has_loss, self._loss is Loss.NOT_FINITE
+        meeting = self._meet("the end of forward", has_loss, sums)
+        (total, with_loss, skipped), any_has_loss = meeting.sums, True in meeting.first_ranks
+        self.skipping.losses_counted(any_has_loss, bool(skipped))
         self.has_gradient |= any_has_loss
         self.is_uneven, self._first_with_loss = False in meeting.first_ranks, meeting.first_ranks.get(True, 0)
         self._is_regular &= not self.is_uneven
@@ -157,7 +180,8 @@ class LockstepPasses(PassRunner):
         self._stand_in.is_watching = False
         self.gradients.after_backward(self._meant_to_train)
         self._stand_in.end_backward(self._loss is Loss.USABLE)
-        _, _, some, every, _, _ = self._meet("the end of backward")
+        is_bad = self.skips_non_finite and self.skipping.has_bad_gradient(self._window)
+        _, (self._bad_gradients,), some, every, _, _ = self._meet("the end of backward", sums=[is_bad])
         self.scheduler.diverging.update(self._stand_in.owners[index] for index in bits(some & ~every))
         if self._unpaired > 0 and (self._diverged or some != every):
             raise UnsupportedError(
@@ -166,7 +190,9 @@ class LockstepPasses(PassRunner):
             )
         if self._first_with_loss:
             self._stand_in.take_buffers_from(self._first_with_loss)
-        self._coordinator.is_committed = self._may_commit and not (self._diverged or self.is_uneven)
+        self._coordinator.is_committed = self._may_commit and not (
+            self._diverged or self.is_uneven or self._bad_gradients
+        )
         self._is_first = False
         self._finish(every, some != every)
 

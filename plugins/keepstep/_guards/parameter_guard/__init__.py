@@ -12,7 +12,7 @@ from torch.nn.modules import module as registration
 
 from keepstep._engines import DDP, FSDP1, Engine, Slot, Zero3, find_engine, optimized_parameters
 from keepstep._errors import ConfigurationError, ParameterError
-from keepstep._frames import calling_line, outwards
+from keepstep._frames import calling_line, is_in_forward, outwards
 from keepstep._guards.base import Guard
 from keepstep._guards.parameter_guard.shadows import Shadows
 from keepstep._patching import EagerHook
@@ -168,7 +168,7 @@ class ParameterGuard(Guard):
             f"{where}, after {self._engine.name} has taken the model. They would never train. {_FIX}"
         )
         is_zero3 = isinstance(self._engine, Zero3)
-        is_called = any(frame.f_code.co_name == "_call_impl" for frame in outwards(sys._getframe()))
+        is_called = is_in_forward()
         for module, key, parameter in new:
             if parameter.requires_grad and (is_called or is_zero3 or parameter.grad is not None):
                 raise ParameterError(message)

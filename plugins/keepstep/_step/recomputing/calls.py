@@ -11,7 +11,8 @@ from torch.utils.checkpoint import CheckpointError, checkpoint, set_checkpoint_e
 
 from keepstep._step.attributes import is_engines
 from keepstep._step.batches import mapped, tensors
-from keepstep._step.saved_state import RandomState, StateSaver
+from keepstep._step.random_state import RandomState
+from keepstep._step.saved_state import StateSaver
 from keepstep._tensors import is_plain
 
 _PLAIN = (bool, int, float, str, type(None), list, tuple, Tensor)

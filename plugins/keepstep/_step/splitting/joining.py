@@ -4,8 +4,8 @@ from collections.abc import Callable, Container
 
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.merging import Outcome, merged
+from keepstep._step.random_state import RandomState
 from keepstep._step.rules import Rule
-from keepstep._step.saved_state import RandomState
 from keepstep._step.window import Window
 
 

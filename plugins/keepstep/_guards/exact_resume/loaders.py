@@ -1,0 +1,87 @@
+"""What a data loader keeps from one epoch to the next, besides its dataset."""
+
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from keepstep._patching import replaced
+
+
+def _bare(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)  # inside accelerate's
+
+
+def is_stateful(loader: Any) -> bool:
+    """Whether it has the protocol of torchdata's StatefulDataLoader."""
+    return all(callable(getattr(_bare(loader), name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def is_stream(loader: Any) -> bool:
+    return not isinstance(loader, Sized) or isinstance(getattr(loader, "dataset", None), IterableDataset)
+
+
+def length(loader: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(loader)
+    return None
+
+
+def layout(loaders: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """What must be the same for a count of batches to mean the same place."""
+    return [(length(each), str(getattr(each, "batch_size", None)), is_stateful(each)) for each in loaders]
+
+
+def _with_samplers(loader: Any) -> list[Any]:
+    owners = [_bare(loader)]
+    for owner in owners:
+        inner = (getattr(owner, name, None) for name in ("sampler", "batch_sampler"))
+        owners += [each for each in inner if each is not None and all(each is not known for known in owners)]
+    return owners
+
+
+def could_keep_place(loader: Any) -> bool:
+    """Whether other code could have put an ordinary loader at its place, through its dataset or sampler."""
+    parts = [getattr(loader, "dataset", None), *_with_samplers(loader)]
+    return not is_stateful(loader) and (is_stream(loader) or any(map(is_stateful, parts)))
+
+
+def _generators(loader: Any) -> list[torch.Generator]:
+    found = (getattr(owner, "generator", None) for owner in _with_samplers(loader))
+    return [each for each in found if isinstance(each, torch.Generator)]
+
+
+@contextmanager
+def seeding_aside(loaders: Sequence[Any]) -> Iterator[None]:
+    """Has `iter` draw its workers' seed from a copy of the global generator as it is now."""
+    with ExitStack() as patches:
+        for loader in (each for each in map(_bare, loaders) if getattr(each, "generator", False) is None):
+            copy = torch.Generator().set_state(torch.get_rng_state())
+            patches.enter_context(replaced(loader, "generator", copy))
+        yield
+
+
+def _has_persistent_workers(loader: Any) -> bool:
+    return bool(getattr(_bare(loader), "persistent_workers", False))
+
+
+def _has_workers(loader: Any) -> bool:
+    return _has_persistent_workers(loader) and getattr(_bare(loader), "_iterator", None) is not None
+
+
+def surroundings(loaders: Sequence[Any]) -> list[tuple[bool, list[torch.Tensor]]]:
+    """For each, whether its workers are running, and the states of its own generators."""
+    return [(_has_workers(each), [one.get_state() for one in _generators(each)]) for each in loaders]
+
+
+def restore_surroundings(loaders: Sequence[Any], saved: Sequence[tuple[bool, list[torch.Tensor]]]) -> None:
+    """Starting workers draws a seed, so persistent ones must have been started just if they had been then."""
+    for loader, (had_workers, states) in zip(loaders, saved, strict=True):
+        if had_workers and not _has_workers(loader):
+            iter(_bare(loader))
+        elif _has_workers(loader) and not had_workers:
+            _bare(loader)._iterator = None
+        for generator, state in zip(_generators(loader), states, strict=False):
+            generator.set_state(state)

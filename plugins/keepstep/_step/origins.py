@@ -1,0 +1,88 @@
+"""Finds where a NaN or an infinity first appears in this rank's passes. Slow, so only for a replay."""
+
+import gc
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from keepstep._patching import EagerHook, after_forward, before_forward
+from keepstep._step.batches import tensors
+from keepstep._tensors import dense_values
+
+
+class Origins(ExitStack):
+    """Hooks each module, and each autograd node, which sees a gradient before any engine reduces it."""
+
+    def __init__(self, names: Mapping[nn.Module, str]) -> None:
+        super().__init__()
+        self._names, self._calling = names, ["the loss"]
+        self._weights: set[Any] = set()  # their nodes outlast a pass
+        self.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in (each for each in names if not isinstance(each, torch.jit.ScriptModule)):
+            self.enter_context(before_forward(module, EagerHook(self._before_call)))
+            self.enter_context(after_forward(module, EagerHook(self._after_call)))
+        self.forget()
+
+    def forget(self) -> None:
+        self._in_forward = self._in_backward = ""
+        self._has_bad_loss = self.has_reached_weights = False
+
+    def finding(self) -> str:
+        """Empty if no loss and no weight's gradient was affected, as by a NaN that is masked."""
+        if self._has_bad_loss:
+            return self._in_forward or "every submodule's output is finite, so it begins outside them"
+        return self._in_backward if self.has_reached_weights else ""
+
+    def see_loss(self, loss: Tensor) -> None:
+        self._has_bad_loss |= not is_finite(loss)
+        self._claim(loss)
+
+    def _before_call(self, module: nn.Module, args: Any) -> None:
+        self._claim(args)
+        self._calling.append(self._names[module] or type(module).__name__)
+
+    def _after_call(self, module: nn.Module, _: Any, output: Any) -> None:
+        self._claim(output)
+        name = self._calling.pop()
+        is_new = self._names[module] and not self._in_forward
+        if is_new and not all(is_finite(each, masks_count=True) for _, each in tensors(output)):
+            self._in_forward = f"the first module whose output is not finite is {name}"
+
+    def _claim(self, values: Any) -> None:
+        """The nodes behind these values that no module has claimed were made by the one that is running."""
+        pending, name = [each.grad_fn for _, each in tensors(values) if each.grad_fn], self._calling[-1]
+        while pending:
+            node: Any = pending.pop()
+            if hasattr(node, "variable") and node not in self._weights:
+                self._weights.add(node)
+                self.enter_context(node.register_prehook(partial(self._at_weight, name)))
+            elif node is not None and not hasattr(node, "variable") and "keepstep" not in node.metadata:
+                node.metadata["keepstep"] = True
+                node.register_hook(partial(self._at_node, f"{name}, at {node.name()}"))
+                pending += [earlier for earlier, _ in node.next_functions]
+
+    def _at_node(self, place: str, gradients: Any, _: Any) -> None:
+        if not self._in_backward and not all(is_finite(each) for each in gradients if each is not None):
+            self._in_backward = f"its gradient is first not finite in {place}"
+
+    def _at_weight(self, name: str, gradients: Any) -> None:
+        self._at_node(name, gradients, None)
+        self.has_reached_weights |= not all(is_finite(each) for each in gradients if each is not None)
+
+
+def is_finite(tensor: Tensor, masks_count: bool = False) -> bool:
+    """With `masks_count`, minus infinity does, as attention masks and logits hold it. Syncs the device."""
+    if not tensor.is_floating_point() or tensor.is_meta:
+        return True
+    values = dense_values(tensor.detach())
+    return bool((values < torch.inf if masks_count else values.isfinite()).all())
+
+
+def loss_scalers() -> list[Any]:
+    """No trainer tells of a scaler in the user's own code, so this searches all objects. It is slow."""
+    scalers = (each for each in gc.get_objects() if issubclass(type(each), torch.amp.GradScaler))
+    return [each for each in scalers if each.is_enabled()]

@@ -1,0 +1,100 @@
+"""A resumed run ends with the weights of an unbroken one, with dropout and a collator that masks."""
+
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from keepstep_transformers import KeepStep
+from support import noisy_data, ranks
+from support import transformers_runs as runs
+
+
+def masking(rows):
+    batch = hf.default_data_collator(rows)
+    return batch | {"input_ids": batch["input_ids"].masked_fill(torch.rand(batch["labels"].shape) < 0.2, 1)}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(runs.token_rows(96))
+
+
+class Stateful(hf.Trainer):
+    def get_train_dataloader(self):
+        rows = self.train_dataset[ranks.rank() :: 2]
+        return StatefulDataLoader(rows, 4, shuffle=True, collate_fn=self.data_collator)
+
+
+KINDS = {
+    "plain": {},
+    "accumulating": {"gradient_accumulation_steps": 2},
+    "workers": {"dataloader_num_workers": 1},
+    "unseeded_sampler": {"accelerator_config": {"use_seedable_sampler": False}},
+    "by_length": {"train_sampling_strategy": "group_by_length"},
+    "evaluating": {"eval_strategy": "steps", "eval_steps": 2},
+    "stream": {"rows": Stream()},
+    "stateful": {"kind": Stateful},
+}
+
+
+def train(engine, callbacks, resume=None, **options):
+    options = {
+        "rows": runs.token_rows(48),
+        "max_steps": 9,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    } | options
+    options |= {"output_dir": "again", "save_strategy": "no"} if resume else {}
+    trainer = runs.trainer(engine, callbacks, lambda: runs.language_model(attention_dropout=0.2), **options)
+    trainer.data_collator = masking
+    noisy_data.seed(100 * bool(resume))
+    trainer.train(resume and str(resume))
+    return runs.weights(trainer)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.in_ci(kind=["workers", "stateful"])
+def test_from_every_step(kind, caplog, pytestconfig):
+    def case():
+        unbroken, steps = train("ddp", [KeepStep()], **KINDS[kind]), [1, 2, 3, 4, 5, 6, 7, 8]
+        steps = steps if pytestconfig.getoption("--full") else [5, 6]
+        resumed = {n: train("ddp", [KeepStep()], f"out/checkpoint-{n}", **KINDS[kind]) for n in steps}
+        resumed["bare"] = train("ddp", [], "out/checkpoint-5", **KINDS[kind])
+        return noisy_data.differing(resumed, unbroken), caplog.text
+
+    for differing, said in ranks.run(case):
+        assert differing == ["bare"] and "ExactResume" not in said
+
+
+@pytest.mark.parametrize("engine", runs.ENGINES)
+@pytest.mark.parametrize("call", [2, 7])
+@pytest.mark.in_ci(engine=["zero2"], call=[2])
+def test_sigterm_saves_just_in_time(engine, call):
+    options = {
+        "gradient_accumulation_steps": 2,
+        "save_strategy": "no",
+        "max_steps": 6,
+        "optim": "adamw_torch",
+    }
+
+    class Preempting(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **_):
+            calls = iter(range(999))
+
+            def signal_once(*_):
+                if (next(calls), ranks.rank()) == (call, 1):
+                    signal.raise_signal(signal.SIGTERM)
+
+            model.lm_head.register_forward_hook(signal_once)
+
+    def unbroken_and_resumed():
+        (checkpoint,) = Path("out").glob("checkpoint-*")
+        resumed = train(engine, [KeepStep()], checkpoint, **options)
+        return checkpoint.name, noisy_data.differing({"": resumed}, train(engine, [], **options))
+
+    ranks.run(lambda: train(engine, [KeepStep(), Preempting()], enable_jit_checkpoint=True, **options))
+    assert ranks.run(unbroken_and_resumed) == [(f"checkpoint-{call // 2 + 1}", [])] * 2

@@ -1,0 +1,46 @@
+"""Healthy runs of real models pass every check in silence, and are unchanged."""
+
+import warnings
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+from keepstep._distributed import late
+from keepstep_transformers import KeepStep
+from support import ranks
+from support import transformers_runs as runs
+
+
+def lora():
+    return peft.get_peft_model(runs.language_model(), peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
+
+
+def partly_frozen_bert():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = hf.BertForMaskedLM(hf.BertConfig(vocab_size=runs.VOCABULARY, tie_word_embeddings=False, **sizes))
+    model.bert.encoder.layer[0].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize("engine", runs.ENGINES)
+@pytest.mark.parametrize("model", [lora, partly_frozen_bert])
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.in_ci(engine=["ddp", "zero3"], model=[lora], bf16=[True])
+def test_with_frozen_parts_and_mixed_precision(engine, model, bf16, caplog, monkeypatch):
+    monkeypatch.setattr(late, "runs_ahead", lambda _: True)
+    options = {"max_steps": 9, "optim": "adamw_torch", "bf16": bf16, "rows": runs.token_rows(44)}
+    options |= {"save_strategy": "steps", "save_steps": 8, "fsdp_config": {"use_orig_params": True}}
+
+    def train(callbacks):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            (trainer := runs.trainer(engine, callbacks, model, **options)).train()
+        said = [str(each.message) for each in seen] + caplog.messages
+        return runs.weights(trainer), [each for each in said if each.startswith("keepstep")]
+
+    for (weights, said), (expected, _) in ranks.run(lambda: (train([KeepStep()]), train([]))):
+        torch.testing.assert_close(weights, expected, atol=0, rtol=0)
+        assert said == []

@@ -1,0 +1,86 @@
+"""The Trainer skips batches and restores the random state, but not in a way that gives the same batches.
+
+It restores after it has fetched a step's batches, and its workers start from new seeds.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from transformers import Trainer
+
+from keepstep._adapter import Bookmark, ExactResume
+from keepstep._patching import replaced, wrapped
+
+
+class _Rest:
+    """In place of the loader of a resumed epoch."""
+
+    def __init__(self, guard: ExactResume, saved: Bookmark, loader: Any, skip: Any) -> None:
+        self._guard, self._saved, self._loader, self._skip, self._epoch = guard, saved, loader, skip, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._guard.reopen(
+            self._saved, partial(self._open, self._loader), lambda n: self._open(self._skip(self._loader, n))
+        )
+
+    def _open(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """As the Trainer does."""
+        batcher = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
+        for owner in (loader, batcher):
+            if set_epoch := getattr(owner, "set_epoch", None):
+                set_epoch(self._epoch)
+        return iter(loader)
+
+
+class Resume:
+    def __init__(self, trainer: Any, guard: ExactResume, patches: ExitStack) -> None:
+        self.guard, self._trainer = guard, trainer
+        self._window = -1, 0  # the step count when it was fetched, and the epoch's batches before it
+        patches.enter_context(wrapped(trainer, "_run_epoch", self._run_epoch))
+        patches.enter_context(wrapped(trainer, "get_batch_samples", self._next_window))
+
+    def mark(self) -> None:
+        """A callback may save before the step whose batches have been fetched. Collective."""
+        step, before = self._window
+        self.guard.mark(before if step == self._trainer.state.global_step else None)
+
+    def _run_epoch(self, run: Any, **kwargs: Any) -> None:
+        trainer, guard, loader = self._trainer, self.guard, kwargs["train_dataloader"]
+        saved, skipped = guard.take_saved([loader]), kwargs["steps_trained_in_current_epoch"]
+        begin = partial(guard.open, [loader], trainer.args.gradient_accumulation_steps)
+
+        def between_epochs(load_random: Any, *args: Any) -> None:
+            assert saved is not None
+            load_random(*args)
+            guard.restore_random(saved.random)
+            guard.restore_between_epochs(saved, [loader])
+            begin()
+
+        def rest(skip: Any, *_: Any) -> _Rest:
+            assert saved is not None
+            patches.enter_context(replaced(trainer, "_load_rng_state", lambda _: None))
+            return _Rest(guard, saved, loader, skip)
+
+        self._window = -1, 0
+        with ExitStack() as patches:
+            if saved and not skipped:
+                patches.enter_context(wrapped(trainer, "_load_rng_state", between_epochs))
+            elif saved and saved.done != skipped and not saved.is_exhausted:
+                guard.tell("the Trainer's step count does not tell the place at which it was saved")
+            elif saved and type(trainer).get_resumed_dataloader is Trainer.get_resumed_dataloader:
+                patches.enter_context(wrapped(trainer, "get_resumed_dataloader", rest))
+            begin()
+            run(**kwargs)
+
+    def _next_window(self, fetch: Any, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        if reading := self.guard.reading:
+            self._window, batches = (
+                (self._trainer.state.global_step, reading.count),
+                reading.following(batches),
+            )
+        return fetch(batches, *args, **kwargs)
