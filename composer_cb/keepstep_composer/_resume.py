@@ -69,6 +69,8 @@ class Resume:
         assert guard is not None
         loaders, done = [state.dataloader], int(state.timestamp.batch_in_epoch)
         saved = guard.take_saved(loaders)
+        if saved and "train" in state.dataset_resumption:  # Composer has given the dataset its state
+            saved = saved._replace(loader_states=None)
         spins = trainer.spin_dataloaders and "train" not in state.dataset_resumption
         if saved and not done:
             guard.restore_between_epochs(saved, loaders)
@@ -81,6 +83,5 @@ class Resume:
         else:  # the dataset knows its place
             batches = iter(state.dataloader)
             guard.restore_random(saved.random)
-        assert guard.reading is not None
         # Composer still passes over as many batches as are done.
-        return itertools.chain(itertools.repeat(None, saved.done * spins), guard.reading.following(batches))
+        return itertools.chain(itertools.repeat(None, saved.done * spins), reading.following(batches))

@@ -73,7 +73,7 @@ class LightningHost(Host):
         require(fit_loop.epoch_loop.automatic_optimization, "_make_closure _training_step")
         require_used(fit_loop.epoch_loop.automatic_optimization, "_zero_grad_fn _backward_fn")
         require(test_loop, "_evaluation_step _data_fetcher _combined_loader _is_sequential")
-        require(module_of(fit_loop), "sized_len")
+        require(module_of(fit_loop), "sized_len _select_data_fetcher")
         require(module_of(test_loop), "_parse_num_batches")
         require(test_loop._results, "_get_cache")
         require(module_of(test_loop._results)._Sync, "_generate_sync_fn")

@@ -1,15 +1,15 @@
 """Lightning resumes its counters, but reads the epoch's first batches again, with new random numbers."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from keepstep._adapter import Bookmark, ExactResume, say
-from keepstep._patching import wrapped
-from keepstep_lightning._host import is_users
+from keepstep._patching import replaced, wrapped
+from keepstep_lightning._host import is_hooked, is_users, module_of
 
 
 class _Fetcher:
@@ -39,7 +39,9 @@ class Resume:
         self._saved: Bookmark | None = None
         self._epoch_index = 0  # of the loaders' pass
         patches: ExitStack = guard.cleanup
+        self._before_prefetch = patches.enter_context(ExitStack())
         patches.enter_context(wrapped(self._loop, "_load_combined_loader_states", self._before_first_iter))
+        patches.enter_context(wrapped(module_of(self._loop), "_select_data_fetcher", self._make_fetcher))
         patches.enter_context(wrapped(self._loop, "reset", self._reset))
         patches.enter_context(wrapped(self._loop, "on_advance_start", self._begin_epoch))
         patches.enter_context(wrapped(self._epoch, "run", self._run_epoch))
@@ -49,14 +51,31 @@ class Resume:
     def _loaders(self) -> Any:
         return self._loop._combined_loader.flattened
 
-    def open(self) -> None:
+    def _looks_ahead(self) -> bool:
+        """With no length, Lightning takes a batch more, to tell which is the last."""
         combined = self._loop._combined_loader
-        length = (min if combined._mode == "min_size" else max)(combined.limits)
-        self.guard.open(self._loaders(), looks_ahead=length == math.inf)  # to tell which batch is the last
+        return bool((min if combined._mode == "min_size" else max)(combined.limits) == math.inf)
+
+    def open(self) -> None:
+        self.guard.open(self._loaders(), looks_ahead=self._looks_ahead())
 
     def _before_first_iter(self, load: Any) -> None:
         load()
         self.open()
+
+    def _make_fetcher(self, make: Any, trainer: Any, *args: Any) -> Any:
+        """Lightning opens the loaders early. A batch that it took then might be lost to the resumed epoch."""
+        fetcher = make(trainer, *args)
+        if trainer is self._trainer and self.guard.saved and self._looks_ahead():
+            self._before_prefetch.enter_context(replaced(fetcher, "prefetch_batches", 0))
+        return fetcher
+
+    def _prefetch(self) -> None:
+        """If the loaders stay as Lightning has opened them."""
+        fetcher = self._loop._data_fetcher
+        if self._looks_ahead() and getattr(fetcher, "batches", None) == []:
+            with suppress(StopIteration):
+                fetcher.batches.append(next(fetcher))
 
     def _run_epoch(self, run: Any, fetcher: Any) -> None:
         if hasattr(fetcher, "_batch_idx"):  # the step takes dataloader_iter, and fetches as it likes
@@ -66,39 +85,43 @@ class Resume:
     def mark(self) -> None:
         """Before a save, and when the loop ends, since a later save cannot count on the peers. Collective."""
         epoch, fetcher = self._epoch, self._loop._data_fetcher
-        progress = epoch.batch_progress.current
-        is_in_hook = progress.completed < progress.processed
+        progress, is_automatic = (
+            epoch.batch_progress.current,
+            self._trainer.lightning_module.automatic_optimization,
+        )
+        is_in_batch = progress.completed < progress.processed
         self.guard.mark(
             progress.processed,
             epoch=self._epoch_index,
             is_over=epoch._num_ready_batches_reached(),
-            is_accumulating=bool(
-                progress.ready
-                and self._trainer.lightning_module.automatic_optimization
-                and epoch._should_accumulate()
-            ),
-            validates=bool(fetcher and is_in_hook and epoch._should_check_val_fx(fetcher)),
+            is_in_batch=is_in_batch,
+            is_accumulating=bool(progress.ready and is_automatic and epoch._should_accumulate()),
+            validates=bool(fetcher and is_in_batch and epoch._should_check_val_fx(fetcher)),
         )
 
     def _reset(self, reset: Any) -> None:
         has_trained = self._epoch.batch_progress.total.processed > 0
         if_missing = "the checkpoint has no record of the random state and the place in the epoch"
         saved = self._saved = self.guard.take_saved(self._loaders(), if_missing * has_trained)
-        progress = self._loop.epoch_progress
-        if (
-            saved
-            and saved.done
-            and not saved.notes["is_over"]
-            and progress.current.processed > saved.notes["epoch"]
-        ):
-            for counts in (progress.total, progress.current):  # an epoch that was cut short counts as whole
+        self._before_prefetch.close()
+        if not saved:
+            self._prefetch()
+        if saved and saved.done and not saved.notes["is_over"] and self._is_past(saved):
+            # An epoch that was cut short has been counted as whole.
+            for counts in (self._loop.epoch_progress.total, self._loop.epoch_progress.current):
                 counts.completed = counts.processed = counts.processed - 1
             self._loop.restarting = True
         reset()
+        if saved and self._is_past(saved) and self._loop.restarted_mid_epoch:
+            self._loop.reset_restart_stage()  # or else the new epoch would begin without its hooks
+
+    def _is_past(self, saved: Bookmark) -> bool:
+        return bool(self._loop.epoch_progress.current.processed > saved.notes["epoch"])
 
     def _begin_epoch(self, begin: Any) -> None:
         if saved := self._saved:
-            self._start_validation_workers()
+            self.guard.tell(self._what_is_lost(saved))
+            self._prepare_validation(saved)
             if saved.notes["is_over"] or not saved.done:
                 self.guard.restore_between_epochs(saved, self._loaders())
                 self._go_on_from(saved)
@@ -107,15 +130,16 @@ class Resume:
     def _enter_epoch(self, enter: Any, fetcher: Any) -> None:
         saved, self._saved, ready = self._saved, None, self._epoch.batch_progress.current.ready
         self._epoch_index = self._loop.epoch_progress.current.processed
-        if saved and (not ready or self._epoch_index > saved.notes["epoch"]):
+        if saved and (not ready or self._is_past(saved)):
             self._epoch.batch_progress.reset_on_run()  # after a stream's last batch, Lightning does not
             iter(fetcher)  # Lightning's is from before the sampler knew its epoch
-        elif saved and not saved.notes["is_over"] and self._has_own_place():
-            say("ExactResume: the place in the epoch is left to the datamodule's load_state_dict.")
-            self._go_on_from(saved)
         elif saved and not saved.notes["is_over"]:
-            self.guard.reopen(saved, lambda: iter(fetcher.inner))
-            fetcher.fetched -= saved.done - (saved.loader_states[0] if saved.loader_states else 0)
+            if self._has_own_place():
+                say("ExactResume: the place in the epoch is left to the datamodule's load_state_dict.")
+                self._prefetch()
+            else:
+                self.guard.reopen(saved, lambda: iter(fetcher.inner))
+                fetcher.fetched -= saved.done - (saved.loader_states[0] if saved.loader_states else 0)
             self._go_on_from(saved)
         enter(fetcher)
 
@@ -124,13 +148,20 @@ class Resume:
         loads = getattr(self._trainer.datamodule, "load_state_dict", None)
         return bool(loads) and is_users(loads) and any(map(self.guard.could_keep_place, self._loaders()))
 
+    def _what_is_lost(self, saved: Bookmark) -> str:
+        notes, trainer = saved.notes, self._trainer
+        if notes["is_accumulating"]:
+            return "it was saved between the batches of one optimizer step, whose gradients are lost"
+        if self.guard.host.follows_a_metric():
+            return "Lightning leaves out one step of a scheduler that follows a metric"
+        if saved.done and not notes["is_over"] and is_hooked(trainer, "on_train_epoch_start"):
+            return "Lightning does not call on_train_epoch_start again, and what that has set may be lost"
+        if notes["is_over"] and notes["is_in_batch"] and is_hooked(trainer, "on_train_epoch_end"):
+            return "Lightning leaves out on_train_epoch_end for the epoch in whose last batch it has saved"
+        return ""
+
     def _go_on_from(self, saved: Bookmark) -> None:
-        guard = self.guard
-        guard.restore_random(saved.random)
-        if saved.notes["is_accumulating"]:
-            guard.tell("it was saved between the batches of one optimizer step, whose gradients are lost")
-        if guard.host.follows_a_metric():
-            guard.tell("Lightning leaves out one step of a scheduler that follows a metric")
+        self.guard.restore_random(saved.random)
         if saved.notes["validates"]:  # Lightning leaves that out. Each of its loaders would draw a seed.
             for loader in self._validation_loaders():
                 if not loader.persistent_workers:
@@ -140,9 +171,14 @@ class Resume:
         loaders = getattr(self._epoch.val_loop._combined_loader, "flattened", ())
         return [each for each in loaders if isinstance(each, DataLoader)]
 
-    def _start_validation_workers(self) -> None:
-        """Persistent ones draw a seed only when they start, which in the unbroken run they have."""
-        if self._trainer.num_sanity_val_steps or self._epoch.val_loop.batch_progress.total.ready:
+    def _prepare_validation(self, saved: Bookmark) -> None:
+        """Persistent workers draw a seed only when they start, which in the unbroken run they have."""
+        trainer, loop = self._trainer, self._epoch.val_loop
+        has_run = trainer.num_sanity_val_steps or loop.batch_progress.total.ready
+        if trainer.enable_validation and (has_run or saved.notes["validates"]):
+            trainer.validating = True
+            loop.setup_data()
+            trainer.training = True
             for loader in self._validation_loaders():
                 if loader.persistent_workers:
                     iter(loader)

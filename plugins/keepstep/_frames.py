@@ -19,7 +19,8 @@ _LIBRARIES = frozenset(
         "torch",
         "torchmetrics",
     }
-    | {"accelerate", "sentence_transformers", "transformers", "trl", "typing_extensions"}
+    | {"accelerate", "sentence_transformers", "transformers", "trl"}
+    | {"huggingface_hub", "peft", "safetensors", "typing_extensions"}
     | sys.stdlib_module_names
 )
 

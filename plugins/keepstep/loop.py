@@ -162,8 +162,7 @@ class Guarded:
             guard.restore_between_epochs(saved, loaders)
             saved = None
         reading = guard.open(loaders)
-        batches = guard.reopen(saved, lambda: iter(loader)) if saved else iter(loader)
-        return (guard.reading or reading).following(batches)
+        return reading.following(guard.reopen(saved, lambda: iter(loader)) if saved else iter(loader))
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's random state and place in the epoch. Collective."""

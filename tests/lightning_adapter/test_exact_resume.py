@@ -7,8 +7,9 @@ import signal
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from keepstep_lightning import ExactResume, KeepStep
 from support import engines, lightning_runs, noisy_data, ranks, toy
@@ -120,6 +121,38 @@ def test_a_resumed_run_can_be_resumed_again_in_the_same_epoch():
     assert ranks.run(case, 1) == [[]]
 
 
+def test_the_epoch_after_a_save_in_the_last_batch_has_its_hook_and_its_seeds():
+    class Warming(Module):
+        def on_train_epoch_start(self):
+            self.weight = 1 / (1 + self.current_epoch)
+
+        def training_step(self, x):
+            return self.weight * super().training_step(x)
+
+    def case():
+        options = {"module": Warming, "check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}
+        unbroken, _ = fit("single", "shuffled", [saver := Saver(HOOKS[:1]), KeepStep()], **options)
+        resumed = {n: fit("single", "shuffled", [KeepStep()], saver.paths[n], **options)[0] for n in (4, 9)}
+        return noisy_data.differing(resumed, unbroken)
+
+    assert ranks.run(case, 1) == [[]]
+
+
+@pytest.mark.current
+def test_a_hugging_face_stream_starts_its_later_epochs_at_the_beginning():
+    import datasets
+
+    def count_steps(callbacks, resume=None):
+        rows = datasets.Dataset.from_dict({"x": toy.batch(0, size=12).tolist()}).to_iterable_dataset()
+        loader = StatefulDataLoader(rows, 4, collate_fn=lambda each: torch.tensor([row["x"] for row in each]))
+        trainer = lightning_runs.trainer("single", callbacks, max_epochs=3)
+        trainer.fit(lightning_runs.Module(), loader, ckpt_path=resume)
+        return trainer.global_step
+
+    count_steps([saver := Saver(HOOKS), KeepStep()])
+    assert [count_steps([KeepStep()], path) for path in saver.paths] == [9] * 8
+
+
 def test_a_datamodule_that_keeps_its_own_place_is_not_skipped_twice():
     class Rows(lightning.LightningDataModule):
         start = 0
@@ -147,7 +180,8 @@ def test_a_datamodule_that_keeps_its_own_place_is_not_skipped_twice():
         ("damaged", "its record of the random state is damaged"),
         ("ranks", "it was saved on 2 ranks, and not 1"),
         ("window", "it was saved between the batches of one optimizer step"),
-        ("persistent", "the loader gives other batches than before"),
+        ("hook", "Lightning does not call on_train_epoch_start again"),
+        ("persistent", "the loader has given another batch than before"),
         ("loader", "the loader's length, its batch size or the kind of device has changed"),
     ],
 )
@@ -155,6 +189,7 @@ def test_where_it_cannot_be_exact_it_says_so_once(change, cause, caplog):
     def case():
         kind = "persistent" if change == "persistent" else "shuffled"
         options = {"accumulate_grad_batches": 3 if change == "window" else 1}
+        hooks = [LambdaCallback(on_train_epoch_start=lambda *_: None)] * (change == "hook")
         guards = [] if change == "unguarded" else [KeepStep()]
         fit("single", kind, [saver := Saver(HOOKS[:1]), *guards], max_epochs=2, **options)
         checkpoint = torch.load(saver.paths[6], weights_only=True)
@@ -163,9 +198,9 @@ def test_where_it_cannot_be_exact_it_says_so_once(change, cause, caplog):
             bookmarks[:] = {"damaged": ["x"], "ranks": bookmarks * 2}.get(change, bookmarks)
         torch.save(checkpoint, "changed")
         _, trainer = fit(
-            "single", "stream" if change == "loader" else kind, [KeepStep()], "changed", **options
+            "single", "stream" if change == "loader" else kind, [KeepStep(), *hooks], "changed", **options
         )
         return trainer.current_epoch, caplog.text
 
     ((epochs, said),) = ranks.run(case, 1)
-    assert epochs == 3 and said.count("will not be exactly an unbroken one") == 1 and cause in said, said
+    assert epochs == 3 and said.count("may differ from an unbroken one") == 1 and cause in said, said

@@ -70,6 +70,15 @@ def test_from_every_step(kind, caplog, pytestconfig):
         assert differing == ["bare"] and "ExactResume" not in said
 
 
+def test_an_evaluation_that_is_left_out_is_told_of(caplog):
+    def case():
+        options = {"eval_strategy": "epoch", "max_steps": 7, "save_steps": 6}
+        train(None, [KeepStep()], **options), train(None, [KeepStep()], "out/checkpoint-6", **options)
+        return caplog.text.count("leaves out the evaluation that was due")
+
+    assert ranks.run(case, 1) == [1]
+
+
 @pytest.mark.parametrize("engine", runs.ENGINES)
 @pytest.mark.parametrize("call", [2, 7])
 @pytest.mark.in_ci(engine=["zero2"], call=[2])

@@ -1,6 +1,7 @@
 """Healthy runs of real models pass every check in silence, and are unchanged."""
 
 import warnings
+from pathlib import Path
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ import transformers as hf
 from keepstep._distributed import late
 from keepstep_transformers import KeepStep
 from support import ranks
+from support import transformers_recipes as recipes
 from support import transformers_runs as runs
 
 
@@ -44,3 +46,13 @@ def test_with_frozen_parts_and_mixed_precision(engine, model, bf16, caplog, monk
     for (weights, said), (expected, _) in ranks.run(lambda: (train([KeepStep()]), train([]))):
         torch.testing.assert_close(weights, expected, atol=0, rtol=0)
         assert said == []
+
+
+def test_a_trainer_that_saves_empty_weights_itself_still_writes_deepspeeds_checkpoint():
+    def case():
+        with warnings.catch_warnings(record=True) as seen:
+            recipes.sentences("zero3", [KeepStep()], save_strategy="steps", max_steps=1).train()
+        return any("this trainer saves holds empty tensors" in str(each.message) for each in seen)
+
+    assert ranks.run(case) == [True, True]
+    assert Path("out/checkpoint-1/latest").exists()

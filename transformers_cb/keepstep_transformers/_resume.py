@@ -41,17 +41,29 @@ class Resume:
     def __init__(self, trainer: Any, guard: ExactResume, patches: ExitStack) -> None:
         self.guard, self._trainer = guard, trainer
         self._window = -1, 0  # the step count when it was fetched, and the epoch's batches before it
+        self._evaluated_at = 0
+        patches.enter_context(wrapped(trainer, "_evaluate", self._evaluate))
         patches.enter_context(wrapped(trainer, "_run_epoch", self._run_epoch))
         patches.enter_context(wrapped(trainer, "get_batch_samples", self._next_window))
 
     def mark(self) -> None:
         """A callback may save before the step whose batches have been fetched. Collective."""
-        step, before = self._window
-        self.guard.mark(before if step == self._trainer.state.global_step else None)
+        trainer, state, (step, before) = self._trainer, self._trainer.state, self._window
+        ends_epoch = trainer.args.eval_strategy == "epoch" and state.epoch % 1 == 0
+        evaluates = (
+            trainer.control.should_evaluate or ends_epoch
+        ) and self._evaluated_at != state.global_step
+        self.guard.mark(before if step == state.global_step else None, evaluates=bool(evaluates))
+
+    def _evaluate(self, evaluate: Any, *args: Any, **kwargs: Any) -> Any:
+        self._evaluated_at = self._trainer.state.global_step
+        return evaluate(*args, **kwargs)
 
     def _run_epoch(self, run: Any, **kwargs: Any) -> None:
         trainer, guard, loader = self._trainer, self.guard, kwargs["train_dataloader"]
         saved, skipped = guard.take_saved([loader]), kwargs["steps_trained_in_current_epoch"]
+        if saved and saved.notes["evaluates"]:
+            guard.tell("the Trainer leaves out the evaluation that was due, which draws random numbers")
         begin = partial(guard.open, [loader], trainer.args.gradient_accumulation_steps)
 
         def between_epochs(load_random: Any, *args: Any) -> None:

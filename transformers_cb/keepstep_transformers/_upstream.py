@@ -13,7 +13,7 @@ def probe() -> None:
     try:
         require(kind, "_inner_training_loop _prepare_for_training _init_training_state _run_epoch")
         require(kind, "_prepare_inputs _prepare_input _get_num_items_in_batch _maybe_log_save_evaluate")
-        require(kind, "_save_checkpoint _get_output_dir _move_model_to_device _load_rng_state")
+        require(kind, "_save_checkpoint _get_output_dir _move_model_to_device _load_rng_state _evaluate")
         require(kind, "get_resumed_dataloader get_cp_size get_sp_size")
         require_used(kind, "_train_batch_size deepspeed_load_checkpoint load_fsdp_optimizer gather_function")
     except UnsupportedError as error:

@@ -17,7 +17,8 @@ class PassRunner:
     has_gradient = True  # on any rank, since the accumulation window opened
     is_uneven = False  # whether some rank had no batch or no loss, in the latest pass
     skipped_batches = 0
-    skips_non_finite = False  # whether a rank leaves out a batch for that, which may take a replay
+    can_skip = False  # whether a rank can leave out a batch
+    skips_non_finite = False  # whether it does for a NaN, which may take a replay
     origins: Origins | None = None  # while a replay looks for a NaN's
 
     def __init__(self, device: torch.device) -> None:

@@ -2,19 +2,20 @@
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 
 from keepstep._distributed import Coordinator
 from keepstep._guards.base import Guard
+from keepstep._guards.exact_resume import catching_up
 from keepstep._guards.exact_resume import loaders as about
-from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
+from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.reading import Reading
+from keepstep._integrations.datasets import forget_loaded_state
 from keepstep._patching import replaced
-from keepstep._report import say
-from keepstep._step.random_state import RandomState
+from keepstep._report import say, warn
 
 _REFETCHED = 3  # after a skip. A loader that looks ahead has made the last batch in the fetch before.
 _MANY_BATCHES = 1000
@@ -25,13 +26,12 @@ class ExactResume(Guard):
     reading: Reading | None = None
     saved: Bookmark | None = None  # until the adapter has used it
     is_resuming = False
+    problem = ""  # with the checkpoint's bookmarks
+    could_keep_place = staticmethod(about.could_keep_place)
     _coordinator: Coordinator | None = None
     _bookmarks: list[str] | None = None
-    problem = ""  # with the checkpoint's bookmarks
+    _resumed: Sequence[Any] = ()  # the loaders that may hold a loaded state
     _has_told = False
-
-    def set_up(self) -> None:
-        self._span, self._looks_ahead = 1, False
 
     def connected(self, coordinator: Any) -> None:
         coordinator.cleanup.enter_context(replaced(self, "_coordinator", coordinator))
@@ -47,7 +47,9 @@ class ExactResume(Guard):
 
     def open(self, loaders: Sequence[Any], span: int = 1, looks_ahead: bool = False) -> Reading:
         """Just before `iter` of an epoch's loaders. See Reading."""
-        self._span, self._looks_ahead = span, looks_ahead
+        resumed, self._resumed = self._resumed, ()
+        for loader in filter(about.is_stateful, resumed):
+            forget_loaded_state(getattr(loader, "dataset", None))
         self.reading = Reading(loaders, self.host.device(), span, looks_ahead)
         return self.reading
 
@@ -56,7 +58,11 @@ class ExactResume(Guard):
         self._bookmarks = None
         if reading := self.reading:
             done, layout = reading.count if done is None else done, self._layout(reading.loaders)
-            own = reading.bookmark(self.host.step_count(), layout, done, notes).encode()
+            try:
+                own = reading.bookmark(self.host.step_count(), layout, done, notes).encode()
+            except Exception as error:  # a loader's state must not cost the checkpoint
+                own = ""
+                warn(f"ExactResume cannot save this rank's place in the data: {error!r}")
             with suppress(RuntimeError):  # the groups are closed, and the weights matter more
                 self._bookmarks = self._gather(own)
         return self._bookmarks
@@ -99,27 +105,15 @@ class ExactResume(Guard):
     def tell(self, problem: str) -> None:
         if problem and not self._has_told:
             self._has_told = True
-            say(f"ExactResume: this run will not be exactly an unbroken one, because {problem}.")
-
-    could_keep_place = staticmethod(about.could_keep_place)
+            say(f"ExactResume: this run may differ from an unbroken one, because {problem}.")
 
     def restore_random(self, state: list[Any]) -> None:
-        RandomState.from_plain(state, self.host.device()).restore()
+        catching_up.restore_random(state, self.host.device())
 
     def restore_between_epochs(self, saved: Bookmark, loaders: Sequence[Any]) -> None:
-        """Puts the loaders as the last epoch has left them. The global generators stay as they are."""
-        now = RandomState(self.host.device())
-        if saved.loader_states:
-            for loader, state in zip(loaders, saved.loader_states[1], strict=True):
-                loader.load_state_dict(state)
-                batches = iter(loader)
-                # A sampler takes up its state only at a fetch, and a stream may start over when it runs out.
-                has_ended = saved.is_exhausted and about.length(loader) is not None
-                goes_on = saved.looks_ahead or has_ended or not about.is_stream(loader)
-                for _ in range(saved.done - saved.loader_states[0] + goes_on):
-                    next(batches, None)
-        about.restore_surroundings(loaders, saved.at_end)
-        now.restore()
+        """Before `open` for the next epoch. The global generators stay as they are."""
+        catching_up.to_end_of_epoch(saved, loaders, self.host.device())
+        self._resumed = loaders
 
     def reopen(
         self,
@@ -132,52 +126,16 @@ class ExactResume(Guard):
         `start` is the trainer's `iter`. `skipping(n)` leaves out the first batches without loading them,
         which is tried first, and is exact unless workers draw random numbers.
         """
-        skipped = saved.done - _REFETCHED
+        assert self.reading is not None
+        reading, skipped, self._resumed = self.reading, saved.done - _REFETCHED, self.reading.loaders
         if skipping and skipped > 0 and not saved.loader_states:
-            batches = self._catch_up(saved, lambda: skipping(skipped), skipped)
-            if self._has_arrived(saved):
+            batches = catching_up.to_place(saved, reading, lambda: skipping(skipped), skipped)
+            if all(self._gather(catching_up.has_arrived(saved, reading))):
                 return batches
         skipped = saved.loader_states[0] if saved.loader_states else 0
         if saved.done - skipped >= _MANY_BATCHES:
             say(f"ExactResume: loading {saved.done} batches again. A StatefulDataLoader would not.")
-        batches = self._catch_up(saved, start, skipped)
-        if not self._has_arrived(saved):
-            self.tell("the loader gives other batches than before, as when its workers are persistent")
+        batches = catching_up.to_place(saved, reading, start, skipped)
+        if not all(self._gather(catching_up.has_arrived(saved, reading))):
+            self.tell("the loader has given another batch than before at the same place")
         return batches
-
-    def _catch_up(self, saved: Bookmark, start: Callable[[], Iterator[Any]], skipped: int) -> Iterator[Any]:
-        assert self.reading is not None
-        loaders = self.reading.loaders
-        is_at_end = all(about.length(each) == saved.done for each in loaders)
-        if saved.is_exhausted or (saved.loader_states and is_at_end):
-            self.restore_random(saved.random)
-            self.restore_between_epochs(saved, loaders)
-            self.reading.count = saved.done
-            return iter(())
-        about.restore_surroundings(loaders, saved.at_start)
-        for loader, state in zip(loaders, saved.loader_states[1], strict=True) if saved.loader_states else ():
-            loader.load_state_dict(state)
-        self.restore_random(saved.before_fetch[ITER])
-        reading = self.open(loaders, self._span, self._looks_ahead)
-        with about.seeding_aside(loaders) if saved.loader_states else nullcontext():
-            if saved.loader_states and saved.looks_ahead:  # `start` makes the next batch
-                self.restore_random(saved.before_fetch[saved.done])
-            batches, reading.count = start(), skipped
-        with suppress(StopIteration):
-            for number in range(skipped + 1, saved.done + 1):
-                is_first = number == skipped + 1 and not saved.loader_states  # which may draw the order
-                if state := saved.before_fetch.get(1 if is_first else number):
-                    self.restore_random(state)
-                reading.fetch(batches)
-        self.restore_random(saved.random)
-        return batches
-
-    def _has_arrived(self, saved: Bookmark) -> bool:
-        assert self.reading is not None
-        digest = self.reading.digest(saved.done)
-        return all(
-            self._gather(
-                self.reading.count == saved.done
-                and (None in (digest, saved.digest) or digest == saved.digest)
-            )
-        )

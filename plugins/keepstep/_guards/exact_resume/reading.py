@@ -33,13 +33,16 @@ class Reading:
     """
 
     def __init__(self, loaders: Sequence[Any], device: torch.device, span: int, looks_ahead: bool) -> None:
-        self.loaders, self.count, self.is_exhausted = list(loaders), 0, False
-        self._device, self._looks_ahead = device, looks_ahead
-        self._first, self._at_start = {ITER: RandomState(device)}, about.surroundings(loaders)
-        self._recent: deque[_Fetch] = deque(maxlen=span + 2)
+        self.loaders, self.device, self._span, self._looks_ahead = list(loaders), device, span, looks_ahead
         self._is_stateful = all(map(about.is_stateful, loaders))
         self._lengths = set(map(about.length, loaders))
         self._has_workers = any(getattr(each, "num_workers", 0) for each in loaders)
+        self.begin()
+
+    def begin(self) -> None:
+        self.count, self.is_exhausted = 0, False
+        self._first, self._at_start = {ITER: RandomState(self.device)}, about.surroundings(self.loaders)
+        self._recent: deque[_Fetch] = deque(maxlen=self._span + 2)
         self._snapshot: tuple[int, list[Any]] | None = None
 
     def fetch(self, batches: Iterator[Any]) -> Any:
@@ -47,7 +50,7 @@ class Reading:
         # With workers, one from a batch earlier lets a resume find out whether they give the same batches.
         if self._is_stateful and (self._looks_ahead or self.count in self._lengths or self._has_workers):
             self._snapshot = self.count + self._looks_ahead, self._loader_states()
-        before = RandomState(self._device)
+        before = RandomState(self.device)
         self._first.setdefault(1, before)
         try:
             batch = next(batches)
@@ -77,7 +80,7 @@ class Reading:
         states = self._snapshot if self._snapshot and self._snapshot[0] <= done else None
         if self._is_stateful and not (states or self._looks_ahead) and 0 < done == self.count:
             states = done, self._loader_states()
-        random = before[ITER] if not done else before.get(done + 1) or RandomState(self._device)
+        random = before[ITER] if not done else before.get(done + 1) or RandomState(self.device)
         return Bookmark(
             step,
             layout,

@@ -41,7 +41,7 @@ class Advisor:
         if outside and all(
             functions.isdisjoint(_CALLED) and "_call_impl" in functions for functions in outside
         ):
-            yield _OUTSIDE_A_STEP + " In a step, Lockstep lets them differ." * self._has_lockstep
+            yield _OUTSIDE_A_STEP
         if called:  # two such calls leave it open which is the stray one
             yield called[0] if len(called) == 1 else SAME_ORDER
         by_loop = _on_some_ranks([where.looping for where in wheres], self._host.loop_advice)

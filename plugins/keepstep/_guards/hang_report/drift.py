@@ -7,7 +7,7 @@ import torch
 from keepstep._distributed import Coordinator, LateValues, LateVotes, unless_out_of_memory
 from keepstep._engines import find_engine
 from keepstep._errors import DriftError
-from keepstep._report import fingerprint
+from keepstep._report import fingerprint, with_argument
 from keepstep._step import Host
 from keepstep._tensors import checksum
 from keepstep._tree import ModuleTree
@@ -67,5 +67,6 @@ class Drift:
         name = next(name for name, a, b in zip(names, one, other, strict=True) if a != b)
         return DriftError(
             f"Ranks {ranks[0]} and {ranks[1]} have different values of {name} at step {found.step}. Either "
-            "they began with different weights, or a weight, a gradient or an update has differed since."
+            "they began with different weights, or a weight, a gradient or an update has differed since. If "
+            f"that is meant, use {with_argument('hang_report', 'check_drift_every', 'None')}."
         )

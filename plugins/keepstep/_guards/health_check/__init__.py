@@ -42,9 +42,7 @@ class HealthCheck(Guard):
             return
         host, options, has_peers = self.host, self.options, runner.coordinator.size > 1
         checks = {
-            "_non_finite": NonFinite(host, runner, "Lockstep" in self.requests)
-            if options.non_finite
-            else None,
+            "_non_finite": NonFinite(host, runner) if options.non_finite else None,
             "_samples": Samples(host, runner) if options.shared_samples and has_peers else None,
             "_settings": Settings(host, runner) if options.optimizer_settings and has_peers else None,
         }
@@ -69,7 +67,7 @@ class HealthCheck(Guard):
     def batch_ended(self) -> None:
         self._judge()
         if self._non_finite:
-            self._non_finite.send()
+            self._non_finite.batch_ended()
         if self._samples:
             self._samples.batch_ended()
         if self._settings and not self._sees_batches:

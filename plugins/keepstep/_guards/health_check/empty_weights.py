@@ -10,11 +10,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from keepstep._errors import CheckpointError
 from keepstep._frames import calling_line, is_library, outwards
 from keepstep._patching import wrapped
+from keepstep._report import warn
 from keepstep._tree import own_parameters
 
 # The trainers' and DeepSpeed's own saves, which keep the partitions elsewhere.
@@ -25,13 +27,23 @@ _WRITING = ("__reduce_ex__", "__deepcopy__", "data_ptr", "numpy", "storage", "un
 class _Partitioned(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in _WRITING:
+        if getattr(function, "__name__", "") not in _WRITING:
+            return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
+        problem = "holds empty tensors, because ZeRO-3 has partitioned the weights"
+        if not _is_under("save_model"):
             raise CheckpointError(
-                f"The state_dict() that is being saved at {calling_line()} holds empty tensors, because "
-                "ZeRO-3 has partitioned the weights. Use the trainer's own save, or call state_dict() inside "
+                f"The state_dict() that is being saved at {calling_line()} {problem}. Call it inside "
                 "deepspeed.zero.GatheredParameters(model.parameters()), which every rank must enter."
             )
-        return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
+        # An error would also cost DeepSpeed's own checkpoint, which the trainer writes next.
+        warn(f"The model's file that this trainer saves {problem}. Only DeepSpeed's own checkpoint has them.")
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(args[0].as_subclass(Tensor), *args[1:], **kwargs or {})
+
+
+def _is_under(*functions: str) -> bool:
+    """Whether a library's function of such a name is on the stack."""
+    return any(each.f_code.co_name in functions and is_library(each) for each in outwards(sys._getframe(1)))
 
 
 @contextmanager
@@ -44,8 +56,7 @@ def marking_empty_weights(names: Mapping[nn.Module, str]) -> Iterator[None]:
 
 def _mark(module: nn.Module, save: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
     save(destination, prefix, keep_vars)
-    callers = (frame for frame in outwards(sys._getframe()) if frame.f_code.co_name in _SAVERS)
-    if keep_vars or any(map(is_library, callers)):
+    if keep_vars or _is_under(*_SAVERS):
         return
     for name, parameter in own_parameters(module):
         saved = destination.get(prefix + name)

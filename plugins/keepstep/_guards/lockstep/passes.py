@@ -36,6 +36,8 @@ class Loss(enum.Enum):
 
 
 class LockstepPasses(PassRunner):
+    can_skip = True
+
     def __init__(self, host: Host, coordinator: Coordinator, stand_in: StandIn, skips_nan: bool) -> None:
         super().__init__(coordinator.device)
         # DeepSpeed needs a backward pass for every batch, also on one rank.
