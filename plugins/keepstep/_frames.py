@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from torch import nn
+from torch.distributed import distributed_c10d
 
 _LIBRARIES = frozenset(
     {"composer", "deepspeed", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
@@ -62,6 +63,7 @@ def is_library_file(path: str) -> bool:
     return _is_library(next(names, ""))
 
 
+@functools.cache
 def _is_library(module: str) -> bool:
     parts = module.split(".")
     is_model = "transformers" in parts[0] and not {"models", "modules", "losses"}.isdisjoint(parts)
@@ -102,14 +104,13 @@ def is_by_hand(frame: FrameType) -> bool:
 
 def is_blocking_on_own_tensors() -> bool:
     """For a kernel: whether the user has chosen the sizes of its collective, and waits for it."""
-    # Not from this frame, which would then hold itself, and so the step's activations, in a cycle.
-    frames = list(itertools.takewhile(is_library, outwards(sys._getframe(1))))
-    calls = (
-        each for each in frames if each.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
-    )
-    is_blocking = any(each.f_locals.get("async_op") is False for each in calls)
-    has_pickles = any("_object" in each.f_code.co_name for each in frames)
-    return is_blocking and not has_pickles and is_by_hand(frames[0])
+    caller = sys._getframe(1)
+    while caller.f_back and caller.f_globals.get("__name__", "").startswith("keepstep."):
+        caller = caller.f_back
+    if caller.f_globals is not vars(distributed_c10d) or caller.f_locals.get("async_op") is not False:
+        return False
+    callers = itertools.takewhile(is_library, outwards(caller))
+    return not any("_object" in each.f_code.co_name for each in callers) and is_by_hand(caller)
 
 
 def is_in_forward() -> bool:

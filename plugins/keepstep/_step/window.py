@@ -15,6 +15,7 @@ from keepstep._report import listing
 from keepstep._step.attributes import SMALL, Key
 from keepstep._step.batches import mapped, tensors
 from keepstep._step.interface import Host, Microbatch, Step
+from keepstep._step.random_state import RandomState
 from keepstep._step.saved_state import SavedState, StateSaver
 from keepstep._step.side_effects import Collections
 from keepstep._tensors import are_equal, overwrite, version
@@ -100,6 +101,7 @@ class Window:
         self.saver, self.is_training = saver, is_training
         self.records: list[Record] = []
         self.running: Record | None = None
+        self.latest_random: RandomState | None = None  # with which the latest batch began
         self.is_closed = True  # whether the optimizer steps after the latest batch
         self.changes_batches: bool | None = None  # whether steps write to their batch, once one has shown it
         self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
@@ -142,6 +144,7 @@ class Window:
             record.collections = Collections(self.saver.keepers, largest=64)
             modules = self.saver.with_attributes if self._batches == 1 else self.saver.likely_stateful()
             record.start = self.saver.save(is_due, modules)
+            self.latest_random = record.start.random
             if self.is_training:
                 self.saver.weights.keep(record.start.weights)
         if self._foreign is None and (not first.step.has_zero_grad or first.has_zeroed):

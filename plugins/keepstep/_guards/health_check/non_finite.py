@@ -14,7 +14,6 @@ from keepstep._report import listing, rank_table, warn, with_argument
 from keepstep._step import Host, Runner, Step
 from keepstep._step.batches import mapped
 from keepstep._step.origins import loss_scalers
-from keepstep._step.random_state import RandomState
 from keepstep._tensors import local
 from keepstep._tree import ModuleTree, join
 
@@ -50,12 +49,13 @@ class NonFinite:
         if not self._step.batches:
             self._step.count = self._host.step_count()
         name, contents = self._host.batch_name() or f"batch {self._batches}", mapped(step.batch, lambda t: t)
-        self._step.batches.append(
-            PastBatch(name, step, contents, RandomState(self._runner.coordinator.device))
-        )
+        self._step.batches.append(PastBatch(name, step, contents))
         self._batches += 1
 
     def after_batch(self, loss: Tensor | None) -> None:
+        if not self._step.batches:  # the step has saved a checkpoint, which has settled it
+            return
+        self._step.batches[-1].random = self._runner.window.latest_random
         if isinstance(loss, Tensor) and not self._runner.passes.skips_non_finite:
             with unless_out_of_memory():
                 self._step.batches[-1].loss = LateValues(local(loss).reshape(-1))

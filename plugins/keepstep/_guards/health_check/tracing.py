@@ -20,7 +20,7 @@ class PastBatch:
     name: str
     step: Step
     contents: Any
-    random: RandomState
+    random: RandomState | None = None
     loss: LateValues | None = None
 
 
@@ -45,7 +45,8 @@ def trace(past: PastStep, host: Host, runner: Runner) -> dict[int, str]:
     ):
         for batch in past.batches:
             batch.step.batch = batch.contents
-            batch.random.restore()
+            if batch.random:
+                batch.random.restore()
             runner.train(batch.step)
             told = runner.coordinator.gather(_describe(batch, origins.finding()))
             if found := {rank: text for rank, text in enumerate(told) if text}:
