@@ -1,4 +1,4 @@
-"""Keeps sharded training in step. The callbacks are in `keepstep_lightning` and `keepstep_composer`."""
+"""Keeps sharded training in step. The callbacks are in each trainer's package, as `keepstep_lightning`."""
 
 from keepstep import _errors
 from keepstep._cycles import bind_model, break_cycles
