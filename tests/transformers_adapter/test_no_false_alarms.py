@@ -6,7 +6,6 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-import transformers as hf
 
 from keepstep._distributed import late
 from keepstep_transformers import KeepStep
@@ -19,16 +18,15 @@ def lora():
     return peft.get_peft_model(runs.language_model(), peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
 
 
-def partly_frozen_bert():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = hf.BertForMaskedLM(hf.BertConfig(vocab_size=runs.VOCABULARY, tie_word_embeddings=False, **sizes))
-    model.bert.encoder.layer[0].requires_grad_(False)
+def partly_frozen():
+    model = runs.language_model()
+    for frozen in (model.model.embed_tokens, model.model.layers[0]):
+        frozen.requires_grad_(False)
     return model
 
 
 @pytest.mark.parametrize("engine", runs.ENGINES)
-@pytest.mark.parametrize("model", [lora, partly_frozen_bert])
+@pytest.mark.parametrize("model", [lora, partly_frozen])
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.in_ci(engine=["ddp", "zero3"], model=[lora], bf16=[True])
 def test_with_frozen_parts_and_mixed_precision(engine, model, bf16, caplog, monkeypatch):

@@ -24,7 +24,7 @@ from keepstep._distributed.signals import HeldSignals
 from keepstep._distributed.tree import Cancelled, Tree
 from keepstep._distributed.votes import Ballot, Rider, Tally, merge
 from keepstep._errors import HangError, OutOfMemoryError
-from keepstep._frames import calling_line, is_blocking_on_own_tensors, is_in_forward
+from keepstep._frames import Line, calling_line, is_blocking_on_own_tensors, is_in_forward
 from keepstep._report import rank_table
 
 T = TypeVar("T")
@@ -240,19 +240,19 @@ class GroupCoordinator(Coordinator):
         first: Failure = self.share(mine, failed)
         return self._failed_attempt(own, mine.exception(own) if mine else first.exception())
 
-    def _before_collective(self, call: Call, has_line: bool) -> None:
+    def _before_collective(self, call: Call, line: Line | None) -> None:
         """Compares sizes, since gloo kills a process that is sent more than it expects, with no exception."""
-        is_own = has_line and call.is_sized_by_all and is_blocking_on_own_tensors()
+        is_own = line is not None and call.is_sized_by_all and is_blocking_on_own_tensors()
         number = call.digest if is_own else 0
         total = self._meet_in_attempt(call.collective.operator, number) if self._is_attempting else None
-        is_stray = self.runs_all_steps and not (self._is_attempting or has_line) and call.is_sized_by_all
+        is_stray = self.runs_all_steps and not (self._is_attempting or line) and call.is_sized_by_all
         if total is None and (is_own or is_stray) and not groups.any_is_asynchronous():
             if is_own:
                 (total,) = self.vote(None, [number], kind="sizes").sums
             elif is_in_forward():
                 self.vote(None, kind=("forward", call.digest))
         if is_own and total not in (None, number * self.size):
-            raise HangError(sizes_report(self.gather((call.signature, calling_line()))))
+            raise HangError(sizes_report(self.gather((call.signature, str(line)))))
 
     def _meet_in_attempt(self, operator: str, number: int) -> int | None:
         # A `finally` clause on the way out of a failure would issue what no peer expects.

@@ -17,7 +17,7 @@ from keepstep._distributed.c10d.operators import OPERATORS, argument_names, need
 from keepstep._distributed.ledger import Call, Ledger
 from keepstep._distributed.progress import Collective, GroupId, Spec
 from keepstep._errors import UnsupportedError
-from keepstep._frames import issuing_line
+from keepstep._frames import Line, issuing_line
 from keepstep._patching import never_compiled, require
 from keepstep._tensors import is_capturing
 
@@ -70,8 +70,8 @@ class CollectiveLog(Ledger):
         super().__init__(rank, world)
         self.is_skewed = False  # a group has lost count, and no dummy can mend it
         self.obstacle = ""  # why a step cannot be drained, if it cannot
-        # Runs before a collective is noted, and may issue others. Is told if the user's code has led to it.
-        self.before: Callable[[Call, bool], None] | None = None
+        # Runs before a collective is noted, and may issue others. Is told the user's line that has led to it.
+        self.before: Callable[[Call, Line | None], None] | None = None
         self._calls: dict[Any, Call] = {}
         self._owner = threading.get_ident()
 
@@ -124,7 +124,7 @@ class CollectiveLog(Ledger):
             call = calls.get(key := (name, group.group_name, specs, options)) or self._learn(key, group)
             line = issuing_line()
             if self.before is not None:
-                self.before(call, line is not None)
+                self.before(call, line)
             if call.staged_bytes:  # gloo allocates a copy of the output after it has numbered the gather
                 torch.UntypedStorage(call.staged_bytes, device="cpu")
             number = self.note(call, line)
