@@ -1,4 +1,7 @@
-"""Runs ruff, mypy and pytest in both environments. Unknown arguments go to pytest."""
+"""Runs ruff, mypy and pytest in both environments, and pytest on the simulated CUDA device.
+
+Unknown arguments go to pytest.
+"""
 
 import argparse
 import os
@@ -6,14 +9,30 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from environments import IN_CI, REQUIREMENTS, prepare, run
+from environments import prepare, run
 
 # Each package is type-checked once, where its framework is installed.
 MYPY = {
     "current": ["-p", "keepstep", "-p", "keepstep_lightning", "-p", "keepstep_transformers"],
     "composer": ["-p", "keepstep_composer", "--follow-imports=silent"],
 }
+
+
+class TestRun(NamedTuple):
+    environment: str
+    device: str
+
+
+# The simulated device needs a CPU build of torch, and Composer's is a CUDA build.
+TEST_RUNS = {
+    "current": TestRun("current", "cpu"),
+    "simulated": TestRun("current", "simulated"),
+    "composer": TestRun("composer", "cpu"),
+    "newest": TestRun("newest", "cpu"),
+}
+IN_CI = ["current", "simulated", "composer"]
 
 
 def lint(name: str, python: Path) -> list[tuple[str, subprocess.CompletedProcess]]:
@@ -23,25 +42,39 @@ def lint(name: str, python: Path) -> list[tuple[str, subprocess.CompletedProcess
     return [(f"{name}: {' '.join(command)}", run(python, "-m", *command, **pipes)) for command in commands]
 
 
+def passes_pytest(name: str, python: Path, arguments: list[str]) -> bool:
+    print(f"== {name}: pytest", flush=True)
+    test_run = TEST_RUNS[name]
+    frameworks = test_run.environment.replace("newest", "current")
+    command = ["-m", "pytest", "-q", f"--environment={frameworks}", *arguments]
+    return run(python, *command, device=test_run.device).returncode == 0
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", choices=list(REQUIREMENTS), help="use one environment; `newest` runs only so"
-    )
+    parser.add_argument("--only", choices=list(TEST_RUNS), help="make one run; `newest` runs only so")
     options, for_pytest = parser.parse_known_args()
-    names, failed = [options.only] if options.only else IN_CI, []
+    names = IN_CI
+    if options.only:
+        names = [options.only]
+    environments = dict.fromkeys(TEST_RUNS[name].environment for name in names)
+
+    failed = []
     # The tests often wait, so all else runs beside them. On Linux, `nice` lowers only this thread's priority.
     with ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,)) as background:
-        interpreters = {name: background.submit(prepare, name) for name in names}
-        lints = [background.submit(lambda name: lint(name, interpreters[name].result()), n) for n in names]
+        interpreters = {each: background.submit(prepare, each) for each in environments}
+        lints = [
+            background.submit(lambda e: lint(e, interpreters[e].result()), each) for each in environments
+        ]
         for name in names:
-            python, environment = interpreters[name].result(), name.replace("newest", "current")
-            print(f"== {name}: pytest", flush=True)
-            if run(python, "-m", "pytest", "-q", f"--environment={environment}", *for_pytest).returncode:
+            python = interpreters[TEST_RUNS[name].environment].result()
+            if not passes_pytest(name, python, for_pytest):
                 failed.append(f"{name}: pytest")
-    for label, result in (each for future in lints for each in future.result()):
-        print(f"== {label}\n{result.stdout}", end="")
-        failed += [label] if result.returncode else []
+    for future in lints:
+        for label, result in future.result():
+            print(f"== {label}\n{result.stdout}", end="")
+            if result.returncode:
+                failed.append(label)
     if failed:
         sys.exit("Failed:\n  " + "\n  ".join(failed))
 

@@ -15,7 +15,6 @@ REQUIREMENTS = {
     "composer": ["--editable", ".[lightning,composer]", "transformers", *CHECKS],
     "newest": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],
 }
-IN_CI = ["current", "composer"]
 
 
 def prepare(name: str) -> Path:
@@ -40,9 +39,9 @@ def prepare(name: str) -> Path:
     return python
 
 
-def run(python: Path, *arguments: str, **options) -> subprocess.CompletedProcess:
+def run(python: Path, *arguments: str, device: str = "cpu", **options) -> subprocess.CompletedProcess:
     """Runs the environment's interpreter in the checkout, as if the environment were activated."""
     path = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
     # Nothing was compiled at installation, so the modules in use must be cached as they are imported.
-    variables = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": ""}
+    variables = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": "", "TEST_DEVICE": device}
     return subprocess.run([python, *arguments], cwd=ROOT, env=variables, **options)

@@ -4,14 +4,31 @@ import importlib
 import os
 import threading
 import warnings
+from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
-import torch
 
-from support import commands
+# The simulated device must be loaded before torch.
+WHY_NOT_SIMULATED = None
+if os.environ.get("TEST_DEVICE", "cpu") not in ("cpu", "simulated"):
+    raise pytest.UsageError(f"TEST_DEVICE must be cpu or simulated, not {os.environ['TEST_DEVICE']!r}.")
+if os.environ.get("TEST_DEVICE") == "simulated":
+    try:
+        importlib.import_module("support.simcuda").stay_forkable()
+    except ImportError as error:
+        if error.name != "g++" or os.environ.get("CI"):
+            raise
+        WHY_NOT_SIMULATED = str(error)
+
+import torch  # noqa: E402
+
+from support import commands, devices  # noqa: E402
+
+# The folders that run on the simulated device. The first runs nowhere else.
+SIMULATED = ["simulated"]
 
 FRAMEWORKS = {
     "current": [
@@ -58,8 +75,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Imports everything once, so that forked ranks start fast and a missing framework is an error."""
+    if WHY_NOT_SIMULATED:
+        pytest.exit(f"Skipped all tests on the simulated device. {WHY_NOT_SIMULATED}", returncode=0)
     warnings.filterwarnings("ignore", "`torch.jit.script", DeprecationWarning)
-    if (environment := config.getoption("--environment")) == "current":
+    environment = config.getoption("--environment")
+    if environment == "current" and not devices.IS_SIMULATED:
         importlib.import_module("on_cpu").import_deepspeed()
     for name in FRAMEWORKS[environment] + LAZY[environment] + LAZY["all"]:
         importlib.import_module(name)
@@ -69,6 +89,11 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    if collection_path.parent == Path(__file__).parent:
+        if devices.IS_SIMULATED and collection_path.name not in SIMULATED:
+            return True
+        if not devices.IS_SIMULATED and collection_path.name == "simulated":
+            return True
     folders = {"composer_adapter": "composer", "hugging_face": "current", "transformers_adapter": "current"}
     if not config.getoption("--full"):
         folders |= {"core": "current", "asynchronous": "current", "lightning_adapter": "current"}

@@ -1,4 +1,4 @@
-"""The real engines, on CPU ranks."""
+"""The real engines, on the ranks of a test."""
 
 import re
 
@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from support import toy
+from support import devices, toy
 from support.ranks import world_size
 
 if (
@@ -46,8 +46,11 @@ def zero_config(stage, **options):
 
 
 def join():
-    if not dist.is_initialized():
-        dist.init_process_group("gloo")
+    if dist.is_initialized():
+        return
+    if devices.IS_SIMULATED:
+        torch.cuda.set_device(devices.own())
+    dist.init_process_group(devices.BACKEND)
 
 
 def _device_of(model):
@@ -65,6 +68,8 @@ def shard(model, units=(toy.Block,), mesh=None, **options):
 def wrap(engine, model, units=(toy.Block,), optimizer=toy.sgd, accumulate=1, **options):
     """For plain loops. Returns the wrapped model and the object to call `step()` on."""
     join()
+    if devices.IS_SIMULATED:
+        model.to(devices.own())
     if engine.startswith("zero"):
         import deepspeed
 

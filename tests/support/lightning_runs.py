@@ -5,15 +5,20 @@ import contextlib
 import lightning
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import _flat_param
 
 from on_cpu import DeepSpeedOnCPU, FSDPOnCPU
-from support import engines, toy
+from support import devices, engines, toy
 from support.ranks import world_size
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-QUIET |= {"enable_model_summary": False, "accelerator": "cpu", "max_epochs": 1, "num_sanity_val_steps": 0}
+QUIET |= {
+    "enable_model_summary": False,
+    "accelerator": devices.TYPE,
+    "max_epochs": 1,
+    "num_sanity_val_steps": 0,
+}
 
 
 class Module(lightning.LightningModule):
@@ -47,8 +52,12 @@ class Module(lightning.LightningModule):
 def strategy(engine, units=(toy.Block,), **options):
     if engine.startswith("zero"):
         config = options.pop("config", None) or engines.zero_config(int(engine[-1]))
+        if devices.IS_SIMULATED:
+            return DeepSpeedStrategy(config=config, **options)
         return DeepSpeedOnCPU(world_size(), config=config, **options)
     if engine == "fsdp1":
+        if devices.IS_SIMULATED:
+            return FSDPStrategy(auto_wrap_policy=set(units), **options)
         return FSDPOnCPU(auto_wrap_policy=set(units), **options)
     if engine == "fsdp2":
         return ModelParallelStrategy(data_parallel_size=world_size(), tensor_parallel_size=1, **options)
@@ -74,4 +83,5 @@ def fit(module, engine="single", callbacks=(), steps=4, **options):
 
 def let_fsdp1_save_on_cpu():
     """Moving weights "to the CPU" would free their only copy. Call it only in a forked rank."""
-    _flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
+    if not devices.IS_SIMULATED:
+        _flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()

@@ -1,0 +1,99 @@
+"""The simulated device has the habits of CUDA and NCCL that the other tests rely on."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support import devices, engines, ranks, simcuda, toy
+
+MEGABYTE = 2**20
+
+
+def test_mixing_devices_raises():
+    (error,) = ranks.errors(lambda: torch.ones(2, device="cuda") + torch.ones(2), 1)
+    assert error.startswith("RuntimeError: Expected all tensors to be on the same device"), error
+
+
+def test_the_allocator_fails_at_its_limit_until_memory_is_freed():
+    def case():
+        simcuda.allow(1.5 * MEGABYTE)
+        held = torch.empty(MEGABYTE, dtype=torch.uint8, device="cuda")
+        with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+            torch.empty_like(held)
+        del held
+        torch.empty(MEGABYTE, dtype=torch.uint8, device="cuda")
+        return simcuda.statistics()["peak"]
+
+    assert ranks.run(case, 1) == [MEGABYTE]
+
+
+def test_the_host_runs_ahead_until_it_reads_a_value():
+    def case():
+        with simcuda.counting_syncs() as syncs:
+            simcuda.sleep(0.5)
+            total = torch.ones(3, device="cuda").sum()
+            assert not torch.cuda.current_stream().query()
+            assert not syncs
+            assert total.item() == 3
+        return list(syncs)
+
+    ((sync,),) = ranks.run(case, 1)
+    reason, line = sync
+    assert reason == "_local_scalar_dense"
+    assert line.startswith("simulated/test_simcuda.py:")
+
+
+def test_a_queued_kernels_error_is_sticky():
+    def case():
+        table = torch.ones(2, 2, device="cuda")
+        index = torch.tensor([5], device="cuda")
+        simcuda.sleep(0.2)
+        torch.nn.functional.embedding(index, table)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="device-side assert triggered"):
+                torch.cuda.synchronize()
+
+    ranks.run(case, 1)
+
+
+def test_a_collective_returns_before_the_peer_has_joined_it():
+    def case():
+        engines.join()
+        value = torch.ones(1, device=devices.own())
+        dist.all_reduce(value)  # a group's first collective blocks the host
+        torch.cuda.synchronize()
+        if ranks.rank() == 1:
+            time.sleep(0.5)
+        dist.all_reduce(value)
+        if ranks.rank() == 0:
+            assert not torch.cuda.current_stream().query()
+        return value.item()
+
+    assert ranks.run(case) == [4, 4]
+
+
+def test_a_dead_peer_raises_nothing():
+    def case():
+        engines.join()
+        dist.barrier()
+        if ranks.rank() == 1:
+            time.sleep(0.2)
+            ranks.die()
+        dist.barrier()
+
+    survivor, _ = ranks.outcomes(case, grace=1)
+    assert survivor.status == "hang", survivor
+
+
+def test_ranks_can_be_forked_after_a_backward_on_the_cpu():
+    def on_the_device():
+        def load(step, rank):
+            return toy.batch(step, rank).cuda()
+
+        weights = toy.reference(2, model=toy.Net().cuda(), data=load)
+        return {name: weight.cpu() for name, weight in weights.items()}
+
+    expected = toy.reference(2)
+    toy.assert_same(ranks.run(on_the_device, 1), expected)

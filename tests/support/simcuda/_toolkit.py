@@ -1,0 +1,14 @@
+"""As much of a CUDA installation as DeepSpeed's CUDA accelerator looks for."""
+
+import os
+from pathlib import Path
+
+import torch
+
+RELEASE = "12.8"  # DeepSpeed compares it with what toolkit/bin/nvcc prints
+
+
+def install() -> None:
+    torch.version.cuda = RELEASE
+    os.environ["CUDA_HOME"] = str(Path(__file__).with_name("toolkit"))
+    os.environ["DS_ACCELERATOR"] = "cuda"
