@@ -11,7 +11,16 @@ import torch
 from support.simcuda import _bindings, _nccl, _storages, _toolkit
 from support.simcuda._syncs import counting_syncs
 
-__all__ = ["allow", "counting_syncs", "reset_peaks", "sleep", "statistics", "stay_forkable", "use_tf32"]
+__all__ = [
+    "allow",
+    "counting_syncs",
+    "let_mismatches_finish",
+    "reset_peaks",
+    "sleep",
+    "statistics",
+    "stay_forkable",
+    "use_tf32",
+]
 
 
 def statistics() -> dict[str, int]:
@@ -40,6 +49,11 @@ def allow(extra_bytes: float | None) -> None:
 def sleep(seconds: float) -> None:
     """Stalls the device, and returns at once. The host then runs ahead of the kernels that it launches."""
     native.sleep(seconds)
+
+
+def let_mismatches_finish() -> None:
+    """From now on, collectives that differ in kind or size end with garbage, where they would have hung."""
+    native.let_mismatches_finish()
 
 
 def stay_forkable() -> None:

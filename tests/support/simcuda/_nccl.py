@@ -1,13 +1,16 @@
 """Makes c10d build the simulated backend wherever it would build NCCL's."""
 
 import datetime
+import pickle
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from support.simcuda._native import native
 
 _init_process_group = dist.init_process_group
+_dump_records = torch._C._distributed_c10d._dump_fr_trace
 # c10d holds only the C++ half of a backend. Without this list it would hand back a bare `Backend`.
 _backends = []
 
@@ -37,7 +40,16 @@ def _init_lazily(*arguments, device_id=None, **options):
     _init_process_group(*arguments, **options)
 
 
+def _dump_without_the_transport(*arguments, **options):
+    """The Flight Recorder would show the gathers that carry a collective as if the job had issued them."""
+    dump = pickle.loads(_dump_records(*arguments, **options))
+    if "entries" in dump:
+        dump["entries"] = [each for each in dump["entries"] if native.TRANSPORT not in each["process_group"]]
+    return pickle.dumps(dump)
+
+
 def install() -> None:
+    torch._C._distributed_c10d._dump_fr_trace = _dump_without_the_transport
     distributed_c10d._NCCL_AVAILABLE = True
     distributed_c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
     for module in (dist, distributed_c10d):

@@ -21,7 +21,7 @@ def counting_syncs(depth: int = 1) -> Iterator[Counter]:
     """
     seen = Counter()
 
-    def note(reason: str, _is_busy: bool) -> None:
+    def note(reason: str) -> None:
         lines = []
         for frame in traceback.extract_stack():
             if not frame.filename.startswith(_HIDDEN_FOLDERS):
