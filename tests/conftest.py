@@ -28,7 +28,7 @@ import torch  # noqa: E402
 from support import commands, devices  # noqa: E402
 
 # The folders that run on the simulated device. The first runs nowhere else.
-SIMULATED = ["simulated"]
+SIMULATED = ["simulated", "contract"]
 
 FRAMEWORKS = {
     "current": [

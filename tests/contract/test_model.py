@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import ranks, toy, traces
+from support import devices, ranks, toy, traces
 from support.drivers import Job
 
 contract = pytest.mark.contract
@@ -22,7 +22,7 @@ def test_a_healthy_run_is_the_same_bit_for_bit(driver, engine):
         traces.record_module_hooks(net, trace)
         job = Job(engine, net, options=options, validation=[toy.batch(9)])
         job.before_batch = lambda index: index or torch.manual_seed(0)
-        job.after_batch = lambda _: trace.append(("random", traces.seen(torch.get_rng_state())))
+        job.after_batch = lambda _: trace.append(("random", traces.seen(devices.random_states())))
         weights = driver.fit(job).weights
         return [*trace, ("weights", {name: weight.tolist() for name, weight in weights.items()})]
 
@@ -64,11 +64,21 @@ def test_a_cycle_that_is_made_in_the_run_does_no_harm(driver, engine):
     toy.assert_same(ranks.run(case), toy.reference(4))
 
 
+class PositionsOnTheDevice(toy.Positions):
+    def forward(self, x):
+        with x.device:
+            return super().forward(x)
+
+
 @contract("fsdp1", "zero3", every=True)
 def test_a_frozen_table_may_regrow(driver, engine):
+    def case():
+        net = toy.with_positions(toy.Net())
+        net.blocks[1].up[0] = PositionsOnTheDevice()
+        return driver.fit(Job(engine, net)).weights
+
     expected = toy.reference(4, model=toy.with_positions(toy.Net()))
-    results = ranks.run(lambda: driver.fit(Job(engine, toy.with_positions(toy.Net()))).weights)
-    toy.assert_same(results, expected | {"blocks.1.up.0.table": toy.Positions().table})
+    toy.assert_same(ranks.run(case), expected | {"blocks.1.up.0.table": toy.Positions().table})
 
 
 @contract("fsdp2", "zero2", every=True)

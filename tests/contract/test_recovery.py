@@ -9,7 +9,7 @@ import torchmetrics
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from keepstep._distributed.c10d import dummies
-from support import faults, ranks, toy
+from support import devices, faults, ranks, toy
 from support.drivers import Job
 
 contract = pytest.mark.contract
@@ -93,11 +93,11 @@ def test_a_redo_that_would_lose_a_gradient_is_refused(driver, engine):
 def test_a_failed_evaluation_counts_each_sample_once(driver, engine):
     def case():
         job = failing(engine, fault := toy.Fault("eval", 3, block=2), validation=[toy.batch(7), toy.batch(8)])
-        job.net.total = total = torchmetrics.SumMetric()
+        job.net.total = total = torchmetrics.SumMetric().to(devices.own())
         job.net.blocks[0].register_forward_pre_hook(lambda b, x: None if b.training else total.update(x[0]))
         driver.fit(job)
         assert fault.fired == (ranks.rank() == 1)
-        torch.testing.assert_close(total.sum_value, torch.stack(job.validation).sum())
+        torch.testing.assert_close(total.sum_value.cpu(), torch.stack(job.validation).sum())
 
     ranks.run(case)
 

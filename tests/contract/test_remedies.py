@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from support import ranks, toy
+from support import devices, ranks, toy
 from support.drivers import Job
 from support.faults import Memory
 
@@ -40,7 +40,9 @@ REMEDIES = {
 def limited(engine, remedy, from_step, **options):
     """The job, and its budget."""
     loss, share, _ = REMEDIES[remedy]
-    net, x, budget = toy.Net(), long_batch(0), contextlib.ExitStack()
+    net = toy.Net().to(devices.own())
+    x = long_batch(0).to(devices.own())
+    budget = contextlib.ExitStack()
     with Memory() as need:
         loss(net(x), x).backward()
     memory = Memory(share * need.peak)

@@ -8,7 +8,7 @@ from torch import nn
 
 import keepstep
 from keepstep._distributed import late
-from support import ranks, toy
+from support import devices, ranks, toy
 from support.drivers import Job
 
 contract = pytest.mark.contract
@@ -186,13 +186,14 @@ def test_empty_weights_are_not_saved(driver, engine):
     for error in ranks.errors(case):
         assert error.startswith("CheckpointError") and "ZeRO-3 has partitioned" in error, error
         assert "test_silent_faults.py:" in error
-    assert torch.load("bias0").shape == (toy.WIDTH,)
+    assert torch.load("bias0", map_location="cpu").shape == (toy.WIDTH,)
 
 
 @contract("ddp")
 def test_a_gather_of_unequal_shapes_is_named_on_every_rank(driver, engine):
     def gather(_):
-        torch.distributed.all_gather([torch.zeros(3 + ranks.rank())] * 2, torch.zeros(3 + ranks.rank()))
+        own = torch.zeros(3 + ranks.rank(), device=devices.own())
+        torch.distributed.all_gather([torch.zeros_like(own)] * 2, own)
 
     for error in ranks.errors(lambda: driver.fit(Job(engine, toy.Net(), after_batch=gather))):
         assert "all_gather of 6 float32" in error and "all_gather of 8 float32" in error, error
@@ -205,10 +206,14 @@ def test_uneven_decoding_outside_a_step_is_named(driver, engine):
         def decode(_):
             with torch.no_grad():
                 for _ in range(1 + ranks.rank()):
-                    job.net.blocks[0](toy.batch(0))
+                    output = job.net.blocks[0](toy.batch(0).to(devices.own()))
+                    output.tolist()  # A decoder reads each token, to know when to stop.
 
         driver.fit(job := Job(engine, toy.Net(), after_batch=decode))
 
     for error in ranks.errors(case):
-        assert "Outside a step, a sharded model must take the same path" in error, error
+        assert error.startswith("HangError: Ranks disagree") and " decode" in error, error
         assert "Add Lockstep" not in error
+        # Under NCCL the host has left the model when it waits, so its stack selects no advice.
+        if not devices.IS_SIMULATED:
+            assert "Outside a step, a sharded model must take the same path" in error, error

@@ -6,9 +6,9 @@ import pytest
 import torch.distributed as dist
 
 import keepstep
-from support import ranks, toy
+from keepstep._distributed.c10d import groups
+from support import devices, ranks, toy
 from support.drivers import Job
-from support.nccl_model import Device
 
 contract = pytest.mark.contract
 
@@ -41,16 +41,19 @@ def test_a_killed_rank_is_named(driver, engine):
 
 
 @contract("ddp")
-def test_weights_that_an_abort_under_nccl_has_left_unfinished_cannot_be_saved(driver, engine):
+def test_weights_that_an_abort_under_nccl_has_left_unfinished_cannot_be_saved(driver, engine, monkeypatch):
+    if not devices.IS_SIMULATED:
+        # Composer's torch cannot load the simulated device, so gloo must pass for NCCL.
+        monkeypatch.setattr(groups, "any_is_asynchronous", lambda: True)
+
     def case():
         def after_batch(_):
             if ranks.rank() == 1:
                 ranks.die()
-            device.run_ahead()
             dist.all_reduce(job.net.head.bias.data)
-            device.synchronize()
+            job.net.head.bias.tolist()  # Under NCCL, the host waits only here.
 
-        device, job = Device(), Job(engine, toy.Net(), after_batch=after_batch)
+        job = Job(engine, toy.Net(), after_batch=after_batch)
         with pytest.raises(keepstep.HangError, match="Rank 1 died"):
             driver.fit(job)
         job.net.state_dict()

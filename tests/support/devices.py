@@ -20,3 +20,11 @@ def own() -> torch.device:
     if IS_SIMULATED:
         return torch.device("cuda", rank())
     return torch.device("cpu")
+
+
+def random_states() -> list[torch.Tensor]:
+    """The states of the host's generator and, if there is one, of this rank's device's."""
+    states = [torch.get_rng_state()]
+    if IS_SIMULATED:
+        states.append(torch.cuda.get_rng_state(own()))
+    return states

@@ -93,7 +93,7 @@ def plain_name(name):
 
 
 def full_weights(model):
-    """Whole copies of all parameters, under the unwrapped names. Collective."""
+    """Whole copies of all parameters on the host, under the unwrapped names. Collective."""
 
     def whole(parameter):
         if hasattr(parameter, "ds_id"):
@@ -103,7 +103,7 @@ def full_weights(model):
         return (parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter).detach().clone()
 
     with FullyShardedDataParallel.summon_full_params(model, writeback=False):
-        return {plain_name(name): whole(parameter) for name, parameter in model.named_parameters()}
+        return {plain_name(name): whole(parameter).cpu() for name, parameter in model.named_parameters()}
 
 
 def rebuild_buckets(model):

@@ -7,6 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from support import devices
 from support.ranks import rank
 
 
@@ -29,7 +30,7 @@ class FailAllocation(TorchDispatchMode):
 
 
 class Memory(TorchDispatchMode):
-    """A budget of bytes for the live tensors that were made under it.
+    """A budget of bytes for the live tensors that were made under it, on the device that the tests train on.
 
     Only those of two or more dimensions count. That leaves out the engines' flat buffers, and the copies
     that offloading keeps on the host.
@@ -43,7 +44,7 @@ class Memory(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         if not any(each.alias_info for each in operator._schema.returns) and "view" not in operator._opname:
             for tensor in result if isinstance(result, tuple) else [result]:
-                if type(tensor) is torch.Tensor and tensor.ndim > 1:
+                if type(tensor) is torch.Tensor and tensor.ndim > 1 and tensor.device.type == devices.TYPE:
                     self._allocate(tensor.untyped_storage())
         return result
 

@@ -3,7 +3,7 @@ import contextlib
 import torch
 
 from keepstep.loop import Guarded
-from support import engines
+from support import devices, engines
 from support.drivers import Finished
 
 ENGINES = ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"]
@@ -37,13 +37,15 @@ def fit(job):
 
     unguarded = contextlib.nullcontext(Unguarded(model, optimizer))
     with unguarded if job.options is None else Guarded(model, optimizer, **job.options) as guarded:
-        for index, batch in enumerate(job.batches):
+        for index, on_host in enumerate(job.batches):
+            batch = on_host.to(devices.own())
             job.before_batch(index)
-            guarded.backward(loss, batch, accumulate=(accumulate := (index + 1) % job.accumulate > 0))
+            accumulate = (index + 1) % job.accumulate > 0
+            guarded.backward(loss, batch, accumulate=accumulate)
             if is_deepspeed or not accumulate:
                 guarded.step()
             job.after_batch(index)
         for batch in job.validation:
             model.eval()
-            guarded.evaluate(model, batch)
+            guarded.evaluate(model, batch.to(devices.own()))
     return Finished(engines.full_weights(model), {})

@@ -1,6 +1,6 @@
 """The toy trainer, whose adapter shows that docs/extending.md is enough to write one."""
 
-from support import engines
+from support import devices, engines
 from support.drivers import Finished
 from support.toy_adapter import KeepStep
 from support.toy_trainer import Callback, Trainer
@@ -24,5 +24,7 @@ def fit(job):
     model, optimizer = engines.wrap(job.engine, job.net, optimizer=job.optimizer)
     callbacks = [Hooks(job)] + ([] if job.options is None else [KeepStep(**job.options)])
     trainer = Trainer(model, optimizer, job.loss, job.accumulate, callbacks)
-    trainer.fit(job.batches, job.validation, job.resume, job.save)
+    batches = [batch.to(devices.own()) for batch in job.batches]
+    validation = [batch.to(devices.own()) for batch in job.validation]
+    trainer.fit(batches, validation, job.resume, job.save)
     return Finished(engines.full_weights(model), trainer.logged)

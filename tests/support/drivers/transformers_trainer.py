@@ -34,7 +34,7 @@ class Trainer(hf.Trainer):
 
     def prediction_step(self, model, inputs, *_, **__):
         with torch.no_grad():
-            model(inputs["x"])
+            model(inputs["x"].to(self.args.device))
         return None, None, None
 
 

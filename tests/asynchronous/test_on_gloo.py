@@ -1,8 +1,7 @@
-"""Recoveries while the peers' hosts have run ahead of their devices, and the cases that are refused."""
+"""Work in flight that the simulated device cannot show, or that needs no device: sends and receives,
+CUDA graphs, and ZeRO-3's events. These run on gloo, with stand-ins for CUDA's capture state and events.
+"""
 
-import ctypes
-import multiprocessing
-import os
 import re
 import sys
 import time
@@ -14,17 +13,6 @@ import torch.distributed as dist
 import keepstep
 from keepstep.loop import Guarded
 from support import engines, ranks, routes, toy
-from support.nccl_model import Device
-
-
-def late_fault(place, step=2):
-    """The peers run ahead meanwhile."""
-
-    def error(message):
-        time.sleep(0.4)
-        return torch.OutOfMemoryError(message)
-
-    return toy.Fault(place, step, error=error)
 
 
 def train(engine, net, before_pass=lambda: None, data=toy.batch, optimizer=toy.sgd, **options):
@@ -40,56 +28,6 @@ def train(engine, net, before_pass=lambda: None, data=toy.batch, optimizer=toy.s
             guarded.backward(loss, data(fault.now))
             guarded.step()
     return engines.full_weights(model)
-
-
-def once_at(step, fault, action):
-    actions = [action]
-    return lambda: actions.pop()() if actions and fault.now == step else None
-
-
-@pytest.mark.parametrize("place", ["forward", "backward"])
-@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"))
-@pytest.mark.in_ci(engine=["fsdp2", "zero3"], place=["backward"])
-def test_a_step_whose_results_are_unfinished_is_redone_exactly(engine, place):
-    def case():
-        device, fault = Device(), late_fault(place)
-        return train(engine, toy.Net(fault), once_at(2, fault, device.run_ahead)), device.deferred
-
-    weights, deferred = zip(*ranks.run(case), strict=True)
-    toy.assert_same(weights, toy.reference(4))
-    assert all(deferred) or (place == "forward" and engine[-1] in "p12" and "fsdp" not in engine)
-
-
-@pytest.mark.parametrize("world", [2, 6])
-@pytest.mark.in_ci(world=[6])
-def test_a_recovery_starts_although_the_peers_wait_for_their_devices_with_the_gil_held(world):
-    """Of six ranks, 5 is a neighbour of only 4."""
-    (reader, writer), failing = os.pipe(), world - 1
-    are_blocked = multiprocessing.get_context("fork").Barrier(world)
-
-    def case():
-        device, fault, issued = Device(), toy.Fault(), []
-
-        def release_after_two(operator):
-            issued.append(operator)
-            if issued == ["allreduce_", "broadcast_"]:
-                os.write(writer, bytes(world))
-
-        def fail_or_block():
-            device.run_ahead()
-            if ranks.rank() == failing:
-                are_blocked.wait()
-                time.sleep(0.2)
-                device.on_issue = release_after_two
-                raise torch.OutOfMemoryError("injected")
-            dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX)
-            dist.broadcast(torch.ones(3), 0)
-            are_blocked.wait()
-            ctypes.PyDLL(None).read(reader, ctypes.create_string_buffer(1), 1)  # which keeps the GIL
-
-        return train("ddp", toy.Net(fault), once_at(2, fault, fail_or_block), lockstep=False)
-
-    toy.assert_same(ranks.run(case, world, deadline=40), toy.reference(4, world))
 
 
 def test_a_rank_that_is_not_in_the_step_gets_no_zeros():
