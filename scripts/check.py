@@ -42,6 +42,11 @@ def lint(name: str, python: Path) -> list[tuple[str, subprocess.CompletedProcess
     return [(f"{name}: {' '.join(command)}", run(python, "-m", *command, **pipes)) for command in commands]
 
 
+def build_simulated_device(python: Path) -> None:
+    """This only saves time. If it fails, the tests try again and say why."""
+    run(python, "tests/support/simcuda/_build.py", capture_output=True)
+
+
 def passes_pytest(name: str, python: Path, arguments: list[str]) -> bool:
     print(f"== {name}: pytest", flush=True)
     test_run = TEST_RUNS[name]
@@ -63,6 +68,8 @@ def main() -> None:
     # The tests often wait, so all else runs beside them. On Linux, `nice` lowers only this thread's priority.
     with ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,)) as background:
         interpreters = {each: background.submit(prepare, each) for each in environments}
+        if "simulated" in names:
+            background.submit(lambda: build_simulated_device(interpreters["current"].result()))
         lints = [
             background.submit(lambda e: lint(e, interpreters[e].result()), each) for each in environments
         ]

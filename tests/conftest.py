@@ -19,7 +19,7 @@ if os.environ.get("TEST_DEVICE") == "simulated":
     try:
         importlib.import_module("support.simcuda").stay_forkable()
     except ImportError as error:
-        if error.name != "g++" or os.environ.get("CI"):
+        if error.name != "simulated device" or os.environ.get("CI"):
             raise
         WHY_NOT_SIMULATED = str(error)
 

@@ -2,10 +2,11 @@
 
 import importlib
 import pkgutil
+import zlib
 
 import pytest
 
-from support import drivers
+from support import devices, drivers
 
 
 def available(config):
@@ -27,12 +28,22 @@ def dealt(engines, names):
     return pairs | {("toy_trainer", engine) for engine in engines if engine == "ddp"}
 
 
+def dealt_on_the_device(engines, names, test):
+    """Each engine runs once, to keep CI short. The test's name picks the trainer that is dealt the first."""
+    trainers = [name for name in names if name != "toy_trainer"]
+    first = zlib.crc32(test.encode())
+    return {(trainers[(first + turn) % len(trainers)], engine) for turn, engine in enumerate(engines)}
+
+
 def pytest_generate_tests(metafunc):
     """`contract(*engines, needs=...)` names the engines for CI. With --full, `every=True` runs all."""
     mark = metafunc.definition.get_closest_marker("contract")
     is_full = metafunc.config.getoption("--full")
     able = {n: d for n, d in available(metafunc.config).items() if mark.kwargs.get("needs") not in d.LACKS}
-    in_ci = dealt(mark.args, able)
+    if devices.IS_SIMULATED and not is_full:
+        in_ci = dealt_on_the_device(mark.args, able, metafunc.function.__name__)
+    else:
+        in_ci = dealt(mark.args, able)
     cases = [
         pytest.param(driver, engine, id=f"{name}-{engine}", marks=[pytest.mark.current] * ("zero" in engine))
         for name, driver in able.items()

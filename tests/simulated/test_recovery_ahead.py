@@ -39,6 +39,7 @@ def late_error(message):
 
 @pytest.mark.parametrize("place", ["forward", "backward"])
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"))
+@pytest.mark.in_ci(place=["backward"])
 def test_a_step_whose_results_are_unfinished_is_redone_exactly(engine, place, monkeypatch):
     issued = []
     issue_dummy = dummies.issue_dummy

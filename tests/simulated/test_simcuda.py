@@ -1,5 +1,6 @@
 """The simulated device has the habits of CUDA and NCCL that the other tests rely on."""
 
+import threading
 import time
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from support import devices, engines, ranks, simcuda, toy
+from support.simcuda import _build
 
 MEGABYTE = 2**20
 
@@ -85,6 +87,36 @@ def test_a_dead_peer_raises_nothing():
 
     survivor, _ = ranks.outcomes(case, grace=1)
     assert survivor.status == "hang", survivor
+
+
+def test_an_abort_releases_its_own_collectives_and_waits_for_those_of_other_groups():
+    def case():
+        engines.join()
+        groups = [dist.new_group(), dist.new_group()]
+        for group in groups:
+            dist.barrier(group)
+        if ranks.rank() == 1:
+            return None
+        value = torch.ones(1, device=devices.own())
+        for group in groups:
+            dist.all_reduce(value, group=group)
+        first_abort = threading.Thread(target=groups[0].abort)
+        first_abort.start()
+        first_abort.join(0.3)
+        assert first_abort.is_alive()
+        groups[1].abort()
+        first_abort.join()
+        return value.item()
+
+    assert ranks.run(case) == [1, None]
+
+
+def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(_build, "CACHE", tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ImportError, match=r"g\+\+, which is not on the PATH") as caught:
+        _build.library()
+    assert caught.value.name == "simulated device"
 
 
 def test_ranks_can_be_forked_after_a_backward_on_the_cpu():

@@ -1,6 +1,7 @@
 """Runs a function on forked gloo ranks, with a deadline."""
 
 import contextlib
+import ctypes
 import faulthandler
 import importlib
 import multiprocessing
@@ -25,6 +26,7 @@ class Outcome:
 
 
 DEADLINE = float(os.environ.get("TEST_DEADLINE", 120))
+_PR_SET_PDEATHSIG = 1
 _PLACE = {"rank": 0, "world": 1}  # Lightning removes WORLD_SIZE from the environment after a fit
 
 
@@ -65,7 +67,14 @@ def _connect_promptly():
     rendezvous._create_c10d_store = create_when_listening
 
 
+def _end_with_the_parent():
+    """A rank never exits by itself, so it would outlive a pytest that is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
 def _rank_main(function, index, world, port, folder):
+    _end_with_the_parent()
     take_place(index, world)
     if index:
         _connect_promptly()

@@ -26,8 +26,9 @@ __all__ = [
 def statistics() -> dict[str, int]:
     """This process's counts.
 
-    `allocated`, `peak` and `limit` are bytes on all devices together. `pinned` and `pinned_peak` are bytes
-    of pinned host memory, and `to_host` those copied from a device. `launches` counts kernels and copies.
+    `allocated`, `peak` and `limit` are bytes on all devices together, and `failures` counts the allocations
+    that the limit has refused. `pinned` and `pinned_peak` are bytes of pinned host memory, and `to_host`
+    those copied from a device. `launches` counts kernels and copies.
     `contexts` has a bit for each device on which memory has been allocated.
     """
     return native.statistics()

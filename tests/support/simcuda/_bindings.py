@@ -78,7 +78,8 @@ def _install_memory() -> None:
             "allocated_bytes": in_use,
             "reserved_bytes": in_use,
             "active_bytes": in_use,
-            "num_alloc_retries": 0,
+            "num_alloc_retries": statistics["failures"],
+            "num_ooms": statistics["failures"],
         }
 
     def free_and_total(index):

@@ -1,4 +1,7 @@
-"""Compiles the extension on first use. Nothing here imports torch, which must be loaded after it."""
+"""Compiles the extension on first use. Nothing here imports torch, which must be loaded after it.
+
+Run as a script, it builds the extension ahead of its use.
+"""
 
 import fcntl
 import hashlib
@@ -20,16 +23,22 @@ def torch_folder() -> Path:
     return Path(importlib.util.find_spec("torch").origin).parent
 
 
+def unavailable(reason: str) -> ImportError:
+    """A caller that may do without the device tells this error from a broken build by its name."""
+    return ImportError(f"The simulated CUDA device {reason}.", name="simulated device")
+
+
 def library() -> Path:
     """The extension for these sources and this interpreter's torch, which is built unless it is cached."""
+    if sys.platform != "linux":
+        raise unavailable("runs only on Linux")
+    if (torch_folder() / "lib" / "libtorch_cuda.so").exists():
+        raise unavailable("needs a CPU build of torch, and this is a CUDA build")
     path = CACHE / _digest() / "_simcuda.so"
     if path.exists():
         return path
     if shutil.which("g++") is None:
-        # A caller that may do without the device tells this error from others by its name.
-        raise ImportError(
-            "The simulated CUDA device is built with g++, which is not on the PATH.", name="g++"
-        )
+        raise unavailable("is built with g++, which is not on the PATH")
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path.with_name("lock"), "w") as lock:
         # Of several processes that start at once, one builds and the others wait for it.
@@ -67,3 +76,7 @@ def _compile(path: Path) -> None:
     if result.returncode:
         raise ImportError(f"{result.stderr[-4000:]}\ng++ could not build the simulated CUDA device.")
     unfinished.rename(path)
+
+
+if __name__ == "__main__":
+    library()

@@ -14,13 +14,10 @@ def _load():
             "Import simcuda before torch, which looks for its CUDA hooks only once. "
             "Under pytest, set TEST_DEVICE=simulated."
         )
-    libraries = _build.torch_folder() / "lib"
-    if (libraries / "libtorch_cuda.so").exists():
-        raise ImportError("The simulated CUDA device needs a CPU build of torch, and this is a CUDA build.")
     path = _build.library()
 
     # Loading the library registers the device. Its Python module needs torch's types, so it comes last.
-    ctypes.CDLL(str(libraries / "libtorch_global_deps.so"), ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(str(_build.torch_folder() / "lib" / "libtorch_global_deps.so"), ctypes.RTLD_GLOBAL)
     ctypes.CDLL(str(path))
     importlib.import_module("torch")
     specification = importlib.util.spec_from_file_location("_simcuda", path)

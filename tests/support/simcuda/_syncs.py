@@ -1,6 +1,7 @@
 """Counts the host's waits for the device."""
 
 import contextlib
+import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterator
@@ -23,11 +24,13 @@ def counting_syncs(depth: int = 1) -> Iterator[Counter]:
 
     def note(reason: str) -> None:
         lines = []
-        for frame in traceback.extract_stack():
-            if not frame.filename.startswith(_HIDDEN_FOLDERS):
-                path = Path(frame.filename)
-                lines.append(f"{path.parent.name}/{path.name}:{frame.lineno}")
-        seen[(reason, *lines[-depth:])] += 1
+        for frame, number in traceback.walk_stack(sys._getframe()):
+            if len(lines) == depth:
+                break
+            if not frame.f_code.co_filename.startswith(_HIDDEN_FOLDERS):
+                path = Path(frame.f_code.co_filename)
+                lines.append(f"{path.parent.name}/{path.name}:{number}")
+        seen[(reason, *reversed(lines))] += 1
 
     native.on_sync(note)
     try:

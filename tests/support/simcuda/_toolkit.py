@@ -1,4 +1,4 @@
-"""As much of a CUDA installation as DeepSpeed's CUDA accelerator looks for."""
+"""As much of a CUDA installation as DeepSpeed's CUDA accelerator looks for. No kernel is compiled."""
 
 import os
 from pathlib import Path
@@ -12,3 +12,5 @@ def install() -> None:
     torch.version.cuda = RELEASE
     os.environ["CUDA_HOME"] = str(Path(__file__).with_name("toolkit"))
     os.environ["DS_ACCELERATOR"] = "cuda"
+    # On a CUDA device, transformers would otherwise download compiled kernels, which this one cannot run.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")

@@ -29,6 +29,7 @@ struct Usage {
 Usage device_usage;
 Usage pinned_usage;
 std::atomic<int64_t> memory_limit{kTotalMemory};
+std::atomic<int64_t> failed_allocations{0};
 std::atomic<int64_t> bytes_to_host{0};
 std::atomic<int64_t> contexts{0};  // This has a bit for each device that has allocated.
 
@@ -70,6 +71,7 @@ class DeviceAllocator : public c10::Allocator {
     if (device_usage.now + counted > memory_limit) {
       // The caching allocator gives its blocks back before it gives up, and that waits for the device.
       sync_device("cudaFree");
+      ++failed_allocations;
       TORCH_CHECK_WITH(
           OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", counted, " bytes. ",
           device_usage.now.load(), " of ", memory_limit.load(), " are in use.");
