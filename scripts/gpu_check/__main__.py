@@ -4,7 +4,7 @@ It uses the interpreter that starts it, which needs torch. It installs nothing a
 """
 
 import argparse
-import importlib.metadata
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -17,36 +17,60 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path[1:1] = [
-    str(ROOT / folder) for folder in ("plugins", "lightning_cb", "transformers_cb", "tests", "examples")
-]
+sys.path[1:1] = [str(ROOT / folder) for folder in ("plugins", "lightning_cb", "transformers_cb", "examples")]
 # The ranks are forked, so this process must ask about GPUs without starting CUDA.
 os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", OMP_NUM_THREADS="1", KEEPSTEP="off")
+if "--simulated" in sys.argv:
+    # The device must be loaded before torch, which the other arguments' choices need.
+    sys.path.append(str(ROOT / "tests"))
+    importlib.import_module("support.simcuda")
 
 import torch  # noqa: E402
 
-from cases import CASES, verdict  # noqa: E402
-from loops import ENGINES, LOOPS, train  # noqa: E402
+import jobs  # noqa: E402
+from cases import CASES, first_sentence, verdict  # noqa: E402
+from loops import LOOPS, train  # noqa: E402
 from placement import Placement  # noqa: E402
+from processes import run_ranks  # noqa: E402
 from step_time import step_time  # noqa: E402
-from support import ranks  # noqa: E402
+from wrapping import ENGINES  # noqa: E402
 
-SECONDS_FOR_A_CASE, SECONDS_IN_ALL = 60, 540
-STEP_TIME = "step-time"
+SECONDS_FOR_A_CASE = 60
+SECONDS_IN_ALL = 540
 STARTED = time.monotonic()
+LIBRARIES = ["lightning", "transformers", "accelerate"]
+
+
+class Result(NamedTuple):
+    has_passed: bool
+    seen: str  # a few words for the table
+    outcomes: list  # of the ranks
 
 
 def parse():
-    parser = argparse.ArgumentParser(prog="python scripts/gpu_check", description=__doc__)
-    for name, choices in (("loops", LOOPS), ("engines", ENGINES), ("cases", [*CASES, STEP_TIME])):
+    parser = argparse.ArgumentParser("python scripts/gpu_check", description=__doc__, allow_abbrev=False)
+    for name, choices in (("loops", LOOPS), ("engines", ENGINES), ("cases", [*CASES, jobs.STEP_TIME])):
         parser.add_argument(f"--{name}", nargs="+", type=str.lower, choices=choices, default=list(choices))
     parser.add_argument("--ranks", type=int, help="by default one for each GPU, from 2 to 4")
+    parser.add_argument("--simulated", action="store_true", help="use the tests' simulated CUDA device")
     options = parser.parse_args()
     if options.ranks is not None and options.ranks < 2:
         parser.error("--ranks must be at least 2")
     return options
+
+
+def versions():
+    status, commit = subprocess.getstatusoutput(f"git -C {shlex.quote(str(ROOT))} describe --always --dirty")
+    if status:
+        commit = "(not a clone)"
+    found = [f"keepstep {commit}", f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    for name in LIBRARIES:
+        if sys.modules.get(name):
+            found.append(f"{name} {sys.modules[name].__version__}")
+    return ", ".join(found)
 
 
 def survey_gpu():
@@ -55,68 +79,93 @@ def survey_gpu():
     return f"{properties.name}, CUDA {torch.version.cuda}, NCCL {nccl}", torch.cuda.mem_get_info(0)[0]
 
 
-def versions():
-    found = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
-    found += [f"{name} {importlib.metadata.version(name)}" for name in LOOPS if name != "plain"]
-    status, commit = subprocess.getstatusoutput(f"git -C {shlex.quote(str(ROOT))} describe --always --dirty")
-    return ", ".join([f"keepstep {'(not a clone)' if status else commit}", *found])
+def survey(placement):
+    """Returns a line that says what the ranks run on, and how many cases fit there at once."""
+    world = placement.world
+    if placement.is_simulated:
+        return f"No GPU: {world} ranks on a simulated CUDA device. This runs CUDA's branches, and no more.", 1
+    if not placement.gpus:
+        return f"No GPU: {world} gloo ranks on the CPU. This shows nothing about CUDA or NCCL.", 1
+    (outcome,) = run_ranks(survey_gpu, 1, SECONDS_FOR_A_CASE)
+    if outcome.status != "ok":
+        sys.exit(f"{outcome.output}\nCUDA could not be started: {outcome.status} {outcome.error}")
+    description, free_bytes = outcome.value
+    at_once = max(1, min(4, (os.cpu_count() or 1) // (2 * world), free_bytes // 2**33))
+    if placement.shares_a_gpu:
+        return f"{world} NCCL ranks, sharing one GPU: {description}", at_once
+    return f"{world} NCCL ranks, one on each GPU: {description}", at_once
+
+
+def seconds_left():
+    return min(SECONDS_FOR_A_CASE, STARTED + SECONDS_IN_ALL - time.monotonic())
 
 
 def check(placement, job):
-    """Returns whether the case passed, a few words for the table, and the ranks' output."""
-    seconds = min(SECONDS_FOR_A_CASE, STARTED + SECONDS_IN_ALL - time.monotonic())
-    if seconds < 5:
-        return False, "not run: out of time", ""
+    if seconds_left() < 5:
+        return Result(False, "not run: out of time. Narrow the check with --loops", [])
+    if job.is_timing:
+        outcomes = run_ranks(partial(step_time, job.engine, placement), placement.world, seconds_left())
+        seen = outcomes[0].value or f"{outcomes[0].status} {first_sentence(outcomes[0].error)}"
+        return Result(all(outcome.status == "ok" for outcome in outcomes), seen, outcomes)
+
+    case = CASES[job.case]
     with tempfile.TemporaryDirectory() as folder:
-        is_timing = job[2] == STEP_TIME
-        run = partial(step_time, job[1], placement) if is_timing else partial(train, *job, placement, folder)
-        outcomes = ranks.outcomes(run, placement.world, deadline=seconds, grace=seconds)
-    output = "\n".join(f"--- rank {i}: {o.status}\n{o.output[-5000:]}" for i, o in enumerate(outcomes))
-    if is_timing:
-        return all(o.status == "ok" for o in outcomes), outcomes[0].value or outcomes[0].status, output
-    return *verdict(CASES[job[2]], outcomes), output
+        on_a_rank = partial(train, job.loop, job.engine, case, placement, folder)
+        outcomes = run_ranks(on_a_rank, placement.world, seconds_left())
+        has_passed, seen = verdict(case, outcomes)
+        if has_passed and case.resumes:
+            outcomes = run_ranks(partial(on_a_rank, is_resumed=True), placement.world, seconds_left())
+            has_passed, seen = verdict(case, outcomes)
+    return Result(has_passed, seen, outcomes)
 
 
-def is_worth_running(job):
-    loop, _, case = job
-    return loop == "plain" or (case in CASES and CASES[case].is_for_trainers)
-
-
-def results(placement, jobs, at_once):
-    """Step times come last, with the machine to themselves."""
-    for is_timing, some in itertools.groupby(jobs, lambda job: job[2] == STEP_TIME):
-        sys.stdout.flush()  # or the forks would print it again
-        with ProcessPoolExecutor(1 if is_timing else at_once, multiprocessing.get_context("fork")) as pool:
+def results(placement, to_run, at_once):
+    for is_timing, some in itertools.groupby(to_run, lambda job: job.is_timing):
+        if is_timing:
+            at_once = 1  # Step times need the machine to themselves.
+        sys.stdout.flush()  # The forks would otherwise print it again.
+        with ProcessPoolExecutor(at_once, multiprocessing.get_context("fork")) as pool:
             yield from pool.map(partial(check, placement), some)
 
 
-def main():
-    options, gpus = parse(), torch.cuda.device_count()
-    placement = Placement(options.ranks or min(max(gpus, 2), 4), gpus)
-    at_once = 1
-    print(versions())
-    if gpus:
-        description, free_bytes = ranks.run(survey_gpu, 1)[0]
-        at_once = max(1, min(4, (os.cpu_count() or 1) // (2 * placement.world), free_bytes // 2**33))
-        sharing = "sharing one GPU" if placement.shares_a_gpu else "one on each GPU"
-        print(f"{placement.world} NCCL ranks, {sharing}: {description}")
-    else:
-        print(f"No GPU: {placement.world} gloo ranks on the CPU. This shows nothing about CUDA or NCCL.")
+def print_table(placement, to_run, at_once):
+    """Runs the jobs, and returns the ranks' output for each that has failed."""
     print("\n| Loop         | Engine | Case             | Result | Seen")
     print("|--------------|--------|------------------|--------|-----")
+    failures = []
+    for job, result in zip(to_run, results(placement, to_run, at_once), strict=True):
+        word = "ok"
+        if not result.has_passed:
+            word = "FAILED"
+            lines = [f"== {' '.join(job)}"]
+            for rank, outcome in enumerate(result.outcomes):
+                lines.append(f"--- rank {rank}: {outcome.status}\n{outcome.output[-5000:]}")
+            failures.append("\n".join(lines))
+        print(f"| {job.loop:12} | {job.engine:6} | {job.case:16} | {word:6} | {result.seen}", flush=True)
+    return failures
 
-    jobs = list(filter(is_worth_running, itertools.product(options.loops, options.engines, options.cases)))
-    jobs, failures = sorted(jobs, key=lambda job: job[2] == STEP_TIME), []
-    for (loop, engine, case), (passed, seen, output) in zip(
-        jobs, results(placement, jobs, at_once), strict=True
-    ):
-        result = "ok" if passed else "FAILED"
-        print(f"| {loop:12} | {engine:6} | {case:16} | {result:6} | {seen}", flush=True)
-        failures += [] if passed else [f"== {loop} {engine} {case}\n{output}"]
+
+def main():
+    options = parse()
+    gpus = torch.cuda.device_count()
+    placement = Placement(options.ranks or min(max(gpus, 2), 4), gpus, options.simulated)
+    to_run, skipped = jobs.plan(options, placement)
+    print(versions())
+    description, at_once = survey(placement)
+    print(description)
+
+    failures = print_table(placement, to_run, at_once)
+    if skipped:
+        print("\nSkipped:\n")
+    for reason, some in skipped.items():
+        print(f"- {jobs.describe(some, options)}: {reason}")
+    passed = f"{len(to_run) - len(failures)} of {len(to_run)} cases ok"
     seconds = time.monotonic() - STARTED
-    print(f"\n{len(jobs) - len(failures)} of {len(jobs)} cases ok, in {seconds:.0f} s.", flush=True)
+    print(f"\n{passed}, {sum(map(len, skipped.values()))} skipped, in {seconds:.0f} s.", flush=True)
     if failures:
         sys.exit("\n".join(["\nOutput of the failed cases:", *failures]))
+    if not to_run:
+        sys.exit("Nothing was checked.")
 
 
 if __name__ == "__main__":

@@ -1,33 +1,86 @@
 """A case under Lightning's Trainer."""
 
+import contextlib
+
 import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import _flat_param
 
-import cases
+import wrapping
+from cases import STEPS_BEFORE_SAVING
+from faulty_net import Block, error, loader, make_optimizer
 from keepstep_lightning import KeepStep
-from support import lightning_runs, toy
+from on_cpu import FSDPOnCPU
+
+PRECISIONS = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 
 
-class Module(lightning_runs.Module):
+class Module(lightning.LightningModule):
     def __init__(self, net):
         super().__init__()
         self.net = net
 
+    def configure_model(self):
+        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+            wrapping.shard(self.net, Block, self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self):
+        return make_optimizer(self.net.case, self.parameters())
+
+    def on_train_batch_start(self, *_):
+        self.net.before_step(self.device)
+
+    def training_step(self, batch):
+        return error(self.net(batch["x"]), batch["x"])
+
     def on_train_batch_end(self, *_):
         self.net.after_step(self.device)
 
+    def on_train_end(self):
+        self.weights = wrapping.full_weights(self.trainer.strategy.model)
 
-def lightning_loop(net, engine, placement, device):
-    is_stock = engine == "fsdp1" and placement.gpus
-    module, nodes = Module(net), placement.world if placement.shares_a_gpu else 1
-    lightning.Trainer(
-        strategy=FSDPStrategy(auto_wrap_policy={toy.Block}) if is_stock else lightning_runs.strategy(engine),
+
+def strategy(engine, placement):
+    if engine == "ddp":
+        return DDPStrategy()
+    if engine == "fsdp2":
+        return ModelParallelStrategy(data_parallel_size=placement.world, tensor_parallel_size=1)
+    if placement.gpus:
+        return FSDPStrategy(auto_wrap_policy={Block})
+    # In a save, moving weights "to the CPU" would free their only copy.
+    _flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
+    return FSDPOnCPU(auto_wrap_policy={Block})
+
+
+def fit(net, engine, placement, device, is_resumed):
+    nodes = 1
+    if placement.shares_a_gpu:
+        nodes = placement.world
+    callbacks = [KeepStep()]
+    if net.case.resumes:
+        callbacks.append(ModelCheckpoint(".", "saved", every_n_train_steps=STEPS_BEFORE_SAVING))
+    checkpoint = None
+    if is_resumed:
+        checkpoint = "saved.ckpt"
+
+    module = Module(net)
+    trainer = lightning.Trainer(
+        accelerator=device.type,
+        strategy=strategy(engine, placement),
         devices=placement.world // nodes,
         num_nodes=nodes,
+        precision=PRECISIONS[net.case.dtype],
         plugins=[LightningEnvironment()],
-        callbacks=[KeepStep()],
+        callbacks=callbacks,
+        max_epochs=1,
         use_distributed_sampler=False,
-        **lightning_runs.QUIET | {"accelerator": device.type},
-    ).fit(module, toy.loader(cases.STEPS))
-    return {name.removeprefix("net."): value for name, value in module.weights.items()}
+        logger=False,
+        enable_checkpointing=net.case.resumes,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(module, loader(), ckpt_path=checkpoint)
+    return module.weights

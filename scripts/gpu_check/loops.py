@@ -1,57 +1,58 @@
-"""One rank's part of a case, in a plain loop or under a trainer."""
+"""The loops that can run here, and one rank's part of a case under one of them."""
 
 import contextlib
-import importlib.util
+import importlib
 import os
 
-import torch.distributed as dist
-
-import cases
-from keepstep import HangError, NonFiniteError, UnsupportedError
-from keepstep.loop import Guarded
+import processes
+from cases import FAULTY_RANK, STEPS, STEPS_BEFORE_SAVING, Report
+from faulty_net import HEADROOM_MB, FaultyNet
+from keepstep import CheckpointError, HangError, NonFiniteError
 from memory_limit import headroom
-from support import engines, ranks, toy
+from reference import distance_from_reference
 
-ENGINES = ["ddp", "fsdp1", "fsdp2"]
-
-
-def plain_loop(net, engine, placement, device):
-    dist.init_process_group("nccl" if placement.gpus else "gloo")
-    model, optimizer = engines.wrap(engine, net.to(device))
-    with Guarded(model, optimizer, **net.case.options) as guarded:
-        for step in range(cases.STEPS):
-            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step).to(device))
-            guarded.step()
-            net.after_step(device)
-    return engines.full_weights(model)
+LOOPS = ["plain", "lightning", "transformers"]
 
 
-LOOPS = {"plain": plain_loop}
-if importlib.util.find_spec("lightning"):
-    from lightning_loop import lightning_loop
-
-    LOOPS["lightning"] = lightning_loop
-with contextlib.suppress(ImportError, UnsupportedError):
-    from keepstep_transformers._upstream import probe
-    from transformers_loop import transformers_loop
-
-    probe()
-    LOOPS["transformers"] = transformers_loop
+def load(loop):
+    """Returns the loop's `fit`. It raises if the loop's library is missing or unsupported."""
+    return importlib.import_module(f"{loop}_loop").fit
 
 
-def train(loop, engine, name, placement, folder):
-    os.chdir(folder)  # for HangReport's file
-    case, device = cases.CASES[name], placement.claim_device()
-    net, is_limited = cases.FaultyNet(case), case.workspace_in and ranks.rank() == cases.FAULTY_RANK
-    with headroom(cases.HEADROOM_MB, device) if is_limited else contextlib.nullcontext():
+def train(loop, engine, case, placement, folder, is_resumed=False):
+    os.chdir(folder)  # Checkpoints and HangReport's file go there.
+    device = placement.claim_device()
+    # A resumed job starts from other weights, so that it fails unless it loads the saved ones.
+    net = FaultyNet(case, seed=int(is_resumed))
+    if is_resumed:
+        net.step = STEPS_BEFORE_SAVING
+
+    with contextlib.ExitStack() as limits:
+        if case.workspace_in and processes.rank() == FAULTY_RANK:
+            limits.enter_context(headroom(HEADROOM_MB, device))
         try:
-            weights = LOOPS[loop](net, engine, placement, device)
+            weights = load(loop)(net, engine, placement, device, is_resumed)
         except NonFiniteError:
-            cases.check_finite(net)
+            check_finite(net)
             raise
         except HangError:
-            if name == "save-after-abort":
-                cases.check_saving(net, device)
+            if case.checks_saving:
+                check_saving(net, device)
             raise
-    distance = cases.distance_from_reference(weights, case, placement.world, device)
-    return cases.Report(distance, net.allocation_failures)
+    assert net.step == STEPS, f"the job has ended after {net.step} steps of {STEPS}"
+    return Report(distance_from_reference(weights, case, placement.world, device), net.allocation_failures)
+
+
+def check_saving(net, device):
+    """Only NCCL leaves results unfinished after an abort, so only there a save must be refused."""
+    try:
+        net.head.state_dict()
+    except CheckpointError:
+        assert device.type != "cpu", "a save was refused under gloo"
+    else:
+        assert device.type == "cpu", "weights can be saved after an abort"
+
+
+def check_finite(net):
+    shards = [getattr(parameter, "_local_tensor", parameter) for parameter in net.parameters()]
+    assert all(shard.isfinite().all() for shard in shards), "a NaN has reached the weights"

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from support.ranks import rank
+from processes import rank
 
 
 class Placement(NamedTuple):
     world: int
-    gpus: int
+    gpus: int  # CUDA devices, whether real or simulated
+    is_simulated: bool
 
     @property
     def shares_a_gpu(self):

@@ -1,44 +1,66 @@
 """The time of a healthy step with keepstep, as a ratio to the same model's steps just before."""
 
-import contextlib
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+import wrapping
 from keepstep.loop import Guarded
-from support import engines
 
 LAYERS = 12
-WARM_UP = 11  # Lockstep watches every parameter in the first ten batches
+WARM_UP = 2
+GUARDED_WARM_UP = 11  # Lockstep watches every parameter in the first ten batches.
+
+
+class Size(NamedTuple):
+    width: int
+    tokens: int
+    steps: int
+    rounds: int
+
+
+ON_A_GPU = Size(width=512, tokens=1024, steps=10, rounds=3)
+ON_THE_HOST = Size(width=32, tokens=16, steps=3, rounds=1)
 
 
 def step_time(engine, placement):
     device = placement.claim_device()
-    dist.init_process_group("nccl" if placement.gpus else "gloo")
-    width, tokens, steps, rounds = (512, 1024, 10, 3) if placement.gpus else (32, 16, 3, 1)
+    size = ON_THE_HOST
+    if placement.gpus and not placement.is_simulated:
+        size = ON_A_GPU
     torch.manual_seed(0)
-    layers = (nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True) for _ in range(LAYERS))
-    model, optimizer = engines.wrap(engine, nn.Sequential(*layers).to(device), (nn.TransformerEncoderLayer,))
-    batch = torch.randn(4, tokens, width, device=device)
+    layers = [
+        nn.TransformerEncoderLayer(size.width, 8, 4 * size.width, batch_first=True) for _ in range(LAYERS)
+    ]
+    model = wrapping.wrap(engine, nn.Sequential(*layers), nn.TransformerEncoderLayer, device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    batch = torch.randn(4, size.tokens, size.width, device=device)
 
     def loss(x):
         return model(x).square().mean()
 
-    def seconds(is_guarded):
-        with Guarded(model, optimizer) if is_guarded else contextlib.nullcontext() as guarded:
-            marks = []
-            for count in (WARM_UP if guarded else 2, steps):
-                for _ in range(count):
-                    guarded.backward(loss, batch) if guarded else loss(batch).backward()
-                    optimizer.step()
-                    optimizer.zero_grad()
-                torch.get_device_module(device).synchronize()
-                marks.append(time.perf_counter())
-        return (marks[1] - marks[0]) / steps
+    def seconds_a_step(backward, steps):
+        start = time.perf_counter()
+        for _ in range(steps):
+            backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / steps
 
-    found = [(seconds(False), seconds(True), seconds(False)) for _ in range(rounds)]
-    ratio, control = (statistics.median(each[arm] / each[0] for each in found) for arm in (1, 2))
-    return f"x{ratio:.3f} of {found[0][0] * 1e3:.0f} ms, and the unguarded control x{control:.3f}"
+    def time_bare():
+        seconds_a_step(lambda: loss(batch).backward(), WARM_UP)
+        return seconds_a_step(lambda: loss(batch).backward(), size.steps)
+
+    def time_guarded():
+        with Guarded(model, optimizer) as guarded:
+            seconds_a_step(lambda: guarded.backward(loss, batch), GUARDED_WARM_UP)
+            return seconds_a_step(lambda: guarded.backward(loss, batch), size.steps)
+
+    rounds = [(time_bare(), time_guarded(), time_bare()) for _ in range(size.rounds)]
+    ratio = statistics.median(guarded / before for before, guarded, _ in rounds)
+    control = statistics.median(after / before for before, _, after in rounds)
+    return f"x{ratio:.3f} of {rounds[0][0] * 1e3:.0f} ms, and the unguarded control x{control:.3f}"
