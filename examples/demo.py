@@ -1,5 +1,7 @@
-"""Fine-tunes distilgpt2 with LoRA on two ranks under DeepSpeed ZeRO-3: without keepstep, then with it."""
+"""Fine-tunes distilgpt2 with LoRA on two ranks under ZeRO-3 or DDP: without keepstep, then with it."""
 
+import argparse
+import itertools
 import logging
 import math
 import os
@@ -20,6 +22,7 @@ from keepstep_lightning import KeepStep
 from launch import ON_GPUS, launch
 
 STEPS = 8
+ENGINES = {"zero3": "ZeRO-3", "ddp": "DDP"}
 FAULTS = {
     "cycle": "a loss that holds its model",
     "memory": "a long batch that does not fit on rank 1",
@@ -37,7 +40,15 @@ ZERO = {
 }
 
 
-def train(callbacks, faults, long_step):
+def strategy(engine):
+    if engine == "ddp":
+        return "ddp"
+    if ON_GPUS:
+        return DeepSpeedStrategy(config=ZERO)
+    return on_cpu.DeepSpeedOnCPU(2, config=ZERO)
+
+
+def train(engine, callbacks, faults, long_step):
     warnings.simplefilter("ignore")
     warnings.filterwarnings("default", "keepstep")
     transformers.logging.set_verbosity_error()
@@ -48,7 +59,7 @@ def train(callbacks, faults, long_step):
     trainer = lightning.Trainer(
         accelerator="cuda" if ON_GPUS else "cpu",
         devices=2,
-        strategy=DeepSpeedStrategy(config=ZERO) if ON_GPUS else on_cpu.DeepSpeedOnCPU(2, config=ZERO),
+        strategy=strategy(engine),
         callbacks=callbacks,
         enable_progress_bar=len(callbacks) > 1,
         max_epochs=1,
@@ -66,18 +77,35 @@ def show(endings):
         print(f"  rank {rank}: {'finished' if finished else result.splitlines()[0][:110]}")
 
 
+def distance(update, expected):
+    """Takes each rank's update of two runs. Returns their distance, as a share of the second."""
+    found = list(itertools.chain(*update))
+    wanted = list(itertools.chain(*expected))
+    return math.dist(found, wanted) / math.hypot(*wanted)
+
+
+def updates(endings):
+    return [update for _, (_, update) in endings]
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=list(ENGINES), default="zero3")
+    engine = parser.parse_args().engine
     if not ON_GPUS:
         on_cpu.import_deepspeed()
     snapshot_download(PRETRAINED, allow_patterns=["config.json", "model.safetensors", "tokenizer*", "*.txt"])
-    print(f"LoRA on {PRETRAINED}, ZeRO-3, two {'GPUs' if ON_GPUS else 'CPU ranks'}.")
+    print(f"LoRA on {PRETRAINED}, {ENGINES[engine]}, two {'GPUs' if ON_GPUS else 'CPU ranks'}.")
 
     for fault, story in FAULTS.items():
         print(f"\nWithout keepstep, {story}:", flush=True)
-        show(launch(train, [], [fault], 1 if fault == "memory" else None, limit=15 * (fault == "layerdrop")))
+        if fault == "memory":
+            show(launch(train, engine, [], [fault], 1))
+        else:
+            show(launch(train, engine, [], [fault], None, limit=15 * (fault == "layerdrop")))
 
     print("\nWith callbacks=[KeepStep()], and all of these at once:", flush=True)
-    endings = launch(train, [KeepStep(), TQDMProgressBar()], list(FAULTS), STEPS - 2)
+    endings = launch(train, engine, [KeepStep(), TQDMProgressBar()], list(FAULTS), STEPS - 2)
     show(endings)
     if not all(finished for finished, _ in endings):
         sys.exit("The guarded run failed.")
@@ -85,10 +113,9 @@ def main():
     print("  loss:", " ".join(f"{loss:.2f}" for loss in losses))
 
     print("\nThe same with enough memory:", flush=True)
-    show(roomy := launch(train, [KeepStep()], ["cycle", "layerdrop"], STEPS - 2))
-    update, expected = ([value for _, (_, own) in run for value in own] for run in (endings, roomy))
-    distance = math.dist(update, expected) / math.hypot(*expected)
-    print(f"\nDistance between the two runs' weights, as a share of their update: {distance:.0e}")
+    show(roomy := launch(train, engine, [KeepStep()], ["cycle", "layerdrop"], STEPS - 2))
+    share = distance(updates(endings), updates(roomy))
+    print(f"\nDistance between the two runs' weights, as a share of their update: {share:.0e}")
 
 
 if __name__ == "__main__":

@@ -63,8 +63,9 @@ class FineTune(lightning.LightningModule):
         self.start = self.adapters()
 
     def adapters(self):
-        """This rank's share of the weights that train."""
-        return torch.cat([p.ds_tensor.flatten().cpu() for p in self.parameters() if p.requires_grad])
+        """What this rank holds of the weights that train: under ZeRO-3, its share."""
+        shares = [getattr(p, "ds_tensor", p) for p in self.parameters() if p.requires_grad]
+        return torch.cat([share.detach().flatten().cpu() for share in shares])
 
     def training_step(self, batch):
         loss = self.loss(**batch)
