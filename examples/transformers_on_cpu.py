@@ -16,6 +16,8 @@ def arguments():
     if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         return {}
     os.environ["DS_ACCELERATOR"] = "cpu"
+    # accelerate 1.15 would name the device "cpu:0", to which torch cannot load a checkpoint.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     with contextlib.suppress(ImportError):
         import deepspeed
 
