@@ -93,6 +93,7 @@ def _rank_main(function, index, world, port, file):
             outcome = Outcome("error", error=f"{type(error).__name__}: {error}")
         file.write_bytes(pickle.dumps(outcome))
         file.rename(file.with_suffix(".result"))
-        # A rank that exits would turn its peer's hang into a connection error.
-        while True:
-            time.sleep(60)
+        # A rank that exits would turn its peer's hang into a connection error, so it stays until it is
+        # killed, or until the check itself has been.
+        multiprocessing.parent_process().join()
+        os._exit(1)
