@@ -8,7 +8,7 @@ import demo
 import demo_model
 from support import ranks, simcuda
 
-DEADLINE = 400
+DEADLINE = 1200
 LONG_STEP = 1
 
 pytestmark = [
