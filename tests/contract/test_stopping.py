@@ -15,6 +15,9 @@ contract = pytest.mark.contract
 
 def misbehaving(engine, deed, **options):
     def after_batch(index):
+        if index == 0:
+            # DeepSpeed uses groups of its own, and a rank cannot raise while NCCL connects an unused one.
+            dist.barrier()
         if (index, ranks.rank()) == (1, 1):
             deed(job)
 
