@@ -73,7 +73,12 @@ class _TrainingStep(_logs.HoldingStep):
     def __init__(self, batch: Any, training: Training, kwargs: Any, closure: Any, optimizer: Any) -> None:
         super().__init__(batch, training.trainer, training.trainer.train_dataloader)
         self.logged_by_zero_grad: list[Logged] = []  # which runs once, so it outlasts a failed attempt
-        self._training, self._kwargs, self._closure, self._optimizer = training, kwargs, closure, optimizer
+        self._training = training
+        self._optimizer = optimizer
+        # A step outlives its batch's turn, and must not keep the batch on the device.
+        self._kwargs = kwargs | {"batch": None}
+        self._closure = copy.copy(closure)
+        self._closure._step_fn = None
         self.closes_window = not training.trainer.fit_loop._should_accumulate()
         self.zero_grad_runs_user_code = training.hooks_zero_grad
         self.has_own_backward = training.has_own_backward

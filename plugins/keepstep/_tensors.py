@@ -88,3 +88,9 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 def checksum(values: Tensor) -> Tensor:
     """A sum of the bits: exact, whatever the order in which the device adds."""
     return torch.stack([chunk.sum(dtype=torch.int64) for chunk in as_integers(values).split(_CHUNK)]).sum()
+
+
+def ordered_checksum(values: Tensor) -> Tensor:
+    """Like `checksum`, at twice the cost. It also changes when values change places."""
+    sums = [chunk.cumsum(0, dtype=torch.int64).sum() for chunk in as_integers(values).split(_CHUNK)]
+    return torch.stack(sums).cumsum(0).sum()

@@ -18,6 +18,8 @@ OUT_OF_MEMORY = [
     "cusolver error: CUSOLVER_STATUS_ALLOC_FAILED, when calling `cusolverDnCreate(handle)`",
     "Triton Error [CUDA]: out of memory",
     UNSUPPORTED,
+    "GET was unable to find an engine to execute this computation",
+    "FIND was unable to find an engine to execute this computation after trying 3 plans.",
 ]
 OTHERS = [
     RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"),

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import keepstep
+from keepstep._step import buffers
 from keepstep.loop import Guarded
 from support import engines, ranks, routes, toy
 from support.faults import FailAllocation
@@ -97,12 +98,44 @@ def test_overlapping_columns_of_a_whole_data_set(factor):
     torch.testing.assert_close(weights(1), weights(None))
 
 
-def test_a_batch_that_is_first_changed_late_is_named():
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize(
+    "change", [lambda x: x.mul_(2), lambda x: x.data.mul_(2), lambda x: x.numpy().__imul__(2)]
+)
+def test_a_batch_that_is_first_changed_late(change, window):
     def loss(model, x, step):
-        return model(x.mul_(2) if step == 3 else x).mean()
+        if step in (3, 4):
+            change(x)
+        return model(x).square().mean()
+
+    assert_a_retry_changes_nothing(loss, 4, window=window)
+
+
+def test_a_loader_may_put_each_batch_in_the_same_memory():
+    memory = torch.empty(toy.BATCH, toy.WIDTH)
+    assert_a_retry_changes_nothing(scaled_loss, 5, window=3, batch=lambda step: memory.copy_(toy.batch(step)))
+
+
+def test_a_change_to_a_batch_of_which_there_is_no_copy_is_named():
+    def loss(model, x, step):
+        return model(x.mul_(2).to_dense()).mean()
 
     with pytest.raises(keepstep.BatchError, match="batch was changed in place"):
-        trained(loss, 3)
+        trained(loss, 3, batch=lambda step: toy.batch(step).to_sparse())
+
+
+@pytest.mark.parametrize("change", [lambda each: each.add_(1), lambda each: each.data.add_(1)])
+def test_a_constant_buffer_past_the_limit_is_watched_but_not_copied(change, monkeypatch):
+    def loss(model, x, step):
+        if step >= 4:
+            change(model.large)
+        return scaled_loss(model, x, step)
+
+    monkeypatch.setattr(buffers, "CONSTANT_BYTES", 0)
+    assert_a_retry_changes_nothing(loss, 2, steps=4)
+    with pytest.raises(keepstep.BatchError, match=r"Sequential\.large, of which there is no copy"):
+        trained(loss, 4)
+    assert_a_retry_changes_nothing(loss, 9, steps=10)
 
 
 def test_a_constant_buffer_that_begins_to_change_with_no_trace():

@@ -127,5 +127,5 @@ class _EvaluationStep(TrainerStep):
     def _count(self, part: Any, count: Any, batches: Any, *args: Any, **kwargs: Any) -> Any:
         """The items of all ranks' whole batches. Those of the parts would tie the ranks' losses together."""
         with replaced(self.trainer.accelerator, "gather", self._gather):
-            items = count(batches if self.is_whole else [self.whole], *args, **kwargs)
+            items = count(batches if self.is_whole else [self.batch], *args, **kwargs)
         return items if items is None else self.scaled(items, self.share_of(part))

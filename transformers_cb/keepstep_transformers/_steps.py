@@ -1,6 +1,6 @@
 """What the training step and the evaluation step share: what a pass does to the trainer is held back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -28,7 +28,6 @@ class TrainerStep(Step):
     def __init__(self, batch: Any, trainer: Any, turnout: Turnout) -> None:
         super().__init__(batch)
         self.trainer, self.turnout, self._is_prepared = trainer, turnout, prepares_own_inputs(trainer)
-        self.whole = dict(batch) if isinstance(batch, Mapping) else batch  # a step may pop its labels
         self._metrics = RunningMetrics(trainer) if RunningMetrics.are_kept_by(trainer) else None
         if packing := Packing.of(batch):
             self.split, self.count_samples = packing.split, packing.count
@@ -40,7 +39,7 @@ class TrainerStep(Step):
 
     def share_of(self, part: Any) -> float:
         count: Any = self.count_samples or find_batch_size
-        return 1.0 if self.is_whole else (count(part) or 1) / (count(self.whole) or 1)
+        return 1.0 if self.is_whole else (count(part) or 1) / (count(self.batch) or 1)
 
     def scaled(self, items: Any, share: float) -> Any:
         """`num_items_in_batch` for a part whose loss will be multiplied by its share.

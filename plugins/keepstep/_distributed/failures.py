@@ -17,8 +17,12 @@ _OUT_OF_MEMORY = re.compile(
     r"|Triton Error \[(CUDA|HIP)\]:.* out of memory|CUDA_ERROR_OUT_OF_MEMORY|CUFFT_ALLOC_FAILED"
     r"|(CU|HIP)(BLAS|DNN|RAND|SOLVER|SPARSE)_STATUS_(INTERNAL_ERROR_(DEVICE|HOST)_)?ALLOC(ATION)?_FAILED"
 )
-# cuDNN says this when no algorithm's workspace fits, and also of an input that it cannot handle at all.
-_PERHAPS_OUT_OF_MEMORY = "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED."
+# cuDNN and torch say this when no algorithm's workspace fits, and also of an input that none can handle.
+_PERHAPS_OUT_OF_MEMORY = re.compile(
+    r"cuDNN error: CUDNN_STATUS_NOT_SUPPORTED\."
+    r"|(GET|FIND) was unable to find an engine to execute this computation"
+    r"|Unable to find a valid cuDNN algorithm to run convolution"
+)
 _LOST_PEER = r"gloo[/\\]transport|pair closure|Connection (closed|reset) by peer|NCCL communicator"
 
 
@@ -31,7 +35,7 @@ def is_out_of_memory(error: BaseException | None, certainly: bool = False) -> bo
         return False
     text = str(error) if isinstance(error, RuntimeError) else ""
     is_certain = isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(text)
-    return bool(is_certain) or (not certainly and _PERHAPS_OUT_OF_MEMORY in text)
+    return bool(is_certain) or (not certainly and bool(_PERHAPS_OUT_OF_MEMORY.search(text)))
 
 
 def as_final(error: BaseException) -> BaseException:

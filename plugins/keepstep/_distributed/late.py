@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -19,14 +20,28 @@ def runs_ahead(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+def record_event(device: torch.device) -> Event | None:
+    """Marks the work that is queued on the device's current stream. None for the CPU."""
+    if device.type == "cpu":
+        return None
+    module = torch.get_device_module(device)
+    event = module.Event()
+    # `record` is given no stream: up to torch 2.10 it takes no `torch.Stream`, and on MPS none at all.
+    with module.device(device) if hasattr(module, "device") else nullcontext():
+        event.record()
+    return cast(Event, event)
+
+
 class LateValues:
     """A tensor on its way to the host."""
 
     def __init__(self, values: Tensor) -> None:
         self._copy = values.detach().to("cpu", non_blocking=True, copy=True)
-        self._arrival = None if values.is_cpu else torch.get_device_module(values.device).Event()
-        if self._arrival is not None:
-            self._arrival.record(torch.accelerator.current_stream(values.device))
+        self._arrival = record_event(values.device)
 
     def read(self) -> Any:
         """Waits only for the work that was queued before the copy."""

@@ -1,21 +1,23 @@
 """The retry loop: one batch, from its first attempt to its result."""
 
 import gc
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
+from typing import NoReturn
 
 import torch
 
 from keepstep._distributed import Redo, drop_queued_backward, unless_out_of_memory
 from keepstep._distributed.coordinator import Coordinator, FailedAttempt
 from keepstep._step.interface import Microbatch, Result
+from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.ladder import Ladder
 from keepstep._step.merging import Outcome, merged, merged_logs
 from keepstep._step.passes import PassRunner
 from keepstep._step.probes import Probes
 from keepstep._step.remedies import NeedsProbes, Shortage
 from keepstep._step.side_effects import SideEffects
-from keepstep._step.window import KeptBatch, Record, Window
+from keepstep._step.window import Record, Window
 
 
 class Attempts:
@@ -46,8 +48,6 @@ class Attempts:
         self._ladder.succeeded(self.remedies, current.step, self._pass_count)
         with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
             window.note_changes()
-        if current.kept and self.may_redo and not (self._is_redo or window.changes_batches):
-            window.changes_batches = current.kept.was_changed()
         return self._result
 
     def _attempt(self) -> None:
@@ -55,8 +55,8 @@ class Attempts:
         window.running, self._microbatch, self._needs_probes = current, None, False
         if self._has_probed:
             window.verify_copies()
-        copies = self.may_redo and window.changes_batches is not False
-        current.kept = current.kept or KeptBatch(current.step.batch, copies)
+        if current.kept is None:
+            current.kept = KeptBatch(current.step.batch, copies=self.may_redo or window.keeps_latest)
         window.save_start()
         effects = self._side_effects = self._side_effects or window.saver.side_effects(current.step.metrics)
         try:
@@ -81,6 +81,7 @@ class Attempts:
             effects.restore()  # metrics, totals and output lists already hold the window's earlier batches
             if record is not self._current:
                 self._run_passes(record)
+                self._window.release_batches([record])
         # After a failure the totals are mended last: put back first, a count could cause the failure again.
         totals = self._window.saved_totals()
         effects.set_sums({} if self.retries else totals)
@@ -94,6 +95,7 @@ class Attempts:
         assert kept is not None
         window.running, self._microbatch = record, None
         microbatches = [Microbatch(kept.take())]
+        step.batch = kept.batch
         for remedy in self.remedies:
             microbatches = remedy.microbatches(step, microbatches, self._coordinator)
         self._pass_count = len(microbatches)
@@ -126,11 +128,18 @@ class Attempts:
 
     def _recover(self, failure: FailedAttempt | None) -> None:
         while failure:
-            self._undo()
             if failure.fatal:
-                raise failure.fatal
+                self._give_up(failure.fatal)
+            self._undo()
             self._is_redo = True
             failure = self._coordinator.attempt(partial(self._apply_remedy, failure.out_of_memory))
+
+    def _give_up(self, error: BaseException) -> NoReturn:
+        """The user may catch the error and go on, so the step is undone if it can be."""
+        # After a device's assert, every call that touches it fails, and says less than the first did.
+        with suppress(RuntimeError):
+            self._undo()
+        raise error
 
     def _undo(self) -> None:
         window = self._window
@@ -144,6 +153,7 @@ class Attempts:
     def _release(self) -> None:
         """Frees the activations of a failed attempt."""
         self._current.step.release()
+        self._window.release_batches(self._window.records[:-1])
         if self._side_effects:
             self._side_effects.restore()
         if self._window.is_training:
@@ -156,10 +166,15 @@ class Attempts:
         """`error` is None on a rank that had enough memory."""
         window, ranks = self._window, self._coordinator
         record = window.running or self._current
-        batch = record.kept.take() if record.kept else record.step.batch
+        batch = record.step.batch
+        if record.kept:
+            batch = record.kept.take()
+            record.step.batch = record.kept.batch
         shortage = Shortage(error, record.step, batch, self._microbatch)
         chosen = self._ladder.choose(self.remedies, shortage, ranks)
-        window.verify(error)
+        # If a peer has run out and has no remedy, nothing is redone, and its error is the one to tell.
+        if chosen or not any(map(any, ranks.distinct([error is not None]))):
+            window.verify(error)
         # Ranks may have come to different batches of a replay. All probe the earliest.
         place = min(ranks.exchange([next(i for i, each in enumerate(window.records) if each is record)]))[0]
         window.running = window.records[place]
@@ -174,9 +189,12 @@ class Attempts:
         assert record is not None
         if self._is_redo:
             next(each for each in window.replay() if each is record)
+        if record.kept:
+            record.step.batch = record.kept.batch
         probes = Probes(window, self._evaluation, self._coordinator, self._passes)
         for remedy in self.remedies:
             remedy.probe(record.step, probes)
         self._has_probed |= probes.has_run
+        window.release_batches(window.records[:-1])
         if self._is_redo:
             window.rewind()  # also what the probes have shown to be carried

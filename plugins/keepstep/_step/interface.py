@@ -148,7 +148,7 @@ class Step:
     microbatch = Microbatch(None)  # that is running, or the probe. It is set before each pass.
 
     def __init__(self, batch: Any) -> None:
-        self.batch = batch
+        self.batch = batch  # whole and as it arrived, while it runs. None in between.
 
     def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
         """The loss and the outputs for the batch, for a microbatch of it, or for a probe."""

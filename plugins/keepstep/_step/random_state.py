@@ -7,26 +7,41 @@ from collections.abc import Container
 from typing import Any
 
 import torch
+from torch import Tensor
 
 GENERATORS = ("python", "numpy", "torch", "accelerator")
 
 
+def _accelerator_states(own: torch.device) -> dict[torch.device, Tensor]:
+    """Of every device, since a model may span several. A generator is on the host, and needs no context."""
+    kind = own.type
+    if kind == "cpu" and torch.cuda.is_initialized():
+        kind = "cuda"
+    if kind == "cpu":
+        return {}
+    module = torch.get_device_module(kind)
+    devices = [torch.device(kind, index) for index in range(module.device_count())]
+    return {device: module.get_rng_state(device) for device in devices}
+
+
 class RandomState:
     def __init__(self, device: torch.device) -> None:
-        self._python, self._torch, self._device = random.getstate(), torch.get_rng_state(), device
+        self._device = device
+        self._python = random.getstate()
+        self._torch = torch.get_rng_state()
         self._numpy = sys.modules["numpy.random"].get_state() if "numpy.random" in sys.modules else None
-        self._module = None if device.type == "cpu" else torch.get_device_module(device)
-        self._accelerator: Any = self._module and self._module.get_rng_state(device)
+        self._accelerators = _accelerator_states(device)
 
     def differences(self, other: "RandomState") -> set[str]:
         """The generators whose state is not that in `other`."""
         numpy = [each and (each[1].tobytes(), *each[2:]) for each in (self._numpy, other._numpy)]
+        devices = self._accelerators.keys() & other._accelerators.keys()
         is_same = [
             self._python == other._python,
             numpy[0] == numpy[1],
             torch.equal(self._torch, other._torch),
+            all(torch.equal(self._accelerators[each], other._accelerators[each]) for each in devices),
         ]
-        is_same += [not self._module or torch.equal(self._accelerator, other._accelerator)]
         return {name for name, same in zip(GENERATORS, is_same, strict=True) if not same}
 
     def restore(self, generators: Container[str] = GENERATORS) -> None:
@@ -36,18 +51,33 @@ class RandomState:
             torch.set_rng_state(self._torch)
         if self._numpy and "numpy" in generators:
             sys.modules["numpy.random"].set_state(self._numpy)
-        if self._module and "accelerator" in generators:
-            self._module.set_rng_state(self._accelerator, self._device)
+        if "accelerator" in generators:
+            for device, state in self._accelerators.items():
+                torch.get_device_module(device).set_rng_state(state, device)
+
+    def _own_accelerator(self) -> torch.device:
+        """As a key of `_accelerators`. A device with no index is the current one."""
+        device = self._device
+        if device.index is not None or device.type == "cpu" or len(self._accelerators) <= 1:
+            return torch.device(device.type, device.index or 0)
+        return torch.device(device.type, torch.get_device_module(device).current_device())
 
     def plain(self) -> list[Any]:
-        """In types that load with `weights_only`."""
+        """In types that load with `weights_only`.
+
+        The job's own device stands apart from the list of all, since a resumed rank may get another index.
+        """
         numpy = self._numpy and (self._numpy[0], self._numpy[1].tolist(), *self._numpy[2:])
-        return [self._python, self._torch, numpy, self._accelerator]
+        own = self._accelerators.get(self._own_accelerator())
+        return [self._python, self._torch, numpy, own, *self._accelerators.values()]
 
     @classmethod
     def from_plain(cls, values: list[Any], device: torch.device) -> "RandomState":
         state = cls(device)
-        state._python, state._torch, state._numpy, state._accelerator = values
+        state._python, state._torch, state._numpy, own, *everyones = values
+        state._accelerators = dict(zip(state._accelerators, everyones, strict=False))
+        if own is not None:
+            state._accelerators[state._own_accelerator()] = own
         if state._numpy:
             importlib.import_module("numpy.random")
         return state

@@ -6,41 +6,25 @@ from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from keepstep._errors import BatchError
-from keepstep._step.attributes import SMALL, Attributes, Key, is_metric
+from keepstep._step.attributes import Attributes, Key, is_metric
+from keepstep._step.buffers import BufferCopier, Check, SavedBuffer
+from keepstep._step.host_copies import HostCopy
 from keepstep._step.random_state import GENERATORS, RandomState
 from keepstep._step.side_effects import SideEffects
 from keepstep._step.weights import MovingWeights
-from keepstep._tensors import are_equal, is_plain, overwrite, version
 from keepstep._tree import ModuleTree
 
 _CHILDREN = 64  # of the model, whose attributes are saved for each batch
 
 
-class _Copy(NamedTuple):
-    owner: Any
-    buffer: Tensor
-    values: Tensor
-    version: int
-    is_certain: bool = True  # False for an older copy of a buffer that is taken for constant
-
-    def has_moved(self, name: str) -> bool:
-        current = dict(self.owner._buffers.items()).get(name)
-        if current is None or current.shape != self.values.shape:  # a cache that has regrown
-            return False
-        if self.is_certain and is_plain(self.values):
-            return not are_equal(self.values, current.detach().to(self.values.device))
-        return current is not self.buffer or version(current) != self.version
-
-
 class SavedState(NamedTuple):
     random: RandomState
-    copies: dict[Key, _Copy]
+    copies: dict[Key, SavedBuffer]
     unset: list[tuple[nn.Module, str]]  # the buffers that were None
     attributes: Attributes
-    weights: dict[str, Tensor]  # those that are known to move
+    weights: dict[str, HostCopy]  # those that are known to move
     all_weights: MovingWeights
 
     def restore(self, unless_equal_to: "SavedState | None" = None, with_random: bool = True) -> None:
@@ -53,54 +37,36 @@ class SavedState(NamedTuple):
         self.all_weights.restore(self.weights, other.weights if other else None)
         for owner, name in () if other else self.unset:
             owner._buffers[name] = None
-        for key, (owner, buffer, values, saved_version, is_certain) in self.copies.items():
-            current = dict(owner._buffers.items()).get(key[1])  # a scripted module's registry has no `get`
-            # A cache that has regrown keeps its size, because the module may have noted that size elsewhere.
-            has_regrown = current is not None and current.shape != values.shape
-            if has_regrown or (other and key in other.copies and are_equal(other.copies[key].values, values)):
-                continue
-            owner._buffers[key[1]] = buffer
-            if is_certain or version(buffer) != saved_version:
-                overwrite(buffer, values)
+        for key, saved in self.copies.items():
+            if not (other and key in other.copies and saved.is_same_as(other.copies[key])):
+                saved.restore()
 
     def moved(self, by_value: bool = False) -> str:
         """Names a buffer or a weight that has changed since, if any has. Syncs the device."""
         weights = self.all_weights.moved_since(self.weights, by_value)
-        names = (
-            f"the buffer {type(c.owner).__name__}.{key[1]}"
-            for key, c in self.copies.items()
-            if c.has_moved(key[1])
-        )
+        names = (f"the buffer {saved.label}" for saved in self.copies.values() if saved.has_moved())
         return next(names, f"the weight {weights[0]}" if weights else "")
 
     def has_moved(self, layer: nn.Module) -> bool:
         """Whether `restore` would change one of the buffers or weights inside it."""
         inside = set(map(id, layer.modules()))
-        has_moved = any(i in inside and saved.has_moved(name) for (i, name), saved in self.copies.items())
+        has_moved = any(i in inside and saved.has_moved() for (i, _), saved in self.copies.items())
         return has_moved or self.all_weights.has_moved(layer.parameters())
 
     def rebuilt_caches(self) -> set[int]:
         """The ids of the modules in which `restore` would take back a new buffer."""
         found = {id(owner) for owner, name in self.unset if owner._buffers.get(name) is not None}
-        replaced = [
-            (key, c)
-            for key, c in self.copies.items()
-            if dict(c.owner._buffers.items()).get(key[1]) is not c.buffer
-        ]
-        return found | {i for (i, name), saved in replaced if saved.has_moved(name)}
+        replaced = [saved for saved in self.copies.values() if saved.current() is not saved.buffer]
+        return found | {id(saved.owner) for saved in replaced if saved.has_moved()}
 
     def verify(self) -> None:
-        """After `restore`. A write that has left the version as it was could have come from any batch."""
-        for (_, name), saved in self.copies.items():
-            if not (saved.is_certain or are_equal(saved.values, saved.buffer.cpu())):
-                raise BatchError(
-                    f"Cannot undo the step: the buffer {type(saved.owner).__name__}.{name} was constant, and "
-                    "has since been changed through .data or a kernel. Change it directly, under no_grad()."
-                )
+        """After `restore`. Raises if a buffer is not as it was."""
+        for saved in self.copies.values():
+            saved.verify()
 
 
 class StateSaver:
-    """Copies every buffer for every batch. A large one is copied once, to the host, until it changes."""
+    """Knows the modules that a step may change, and saves their state."""
 
     def __init__(
         self, device: torch.device, model: nn.Module, others: Sequence[nn.Module], holders: Sequence[Any]
@@ -116,7 +82,7 @@ class StateSaver:
         self.carries_collections = False  # whether the model's own lists and dicts steer the next pass
         self.moved_late = ""  # names state that a pass has changed after backward
         self.stateful: dict[int, nn.Module] = {}  # the modules that were seen to set any
-        self._constants: dict[Key, _Copy | None] = {}  # None for one that has changed
+        self._buffers = BufferCopier()
         self._tree: ModuleTree | None = None
 
     def include(self, modules: Sequence[nn.Module]) -> None:
@@ -149,9 +115,8 @@ class StateSaver:
         return [*self._near, *self.stateful.values()]
 
     def save(
-        self, checks: bool = False, attributes_of: Sequence[nn.Module] = (), largest: float = math.inf
+        self, check: Check = Check.NONE, attributes_of: Sequence[nn.Module] = (), largest: float = math.inf
     ) -> SavedState:
-        """`checks` compares the constant buffers with their copies, which syncs the device."""
         weights = self.weights.save() if largest == math.inf else {}
         attributes = Attributes(attributes_of, copies=largest > 0)
         state = SavedState(RandomState(self.device), {}, [], attributes, weights, self.weights)
@@ -160,21 +125,9 @@ class StateSaver:
                 if buffer is None:
                     state.unset.append((owner, name))
                 elif not (buffer.is_meta or nn.parameter.is_lazy(buffer)) and buffer.numel() <= largest:
-                    state.copies[id(owner), name] = self._copy(owner, name, buffer, checks)
+                    state.copies[id(owner), name] = self._buffers.save(owner, name, buffer, check)
         return state
 
     def may_change(self, owner: nn.Module, name: str) -> bool:
         """False for a large buffer that has been constant so far."""
-        return self._constants.get((id(owner), name)) is None
-
-    def _copy(self, owner: nn.Module, name: str, buffer: Tensor, checks: bool) -> _Copy:
-        if buffer.numel() > SMALL and (key := (id(owner), name)) not in self._constants:
-            first = _Copy(owner, buffer, buffer.detach().to("cpu", copy=True), version(buffer))
-            self._constants[key] = first
-            return first
-        if known := self._constants.get((id(owner), name)):
-            is_same = known.buffer is buffer and known.version == version(buffer)
-            if is_same and (not checks or are_equal(known.values, buffer.cpu())):
-                return known._replace(is_certain=checks)
-            self._constants[id(owner), name] = None
-        return _Copy(owner, buffer, buffer.detach().clone(), version(buffer))
+        return self._buffers.may_change(owner, name)

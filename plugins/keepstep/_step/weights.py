@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from keepstep._distributed import unless_out_of_memory
-from keepstep._tensors import are_equal, checksum, is_plain, local, overwrite
+from keepstep._step.host_copies import HostCopy
+from keepstep._tensors import are_equal, checksum, is_plain, local
 from keepstep._tree import read_all
 
 COPIED_BYTES = 2**30  # the most that a rank keeps of its weights for one window
@@ -27,9 +28,13 @@ class MovingWeights:
         self._moving: set[str] = set()  # in any window
         self._moved: set[str] = set()  # in this one
         self._room, self._left_out = COPIED_BYTES, set[str]()
-        self._at_start: dict[str, Tensor] = {}
+        self._at_start: dict[str, HostCopy] = {}
         self._versions: list[int] = []
         self._sums: list[Tensor] = []
+
+    @property
+    def any_moves(self) -> bool:
+        return bool(self._moving)
 
     def open_window(self) -> None:
         self.close_window()
@@ -39,7 +44,7 @@ class MovingWeights:
         if not self._has_opened:
             self._sums = self._checksums()
             with unless_out_of_memory():
-                self._at_start = {n: w.to("cpu", copy=True) for n, w in self._affordable(self._weights)}
+                self._at_start = {n: HostCopy(w, is_lasting=True) for n, w in self._affordable(self._weights)}
         self._has_opened = self._is_open = True
 
     def close_window(self) -> None:
@@ -65,36 +70,37 @@ class MovingWeights:
         self._moved |= found
         return found
 
-    def moved_since(self, saved: Mapping[str, Tensor], by_value: bool) -> list[str]:
+    def moved_since(self, saved: Mapping[str, HostCopy], by_value: bool) -> list[str]:
         return sorted(
-            self.look(by_value) | {n for n, old in saved.items() if not are_equal(old, self._values(n))}
+            self.look(by_value) | {n for n, old in saved.items() if not old.equals(self._values(n))}
         )
 
     def has_moved(self, parameters: Iterable[Tensor]) -> bool:
         return not {id(self._weights[name]) for name in self._moved}.isdisjoint(map(id, parameters))
 
-    def save(self) -> dict[str, Tensor]:
+    def save(self) -> dict[str, HostCopy]:
         return (
-            {n: w.clone() for n, w in self._affordable(self._moving)}
+            {n: HostCopy(w) for n, w in self._affordable(self._moving)}
             if self._is_open and self._moving
             else {}
         )
 
-    def keep(self, saved: Mapping[str, Tensor]) -> None:
+    def keep(self, saved: Mapping[str, HostCopy]) -> None:
         """These copies stay until the window closes."""
-        self._room -= sum(values.nbytes for values in saved.values())
+        self._room -= sum(self._values(name).nbytes for name in saved)
         self._left_out |= self._moving - saved.keys()
 
-    def restore(self, saved: Mapping[str, Tensor], unless_equal_to: Mapping[str, Tensor] | None) -> None:
+    def restore(self, saved: Mapping[str, HostCopy], unless_equal_to: Mapping[str, HostCopy] | None) -> None:
         wanted = {**self._at_start, **saved}
         other = {} if unless_equal_to is None else {**self._at_start, **unless_equal_to}
         for name in wanted.keys() & self._moving if self._is_open else ():
-            values, weight = wanted[name], self._values(name)
-            is_same = name in other and are_equal(other[name].to(values.device), values)
-            if values.shape == weight.shape and not is_same:  # a table that has regrown keeps its size
-                overwrite(weight, values)
+            copy = wanted[name]
+            weight = self._values(name)
+            is_same = name in other and are_equal(other[name].values, copy.values)
+            if copy.shape == weight.shape and not is_same:  # a table that has regrown keeps its size
+                copy.write_to(weight)
 
-    def lost(self, saved: Mapping[str, Tensor]) -> list[str]:
+    def lost(self, saved: Mapping[str, HostCopy]) -> list[str]:
         """The weights that have moved in this window, and that `restore` could not put back."""
         return sorted((self._moved - saved.keys() - self._at_start.keys()) | (self._moved & self._left_out))
 

@@ -1,6 +1,7 @@
 """The accumulation window. A failure drops all of its gradients, so its batches are kept for a replay."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any
@@ -9,76 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._distributed import as_final, is_out_of_memory, unless_out_of_memory, wait_for_device
+from keepstep._engines import DDP
 from keepstep._engines.topology import Topology
-from keepstep._errors import BatchError, OutOfMemoryError
+from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._report import listing
 from keepstep._step.attributes import SMALL, Key
-from keepstep._step.batches import mapped, tensors
+from keepstep._step.buffers import Check
 from keepstep._step.interface import Host, Microbatch, Step
-from keepstep._step.random_state import RandomState
+from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.saved_state import SavedState, StateSaver
 from keepstep._step.side_effects import Collections
-from keepstep._tensors import are_equal, overwrite, version
 
 # How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
 nodes_made: Any = getattr(torch.autograd, "_get_sequence_nr", object)
-
-
-class KeptBatch:
-    """A batch as it arrived, although the step may pop its keys or change its tensors in place.
-
-    Values are copied only if `copies`: for the first batch, and once a step was seen to change one.
-    They are written back to the batch's own memory, so fields that overlap still do in a retry.
-    """
-
-    def __init__(self, batch: Any, copies: bool) -> None:
-        self._unused, self._copies = [batch], copies
-        self._versions: list[tuple[Tensor, int]] = []
-        self._values: list[tuple[Any, Any]] = []  # each tensor or array, with its copy
-        self.batch = mapped(batch, self._keep, self._keep if copies else None)
-
-    def _keep(self, values: Any) -> Any:
-        if isinstance(values, Tensor):
-            values = self.alias(values)
-            self._versions.append((values, version(values)))
-        if self._copies:
-            copy = values.detach().clone() if isinstance(values, Tensor) else values.copy()
-            self._values.append((values, copy))
-        return values
-
-    def alias(self, part: Any) -> Any:
-        """New containers and tensors around the same memory, whose keys and shapes a step may change."""
-        return mapped(part, lambda each: each.detach() if self._copies and not each.requires_grad else each)
-
-    def take(self) -> Any:
-        """The batch, for a step to use up."""
-        if self._unused:
-            return self._unused.pop()
-        changed = {id(tensor) for tensor, before in self._versions if version(tensor) != before}
-        paths = [path for path, tensor in tensors(self.batch) if id(tensor) in changed]
-        if paths and not self._copies:
-            raise BatchError(f"Cannot redo the step: {paths[0]} was changed in place. Change a copy of it.")
-        self.restore()
-        return self.alias(self.batch)
-
-    def restore(self) -> None:
-        for values, copy in (pair for pair in self._values if _differ(*pair)):
-            if isinstance(values, Tensor):
-                overwrite(values, copy)
-            elif values.flags.writeable:
-                values[...] = copy
-
-    def was_changed(self) -> bool:
-        # Arrays and inference tensors have no version, and a write through `.data` leaves it as it was.
-        is_written = any(version(tensor) != before for tensor, before in self._versions)
-        return is_written or any(_differ(*pair) for pair in self._values)
-
-
-def _differ(values: Any, copy: Any) -> bool:
-    if not isinstance(values, Tensor):
-        return bool(values.tobytes() != copy.tobytes())
-    is_comparable = values.layout is torch.strided and not (values.is_nested or values.is_meta)
-    return is_comparable and not are_equal(values, copy)
 
 
 @dataclass
@@ -101,9 +45,9 @@ class Window:
         self.saver, self.is_training = saver, is_training
         self.records: list[Record] = []
         self.running: Record | None = None
-        self.latest_random: RandomState | None = None  # with which the latest batch began
+        self.latest: Record | None = None  # if it `keeps_latest`, until a guard takes it
+        self.keeps_latest = False  # whether a guard may run a batch again after its window has closed
         self.is_closed = True  # whether the optimizer steps after the latest batch
-        self.changes_batches: bool | None = None  # whether steps write to their batch, once one has shown it
         self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
         self._host, self._topology, self.engine = host, topology, topology.engine
         self.count = 0  # of the windows that have been opened
@@ -136,19 +80,26 @@ class Window:
         """Inside the first attempt, because it allocates."""
         record, (first, *_) = self.records[-1], self.records
         if record.start is None:
-            is_due = self._batches.bit_count() == 1  # ever more rarely, because a check syncs the device
             if self.is_training and record is first:
                 self.saver.weights.open_window()
             elif self.is_training:
                 self.saver.weights.look(by_value=True)
             record.collections = Collections(self.saver.keepers, largest=64)
             modules = self.saver.with_attributes if self._batches == 1 else self.saver.likely_stateful()
-            record.start = self.saver.save(is_due, modules)
-            self.latest_random = record.start.random
+            record.start = self.saver.save(self._check_of_buffers(), modules)
             if self.is_training:
                 self.saver.weights.keep(record.start.weights)
         if self._foreign is None and (not first.step.has_zero_grad or first.has_zeroed):
             self._foreign = self.engine.waiting_gradients(self.parameters())
+
+    def _check_of_buffers(self) -> Check:
+        # Only the first window starts from certain copies, which would hide a change between its batches.
+        if self.count == 1:
+            return Check.NOW
+        # A check reads all constant buffers, so it is made ever more rarely.
+        if self._batches.bit_count() == 1:
+            return Check.LATE
+        return Check.NONE
 
     def after_forward(self, microbatch: Microbatch) -> None:
         """The trainer's `zero_grad` runs once. What its hooks did to the buffers is redone in a retry."""
@@ -169,6 +120,9 @@ class Window:
             self.saver.stateful |= {i: start.attributes.modules[i] for i, _ in start.attributes.changed()}
 
     def end_batch(self, keeps_batches: bool) -> None:
+        self.release_batches(self.records)
+        if self.keeps_latest:
+            self.latest = self.records[-1]
         if self.is_closed or not keeps_batches:
             self.records, self.running, self._stamp = [], None, object()
             if self.is_training:
@@ -179,6 +133,20 @@ class Window:
             self.records[-1].end = self.saver.save(attributes_of=modules, largest=SMALL)
             return
         self.records[-1].end = self.saver.save(attributes_of=modules, largest=-1)
+
+    def discard(self) -> None:
+        """Forgets batches that were run only to be watched."""
+        self.records = []
+        self.latest = None
+        self.is_closed = True
+        self.saver.weights.close_window()
+
+    def release_batches(self, records: Sequence[Record]) -> None:
+        """Only a batch that is running needs device memory."""
+        for record in records:
+            if record.kept:
+                record.kept.release()
+                record.step.batch = None
 
     def reset_engines(self, ranks: int) -> None:
         if len(self.records) > 1 or self._foreign is None:
@@ -195,6 +163,30 @@ class Window:
             self._topology.reset(False, ranks)
         else:
             self.engine.reset(False)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around a loop's `step` and `zero_grad`. In the middle of a window, accelerate's do nothing."""
+        optimizers = self.engine.stepping(self._host.optimizers())
+        has_stepped = False
+
+        def before_step(*_: object) -> None:
+            nonlocal has_stepped
+            has_stepped = True
+            if not self.is_closed and isinstance(self.engine, DDP) and self._host.world_size > 1:
+                problem = "The optimizer steps on gradients that DDP has not averaged, as the window is open."
+                raise ConfigurationError(f"{problem} {self._host.accumulation_advice}")
+
+        if not optimizers:  # its step cannot be seen
+            before_step()
+        with ExitStack() as hooks:
+            for optimizer in optimizers:
+                hooks.enter_context(optimizer.register_step_pre_hook(before_step))
+            yield
+        if has_stepped:
+            self.is_closed = True
+            if not self.engine.gradients(self.parameters()):
+                self.cleared_at = nodes_made()
 
     def skip_step(self) -> None:
         wait_for_device(self.saver.device)
