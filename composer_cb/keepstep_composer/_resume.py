@@ -12,7 +12,7 @@ from typing import Any
 from composer.core import TrainerMode
 from composer.utils import reproducibility
 
-from keepstep._adapter import ExactResume, Session
+from keepstep._adapter import ExactResume, Fetching, Session
 from keepstep._patching import replaced, wrapped
 from keepstep_composer import _upstream
 
@@ -69,18 +69,19 @@ class Resume:
         assert guard is not None
         loaders, done = [state.dataloader], int(state.timestamp.batch_in_epoch)
         saved = guard.take_saved(loaders)
-        if saved and "train" in state.dataset_resumption:  # Composer has given the dataset its state
-            saved = saved._replace(loader_states=None)
+        # Otherwise the user places the loader, or Composer has given the dataset its state.
         spins = trainer.spin_dataloaders and "train" not in state.dataset_resumption
+        if saved and not spins:
+            saved = saved._replace(loader_states=None)
         if saved and not done:
             guard.restore_between_epochs(saved, loaders)
-        reading = guard.open(loaders)
+        reading = guard.open(loaders, Fetching(skips_on_resume=True))
         if not (saved and done):
             return reading.following(iter(state.dataloader))
         trainer._rng_state = None
-        if spins or saved.loader_states:
-            batches = guard.reopen(saved, lambda: iter(state.dataloader))
-        else:  # the dataset knows its place
+        if spins:
+            batches = guard.reopen_and_skip(saved, lambda: iter(state.dataloader))
+        else:
             batches = iter(state.dataloader)
             guard.restore_random(saved.random)
         # Composer still passes over as many batches as are done.

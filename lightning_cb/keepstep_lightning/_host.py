@@ -68,10 +68,11 @@ class LightningHost(Host):
         trainer, fit_loop, test_loop = self.trainer, self.trainer.fit_loop, self.trainer.test_loop
         require(trainer, "_run_stage _results _logger_connector _active_loop")
         require(fit_loop, "_combined_loader _should_accumulate _can_stop_early _load_combined_loader_states")
+        require(fit_loop, "_combined_loader_states_to_load")
         require(fit_loop.epoch_loop, "_batches_that_stepped _num_ready_batches_reached _should_check_val_fx")
         require(trainer._logger_connector, "should_update_logs")
         require(fit_loop.epoch_loop.automatic_optimization, "_make_closure _training_step")
-        require_used(fit_loop.epoch_loop.automatic_optimization, "_zero_grad_fn _backward_fn")
+        require_used(fit_loop.epoch_loop.automatic_optimization, "_step_fn _zero_grad_fn _backward_fn")
         require(test_loop, "_evaluation_step _data_fetcher _combined_loader _is_sequential")
         require(module_of(fit_loop), "sized_len _select_data_fetcher")
         require(module_of(test_loop), "_parse_num_batches")

@@ -1,15 +1,16 @@
 """Lightning resumes its counters, but reads the epoch's first batches again, with new random numbers."""
 
 import math
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from keepstep._adapter import Bookmark, ExactResume, say
+from keepstep._adapter import Bookmark, ExactResume, Fetching, say
 from keepstep._patching import replaced, wrapped
 from keepstep_lightning._host import is_hooked, is_users, module_of
+from keepstep_lightning._opening import look_ahead, opening_late, put_back, will_resume
 
 
 class _Fetcher:
@@ -38,8 +39,12 @@ class Resume:
         self._loop, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._saved: Bookmark | None = None
         self._epoch_index = 0  # of the loaders' pass
+        self._uncounted = 0  # batches of the epoch that were done before the loaders' pass began
+        self._opens_late = will_resume(trainer)
+        self._has_loader_states = False  # whether Lightning has found any in the checkpoint
         patches: ExitStack = guard.cleanup
-        self._before_prefetch = patches.enter_context(ExitStack())
+        self._during_setup = patches.enter_context(ExitStack())
+        patches.enter_context(wrapped(self._loop, "setup_data", self._setup_data))
         patches.enter_context(wrapped(self._loop, "_load_combined_loader_states", self._before_first_iter))
         patches.enter_context(wrapped(module_of(self._loop), "_select_data_fetcher", self._make_fetcher))
         patches.enter_context(wrapped(self._loop, "reset", self._reset))
@@ -57,32 +62,31 @@ class Resume:
         return bool((min if combined._mode == "min_size" else max)(combined.limits) == math.inf)
 
     def open(self) -> None:
-        self.guard.open(self._loaders(), looks_ahead=self._looks_ahead())
+        self._uncounted = 0
+        self.guard.open(self._loaders(), Fetching(looks_ahead=self._looks_ahead(), is_numbered=True))
+
+    def _setup_data(self, setup: Any) -> None:
+        with self._during_setup:
+            setup()
 
     def _before_first_iter(self, load: Any) -> None:
+        self._has_loader_states |= bool(self._loop._combined_loader_states_to_load)
         load()
         self.open()
 
     def _make_fetcher(self, make: Any, trainer: Any, *args: Any) -> Any:
-        """Lightning opens the loaders early. A batch that it took then might be lost to the resumed epoch."""
         fetcher = make(trainer, *args)
-        if trainer is self._trainer and self.guard.saved and self._looks_ahead():
-            self._before_prefetch.enter_context(replaced(fetcher, "prefetch_batches", 0))
+        if trainer is self._trainer and self._opens_late:
+            self._during_setup.enter_context(opening_late(self._loaders()))
+            self._during_setup.enter_context(replaced(fetcher, "prefetch_batches", 0))
         return fetcher
-
-    def _prefetch(self) -> None:
-        """If the loaders stay as Lightning has opened them."""
-        fetcher = self._loop._data_fetcher
-        if self._looks_ahead() and getattr(fetcher, "batches", None) == []:
-            with suppress(StopIteration):
-                fetcher.batches.append(next(fetcher))
 
     def _run_epoch(self, run: Any, fetcher: Any) -> None:
         if hasattr(fetcher, "_batch_idx"):  # the step takes dataloader_iter, and fetches as it likes
             self.guard.reading = None
         run(_Fetcher(fetcher, self) if self.guard.reading else fetcher)
 
-    def mark(self) -> None:
+    def mark(self, is_needed: bool = True) -> None:
         """Before a save, and when the loop ends, since a later save cannot count on the peers. Collective."""
         epoch, fetcher = self._epoch, self._loop._data_fetcher
         progress, is_automatic = (
@@ -91,7 +95,9 @@ class Resume:
         )
         is_in_batch = progress.completed < progress.processed
         self.guard.mark(
-            progress.processed,
+            max(0, progress.processed - self._uncounted),
+            ahead=getattr(fetcher, "batches", ()),
+            is_needed=is_needed,
             epoch=self._epoch_index,
             is_over=epoch._num_ready_batches_reached(),
             is_in_batch=is_in_batch,
@@ -103,9 +109,12 @@ class Resume:
         has_trained = self._epoch.batch_progress.total.processed > 0
         if_missing = "the checkpoint has no record of the random state and the place in the epoch"
         saved = self._saved = self.guard.take_saved(self._loaders(), if_missing * has_trained)
-        self._before_prefetch.close()
-        if not saved:
-            self._prefetch()
+        if saved and not (self._has_loader_states or self._loop._combined_loader_states_to_load):
+            # The user has taken them out of the checkpoint, as one does to go on with other data.
+            saved = self._saved = saved._replace(loader_states=None)
+        if self._opens_late and not saved:
+            look_ahead(self._loop._data_fetcher)
+        self._opens_late = False
         if saved and saved.done and not saved.notes["is_over"] and self._is_past(saved):
             # An epoch that was cut short has been counted as whole.
             for counts in (self._loop.epoch_progress.total, self._loop.epoch_progress.current):
@@ -128,25 +137,48 @@ class Resume:
         begin()
 
     def _enter_epoch(self, enter: Any, fetcher: Any) -> None:
-        saved, self._saved, ready = self._saved, None, self._epoch.batch_progress.current.ready
+        saved = self._saved
+        self._saved = None
         self._epoch_index = self._loop.epoch_progress.current.processed
-        if saved and (not ready or self._is_past(saved)):
-            self._epoch.batch_progress.reset_on_run()  # after a stream's last batch, Lightning does not
+        progress = self._epoch.batch_progress
+        if saved and (not progress.current.ready or self._is_past(saved)):
+            progress.reset_on_run()  # after a stream's last batch, Lightning does not
             iter(fetcher)  # Lightning's is from before the sampler knew its epoch
-        elif saved and not saved.notes["is_over"]:
-            if self._has_own_place():
-                say("ExactResume: the place in the epoch is left to the datamodule's load_state_dict.")
-                self._prefetch()
-            else:
-                self.guard.reopen(saved, lambda: iter(fetcher.inner))
-                fetcher.fetched -= saved.done - (saved.loader_states[0] if saved.loader_states else 0)
+        elif saved and not saved.notes["is_over"] and self.guard.reading:
+            self._place(saved, fetcher.inner)
             self._go_on_from(saved)
         enter(fetcher)
+        if reading := self.guard.reading:
+            self._uncounted = progress.current.processed - reading.count
 
-    def _has_own_place(self) -> bool:
-        """Then skipping batches could skip them twice."""
+    def _place(self, saved: Bookmark, fetcher: Any) -> None:
+        if self._has_own_place(saved):
+            say("ExactResume: the place in the epoch is left to the loader and its datamodule.")
+            look_ahead(fetcher)
+            return
+        place = saved.done
+        if saved.loader_states:
+            place = saved.loader_states[0]
+
+        def start() -> Any:
+            if place <= saved.done:
+                return iter(fetcher)
+            with replaced(fetcher, "prefetch_batches", 0):
+                return iter(fetcher)
+
+        rest = self.guard.reopen(saved, start)
+        if rest.batches is not fetcher:  # this rank had run out
+            fetcher.iterator = rest.batches
+        put_back(fetcher, rest.taken)
+        if place > saved.done + len(saved.ahead) + saved.is_exhausted:
+            self.guard.tell("the loader's state is past a batch that was not trained on yet")
+
+    def _has_own_place(self, saved: Bookmark) -> bool:
+        loaders = self._loaders()
+        if all(map(self.guard.is_stateful, loaders)):
+            return saved.loader_states is None
         loads = getattr(self._trainer.datamodule, "load_state_dict", None)
-        return bool(loads) and is_users(loads) and any(map(self.guard.could_keep_place, self._loaders()))
+        return bool(loads) and is_users(loads) and any(map(self.guard.could_keep_place, loaders))
 
     def _what_is_lost(self, saved: Bookmark) -> str:
         notes, trainer = saved.notes, self._trainer

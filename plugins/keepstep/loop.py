@@ -1,5 +1,6 @@
 """keepstep in a plain PyTorch loop."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from keepstep import ConfigurationError
 from keepstep._adapter import (
     ExactResume,
+    Fetching,
     Guard,
     Host,
     Logged,
@@ -161,15 +163,20 @@ class Guarded:
         if saved and (saved.notes["is_over"] or not saved.done):
             guard.restore_between_epochs(saved, loaders)
             saved = None
-        reading = guard.open(loaders)
-        return reading.following(guard.reopen(saved, lambda: iter(loader)) if saved else iter(loader))
+        reading = guard.open(loaders, Fetching())
+        if saved is None:
+            return reading.following(iter(loader))
+        rest = guard.reopen(saved, lambda: iter(loader))
+        # `chain` would call `iter`, at which a loader that is its own iterator starts over.
+        others = map(next, itertools.repeat(rest.batches))
+        return reading.following(itertools.chain(rest.taken, others))
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's random state and place in the epoch. Collective."""
         session, state = self._entered(), dict[str, Any](batches=self._host.batches)
         session.before_saving()
         if guard := session.find(ExactResume):
-            reading = guard.reading if self._host.loaders and guard.reading else guard.open([])
+            reading = guard.reading if self._host.loaders and guard.reading else guard.open([], Fetching())
             state[guard.part] = guard.mark(is_over=reading.is_exhausted)
         return state
 

@@ -5,6 +5,7 @@ import random
 import signal
 
 import lightning
+import numpy
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from keepstep_lightning import ExactResume, KeepStep
-from support import engines, lightning_runs, noisy_data, ranks, toy
+from support import engines, lightning_runs, noisy_data, placed_data, ranks, toy
 
 HOOKS = ["on_train_batch_end", "on_validation_end", "on_train_epoch_end"]
 
@@ -204,3 +205,207 @@ def test_where_it_cannot_be_exact_it_says_so_once(change, cause, caplog):
 
     ((epochs, said),) = ranks.run(case, 1)
     assert epochs == 3 and said.count("may differ from an unbroken one") == 1 and cause in said, said
+
+
+class Counting(lightning_runs.Module):
+    """Trains on numbered rows. `build` makes its loader from the step count."""
+
+    def __init__(self, build):
+        super().__init__()
+        self.build = build
+        self.seen = []
+
+    def train_dataloader(self):
+        return self.build(self.trainer.global_step)
+
+    def training_step(self, rows):
+        self.seen += rows.tolist()
+        return super().training_step(toy.batch(0))
+
+
+def rows_seen(build, callbacks, resume=None, **options):
+    module = Counting(build)
+    lightning_runs.trainer("single", callbacks, **options).fit(module, ckpt_path=resume)
+    return module.seen
+
+
+@pytest.mark.parametrize("kind", placed_data.LOADERS)
+@pytest.mark.parametrize("done", [5, 12])
+def test_a_resume_loses_no_row_that_lightning_alone_trains_on(kind, done):
+    build = placed_data.LOADERS[kind]
+    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=done + 1)
+    bare = rows_seen(build, [], saver.paths[done - 1])
+    assert bare and rows_seen(build, [KeepStep()], saver.paths[done - 1]) == bare
+
+
+def test_a_run_on_new_data_can_itself_be_resumed_exactly():
+    def stream(first):
+        return lambda _: DataLoader(placed_data.Stream(range(first, first + 30)))
+
+    rows_seen(stream(0), [first := Saver(HOOKS[:1]), KeepStep()], max_steps=5)
+    rows_seen(stream(100), [second := Saver(HOOKS[:1]), KeepStep()], first.paths[3])
+    assert rows_seen(stream(100), [KeepStep()], second.paths[11]) == list(range(112, 130))
+
+
+def test_a_queue_is_not_opened_before_the_checkpoint_is_read():
+    class Scheduled(Counting):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches  # which opens the loader
+            return super().configure_optimizers()
+
+    def case():
+        for start, resume in ((0, None), (5, "saved")):
+            module = Scheduled(lambda _, start=start: placed_data.LOADERS["queue with a worker"](start))
+            saving = LambdaCallback(
+                on_train_batch_end=lambda t, *_: t.global_step == 5 and t.save_checkpoint("saved")
+            )
+            lightning_runs.let_fsdp1_save_on_cpu()
+            lightning_runs.trainer("fsdp1", [saving, KeepStep()], max_steps=99).fit(module, ckpt_path=resume)
+        return module.seen
+
+    assert ranks.run(case) == [list(range(5, 30))] * 2
+
+
+class Remembering(placed_data.Stream):
+    place = asked = 0
+
+    def __iter__(self):
+        while self.place < len(self.rows):
+            self.place += 1
+            yield self.rows[self.place - 1]
+
+    def state_dict(self):
+        self.asked += 1
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+@pytest.mark.filterwarnings("error:keepstep")
+def test_a_run_that_saves_nothing_asks_for_its_loaders_state_only_when_it_ends():
+    class CannotSave(Remembering):
+        def state_dict(self):
+            super().state_dict()
+            raise NotImplementedError
+
+    stream = CannotSave(range(9))
+    assert rows_seen(lambda _: StatefulDataLoader(stream), [KeepStep()]) == list(range(9))
+    assert stream.asked == 1
+
+
+def test_a_save_after_the_fit_keeps_the_batch_that_lightning_had_in_hand():
+    def build(_):
+        return StatefulDataLoader(Remembering(range(9)))
+
+    trainer = lightning_runs.trainer("single", [KeepStep()], max_steps=4)
+    trainer.fit(Counting(build))
+    trainer.save_checkpoint("saved")
+    assert rows_seen(build, [KeepStep()], "saved", max_epochs=2) == [4, 5, 6, 7, 8]
+
+
+def test_a_batch_in_hand_that_cannot_be_stored_is_lost_as_without_keepstep(caplog):
+    def build(_):
+        return StatefulDataLoader(Remembering(range(9)), collate_fn=numpy.array)
+
+    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    assert (
+        rows_seen(build, [KeepStep()], saver.paths[3]) == rows_seen(build, [], saver.paths[3]) == [5, 6, 7, 8]
+    )
+    assert "state is past a batch that was not trained on" in caplog.text
+
+
+def test_a_loader_whose_state_the_user_has_taken_out_starts_anew():
+    def build(_):
+        return StatefulDataLoader(Remembering(range(9)))
+
+    def forget(trainer, module, checkpoint):
+        del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+
+    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    callbacks = [LambdaCallback(on_load_checkpoint=forget), KeepStep()]
+    assert rows_seen(build, callbacks, saver.paths[3]) == list(range(9))
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_rank_that_had_run_out_stays_so(kind):
+    def case():
+        seen = []
+        for resume in (None, "on_train_batch_end-4-step5"):
+            stream = placed_data.Stream if kind is DataLoader else Remembering
+            module = Counting(lambda _, stream=stream: kind(stream(range(3 + 5 * ranks.rank()))))
+            callbacks = [KeepStep()] if resume else [Saver(HOOKS[:1]), KeepStep()]
+            lightning_runs.trainer("ddp", callbacks).fit(module, ckpt_path=resume)
+            seen.append(module.seen)
+        return seen[1]
+
+    assert ranks.run(case) == [[], [5, 6, 7]]
+
+
+def test_persistent_workers_keep_the_place_by_the_labels(caplog):
+    class Labelled(Counting):
+        def training_step(self, batch):
+            return super().training_step(batch[1])
+
+    def rows(first, callbacks, resume=None):
+        data = torch.utils.data.StackDataset(noisy_data.Rows(toy.batch(0, size=20)), range(first, first + 20))
+        module = Labelled(lambda _: DataLoader(data, 2, shuffle=True, num_workers=1, persistent_workers=True))
+        lightning_runs.trainer("single", callbacks, max_epochs=2).fit(module, ckpt_path=resume)
+        return module.seen
+
+    unbroken = rows(0, [saver := Saver(HOOKS[:1]), KeepStep()])
+    assert rows(0, [KeepStep()], saver.paths[13]) == unbroken[28:]
+    assert "random transforms" in caplog.text and "No batch is skipped" not in caplog.text
+    rows(100, [KeepStep()], saver.paths[13])
+    assert "No batch is skipped" in caplog.text
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("kind", ["pairs", "padded"])
+def test_batches_from_a_tokenizer(kind):
+    from support import transformers_runs
+
+    tokenizer = transformers_runs.tokenizer()
+    words = [f"w{number}" for number in range(4, 24)]
+
+    class Encoded(Counting):
+        def training_step(self, batch):
+            return super().training_step(batch.input_ids[:, 0])
+
+    def build(_):
+        if kind == "pairs":
+            return DataLoader(words, collate_fn=lambda rows: tokenizer(rows, rows, return_tensors="pt"))
+        rows = Remembering([dict(tokenizer(word)) for word in words])
+        return StatefulDataLoader(rows, collate_fn=lambda rows: tokenizer.pad(rows, return_tensors="pt"))
+
+    saver = Saver(HOOKS[:1])
+    lightning_runs.trainer("single", [saver, KeepStep()]).fit(Encoded(build))
+    for done in (2, 7, 12, 13):
+        lightning_runs.trainer("single", [KeepStep()]).fit(
+            module := Encoded(build), ckpt_path=saver.paths[done - 1]
+        )
+        assert module.seen == list(range(4 + done, 24))
+
+
+class Combining(Module):
+    """The shorter loader starts over, with another shuffle, in the middle of each epoch."""
+
+    def train_dataloader(self):
+        return [DataLoader(toy.batch(step, size=size), 4, shuffle=True) for step, size in ((0, 56), (1, 16))]
+
+    def training_step(self, batches):
+        return super().training_step(torch.cat(batches))
+
+
+@pytest.mark.parametrize("reload_every", [0, 1])
+def test_loaders_that_cycle_or_are_reloaded(reload_every):
+    def weights(callbacks, resume=None):
+        module = Combining()
+        noisy_data.seed(100 * bool(resume))
+        options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": reload_every}
+        lightning_runs.trainer("single", callbacks, **options).fit(module, ckpt_path=resume)
+        return module.weights
+
+    unbroken = weights([saver := Saver(HOOKS[:1]), KeepStep()])
+    resumed = {done: weights([KeepStep()], saver.paths[done - 1]) for done in (4, 5, 8, 11, 14, 26)}
+    assert noisy_data.differing(resumed, unbroken) == []

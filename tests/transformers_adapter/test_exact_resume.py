@@ -9,7 +9,7 @@ import transformers as hf
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from keepstep_transformers import KeepStep
-from support import noisy_data, ranks
+from support import noisy_data, placed_data, ranks
 from support import transformers_runs as runs
 
 
@@ -107,3 +107,79 @@ def test_sigterm_saves_just_in_time(engine, call):
 
     ranks.run(lambda: train(engine, [KeepStep(), Preempting()], enable_jit_checkpoint=True, **options))
     assert ranks.run(unbroken_and_resumed) == [(f"checkpoint-{call // 2 + 1}", [])] * 2
+
+
+class Counting(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.seen = []
+
+    def forward(self, x):
+        self.seen += x.tolist()
+        return {"loss": super().forward(x[None] / 100).square().mean()}
+
+
+def rows_seen(loader, callbacks, resume=None, kind=hf.Trainer, **options):
+    options = {"save_strategy": "no" if resume else "steps", "save_steps": 6, "max_steps": 12} | options
+    trainer = runs.trainer(None, callbacks, Counting, kind, **options)
+    loader.collate_fn = lambda rows: {"x": torch.tensor(rows)}
+    trainer.get_train_dataloader = lambda: loader
+    trainer.train(resume)
+    return trainer.model.seen
+
+
+@pytest.mark.parametrize("kind", ["placed stream", "placed sampler", "queue", "new rows", "shorter stream"])
+@pytest.mark.parametrize("ignore_data_skip", [False, True])
+def test_a_resume_trains_on_the_rows_that_the_trainer_alone_does(kind, ignore_data_skip):
+    def case():
+        build = placed_data.LOADERS[kind]
+        rows_seen(build(0), [KeepStep()])
+        return [
+            rows_seen(build(6), callbacks, "out/checkpoint-6", ignore_data_skip=ignore_data_skip)
+            for callbacks in ([], [KeepStep()])
+        ]
+
+    ((bare, guarded),) = ranks.run(case, 1)
+    assert bare and guarded == bare
+
+
+class Remembering(placed_data.Stream):
+    place = 0
+
+    def __iter__(self):
+        while self.place < len(self.rows):
+            self.place += 1
+            yield self.rows[self.place - 1]
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+@pytest.mark.parametrize("how", ["argument", "method", "patch"])
+def test_a_stateful_loader_is_left_alone_if_the_user_has_turned_the_skip_off(how, monkeypatch):
+    class Unskipping(hf.Trainer):
+        def get_resumed_dataloader(self, loader, _):
+            return loader
+
+    def case():
+        rows_seen(StatefulDataLoader(Remembering(range(30))), [KeepStep()])
+        if how == "patch":
+            monkeypatch.setattr(hf.trainer, "skip_first_batches", lambda loader, _: loader)
+        options = {"argument": {"ignore_data_skip": True}, "method": {"kind": Unskipping}}.get(how, {})
+        return rows_seen(
+            StatefulDataLoader(Remembering(range(30))), [KeepStep()], "out/checkpoint-6", **options
+        )
+
+    assert ranks.run(case, 1) == [list(range(6))]
+
+
+def test_a_save_of_the_model_alone_has_no_bookmark():
+    def case():
+        rows_seen(StatefulDataLoader(Remembering(range(30))), [KeepStep()], save_only_model=True)
+        return torch.load("out/checkpoint-6/keepstep.pt").get("keepstep", {})
+
+    (entry,) = ranks.run(case, 1)
+    assert "bookmarks" not in entry

@@ -35,7 +35,8 @@ class Checkpoints:
     def _save(self, save: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         trainer, contents = self._trainer, dict[str, Any]()
         self._session.before_saving()
-        if self._exact:
+        # A bookmark can hold rows of the data, which do not belong with a model that is saved for others.
+        if self._exact and not trainer.args.save_only_model:
             self._exact.mark()
         is_zero = self._guard and trainer.is_deepspeed_enabled
         with ElasticResume.stamping_zero(trainer.model_wrapped) if is_zero else nullcontext():

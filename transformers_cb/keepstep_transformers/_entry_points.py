@@ -17,7 +17,8 @@ class _Final(Exception):
 
 
 def cut_cycles(model: Any, callbacks: Iterable[object]) -> None:
-    if "LossCycleGuard" in winning_requests(callbacks):
+    """There is no model between the trials of a hyperparameter search."""
+    if model is not None and "LossCycleGuard" in winning_requests(callbacks):
         cut_and_tell(model, set())
 
 

@@ -10,8 +10,9 @@ from transformers.trainer_utils import has_length
 
 from keepstep import CheckpointError
 from keepstep._adapter import say
-from keepstep._patching import replaced, wrapped
+from keepstep._patching import wrapped
 from keepstep_transformers._order import Order
+from keepstep_transformers._skipping import instead_of_skipping, skips_as_stock
 
 _WAYS_OUT = (
     "Resume with the saved batch size, accumulation and number of ranks, or from the end of an epoch. To "
@@ -39,6 +40,7 @@ class _Place(NamedTuple):
 class Position:
     def __init__(self, trainer: Any, resumed: str | None, saved: object, patches: ExitStack) -> None:
         self._trainer, self._folder, self._saved = trainer, Path(resumed or ""), saved
+        self._skips_as_stock = skips_as_stock(trainer)
         self._start: _Place | None = None  # of this epoch's run
         self._shifted: _Place | None = None  # where to resume, if the Trainer might go elsewhere
         self._order: Order | None = None  # if that is in the middle of an epoch
@@ -159,7 +161,8 @@ class Position:
             if start.epoch == kwargs["epochs_trained"]:
                 skipped = kwargs["steps_trained_in_current_epoch"] * start.batch
                 self._start = start._replace(samples=self._shifted.samples if self._shifted else skipped)
-            if self._order and self._start.samples:
+            if self._order and self._start.samples and self._skips_as_stock:
+                loader = kwargs["train_dataloader"]
                 patches.enter_context(self._order.starting_at(self._start.samples))
-                patches.enter_context(replaced(trainer, "get_resumed_dataloader", lambda loader, _: loader))
+                patches.enter_context(instead_of_skipping(loader, lambda: loader))
             run(**kwargs)

@@ -8,25 +8,30 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from transformers import Trainer
+from accelerate import skip_first_batches
 
-from keepstep._adapter import Bookmark, ExactResume
+from keepstep._adapter import Bookmark, ExactResume, Fetching
 from keepstep._patching import replaced, wrapped
+from keepstep_transformers._skipping import instead_of_skipping, skips_as_stock
 
 
 class _Rest:
     """In place of the loader of a resumed epoch."""
 
-    def __init__(self, guard: ExactResume, saved: Bookmark, loader: Any, skip: Any) -> None:
-        self._guard, self._saved, self._loader, self._skip, self._epoch = guard, saved, loader, skip, 0
+    def __init__(self, guard: ExactResume, saved: Bookmark, loader: Iterable[Any]) -> None:
+        self._guard = guard
+        self._saved = saved
+        self._loader = loader
+        self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
     def __iter__(self) -> Iterator[Any]:
-        return self._guard.reopen(
-            self._saved, partial(self._open, self._loader), lambda n: self._open(self._skip(self._loader, n))
-        )
+        return self._guard.reopen_and_skip(self._saved, partial(self._open, self._loader), self._skip)
+
+    def _skip(self, count: int) -> Iterator[Any]:
+        return self._open(skip_first_batches(self._loader, count))
 
     def _open(self, loader: Iterable[Any]) -> Iterator[Any]:
         """As the Trainer does."""
@@ -42,6 +47,7 @@ class Resume:
         self.guard, self._trainer = guard, trainer
         self._window = -1, 0  # the step count when it was fetched, and the epoch's batches before it
         self._evaluated_at = 0
+        self._skips_as_stock = skips_as_stock(trainer)
         patches.enter_context(wrapped(trainer, "_evaluate", self._evaluate))
         patches.enter_context(wrapped(trainer, "_run_epoch", self._run_epoch))
         patches.enter_context(wrapped(trainer, "get_batch_samples", self._next_window))
@@ -64,19 +70,21 @@ class Resume:
         saved, skipped = guard.take_saved([loader]), kwargs["steps_trained_in_current_epoch"]
         if saved and saved.notes["evaluates"]:
             guard.tell("the Trainer leaves out the evaluation that was due, which draws random numbers")
-        begin = partial(guard.open, [loader], trainer.args.gradient_accumulation_steps)
+        fetching = Fetching(span=trainer.args.gradient_accumulation_steps, skips_on_resume=True)
+        begin = partial(guard.open, [loader], fetching)
 
         def between_epochs(load_random: Any, *args: Any) -> None:
             assert saved is not None
             load_random(*args)
             guard.restore_random(saved.random)
-            guard.restore_between_epochs(saved, [loader])
+            if not trainer.args.ignore_data_skip:
+                guard.restore_between_epochs(saved, [loader])
             begin()
 
-        def rest(skip: Any, *_: Any) -> _Rest:
+        def rest() -> _Rest:
             assert saved is not None
             patches.enter_context(replaced(trainer, "_load_rng_state", lambda _: None))
-            return _Rest(guard, saved, loader, skip)
+            return _Rest(guard, saved, loader)
 
         self._window = -1, 0
         with ExitStack() as patches:
@@ -84,8 +92,8 @@ class Resume:
                 patches.enter_context(wrapped(trainer, "_load_rng_state", between_epochs))
             elif saved and saved.done != skipped and not saved.is_exhausted:
                 guard.tell("the Trainer's step count does not tell the place at which it was saved")
-            elif saved and type(trainer).get_resumed_dataloader is Trainer.get_resumed_dataloader:
-                patches.enter_context(wrapped(trainer, "get_resumed_dataloader", rest))
+            elif saved and self._skips_as_stock:
+                patches.enter_context(instead_of_skipping(loader, rest))
             begin()
             run(**kwargs)
 

@@ -14,9 +14,10 @@ def probe() -> None:
         require(kind, "_inner_training_loop _prepare_for_training _init_training_state _run_epoch")
         require(kind, "_prepare_inputs _prepare_input _get_num_items_in_batch _maybe_log_save_evaluate")
         require(kind, "_save_checkpoint _get_output_dir _move_model_to_device _load_rng_state _evaluate")
-        require(kind, "get_resumed_dataloader get_cp_size get_sp_size")
+        require(kind, "get_cp_size get_sp_size")
+        require_used(kind, "skip_first_batches")
         require_used(kind, "_train_batch_size deepspeed_load_checkpoint load_fsdp_optimizer gather_function")
     except UnsupportedError as error:
-        problem = f"transformers {transformers.__version__} is not supported. keepstep is made for 5.27"
+        problem = f"transformers {transformers.__version__} is not supported. keepstep needs 5.17 or later"
         raise UnsupportedError(f"{problem}: {error}") from None
     importlib.import_module("accelerate")

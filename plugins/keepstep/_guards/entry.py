@@ -1,7 +1,7 @@
 """The checkpoint's `keepstep` entry. Whatever is wrong with it costs one warning, and never the resume."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -14,11 +14,18 @@ KEY, _FORMAT = "keepstep", 1
 remembered: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
+class Deferred(NamedTuple):
+    """A part that is worked out only if a checkpoint is written."""
+
+    make: Callable[[], object]
+
+
 def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**62
 
 
 def add(checkpoint: dict[str, Any], parts: dict[str, Any]) -> None:
+    parts = {name: part.make() if isinstance(part, Deferred) else part for name, part in parts.items()}
     if parts:
         checkpoint[KEY] = {**checkpoint.get(KEY, {}), "version": _FORMAT, **parts}
 

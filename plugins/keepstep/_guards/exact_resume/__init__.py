@@ -3,22 +3,34 @@
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from keepstep._distributed import Coordinator
+from keepstep._guards import entry
 from keepstep._guards.base import Guard
 from keepstep._guards.exact_resume import catching_up
 from keepstep._guards.exact_resume import loaders as about
-from keepstep._guards.exact_resume.bookmark import Bookmark
-from keepstep._guards.exact_resume.reading import Reading
+from keepstep._guards.exact_resume.bookmark import Bookmark, TooLargeError
+from keepstep._guards.exact_resume.placing import Placing, Rest
+from keepstep._guards.exact_resume.reading import Fetching, Reading
 from keepstep._integrations.datasets import forget_loaded_state
 from keepstep._patching import replaced
 from keepstep._report import say, warn
 
-_REFETCHED = 3  # after a skip. A loader that looks ahead has made the last batch in the fetch before.
-_MANY_BATCHES = 1000
+
+def _warn_of_unsaved(error: Exception) -> None:
+    warn(f"ExactResume cannot save this rank's place in the data: {error!r}")
+
+
+def _encode_alone(bookmark: Bookmark) -> list[str]:
+    try:
+        return [bookmark.encode()]
+    except Exception as error:
+        _warn_of_unsaved(error)
+        return [""]
 
 
 class ExactResume(Guard):
@@ -28,8 +40,9 @@ class ExactResume(Guard):
     is_resuming = False
     problem = ""  # with the checkpoint's bookmarks
     could_keep_place = staticmethod(about.could_keep_place)
+    is_stateful = staticmethod(about.is_stateful)
     _coordinator: Coordinator | None = None
-    _bookmarks: list[str] | None = None
+    _bookmarks: list[str] | entry.Deferred | None = None
     _resumed: Sequence[Any] = ()  # the loaders that may hold a loaded state
     _has_told = False
 
@@ -45,29 +58,46 @@ class ExactResume(Guard):
     def _layout(self, loaders: Sequence[Any]) -> list[Any]:
         return [self.host.device().type, *about.layout(loaders)]
 
-    def open(self, loaders: Sequence[Any], span: int = 1, looks_ahead: bool = False) -> Reading:
-        """Just before `iter` of an epoch's loaders. See Reading."""
+    def open(self, loaders: Sequence[Any], fetching: Fetching) -> Reading:
+        """Just before `iter` of an epoch's loaders."""
         resumed, self._resumed = self._resumed, ()
         for loader in filter(about.is_stateful, resumed):
             forget_loaded_state(getattr(loader, "dataset", None))
-        self.reading = Reading(loaders, self.host.device(), span, looks_ahead)
+        self.reading = Reading(loaders, self.host.device(), fetching)
         return self.reading
 
-    def mark(self, done: int | None = None, **notes: Any) -> list[str] | None:
-        """Takes all ranks' bookmarks, for the next `save`. By default all batches are done. Collective."""
-        self._bookmarks = None
-        if reading := self.reading:
-            done, layout = reading.count if done is None else done, self._layout(reading.loaders)
-            try:
-                own = reading.bookmark(self.host.step_count(), layout, done, notes).encode()
-            except Exception as error:  # a loader's state must not cost the checkpoint
-                own = ""
-                warn(f"ExactResume cannot save this rank's place in the data: {error!r}")
-            with suppress(RuntimeError):  # the groups are closed, and the weights matter more
-                self._bookmarks = self._gather(own)
-        return self._bookmarks
+    def mark(
+        self, done: int | None = None, ahead: Sequence[Any] = (), is_needed: bool = True, **notes: Any
+    ) -> list[str] | None:
+        """Takes all ranks' bookmarks, for the next `save`. Collective.
 
-    def save(self, checkpoint: dict[str, Any]) -> list[str] | None:
+        By default all batches are done. `ahead` are those that the trainer has taken, and not yet handed
+        over. Without `is_needed` no save may follow, so a failure is not told, and nothing is returned.
+        """
+        self._bookmarks = None
+        reading = self.reading
+        if reading is None:
+            return None
+        if done is None:
+            done = reading.count
+        layout = self._layout(reading.loaders)
+        try:
+            bookmark = reading.bookmark(self.host.step_count(), layout, done, ahead, notes)
+            if not is_needed and self.host.world_size == 1:
+                # No peer has to get it now, and a loader's state can be slow to encode.
+                self._bookmarks = entry.Deferred(partial(_encode_alone, bookmark))
+                return None
+            own = bookmark.encode()
+        except Exception as error:  # a loader's state must not cost the checkpoint
+            own = ""
+            if is_needed:
+                _warn_of_unsaved(error)
+        with suppress(RuntimeError):  # the groups are closed, and the weights matter more
+            self._bookmarks = self._gather(own)
+            return self._bookmarks
+        return None
+
+    def save(self, checkpoint: dict[str, Any]) -> list[str] | entry.Deferred | None:
         bookmarks, self._bookmarks = self._bookmarks, None
         return bookmarks
 
@@ -82,6 +112,8 @@ class ExactResume(Guard):
                 self.saved, self.problem = Bookmark.decode(state[dist.get_rank() if world > 1 else 0]), ""
             except pickle.UnpicklingError:
                 self.problem = "its loader's state needs torch.serialization.add_safe_globals to be read"
+            except TooLargeError as error:
+                self.problem = f"its record of the random state {error}"
             except Exception:
                 self.problem = "its record of the random state is damaged"
 
@@ -115,27 +147,28 @@ class ExactResume(Guard):
         catching_up.to_end_of_epoch(saved, loaders, self.host.device())
         self._resumed = loaders
 
-    def reopen(
+    def reopen(self, saved: Bookmark, start: catching_up.Start) -> Rest:
+        """The rest of the epoch that `open` was called for, under a trainer that skips nothing. Collective.
+
+        `start` is the trainer's `iter`. If the result has `taken` batches, the trainer must get them first.
+        """
+        return self._go_on(saved, self._placing(saved).if_it_is_the_same_epoch(start))
+
+    def reopen_and_skip(
         self,
         saved: Bookmark,
-        start: Callable[[], Iterator[Any]],
+        start: catching_up.Start,
         skipping: Callable[[int], Iterator[Any]] | None = None,
     ) -> Iterator[Any]:
-        """The rest of the epoch that `open` was called for. Collective.
+        """Like `reopen`, in place of a trainer's own skip. `skipping(n)` is that skip, if it is fast."""
+        return self._go_on(saved, self._placing(saved).as_the_trainer_would(start, skipping)).batches
 
-        `start` is the trainer's `iter`. `skipping(n)` leaves out the first batches without loading them,
-        which is tried first, and is exact unless workers draw random numbers.
-        """
+    def _placing(self, saved: Bookmark) -> Placing:
         assert self.reading is not None
-        reading, skipped, self._resumed = self.reading, saved.done - _REFETCHED, self.reading.loaders
-        if skipping and skipped > 0 and not saved.loader_states:
-            batches = catching_up.to_place(saved, reading, lambda: skipping(skipped), skipped)
-            if all(self._gather(catching_up.has_arrived(saved, reading))):
-                return batches
-        skipped = saved.loader_states[0] if saved.loader_states else 0
-        if saved.done - skipped >= _MANY_BATCHES:
-            say(f"ExactResume: loading {saved.done} batches again. A StatefulDataLoader would not.")
-        batches = catching_up.to_place(saved, reading, start, skipped)
-        if not all(self._gather(catching_up.has_arrived(saved, reading))):
-            self.tell("the loader has given another batch than before at the same place")
-        return batches
+        self._resumed = self.reading.loaders
+        return Placing(saved, self.reading, lambda flag: all(self._gather(flag)))
+
+    def _go_on(self, saved: Bookmark, rest: Rest) -> Rest:
+        self.restore_random(saved.random)
+        self.tell(rest.problem)
+        return rest

@@ -1,7 +1,6 @@
 """Brings new loaders to the place of a bookmark. No communication, but for the loaders' own."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +9,8 @@ from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
 from keepstep._guards.exact_resume.reading import Reading
 from keepstep._step.random_state import RandomState
+
+Start = Callable[[], Iterator[Any]]  # a trainer's `iter` of its loaders
 
 
 def restore_random(state: list[Any], device: torch.device) -> None:
@@ -26,46 +27,72 @@ def to_end_of_epoch(saved: Bookmark, loaders: Sequence[Any], device: torch.devic
             continue
         loader.load_state_dict(state)
         batches = iter(loader)
-        # A sampler takes up its state only at a fetch, and a stream may start over when it runs out.
-        for _ in range(saved.done - place + (saved.is_exhausted or not about.is_stream(loader))):
+        # A stream may start over only when it runs out, so the fetch that found its end is made too.
+        fetches = saved.done + saved.is_exhausted - place
+        if not about.is_stream(loader):
+            # A sampler takes up its state only at a fetch.
+            fetches = max(1, saved.done + 1 - place)
+        for _ in range(fetches):
             next(batches, None)
     about.restore_surroundings(loaders, saved.at_end)
     now.restore()
 
 
-def to_place(
-    saved: Bookmark, reading: Reading, start: Callable[[], Iterator[Any]], skipped: int
-) -> Iterator[Any]:
-    """The rest of the epoch. `start` is the trainer's `iter`, whose first `skipped` batches are left out."""
-    loaders, device = reading.loaders, reading.device
-    is_at_end = all(about.length(each) == saved.done for each in loaders)
-    if saved.is_exhausted or (saved.loader_states and is_at_end):
-        restore_random(saved.random, device)
-        to_end_of_epoch(saved, loaders, device)
+class Rereading:
+    """One pass over the epoch, in which each batch is made from the random state that first made it."""
+
+    def __init__(self, saved: Bookmark, reading: Reading, start: Start, skipped: int = 0) -> None:
+        """`start` leaves out the first `skipped` batches."""
+        self._saved = saved
+        self._reading = reading
+        about.restore_surroundings(reading.loaders, saved.at_start)
+        restore_random(saved.before_fetch[ITER], reading.device)
+        reading.begin()
+        self.batches = start()
+        reading.count = skipped
+        self._draws_order = not saved.loader_states
+
+    def fetch_until(self, last: int) -> Iterator[Any]:
+        """Ends early if the loaders run out."""
+        reading = self._reading
+        while reading.count < last:
+            number = reading.count + 1
+            if self._draws_order:
+                number = 1
+                self._draws_order = False
+            if state := self._saved.before_fetch.get(number):
+                restore_random(state, reading.device)
+            try:
+                yield reading.fetch(self.batches)
+            except StopIteration:
+                return
+
+    def drop_the_done(self) -> Iterator[Any]:
+        """Returns the rest of the epoch."""
+        for _ in self.fetch_until(self._saved.done):
+            pass
+        return self.batches
+
+
+def by_states(saved: Bookmark, reading: Reading, start: Start) -> Iterator[Any]:
+    """The rest of the epoch, from stateful loaders."""
+    assert saved.loader_states is not None
+    place, states = saved.loader_states
+    loaders = reading.loaders
+
+    def start_from_states() -> Iterator[Any]:
+        for loader, state in zip(loaders, states, strict=True):
+            loader.load_state_dict(state)
+        with about.seeding_aside(loaders):
+            if saved.looks_ahead:  # `start` may make the next batch
+                restore_random(saved.before_fetch[saved.done], reading.device)
+            return start()
+
+    if saved.is_exhausted or all(about.length(each) == saved.done for each in loaders):
+        to_end_of_epoch(saved, loaders, reading.device)
         reading.count = saved.done
         return iter(())
-    about.restore_surroundings(loaders, saved.at_start)
-    restore_random(saved.before_fetch[ITER], device)
-    reading.begin()
-    batches, reading.count = _from_states(saved, reading, start) if saved.loader_states else start(), skipped
-    with suppress(StopIteration):
-        for number in range(skipped + 1, saved.done + 1):
-            is_first = number == skipped + 1 and not saved.loader_states  # which may draw the order
-            if state := saved.before_fetch.get(1 if is_first else number):
-                restore_random(state, device)
-            reading.fetch(batches)
-    restore_random(saved.random, device)
-    return batches
-
-
-def _from_states(saved: Bookmark, reading: Reading, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    assert saved.loader_states is not None
-    for loader, state in zip(reading.loaders, saved.loader_states[1], strict=True):
-        loader.load_state_dict(state)
-    with about.seeding_aside(reading.loaders):
-        if saved.looks_ahead:  # `start` makes the next batch
-            restore_random(saved.before_fetch[saved.done], reading.device)
-        return start()
+    return Rereading(saved, reading, start_from_states, min(place, saved.done)).drop_the_done()
 
 
 def has_arrived(saved: Bookmark, reading: Reading) -> bool:

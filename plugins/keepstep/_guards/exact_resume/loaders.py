@@ -9,6 +9,8 @@ from torch.utils.data import IterableDataset
 
 from keepstep._patching import replaced
 
+_STOCK_MODULES = ("torch.utils.data.", "torchdata.", "accelerate.", "transformers.")
+
 
 def _bare(loader: Any) -> Any:
     return getattr(loader, "base_dataloader", loader)  # inside accelerate's
@@ -46,6 +48,13 @@ def could_keep_place(loader: Any) -> bool:
     """Whether other code could have put an ordinary loader at its place, through its dataset or sampler."""
     parts = [getattr(loader, "dataset", None), *_with_samplers(loader)]
     return not is_stateful(loader) and (is_stream(loader) or any(map(is_stateful, parts)))
+
+
+def can_be_read_again(loader: Any) -> bool:
+    """Whether it reads by index, through samplers that are known to start over at each `iter`."""
+    if is_stream(loader):
+        return False
+    return all(type(each).__module__.startswith(_STOCK_MODULES) for each in _with_samplers(loader))
 
 
 def _generators(loader: Any) -> list[torch.Generator]:

@@ -1,10 +1,9 @@
 """Follows one epoch's pass over the loaders, and notes what it would take to come to the same place again.
 
 A loader's order, its workers' seeds and its random transforms come from the global generators, which the
-model draws from too. So their state is noted before the first fetch, and before the latest ones.
+model draws from too. So their state is noted before the first fetches, and before the latest ones.
 """
 
-import copy
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +12,22 @@ import torch
 
 from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
+from keepstep._guards.exact_resume.digests import Digest, excerpt_of
+from keepstep._guards.exact_resume.stored_batches import stored
 from keepstep._step.excerpts import Excerpt
 from keepstep._step.random_state import RandomState
 
-_ROWS, _VALUES = 16, 16
+# So many of an epoch's first batches get a digest. One batch alone may be alike in any data, as a header is.
+OPENING = 2
+
+
+class Fetching(NamedTuple):
+    """How a trainer takes batches from its loaders."""
+
+    span: int = 1  # how many it fetches at once
+    looks_ahead: bool = False  # whether it has always taken one more than it has handed over
+    is_numbered: bool = False  # whether each item is a tuple of the batch and its indices
+    skips_on_resume: bool = False  # whether it drops a resumed epoch's first batches without keepstep too
 
 
 class _Fetch(NamedTuple):
@@ -26,72 +37,103 @@ class _Fetch(NamedTuple):
 
 
 class Reading:
-    """Make it just before `iter`.
+    """Make it just before `iter`."""
 
-    `span` is how many batches the trainer fetches at once. With `looks_ahead`, it has always taken one more
-    from the loaders than it has handed over.
-    """
-
-    def __init__(self, loaders: Sequence[Any], device: torch.device, span: int, looks_ahead: bool) -> None:
-        self.loaders, self.device, self._span, self._looks_ahead = list(loaders), device, span, looks_ahead
+    def __init__(self, loaders: Sequence[Any], device: torch.device, fetching: Fetching) -> None:
+        self.loaders = list(loaders)
+        self.device = device
+        self._fetching = fetching
         self._is_stateful = all(map(about.is_stateful, loaders))
-        self._lengths = set(map(about.length, loaders))
-        self._has_workers = any(getattr(each, "num_workers", 0) for each in loaders)
+        self._lengths = set(filter(None, map(about.length, loaders)))
+        self._takes_digests = not (self._is_stateful or fetching.skips_on_resume)
         self.begin()
 
     def begin(self) -> None:
-        self.count, self.is_exhausted = 0, False
-        self._first, self._at_start = {ITER: RandomState(self.device)}, about.surroundings(self.loaders)
-        self._recent: deque[_Fetch] = deque(maxlen=self._span + 2)
-        self._snapshot: tuple[int, list[Any]] | None = None
+        self._first = {ITER: RandomState(self.device)}
+        self._at_start = about.surroundings(self.loaders)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """The batches that have been fetched so far will come once more."""
+        self.count = 0
+        self.is_exhausted = False
+        # By a loader's length, the latest fetch at which it began anew, as the shorter of two does.
+        self._restarts: dict[int, tuple[int, RandomState]] = {}
+        self._opening: list[Digest] = []
+        self._recent: deque[_Fetch] = deque(maxlen=self._fetching.span + 2)
 
     def fetch(self, batches: Iterator[Any]) -> Any:
-        # The state at a save will not do if it is ahead, or if the loader has run out and would start again.
-        # With workers, one from a batch earlier lets a resume find out whether they give the same batches.
-        if self._is_stateful and (self._looks_ahead or self.count in self._lengths or self._has_workers):
-            self._snapshot = self.count + self._looks_ahead, self._loader_states()
         before = RandomState(self.device)
+        # After a skip, it is the first fetch that draws the order, whatever its number.
         self._first.setdefault(1, before)
         try:
             batch = next(batches)
         except StopIteration:
             self.is_exhausted = True
             raise
+        given = self.count + self._fetching.looks_ahead
         self.count += 1
-        self._recent.append(_Fetch(self.count, before, Excerpt(batch, _ROWS, _VALUES)))
+        for length in self._lengths:
+            if given and given % length == 0:
+                self._restarts[length] = self.count, before
+        if self._takes_digests and self.count <= OPENING:
+            self._first.setdefault(self.count, before)
+            self._opening.append(Digest(batch[0] if self._fetching.is_numbered else batch))
+        self._recent.append(_Fetch(self.count, before, excerpt_of(batch)))
         return batch
 
     def following(self, batches: Iterator[Any]) -> Iterator[Any]:
         return map(self.fetch, iter(lambda: batches, None))
 
-    def _loader_states(self) -> list[Any]:
-        return copy.deepcopy([loader.state_dict() for loader in self.loaders])
+    def opening(self) -> list[list[int] | None]:
+        """The digests of the epoch's first batches, as far as they have been fetched."""
+        return [each.read() for each in self._opening]
 
     def digest(self, number: int) -> int | None:
-        return next(
-            (each.batch.digest() for each in self._recent if each.number == number and each.batch.is_whole),
-            None,
+        """Of an excerpt of one of the latest batches."""
+        for each in self._recent:
+            if each.number == number and each.batch.is_whole:
+                return each.batch.digest()
+        return None
+
+    def bookmark(
+        self, step: int, layout: list[Any], done: int, ahead: Sequence[Any], notes: dict[str, Any]
+    ) -> Bookmark:
+        """Batches beyond `done` have been fetched, and will be again. So will those in `ahead`."""
+        done = min(done, self.count)
+        drawing = self._first | dict(self._restarts.values())
+        before = drawing | {each.number: each.before for each in self._recent}
+        if done:
+            random = before.get(done + 1) or RandomState(self.device)
+            at_end = about.surroundings(self.loaders)
+        else:
+            random = before[ITER]
+            at_end = self._at_start
+        has_run_out = self.is_exhausted or (self._fetching.looks_ahead and not ahead)
+        states = self._loader_states(done, len(ahead) + has_run_out)
+        numbers = {*drawing, done - 1, done} & before.keys()
+        return Bookmark(
+            step=step,
+            layout=layout,
+            done=done,
+            is_exhausted=has_run_out and done == self.count,
+            random=random.plain(),
+            before_fetch={number: before[number].plain() for number in numbers},
+            at_start=self._at_start,
+            at_end=at_end,
+            digest=self.digest(done),
+            loader_states=states,
+            looks_ahead=self._fetching.looks_ahead,
+            notes=notes,
+            opening=self.opening()[:done],
+            ahead=stored(ahead) if states else (),
         )
 
-    def bookmark(self, step: int, layout: list[Any], done: int, notes: dict[str, Any]) -> Bookmark:
-        """Batches beyond `done` have been fetched, and will be again."""
-        done = min(done, self.count)
-        before = self._first | {each.number: each.before for each in self._recent}
-        states = self._snapshot if self._snapshot and self._snapshot[0] <= done else None
-        if self._is_stateful and not (states or self._looks_ahead) and 0 < done == self.count:
-            states = done, self._loader_states()
-        random = before[ITER] if not done else before.get(done + 1) or RandomState(self.device)
-        return Bookmark(
-            step,
-            layout,
-            done,
-            self.is_exhausted and done == self.count,
-            random.plain(),
-            {number: before[number].plain() for number in {ITER, 1, done - 1, done} & before.keys()},
-            self._at_start,
-            about.surroundings(self.loaders) if done else self._at_start,
-            self.digest(done),
-            states,
-            self._looks_ahead,
-            notes,
-        )
+    def _loader_states(self, done: int, further_fetches: int) -> tuple[int, list[Any]] | None:
+        """A loader is asked only for a bookmark, because its state may be slow to take, or raise."""
+        if not (self._is_stateful and done):
+            return None
+        if done < self.count and self._fetching.skips_on_resume:
+            # The states are past batches that are not done, and the trainer's own skip loses none.
+            return None
+        return self.count + further_fetches, [loader.state_dict() for loader in self.loaders]

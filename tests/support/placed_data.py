@@ -1,0 +1,62 @@
+"""Loaders of numbered rows that something other than keepstep has put in place, or that cannot go back."""
+
+import multiprocessing
+import queue
+
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+
+ROWS = 30
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class Queue(IterableDataset):
+    """Hands each row out once, to whichever process asks, as a broker does that keeps the offset itself."""
+
+    def __init__(self, rows):
+        self.rows = multiprocessing.get_context("fork").Queue()
+        for row in rows:
+            self.rows.put(row)
+
+    def __iter__(self):
+        while True:
+            try:
+                yield self.rows.get(timeout=0.2)
+            except queue.Empty:
+                return
+
+
+class Offset(Sampler):
+    def __init__(self, start):
+        self.start = start
+
+    def __len__(self):
+        return ROWS
+
+    def __iter__(self):
+        return iter(range(self.start, ROWS))
+
+
+def changed_late(start):
+    """Other data, which begins as the old did."""
+    return [row if row < 3 or not start else 100 + row for row in range(ROWS)]
+
+
+# Each takes the number of rows that have been trained on.
+LOADERS = {
+    "placed stream": lambda start: DataLoader(Stream(range(start, ROWS))),
+    "placed sampler": lambda start: DataLoader(range(ROWS), sampler=Offset(start)),
+    "queue": lambda start: DataLoader(Queue(range(start, ROWS))),
+    "queue with a worker": lambda start: DataLoader(Queue(range(start, ROWS)), num_workers=1),
+    "shorter stream": lambda start: DataLoader(Stream(range(100, 104) if start else range(ROWS))),
+    "new rows": lambda start: DataLoader(range(100 * start, 100 * start + ROWS)),
+    "stream that changes late": lambda start: DataLoader(Stream(changed_late(start))),
+    "rows that change late": lambda start: DataLoader(changed_late(start)),
+    "equal rows": lambda start: DataLoader(Stream([7] * (ROWS - start))),
+}
