@@ -178,3 +178,49 @@ def test_after_generating_inner_layers_train_and_the_teacher_does_not(calls_trai
     with Guarded(model) as guarded:
         guarded.backward(loss, torch.zeros(1, 2))
     assert modes == [(True, False)]
+
+
+def network():
+    """As the top module of a plain loop, with layers for children."""
+    return holder(
+        norm=nn.BatchNorm1d(2), drop=nn.Dropout(), body=nn.Sequential(block(), block()), head=block()
+    )
+
+
+@pytest.mark.parametrize("name", ["norm", "drop", "head", "body.1", "body.1.1"])
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_part_that_trains_stays_in_eval_if_it_was_singled_out(name, is_nested, is_early):
+    model = holder(net=network()) if is_nested else network()
+    name = "net." * is_nested + name
+    part = model.get_submodule(name)
+    inside = {path for path, _ in part.named_modules(prefix=name)}
+    part.train(not is_early)
+    with Guarded(model) as guarded:
+        step(guarded, model)
+        part.eval()
+        assert step(guarded, model) == inside
+        model.eval()  # as before generating
+        assert step(guarded, model) == inside
+        part.train()
+        assert step(guarded, model) == set()
+        model.eval()
+        assert step(guarded, model) == set()
+
+
+def test_batch_norm_whose_scale_thaws_keeps_its_statistics():
+    model = holder(net=network())
+    model.net.norm.requires_grad_(False).eval()
+    with Guarded(model) as guarded:
+        step(guarded, model)
+        model.net.norm.requires_grad_(True)
+        assert step(guarded, model) == {"net.norm"}
+
+
+@pytest.mark.parametrize(("name", "asleep"), [("teacher", set()), ("teacher.1", {"teacher", "teacher.0"})])
+def test_a_teacher_that_is_woken_on_purpose_stays_awake(name, asleep):
+    model = holder(net=block(), teacher=block(True).eval())
+    with Guarded(model) as guarded:
+        assert step(guarded, model) == whole("teacher")
+        model.get_submodule(name).train()
+        assert step(guarded, model) == step(guarded, model) == asleep

@@ -5,6 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from keepstep.loop import Guarded
 from keepstep_lightning import TrainMode
 from support import lightning_runs, ranks
 
@@ -48,3 +49,17 @@ def test_dropout_and_checkpointing_are_on_at_every_step(engine):
 def test_control_both_are_silently_off():
     # No step is recomputed, and the new LoRA dropout is lost at the first generate().
     assert ranks.run(lambda: modes("zero3")) == [[(True, False), (False, False), (False, False)]] * 2
+
+
+def test_the_parts_of_a_pretrained_model_wake_unless_they_are_singled_out(tmp_path):
+    GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=2)).save_pretrained(tmp_path)
+    model = torch.nn.Module()
+    model.taken_out = GPT2LMHeadModel.from_pretrained(tmp_path).transformer.h[0]
+    model.asleep = GPT2LMHeadModel.from_pretrained(tmp_path)
+    model.awake = GPT2LMHeadModel.from_pretrained(tmp_path).train()
+    model.awake.transformer.h[0].eval()
+    with Guarded(model) as guarded:
+        guarded.backward(lambda _: sum(each.sum() for each in model.parameters()), torch.zeros(1))
+    in_eval = {module for module in model.modules() if not module.training}
+    assert in_eval == set(model.awake.transformer.h[0].modules())
+    assert not model.asleep.use_kernels

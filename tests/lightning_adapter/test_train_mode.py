@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 import keepstep
@@ -81,3 +82,39 @@ def test_patterns_see_modules_from_configure_model_and_fail_before_training():
 def test_wrong_patterns_fail_at_construction(value):
     with pytest.raises(keepstep.ConfigurationError, match="keep_eval= takes names or patterns"):
         TrainMode(keep_eval=value)
+
+
+class Normalizing(lightning_runs.Module):
+    def __init__(self):
+        super().__init__()
+        self.net.head = nn.Sequential(nn.BatchNorm1d(toy.WIDTH), nn.Dropout(), self.net.head)
+        self.modes = set()
+
+    def training_step(self, x):
+        self.modes.add((self.net.head[0].training, self.net.head[1].training))
+        return super().training_step(x)
+
+
+def sample(module):
+    with torch.no_grad():
+        module.eval()(toy.batch(0))
+
+
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_epoch_start", "on_train_batch_start"])
+@pytest.mark.parametrize("starts_in_eval", [False, True])
+@pytest.mark.parametrize(
+    ("prepare", "modes"),
+    [
+        (lambda module: module.net.head[0].eval(), (False, True)),
+        (lambda module: module.eval(), (False, False)),
+        (sample, (True, True)),
+    ],
+)
+def test_a_mode_that_a_start_hook_sets_for_training_wins(hook, starts_in_eval, prepare, modes):
+    def prepare_and_return_nothing(trainer, module, *_):
+        prepare(module)
+
+    module = Normalizing().train(not starts_in_eval)
+    callbacks = [LambdaCallback(**{hook: prepare_and_return_nothing}), TrainMode()]
+    lightning_runs.fit(module, callbacks=callbacks, max_epochs=2)
+    assert module.modes == {modes}

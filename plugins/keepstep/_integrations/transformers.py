@@ -1,10 +1,12 @@
-"""transformers' generation, and its record of ZeRO-3."""
+"""transformers' generation, its hub kernels, and its record of ZeRO-3."""
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
+
+from torch import nn
 
 from keepstep._patching import replaced
 
@@ -19,6 +21,19 @@ def generating_alone(is_in_pass: Callable[[], bool]) -> AbstractContextManager[N
         return original(model, is_finished, synced_gpus and not is_in_pass(), *args, **kwargs)
 
     return replaced(mixin, "_has_unfinished_sequences", has_unfinished)
+
+
+def keep_to_torchs_kernels(modules: Iterable[nn.Module]) -> None:
+    """For models that are still in eval from `from_pretrained`, before they are woken.
+
+    With `kernels` installed, each change of mode would download kernels for the device that the model is now
+    on. That fails with no network. And Lightning ends a validation with no call of `train()`, so training
+    would go on with the kernels for inference.
+    """
+    for module in modules:
+        model: Any = module
+        if hasattr(type(model), "reset_kernels") and model.use_kernels:
+            model.reset_kernels()
 
 
 @contextmanager

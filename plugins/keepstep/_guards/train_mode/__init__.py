@@ -1,7 +1,10 @@
 """TrainMode: before each training forward, what trains is in train mode and what is held is in eval."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FrameType
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +12,10 @@ from torch import Tensor, nn
 from keepstep._config import Origin
 from keepstep._engines import optimized_parameters, parameters_by_module
 from keepstep._guards.base import Guard
+from keepstep._guards.train_mode.chosen_modes import ChosenModes
 from keepstep._guards.train_mode.eval_intent import EvalIntent
-from keepstep._patching import watch_calls
+from keepstep._integrations.transformers import keep_to_torchs_kernels
+from keepstep._patching import watch_calls, wrapped
 from keepstep._report import listing, say, warn, with_argument
 from keepstep._tree import ModuleTree, children, inside_compiled, read_all, unwrapped
 
@@ -18,6 +23,9 @@ from keepstep._tree import ModuleTree, children, inside_compiled, read_all, unwr
 class TrainMode(Guard):
     def set_up(self) -> None:
         self._intent = EvalIntent(self.options.keep_eval)
+        self._chosen = ChosenModes()
+        self._has_trained = False
+        self._has_inferred = False  # whether a model has run in eval with no gradients
         self._only_warn = self.origin is Origin.INSTALLED
         self._tree = ModuleTree(self.host.model)
         self._frozen: list[Tensor] = []  # whose thawing could wake a module
@@ -46,7 +54,14 @@ class TrainMode(Guard):
         learning = {parameter for parameter in parameters if parameter.requires_grad}
         # A teacher is often frozen just by being left out of the optimizer.
         learning = learning & optimized_parameters(self.host.optimizers()) or learning
+        were_held = self._held
+        # No `train()` from above leaves a module in train mode inside one that is in eval.
+        for parent in (module for module in were_held if not module.training):
+            for _, child in children(parent):
+                if child.training and child in were_held:
+                    self._intent.release(child.modules())
         self._held, trainable = self._intent.read(self.host.model, owned, learning)
+        self._chosen.read(self.host.model, trainable, were_held | self._held)
         self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
         self._settled = None
         return trainable
@@ -63,6 +78,7 @@ class TrainMode(Guard):
 
     def after_backward(self) -> None:
         self._in_step = False
+        self._has_trained = True
         self._hooks_after_generation.close()
 
     def _modes(self) -> list[bool]:
@@ -83,12 +99,18 @@ class TrainMode(Guard):
                 return
         trainable = self._observe()
         before = self._modes()
-        asleep = [m for m in self._tree.modules if not m.training and m not in self._held]
+        asleep = [m for m in self._tree.modules if not (m.training or m in self._held or m in self._chosen)]
         if self._only_warn:
             self._warn(asleep, trainable)
         else:
             if asleep:
+                if not self._has_trained:
+                    keep_to_torchs_kernels(asleep)
+                chosen = [module for module in self._tree.modules if module in self._chosen]
                 self.host.model.train()  # from the top, so that a model's own train() has the last word
+                for module in chosen:
+                    module.training = False
+                self._chosen.note_awake(self.host.model)
             self._put_held_in_eval()
             self._tell(before)
             if rehook:
@@ -112,6 +134,41 @@ class TrainMode(Guard):
         watch_calls(self._hooks, generators, self._on_forward)
         held = _outermost([module for module in self._tree.modules if module in self._held])
         watch_calls(self._hooks, set(held) - compiled, self._on_held_forward)
+        for module in set(held) - compiled:
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._hooks.enter_context(wrapped(module, "train", partial(self._on_held_train, module)))
+
+    def _on_held_train(
+        self, module: nn.Module, train: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        """A call of the module's own `train()` is meant. One that a parent hands down is not."""
+        result = train(*args, **kwargs)
+        if (
+            module.training
+            and not torch.compiler.is_compiling()
+            and not _is_a_modules_train(sys._getframe(1))
+        ):
+            inside = set(module.modules())
+            self._intent.release(inside)
+            self._held -= inside
+            self._settled = None
+        return result
+
+    @contextmanager
+    def setting_up_training(self) -> Iterator[None]:
+        """Around a hook of the user's that prepares training. An `eval()` there is meant for that."""
+        put_in_eval: list[nn.Module] = []
+
+        def note(train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
+            if not mode:
+                put_in_eval.append(module)
+            return train(module, mode)
+
+        self._has_inferred = False
+        with wrapped(nn.Module, "train", note):
+            yield
+        if put_in_eval and not self._has_inferred:  # otherwise it was for that pass, as to draw samples
+            self._chosen.add(put_in_eval)
 
     def _on_held_forward(self, module: nn.Module, _: object) -> None:
         """Catches the user's own `train()` in the middle of a step."""
@@ -120,6 +177,7 @@ class TrainMode(Guard):
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
         """Catches `eval()`, `generate()` and then the loss, all in one step."""
+        self._has_inferred |= not (module.training or torch.is_grad_enabled())
         if module.training or not self._in_step or torch.is_grad_enabled() != self._generated:
             return
         self._generated = not self._generated
@@ -154,6 +212,10 @@ class TrainMode(Guard):
                 f"Training in eval mode, so with no dropout and no gradient checkpointing: {listing(names)}. "
                 "Nothing was changed. To repair it, add the TrainMode() callback or set KEEPSTEP=all."
             )
+
+
+def _is_a_modules_train(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "train" and isinstance(frame.f_locals.get("self"), nn.Module)
 
 
 def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:

@@ -1,7 +1,7 @@
 """Tells the modules that the user means to be in eval mode from those that were left there."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 from weakref import WeakSet
@@ -28,6 +28,12 @@ class EvalIntent:
         self._seen: WeakSet[nn.Module] = WeakSet()
         self._held: WeakSet[nn.Module] = WeakSet()
         self._teachers: WeakSet[nn.Module] = WeakSet()
+
+    def release(self, modules: Iterable[nn.Module]) -> None:
+        """The user has put them in train mode on purpose."""
+        for module in modules:
+            self._held.discard(module)
+            self._teachers.discard(module)
 
     def check_patterns(self, root: nn.Module) -> None:
         names = list(dict.fromkeys(name for name, _ in named_paths(root) if name))
@@ -59,7 +65,7 @@ class EvalIntent:
             if module in trainable:
                 self._held.discard(module)
                 blanket |= not module.training
-                in_pretrained |= _is_pretrained(module)
+                in_pretrained |= is_pretrained(module)
                 is_top = not name or (is_beside and isinstance(module, nn.ModuleDict | nn.ModuleList))
                 are_beside = is_top and not in_pretrained  # its children lie beside the model that trains
                 for key, child in children(module):
@@ -67,14 +73,14 @@ class EvalIntent:
                     in_shell = key == "base_model" and hasattr(type(module), "get_base_model")
                     visit(key, unwrapped(child), blanket or in_shell, are_beside, in_pretrained)
                 return
-            if module not in weighted and not any(map(_keeps_statistics, module.modules())):
+            if module not in weighted and not any(map(keeps_statistics, module.modules())):
                 for inner in module.modules():  # such as the dropout of a block that was unfrozen
                     self._held.discard(inner)
                 return
-            is_pretrained = _is_pretrained(module) and not in_pretrained
-            is_model = is_beside or is_pretrained or _TEACHER_NAME.search(name)
+            is_own_pretrained = is_pretrained(module) and not in_pretrained
+            is_model = is_beside or is_own_pretrained or _TEACHER_NAME.search(name)
             for inner in module.modules():
-                is_frozen_norm = _keeps_statistics(inner) and inner in weighted
+                is_frozen_norm = keeps_statistics(inner) and inner in weighted
                 stands_alone = inner not in self._seen and (is_model or is_frozen_norm)
                 if not inner.training and (stands_alone or not blanket):
                     self._held.add(inner)
@@ -102,9 +108,9 @@ class EvalIntent:
         return held
 
 
-def _is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "from_pretrained") and not isinstance(module, nn.Embedding | nn.EmbeddingBag)
 
 
-def _keeps_statistics(module: nn.Module) -> bool:
+def keeps_statistics(module: nn.Module) -> bool:
     return bool(vars(module).get("track_running_stats"))
