@@ -44,28 +44,33 @@ def warnings_of(function):
     return [str(each.message) for each in seen if str(each.message).startswith("keepstep")]
 
 
-def stopped_by_nan(driver, job):
+def told_of_nan(driver, job):
     """Returns the message, and whether all that this rank holds of the weights is finite."""
-    with pytest.raises(keepstep.NonFiniteError) as caught:
-        driver.fit(job)
+    if job.engine.startswith("zero"):  # DeepSpeed drops the update by itself, and the run goes on
+        (message,) = warnings_of(lambda: driver.fit(job))
+        assert "DeepSpeed has dropped the update" in message, message
+    else:
+        with pytest.raises(keepstep.NonFiniteError) as caught:
+            driver.fit(job)
+        message = str(caught.value)
     shards = [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in job.net.parameters()]
-    return str(caught.value), all(shard.isfinite().all() for shard in shards)
+    return message, all(shard.isfinite().all() for shard in shards)
 
 
 @contract("fsdp2", "zero3", "ddp", every=True)
 @pytest.mark.parametrize(("phase", "at"), [("forward", 2), ("backward", 5)])
 def test_a_nan_is_traced_to_its_rank_batch_and_module(driver, engine, phase, at):
-    for message, is_finite in ranks.run(lambda: stopped_by_nan(driver, fragile_job(engine, phase, at))):
+    for message, is_finite in ranks.run(lambda: told_of_nan(driver, fragile_job(engine, phase, at))):
         assert f"rank 1      batch {at}" in message and "rank 0" not in message, message
         assert "blocks.1.up" in message and ("SqrtBackward" in message) == (phase == "backward"), message
-        assert is_finite and "skip_non_finite" in message
+        assert is_finite and ("skip_non_finite" in message) != engine.startswith("zero")
 
 
 @contract("fsdp1", "ddp", every=True, needs="windows")
 def test_a_device_that_is_read_late_keeps_its_weights_too(driver, engine, monkeypatch):
     monkeypatch.setattr(late, "runs_ahead", lambda _: True)
     for message, is_finite in ranks.run(
-        lambda: stopped_by_nan(driver, fragile_job(engine, "backward", accumulate=2))
+        lambda: told_of_nan(driver, fragile_job(engine, "backward", accumulate=2))
     ):
         assert is_finite and "rank 1      batch 2" in message and "blocks.1.up" in message, message
 

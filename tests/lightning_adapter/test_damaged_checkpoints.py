@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 import keepstep
 from keepstep_lightning import KeepStep
@@ -104,3 +105,18 @@ def test_a_single_file_is_unpickled_no_further_than_lightning_would():
 
     ranks.run(case)
     assert not Path("unpickled").exists()
+
+
+@pytest.mark.parametrize("options", [{}, {"auto_microbatch": False, "lockstep": False}])
+@pytest.mark.filterwarnings("ignore:keepstep")
+def test_the_checkpoint_that_is_saved_for_a_nan_has_none_or_is_not_written(options):
+    module = lightning_runs.Module()
+    module.net.head = torch.nn.Sequential(torch.nn.BatchNorm1d(toy.WIDTH), module.net.head)
+    batches = [toy.batch(step) * (torch.nan if step == 2 else 1) for step in range(5)]
+    callbacks = [OnExceptionCheckpoint(".", "last"), KeepStep(**options)]
+    with pytest.raises(keepstep.NonFiniteError, match="The gradient at step 2"):
+        trainer = lightning_runs.trainer("single", callbacks, enable_checkpointing=True)
+        trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
+    assert Path("last.ckpt").exists() == (not options)
+    if not options:
+        assert all(values.isfinite().all() for values in torch.load("last.ckpt")["state_dict"].values())

@@ -2,24 +2,28 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from torch import Tensor
 
 from keepstep._distributed import LateValues, LateVotes, unless_out_of_memory
 from keepstep._errors import NonFiniteError
-from keepstep._guards.health_check.tracing import PastBatch, PastStep, trace
+from keepstep._guards.health_check.model_state import ModelState
+from keepstep._guards.health_check.tracing import PastBatch, PastStep, trace, trace_and_undo
 from keepstep._guards.health_check.updates import Update, Updates
 from keepstep._report import listing, rank_table, warn, with_argument
 from keepstep._step import Host, Runner, Step
-from keepstep._step.batches import mapped
 from keepstep._step.origins import loss_scalers
 from keepstep._tensors import local
 from keepstep._tree import ModuleTree, join
+from keepstep._unsaveable import refuse_to_save
 
 # Steps in a row with no update, after which a run stops: if their losses are not finite, and in any case.
 # A scaler that halves at each overflow has long left its useful range by then.
-_BAD_LOSSES, _OVERFLOWS = 10, 100
+_BAD_LOSSES = 10
+_OVERFLOWS = 100
+# So many updates in a row may the engine drop, and so many in all are traced and told of.
+_DROPS = 10
 
 
 class _Finding(NamedTuple):
@@ -29,6 +33,7 @@ class _Finding(NamedTuple):
     losses: tuple[str, ...]  # of the batches whose loss is not finite
     gradients: str  # the names of those that are not
     is_lasting: bool
+    is_dropped: bool = False  # by the engine, which was not set up to expect that
 
 
 class NonFinite:
@@ -40,6 +45,11 @@ class NonFinite:
         self._step = PastStep(host.step_count())
         self._batches = self._without_update = self._with_bad_loss = 0
         self._has_warned = False
+        self._state = ModelState(host, self._engine)
+        self._engines_drops = self._engine.dropped_updates()
+        self._drops_in_a_row = 0
+        self._drops_told = 0
+        runner.window.keeps_latest = True
 
     @property
     def _runs_steps(self) -> bool:
@@ -48,14 +58,18 @@ class NonFinite:
     def before_batch(self, step: Step) -> None:
         if not self._step.batches:
             self._step.count = self._host.step_count()
-        name, contents = self._host.batch_name() or f"batch {self._batches}", mapped(step.batch, lambda t: t)
-        self._step.batches.append(PastBatch(name, step, contents))
+        self._step.batches.append(PastBatch(self._host.batch_name() or f"batch {self._batches}", step))
         self._batches += 1
 
     def after_batch(self, loss: Tensor | None) -> None:
+        record = self._runner.window.latest
+        self._runner.window.latest = None
         if not self._step.batches:  # the step has saved a checkpoint, which has settled it
             return
-        self._step.batches[-1].random = self._runner.window.latest_random
+        if record and record.start:
+            self._step.batches[-1].kept = record.kept
+            self._step.batches[-1].random = record.start.random
+            self._step.buffers = self._step.buffers or list(record.start.copies.values())
         if isinstance(loss, Tensor) and not self._runner.passes.skips_non_finite:
             with unless_out_of_memory():
                 self._step.batches[-1].loss = LateValues(local(loss).reshape(-1))
@@ -76,6 +90,9 @@ class NonFinite:
         if self._step.batches or not self._runs_steps:  # a hook may save before the batch has ended
             self._ask()
         self.judge(waits=True)
+        # A finite gradient can still make an update that is not.
+        if any(self._runner.coordinator.gather(bool(self._state.spoilt()))):
+            self._stop(f"The model is no longer finite at step {self._host.step_count()}.", [])
 
     def judge(self, waits: bool = False) -> None:
         """Raises on all ranks. Collective."""
@@ -85,8 +102,13 @@ class NonFinite:
 
     def _ask(self) -> None:
         past, self._step = self._step, PastStep(self._host.step_count())
-        updates, is_dropped = self._updates.take(), self._engine.has_dropped_update()
+        updates = self._updates.take()
+        drops = self._engine.dropped_updates()
+        is_dropped = drops > self._engines_drops and not self._skips_overflows
+        self._engines_drops = drops
         self._votes.ask(past, lambda: self._finding(past, updates, is_dropped))
+        if is_dropped:  # only now, before the next batch, can the step be run again with nothing lost
+            self.judge(waits=True)
 
     def _finding(self, past: PastStep, updates: list[Update], is_dropped: bool) -> _Finding | None:
         values = [(each.name, sum(each.loss.read())) for each in past.batches if each.loss]
@@ -101,13 +123,24 @@ class NonFinite:
                 ]
         self._without_update = 0 if has_updated else self._without_update + 1
         self._with_bad_loss = self._with_bad_loss + 1 if losses and not has_updated else 0
-        if bad or (is_dropped and not self._skips_overflows):
-            problem = f"The gradient at step {past.count} is not finite. It has not reached the weights."
+        if is_dropped:
+            self._drops_in_a_row += 1
+        elif updates:
+            self._drops_in_a_row = 0
+        if bad:
+            problem = f"The gradient at step {past.count} is not finite."
             return _Finding(problem, losses, self._names_of(bad), is_lasting=False)
         problem = self._standstill()
-        return _Finding(problem, losses, "", is_lasting=True) if problem or losses else None
+        if problem or losses or is_dropped:
+            return _Finding(problem, losses, "", is_lasting=True, is_dropped=is_dropped)
+        return None
 
     def _standstill(self) -> str:
+        if self._drops_in_a_row >= _DROPS:
+            return (
+                f"The gradient has not been finite in {_DROPS} steps in a row. DeepSpeed has dropped each "
+                "update, so this run trains nothing."
+            )
         if self._with_bad_loss >= _BAD_LOSSES:
             return (
                 f"The loss has not been finite in {_BAD_LOSSES} steps in a row, so this run trains nothing."
@@ -131,22 +164,71 @@ class NonFinite:
 
     def _act_on(self, past: PastStep, findings: dict[int, _Finding]) -> None:
         rows = {rank: each.losses[0] for rank, each in findings.items() if each.losses}
+        _mend_buffers(past)
         if problems := [each for each in findings.values() if each.problem]:
-            raise NonFiniteError(self._report(past, problems[-1], rows))
-        if not self._has_warned:
-            self._has_warned, first = True, min(rows)
+            self._stop_at(past, problems[-1], rows)
+        elif any(each.is_dropped for each in findings.values()):
+            self._tell_of_drop(past, rows)
+        elif not self._has_warned:
+            self._has_warned = True
+            first = min(rows)
             warn(f"On rank {first}, in {rows[first]}.")
 
-    def _report(self, past: PastStep, finding: _Finding, rows: dict[int, str]) -> str:
-        passes, can_replay = self._runner.passes, self._runs_steps and past.batches
-        traced = trace(past, self._host, self._runner) if can_replay else {}
-        lines = [finding.problem, *([rank_table(rows | traced)] if rows or traced else [])]
-        if can_replay and not traced:
+    def _can_replay(self, past: PastStep) -> bool:
+        return bool(past.batches) and all(each.kept for each in past.batches)
+
+    def _tell_of_drop(self, past: PastStep, rows: dict[int, str]) -> None:
+        if self._drops_told == _DROPS:
+            return
+        self._drops_told += 1
+        problem = f"The gradient at step {past.count} is not finite."
+        if any(self._runner.coordinator.gather(bool(self._state.spoilt()))):
+            self._stop_at(past, _Finding(problem, (), "", is_lasting=False), rows)
+        if self._can_replay(past):
+            rows |= trace_and_undo(past, self._host, self._runner)
+        lines = [f"{problem} DeepSpeed has dropped the update, and the run goes on."]
+        if rows:
+            lines.append(rank_table(rows))
+        if self._drops_told == _DROPS:
+            lines.append("Later drops are not told of.")
+        warn("\n".join(lines))
+
+    def _stop_at(self, past: PastStep, finding: _Finding, rows: dict[int, str]) -> NoReturn:
+        traced = {}
+        if self._can_replay(past):
+            traced = trace(past, self._host, self._runner)
+            _mend_buffers(past)
+        lines = []
+        if rows or traced:
+            lines.append(rank_table(rows | traced))
+        if self._can_replay(past) and not traced:
             lines.append("It did not come back when the batches were run again.")
         if finding.gradients and not traced:
             lines.append(f"From the last module back, it is in {finding.gradients}.")
+        passes = self._runner.passes
+        skipping = ""
         if traced and passes.can_skip and not (passes.skips_non_finite or finding.is_lasting):
-            lines.append(
+            skipping = (
                 f"To leave out such batches, use {with_argument('lockstep', 'skip_non_finite', 'True')}."
             )
-        return "\n".join(lines)
+        self._stop(finding.problem, lines, skipping)
+
+    def _stop(self, problem: str, lines: list[str], advice_if_clean: str = "") -> NoReturn:
+        """Says what has become of the model, after all ranks have looked at theirs. Collective."""
+        everyones = self._runner.coordinator.gather(self._state.spoilt(with_all_buffers=True))
+        spoilt = list(dict.fromkeys(name for names in everyones for name in names))
+        advice = self._state.advice()
+        if spoilt:
+            fact = f"There is NaN or infinity in {listing(spoilt, 3)}"
+            refuse_to_save(self._host.wrapped(), f"{fact}, so keepstep does not let the model be saved.")
+            problem += f" {fact}. Resume from a checkpoint."
+        else:
+            problem += " It has not reached the weights."
+            advice = advice or advice_if_clean
+        raise NonFiniteError("\n".join(filter(None, [problem, *lines, advice])))
+
+
+def _mend_buffers(past: PastStep) -> None:
+    """A forward pass writes to them, as to BatchNorm's statistics, before any gradient can be judged."""
+    for saved in past.buffers:
+        saved.undo_non_finite()

@@ -2,16 +2,19 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from keepstep._distributed import LateValues
+from keepstep._distributed import LateValues, wait_for_device
+from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._step import Host, Runner, Step
 from keepstep._step.batches import tensors
+from keepstep._step.buffers import SavedBuffer
+from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.origins import Origins, is_finite
 from keepstep._step.random_state import RandomState
+from keepstep._step.side_effects import Collections
 from keepstep._tree import ModuleTree
 
 
@@ -19,7 +22,7 @@ from keepstep._tree import ModuleTree
 class PastBatch:
     name: str
     step: Step
-    contents: Any
+    kept: KeptBatch | None = None
     random: RandomState | None = None
     loss: LateValues | None = None
 
@@ -30,6 +33,7 @@ class PastStep:
 
     count: int
     batches: list[PastBatch] = field(default_factory=list)
+    buffers: list[SavedBuffer] = field(default_factory=list)  # as they were before it
 
 
 def trace(past: PastStep, host: Host, runner: Runner) -> dict[int, str]:
@@ -44,21 +48,57 @@ def trace(past: PastStep, host: Host, runner: Runner) -> dict[int, str]:
         suppress(Exception),  # which all ranks raise, and which says less than what is known already
     ):
         for batch in past.batches:
-            batch.step.batch = batch.contents
-            if batch.random:
+            assert batch.kept is not None and batch.random is not None
+            try:
+                batch.step.batch = batch.kept.take()
+                inputs = [
+                    path for path, each in tensors(batch.kept.batch) if not is_finite(each, masks_count=True)
+                ]
                 batch.random.restore()
-            runner.train(batch.step)
-            told = runner.coordinator.gather(_describe(batch, origins.finding()))
+                runner.train(batch.step)
+            finally:
+                batch.kept.release()
+            told = runner.coordinator.gather(_describe(batch, inputs, origins.finding()))
             if found := {rank: text for rank, text in enumerate(told) if text}:
                 break
     host.model.zero_grad()
     return found
 
 
-def _describe(batch: PastBatch, finding: str) -> str:
+def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]:
+    """Like `trace`, for a run that goes on. Call it while no gradient waits. Collective."""
+    window = runner.window
+    saver = window.saver
+    if any(map(any, runner.coordinator.distinct([not _can_undo(runner)]))):
+        return {}
+    state = saver.save(attributes_of=saver.with_attributes)
+    effects = saver.side_effects(past.batches[-1].step.metrics)
+    collections = Collections(saver.keepers)
+
+    found = trace(past, host, runner)
+
+    window.discard()
+    runner.passes.abandon()
+    wait_for_device(saver.device)
+    window.engine.reset(training=True)
+    state.restore()
+    state.attributes.restore(state.attributes.changed([bool, int, float, torch.Tensor]))
+    effects.restore()
+    collections.restore()
+    return found
+
+
+def _can_undo(runner: Runner) -> bool:
+    try:
+        runner.window.engine.check_reset(training=True)
+    except UnsupportedError:
+        return False
+    return not (runner.topology.has_trained_others or runner.window.saver.weights.any_moves)
+
+
+def _describe(batch: PastBatch, inputs: list[str], finding: str) -> str:
     if not finding:
         return ""
-    inputs = [path for path, each in tensors(batch.contents) if not is_finite(each, masks_count=True)]
     loss = [f"the loss is {sum(batch.loss.read()):.4g}"] if batch.loss else []
     facts = [*(f"the input {path} is not finite" for path in inputs[:1]), *loss, finding]
     return f"{batch.name}: {'; '.join(facts)}"

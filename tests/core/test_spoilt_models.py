@@ -1,0 +1,111 @@
+"""What a NaN has reached is mended or named, and is never saved."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import keepstep
+from keepstep._distributed import late
+from keepstep.loop import Guarded
+from support import engines, ranks, toy
+
+
+def normalizing():
+    net = toy.Net()
+    net.head = nn.Sequential(nn.BatchNorm1d(toy.WIDTH), nn.Dropout(), net.head)
+    net.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    return net
+
+
+def train(model, optimizer, spoilt_at=(), steps=6, **options):
+    with Guarded(model, optimizer, **options) as guarded:
+        for step in range(steps):
+            batch = toy.batch(step).to(next(model.parameters()).dtype)
+            if step in spoilt_at:
+                batch[0, 0] = torch.nan
+            guarded.backward(lambda x: toy.error(model(x), x), batch)
+            guarded.step()
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_nan_is_taken_out_of_the_buffers(is_late, monkeypatch):
+    monkeypatch.setattr(late, "runs_ahead", lambda _: is_late)
+    model = normalizing()
+    with pytest.raises(keepstep.NonFiniteError, match="It has not reached the weights"):
+        train(model, toy.sgd(model.parameters()), spoilt_at=[2])
+    assert [name for name, values in model.state_dict().items() if not values.isfinite().all()] == ["mask"]
+
+
+def test_buffers_that_cannot_be_mended_are_named_and_not_saved():
+    model = normalizing()
+    clean = {name: values.clone() for name, values in model.state_dict().items()}
+    with pytest.raises(keepstep.NonFiniteError, match=r"NaN or infinity in head\.0\.running_mean") as caught:
+        train(model, toy.sgd(model.parameters()), spoilt_at=[2], auto_microbatch=False, lockstep=False)
+    assert "has not reached" not in str(caught.value)
+    with pytest.raises(keepstep.CheckpointError, match="does not let the model be saved"):
+        model.state_dict()
+    model.load_state_dict(clean)
+    assert model.state_dict().keys() == clean.keys()
+
+
+@pytest.mark.parametrize("steps", [1, 6])
+def test_adam_on_float16_weights_is_named(steps):
+    model = toy.Net().half()
+    with pytest.raises(
+        keepstep.NonFiniteError, match="Adam updates float16 weights with eps=1e-08"
+    ) as caught:
+        train(model, torch.optim.Adam(model.parameters()), steps=steps)
+    assert "There is NaN or infinity in blocks.0" in str(caught.value)
+    assert "has not reached" not in str(caught.value) and "skip_non_finite" not in str(caught.value)
+
+
+def with_deepspeed(engine, spoilt_at, steps=6, window=1, is_guarded=True):
+    """Rank 1's gradient is not finite for those batches. Returns the model's state, and the warnings."""
+    model, _ = engines.wrap(engine, normalizing(), accumulate=window)
+    torch.manual_seed(ranks.rank())
+
+    def loss(batch):
+        x, is_spoilt = batch
+        output = model(x)
+        return toy.error(output, x) + ((output * 0).sqrt().sum() if is_spoilt else 0)
+
+    batches = [(toy.batch(step), step in spoilt_at and ranks.rank() == 1) for step in range(steps)]
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        if is_guarded:
+            with Guarded(model) as guarded:
+                for batch in batches:
+                    guarded.backward(loss, batch)
+                    guarded.step()
+        else:
+            for batch in batches:
+                model.backward(loss(batch))
+                model.step()
+    said = [str(each.message) for each in seen if "keepstep" in str(each.message)]
+    return engines.full_weights(model) | dict(model.named_buffers()), said
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.in_ci(engine=["zero2", "zero3"], window=[2])
+def test_a_run_goes_on_as_without_keepstep_where_deepspeed_drops_an_update(engine, window):
+    def case():
+        return [with_deepspeed(engine, [2], 8, window, is_guarded) for is_guarded in (False, True)]
+
+    for (bare, _), (guarded, (warning,)) in ranks.run(case):
+        torch.testing.assert_close(guarded, bare, atol=0, rtol=0)
+        assert "DeepSpeed has dropped the update" in warning and "rank 1      batch 2" in warning, warning
+        assert "SqrtBackward" in warning and "rank 0" not in warning
+
+
+@pytest.mark.current
+@pytest.mark.filterwarnings("ignore:keepstep")
+def test_but_not_if_it_drops_one_after_another():
+    for error in ranks.errors(lambda: with_deepspeed("zero2", range(2, 20), 20)):
+        assert error.startswith("NonFiniteError: The gradient has not been finite in 10 steps in a row"), (
+            error
+        )
+        assert "rank 1      batch 11" in error
