@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import keepstep
-from keepstep._distributed import connect, tree
+from keepstep._distributed import connect, interfaces, linking, tree
 from keepstep._distributed.mailbox import Topic
 from keepstep._distributed.restarts import join_generation
 from keepstep.loop import Guarded
@@ -90,15 +91,63 @@ def test_a_distant_rank_that_dies_is_named_although_its_only_neighbour_is_busy()
     assert errors == ["HangError: Rank 5 died"] * 5 + [""]
 
 
-def test_if_gloo_cannot_start_on_one_rank_all_say_so():
+@pytest.mark.parametrize("for_nccl", [None, "lo", "=absent0,lo", "absent0"])
+def test_gloo_finds_a_way_if_its_own_interface_is_missing_on_one_rank(for_nccl):
     def case():
         model, _ = engines.wrap("ddp", toy.Net())
         os.environ["GLOO_SOCKET_IFNAME"] = "absent0" if ranks.rank() == 1 else "lo"
-        Guarded(model).__enter__()
+        if for_nccl:
+            os.environ["NCCL_SOCKET_IFNAME"] = for_nccl
+        warnings.simplefilter("error")
+        with Guarded(model) as guarded:
+            return guarded._session.coordinator.gather(ranks.rank())
 
-    for error in ranks.errors(case, 3):
-        assert error.startswith("ConfigurationError") and "cannot start on rank 1" in error, error
-        assert "absent0" in error and "GLOO_SOCKET_IFNAME" in error
+    assert ranks.run(case, 3) == [[0, 1, 2]] * 3
+
+
+@pytest.mark.parametrize(
+    ("setting", "chosen"),
+    [
+        ("ib", "ib0"),
+        ("ib1,eth", "ib1"),
+        ("=eth1", "eth1"),
+        ("^lo,docker", "eth10"),
+        (" ^=lo, docker0,eth10 ", "eth1"),
+    ],
+)
+def test_nccls_choice_of_interface_is_read_as_nccl_reads_it(setting, chosen, monkeypatch):
+    names = ["lo", "docker0", "eth10", "eth1", "ib0", "ib1"]
+    monkeypatch.setattr(interfaces.socket, "if_nameindex", lambda: list(enumerate(names)))
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", setting)
+    assert interfaces.nccl_interface() == chosen
+
+
+def test_if_gloo_has_no_way_the_job_goes_on_with_one_warning(monkeypatch):
+    start_gloo = linking.start_gloo
+
+    def fail_on_rank_1(*args, **kwargs):
+        if ranks.rank() == 1:
+            raise RuntimeError("no interface")
+        return start_gloo(*args, **kwargs)
+
+    def case():
+        model, optimizer = engines.wrap("ddp", toy.Net().eval())
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            for step in range(2):
+                with Guarded(model, optimizer) as guarded:
+                    guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step))
+                    guarded.step()
+        assert model.module.training
+        return engines.full_weights(model), [
+            str(each.message) for each in seen if "keepstep" in str(each.message)
+        ]
+
+    monkeypatch.setattr(linking, "start_gloo", fail_on_rank_1)
+    for weights, (warning,) in ranks.run(case):
+        toy.assert_same([weights], toy.reference(2))
+        assert "goes on without AutoMicrobatch, Lockstep, HangReport" in warning
+        assert "cannot start on rank 1" in warning and "GLOO_SOCKET_IFNAME" in warning
 
 
 @pytest.mark.parametrize("name", ["TORCH_GLOO_LAZY_INIT", "TORCHELASTIC_RESTART_COUNT"])

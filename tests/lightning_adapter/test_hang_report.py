@@ -50,7 +50,7 @@ def test_a_collective_on_one_rank_is_named_on_all_and_in_a_file(engine, world, d
     errors = ranks.errors(
         lambda: fit(Misbehaving(action), engine, [KeepStep() if world == 2 else HangReport()]), world
     )
-    (report,) = Path().glob("keepstep-*.txt")
+    (report,) = Path("_keepstep").glob("keepstep-*.txt")
     assert set(errors) == {report.read_text().strip()}
     for part in (
         "HangError: Ranks disagree at step 2",

@@ -12,4 +12,5 @@ from keepstep._distributed.failures import (
 )
 from keepstep._distributed.handshake import Handshake, RollCall
 from keepstep._distributed.late import LateValues, LateVotes
+from keepstep._distributed.linking import Unreachable
 from keepstep._distributed.votes import Rider, Tally

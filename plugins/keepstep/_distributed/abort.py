@@ -18,6 +18,7 @@ from keepstep._distributed.abandoning import Abandoned
 from keepstep._distributed.c10d import groups
 from keepstep._distributed.c10d.log import CollectiveLog
 from keepstep._distributed.failures import Failure, is_lost_peer, is_timeout
+from keepstep._distributed.last_resort import exit_unless_released
 from keepstep._distributed.mailbox import NO_ANSWER, Mailbox, Question, Topic
 from keepstep._distributed.progress import GroupId
 from keepstep._distributed.tree import Tree
@@ -59,6 +60,7 @@ class Stop:
         self._log, self._mailbox, self._tree = log, mailbox, tree
         self._limits: dict[GroupId, int] = {}
         self._main_thread: int | None = threading.get_ident()  # None once it has unwound
+        self._has_unwound = threading.Event()
         self._question: Question | None = None
         self._is_settled = False  # whether all ranks know the cause
         mailbox.topics["stop"] = Topic(self._on_stop, lambda a, b: (a[0] and b[0], a[1] + b[1]))
@@ -69,6 +71,7 @@ class Stop:
         """Every rank calls it once, with what ended its run. Returns what to raise."""
         with self._log.lock:
             self._main_thread = None
+        self._has_unwound.set()
         self._tree.cancel(is_final=True)
         # keepstep's own notice that a peer is missing says less than that peer's failure does.
         is_notice = type(error) is RankFailedError and "was lost" in str(error)
@@ -208,6 +211,7 @@ class Stop:
             if is_silent and self._main_thread is not None:
                 thread = ctypes.c_ulong(self._main_thread)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Stopped))
+                exit_unless_released(self._main_thread, self._has_unwound, lambda: self.cause)
         with contextlib.suppress(RuntimeError, ValueError):
             groups.abort_all()
         for link in list(self._tree.links.values()):

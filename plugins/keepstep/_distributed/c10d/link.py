@@ -18,13 +18,19 @@ _LAZY = "TORCH_GLOO_LAZY_INIT"
 _READS = 32  # that a peer can make of exposed memory before this rank's interpreter has to run again
 
 
-def start_gloo(timeout: timedelta) -> Any:
-    """Options that give all links one listening socket and one thread. Raises if gloo finds no interface."""
+def start_gloo(timeout: timedelta, **where: str) -> Any:
+    """Options that give all links one listening socket and one thread. Raises if gloo cannot listen there.
+
+    `where` is an `interface` or a `hostname`. Without either, gloo chooses as for any group.
+    """
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     lazy = os.environ.pop(_LAZY, None)  # a lazy link connects in its first receive, with no timeout
     try:
-        options._devices = gloo(HashStore(), 0, 1, timeout).options._devices[:1]
+        if where:
+            options._devices = [gloo.create_device(**where)]
+        else:
+            options._devices = gloo(HashStore(), 0, 1, timeout).options._devices[:1]
     finally:
         os.environ.update({} if lazy is None else {_LAZY: lazy})
     options._threads, options._timeout = 1, timeout

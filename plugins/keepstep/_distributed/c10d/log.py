@@ -6,6 +6,7 @@ Kernels on the dispatcher's `c10d` operators also see what C++ issues, such as D
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -63,6 +64,15 @@ def _option_reader(name: str) -> Callable[[Any], Any]:
     return (lambda reduction: reduction.op()) if hasattr(kind(), "op") else _reduction_in_caller
 
 
+def is_issuing(frame: FrameType | None) -> bool:
+    """Whether a thread with this innermost frame is inside a collective, or is making a group."""
+    while frame is not None:
+        if frame.f_globals is globals() or frame.f_globals is vars(dist.distributed_c10d):
+            return True
+        frame = frame.f_back
+    return False
+
+
 class CollectiveLog(Ledger):
     """Notes each collective in the ledger before it is issued."""
 
@@ -91,6 +101,9 @@ class CollectiveLog(Ledger):
 
     def uninstall(self) -> None:
         self._library._destroy()
+        # torch keeps its latest kernels, and through them this log. It must not lead on to the job.
+        self.before = None
+        self.gate = None
 
     def groups(self) -> dict[GroupId, tuple[int, int]]:
         found = groups.by_name().values()

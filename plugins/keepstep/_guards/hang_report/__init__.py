@@ -13,6 +13,9 @@ from keepstep._patching import replaced
 from keepstep._report import logger, rank_table
 from keepstep._step import Runner
 
+# A report holds an error's text. `push_to_hub` leaves out a name that begins with an underscore.
+_FOLDER = "_keepstep"
+
 
 class HangReport(Guard):
     communicates = True
@@ -67,7 +70,7 @@ class HangReport(Guard):
     def _write(self, cause: Failure) -> None:
         """On one rank, in case the launcher loses the output."""
         job = self._coordinator.mailbox.name[-6:] if self._coordinator else "end"
-        folder = Path(self.options.report_dir or self.host.directory)
+        folder = Path(self.options.report_dir or Path(self.host.directory, _FOLDER))
         path = folder / f"keepstep-{time.strftime('%Y%m%d-%H%M%S')}-{job}.txt"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
