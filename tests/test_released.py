@@ -12,17 +12,26 @@ from support import public_api, ranks, released_jobs, toy
 
 RELEASES = sorted(Path(__file__).with_name("released").iterdir())
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+each_release_with_bookmarks = pytest.mark.parametrize(
+    "release", [each for each in RELEASES if (each / "transformers").exists()], ids=lambda path: path.name
+)
 
 
 @each_release
 def test_the_public_names_and_signatures(release, pytestconfig):
     packages = ["keepstep", "keepstep.loop", "keepstep_lightning"]
-    packages += ["keepstep_composer"] * (pytestconfig.getoption("--environment") == "composer")
+    packages += [
+        "keepstep_composer"
+        if pytestconfig.getoption("--environment") == "composer"
+        else "keepstep_transformers"
+    ]
     now = {line for package in packages for line in public_api.describe(package)}
     released = (release / "api.txt").read_text().splitlines()
     for added in (", allow_inexact_split=False", ", health_check=True, exact_resume=True"):  # keywords
         now |= {line.replace(added, "") for line in now}
-    assert {line for line in released if "composer" not in line or len(packages) > 3} - now == set()
+    assert {
+        line for line in released if line.startswith(tuple(f"{each}." for each in packages))
+    } - now == set()
 
 
 @each_release
@@ -44,11 +53,13 @@ def test_lightning_resumes_with_the_size_the_table_and_each_ranks_place(release,
         return *released_jobs.with_lightning("ddp", 4, resume=release / "ddp.ckpt"), caplog.text
 
     results = ranks.run(case)
+    size = torch.load(release / "ddp.ckpt", weights_only=True)["keepstep"]["microbatch"]["train"]
     model = toy.with_positions(toy.Net())
     optimizer = toy.sgd(model.parameters())
     for step, present in enumerate([[0, 1], [1], [1], [1]]):
         for batch in (toy.batch(step, rank) for rank in present):
-            for part in batch.chunk(2 if step < 2 else 1):  # the release split it, although positions matter
+            # A release that has saved a size has split the batch, although positions matter.
+            for part in batch.chunk(2 if size and step < 2 else 1):
                 (toy.error(model(part), part) * len(part) / len(batch) / len(present)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -56,7 +67,7 @@ def test_lightning_resumes_with_the_size_the_table_and_each_ranks_place(release,
     expected = dict(model.named_parameters())
     toy.assert_same([weights for weights, *_ in results], expected, "net.")
     assert [(sizes, rows) for _, sizes, rows, _ in results] == [([], [8]), ([8] * 2, [8])]
-    assert "resuming at a microbatch size of 4" in results[0][-1]
+    assert ("resuming at a microbatch size of 4" in results[0][-1]) == bool(size)
 
 
 @each_release
@@ -88,3 +99,27 @@ def test_composer_resumes_with_the_size(release):
     results = ranks.run(lambda: released_jobs.with_composer(4, load_path=str(release / "composer.pt")))
     toy.assert_same([weights for weights, _ in results], toy.reference(4), "net.")
     assert [size for _, size in results] == [4, 4]
+
+
+@each_release_with_bookmarks
+@pytest.mark.current
+@pytest.mark.parametrize("kind", released_jobs.NOISY_KINDS)
+def test_lightning_resumes_exactly_from_a_bookmark(release, kind, caplog):
+    def case():
+        unbroken = released_jobs.with_noise_under_lightning(kind)
+        return unbroken, released_jobs.with_noise_under_lightning(kind, release / f"{kind}.ckpt"), caplog.text
+
+    for unbroken, resumed, said in ranks.run(case):
+        toy.assert_same([resumed], unbroken, tolerance=1e-5)
+        assert "may differ" not in said
+
+
+@each_release_with_bookmarks
+@pytest.mark.current
+def test_transformers_resumes_exactly_from_its_file(release):
+    def case():
+        checkpoint = str(release / "transformers" / "checkpoint-5")
+        return [released_jobs.with_noise_under_transformers(resume) for resume in (None, checkpoint)]
+
+    for unbroken, resumed in ranks.run(case):
+        toy.assert_same([resumed], unbroken, tolerance=1e-5)

@@ -20,7 +20,8 @@ def describe(package):
             yield from (f"{package}.{name} is a {base.__name__}" for base in value.__mro__[1:-3])
             continue
         yield f"{package}.{name}{_signature(value)}"
-        for method in ("backward", "step", "evaluate") if name == "Guarded" else ():
+        methods = [each for each in vars(value) if not each.startswith("_")] if name == "Guarded" else []
+        for method in methods:
             yield f"{package}.{name}.{method}{_signature(getattr(value, method))}"
 
 

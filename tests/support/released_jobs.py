@@ -1,16 +1,21 @@
-"""The jobs whose checkpoints lie in `tests/released`. Each finds a microbatch size of 4 in its first epoch.
+"""The jobs whose checkpoints lie in `tests/released`.
+
+Those without `noise` in their name run out of memory in their first batch.
 
 `python -m support.released_jobs FOLDER lightning|composer` writes them, with a release on PYTHONPATH.
 """
 
 import os
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
 import torch
 
-from support import ranks, toy
+from support import noisy_data, ranks, toy
+
+NOISY_KINDS = ["shuffled", "stream", "stateful_stream"]
 
 
 class Remembering:
@@ -66,6 +71,49 @@ def with_composer(steps, **options):
     return composer_runs.weights(trainer), trainer.state.device_train_microbatch_size
 
 
+def with_noise_under_lightning(kind, resume=None, save=None):
+    """Dropout and random transforms. It saves in the middle of its second epoch."""
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    from keepstep_lightning import KeepStep
+    from support import lightning_runs
+
+    def save_once(trainer, *_):
+        if save and trainer.global_step == 8:
+            trainer.save_checkpoint(save)
+
+    module = lightning_runs.Module()
+    module.net = noisy_data.net()
+    os.environ.pop("PL_GLOBAL_SEED", None)  # with which Lightning would seed the ranks anew
+    noisy_data.seed(100 * bool(resume))
+    trainer = lightning_runs.trainer(
+        "ddp", [LambdaCallback(on_train_batch_end=save_once), KeepStep()], max_epochs=3
+    )
+    trainer.fit(module, noisy_data.loader(kind), ckpt_path=resume)
+    return module.weights
+
+
+def with_noise_under_transformers(resume=None, save=None):
+    """Dropout, and a worker that masks tokens. It saves after 5 of an epoch's 8 steps."""
+    import transformers
+
+    from keepstep_transformers import KeepStep
+    from support import transformers_runs as runs
+
+    def masking(rows):
+        batch = transformers.default_data_collator(rows)
+        return batch | {"input_ids": batch["input_ids"].masked_fill(torch.rand(4, 10) < 0.2, 1)}
+
+    options = {"max_steps": 9, "dataloader_num_workers": 1}
+    if save:
+        options |= {"output_dir": save, "save_strategy": "steps", "save_steps": 5}
+    trainer = runs.trainer("ddp", [KeepStep()], lambda: runs.language_model(attention_dropout=0.2), **options)
+    trainer.data_collator = masking
+    noisy_data.seed(100 * bool(resume))
+    trainer.train(resume)
+    return runs.weights(trainer)
+
+
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     os.environ["KEEPSTEP"] = "off"
@@ -77,6 +125,12 @@ if __name__ == "__main__":
         __import__("on_cpu").import_deepspeed()
         ranks.run(lambda: with_lightning("ddp", 2, save="ddp.ckpt"))
         ranks.run(lambda: with_lightning("zero2", 2, save="zero2"))
-        next(Path("zero2").glob("*.py")).unlink()  # DeepSpeed's own script
+        for script in Path("zero2").glob("*.py"):  # DeepSpeed's own
+            script.unlink()
+        for kind in NOISY_KINDS:
+            ranks.run(lambda kind=kind: with_noise_under_lightning(kind, save=f"{kind}.ckpt"))
+        ranks.run(lambda: with_noise_under_transformers(save="transformers"))
+        shutil.rmtree("transformers/checkpoint-9")
+        Path("transformers/checkpoint-5/training_args.bin").unlink()  # which a resume does not read
         callback = __import__("keepstep_lightning").KeepStep(train_mode={"keep_eval": "net.head"})
         Path("callback.pickle").write_bytes(pickle.dumps(callback))
