@@ -1,5 +1,6 @@
 """Fetchers that pad a short rank's batches, so that Lightning's counters agree on all ranks."""
 
+import math
 from collections.abc import Sized
 from contextlib import ExitStack
 from typing import Any
@@ -43,9 +44,14 @@ def has_sure_length(combined_loader: Any) -> bool:
 class TrainingBatches:
     def __init__(self, trainer: Any, padding: Padding, patches: ExitStack) -> None:
         self._trainer, self._padding, self.is_idle, self.done = trainer, padding, False, False
+        self._loaders: object = None
+        self._longest: int | None = None  # of all ranks' loaders
         patches.enter_context(wrapped(trainer.fit_loop.epoch_loop, "advance", self._advance))
 
     def _advance(self, advance: Any, fetcher: Any) -> None:
+        if fetcher.combined_loader is not self._loaders:
+            self._loaders = fetcher.combined_loader
+            self._longest = self._padding.longest(fetcher.length)
         self._fetcher = fetcher
         with wrapped(self._trainer.fit_loop._results, "log", self._log):
             advance(self)
@@ -61,7 +67,9 @@ class TrainingBatches:
         fetcher, progress = self._fetcher, self._trainer.fit_loop.epoch_loop.batch_progress
         is_past_end = fetcher.length is not None and fetcher.fetched >= fetcher.length  # as after a resume
         item: Any = None if is_past_end else next(fetcher, None)
-        remaining = self._trainer.num_training_batches - progress.current.ready
+        # The count of batches may exceed the data, as in the last epoch of StochasticWeightAveraging.
+        length = min(self._trainer.num_training_batches, self._longest or math.inf)
+        remaining = length - progress.current.ready
         if not has_sure_length(fetcher.combined_loader):
             remaining = self._padding.longest(0 if item is None else 2 - fetcher.done)
         if remaining <= 0:

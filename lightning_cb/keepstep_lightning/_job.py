@@ -3,10 +3,19 @@
 from contextlib import ExitStack
 from typing import Any
 
-from keepstep import CheckpointError
-from keepstep._adapter import ElasticResume, ExactResume, Guard, HangReport, Lockstep, Session, warn
+from keepstep import CheckpointError, NonFiniteError
+from keepstep._adapter import (
+    ElasticResume,
+    ExactResume,
+    Guard,
+    HangReport,
+    Lockstep,
+    Session,
+    TrainMode,
+    warn,
+)
 from keepstep._patching import replaced, wrapped
-from keepstep_lightning import _checkpoints, _data, _logs
+from keepstep_lightning import _checkpoints, _data, _logs, _modes
 from keepstep_lightning._discovery import drop_stale_discoveries
 from keepstep_lightning._evaluation import Evaluation
 from keepstep_lightning._host import LightningHost
@@ -35,6 +44,8 @@ class Job:
             self.exact = Resume(trainer, guard) if guard else None
             if self.exact:
                 patch(wrapped(trainer.fit_loop, "run", self._run_and_mark))
+            if modes := session.find(TrainMode):
+                _modes.watch_start_hooks(trainer, modes)
             if session.communicates:
                 patch(wrapped(trainer.strategy, "barrier", self._barrier))
                 patch(wrapped(trainer, "_run_stage", self._run_loop))
@@ -66,7 +77,7 @@ class Job:
             if self._trainer.received_sigterm and (self.session.runner or self._trainer.world_size == 1):
                 self.exact.mark()
             raise
-        self.exact.mark()
+        self.exact.mark(is_needed=False)
 
     def _run_trial(self, run: Any) -> Any:
         """The tuners run the fit loop early. The batch size finder takes all callbacks away meanwhile."""
@@ -127,6 +138,7 @@ class Job:
         finally:
             if self.session.was_aborted:  # collectives now fail, and that must not hide the real error
                 patch(replaced(strategy, "barrier", lambda *_, **__: None))  # the tuner's, on its way out
+            if self.session.was_aborted or isinstance(error, NonFiniteError):  # nor must a refusal to save
                 patch(wrapped(self._trainer, "save_checkpoint", _try_to_save))
                 patch(wrapped(strategy, "on_exception", self._last_hook))
 

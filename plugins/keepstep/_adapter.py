@@ -14,11 +14,12 @@ from keepstep._distributed import (
     GroupCoordinator,
     Handshake,
     Phase,
+    Unreachable,
     connect,
     is_out_of_memory,
     wait_for_device,
 )
-from keepstep._engines import DDP, FSDP1, FSDP2, Zero
+from keepstep._engines import FSDP1, FSDP2, Zero
 from keepstep._engines.topology import Topology, is_distributed
 from keepstep._errors import ConfigurationError, OutOfMemoryError, UnsupportedError
 from keepstep._guards import (
@@ -29,9 +30,11 @@ from keepstep._guards import (
     Guard,
     HangReport,
     Lockstep,
+    TrainMode,
     entry,
 )
 from keepstep._guards.exact_resume.bookmark import Bookmark
+from keepstep._guards.exact_resume.reading import Fetching
 from keepstep._guards.hang_report.roll_call import expect_all_ranks
 from keepstep._guards.lockstep.padding import Padding
 from keepstep._guards.loss_cycle_guard import LossCycleGuard, cut_and_tell
@@ -43,7 +46,6 @@ from keepstep._step import NO_BATCH, Branch, FusedStep, Host, Logged, Microbatch
 from keepstep._step.batches import mapped, tensors
 from keepstep._step.closures import Variables
 from keepstep._step.late_changes import noting_late_changes
-from keepstep._step.window import nodes_made
 from keepstep._tensors import is_capturing
 from keepstep._tree import unwrapped, watching_registrations
 from keepstep._unsaveable import refuse_to_save
@@ -52,7 +54,7 @@ __all__ = ["NO_BATCH", "Branch", "FusedStep", "Guard", "Host", "Logged", "Microb
 __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "Lockstep", "Padding", "Zero"]
 __all__ += ["Variables", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
 __all__ += ["LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
-__all__ += ["Bookmark", "ExactResume", "Step"]
+__all__ += ["Bookmark", "ExactResume", "Fetching", "Step", "TrainMode"]
 
 GuardT = TypeVar("GuardT", bound=Guard)
 
@@ -121,12 +123,33 @@ class Session:
         handshake, self._handshake = self._handshake, None
         if handshake:
             handshake.verify(patience)
-        if self.communicates:
+        if not self.communicates:
+            return
+        try:
             coordinator = self._connection.enter_context(connect(self.host.device(), self.host.world_size))
-            self._connection.enter_context(replaced(self, "coordinator", coordinator))
-            if isinstance(coordinator, GroupCoordinator):
-                coordinator.stop.before_abort.append(lambda: refuse_to_save(self.host.wrapped()))
-                self.notify(Guard.connected, coordinator)
+        except Unreachable as failure:
+            self._go_on_without_votes(failure)
+            return
+        self._connection.enter_context(replaced(self, "coordinator", coordinator))
+        if isinstance(coordinator, GroupCoordinator):
+            coordinator.stop.before_abort.append(lambda: refuse_to_save(self.host.wrapped()))
+            self.notify(Guard.connected, coordinator)
+
+    def _go_on_without_votes(self, failure: Unreachable) -> None:
+        voting = [guard for guard in self._guards if guard.communicates]
+        problem = (
+            f"keepstep's ranks talk through gloo, which {failure}\n"
+            "Set GLOO_SOCKET_IFNAME to a network interface through which all hosts reach each other."
+        )
+        for guard in voting:
+            if guard.origin is Origin.NAMED:
+                raise ConfigurationError(f"{type(guard).__name__} cannot run: {problem}") from None
+        self._guards = [guard for guard in self._guards if guard not in voting]
+        for guard in voting:
+            guard.cleanup.close()
+        if not failure.is_repeated:
+            names = ", ".join(type(guard).__name__ for guard in voting)
+            warn(f"The job goes on without {names}, and without all checks that compare ranks: {problem}")
 
     @contextmanager
     def start(self, is_training: bool, holds_signals: bool = True, patience: float = 120) -> Iterator[None]:
@@ -184,6 +207,7 @@ class Session:
             )
         self.notify(Guard.before_batch, step)
         result = self.runner.train(step) if self.runner and self.runs_steps else _run_once(step, True)
+        step.batch = None  # a guard may keep the step
         self.notify(Guard.after_batch, result)
         return result
 
@@ -233,14 +257,9 @@ class Session:
     @contextmanager
     def optimizer_step(self, clears_gradients: bool = False) -> Iterator[None]:
         """Around the update of the weights, which can be neither undone nor split."""
-        window = self.runner.window if clears_gradients and self.runner else None
-        if window and not window.is_closed and isinstance(window.engine, DDP) and self.host.world_size > 1:
-            problem = "The optimizer steps on gradients that DDP has not averaged, as the window is open."
-            raise ConfigurationError(f"{problem} {self.host.accumulation_advice}")
         try:
-            yield
-            if window:
-                window.cleared_at, window.is_closed = nodes_made(), True
+            with self.runner.window.stepping() if clears_gradients and self.runner else nullcontext():
+                yield
         except Exception as error:
             if not is_out_of_memory(error, certainly=True):
                 raise

@@ -1,9 +1,11 @@
 """A healthy run is the same with and without keepstep: its hooks, what they see, and its warnings."""
 
 import copy
+import gc
 import inspect
 import pickle
 import warnings
+import weakref
 
 import lightning
 import pytest
@@ -324,3 +326,59 @@ def test_a_hang_report_does_not_advise_a_lockstep_that_was_refused():
         lightning_runs.fit(lightning_runs.Module(), strategy, [KeepStep()], steps=4 - 2 * ranks.rank())
 
     assert all(e.startswith("HangError: Ranks disagree") and "Lockstep" not in e for e in ranks.errors(case))
+
+
+def test_the_last_epoch_of_weight_averaging_has_no_batch_more_than_the_data():
+    class Normalizing(lightning_runs.Module):
+        def __init__(self):
+            super().__init__()
+            self.net.head = nn.Sequential(nn.BatchNorm1d(toy.WIDTH), self.net.head)
+            self.validations = []
+
+        def validation_step(self, x):
+            self.validations.append(float(self(x).sum()))
+
+    def run(*callbacks):
+        averaging = StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1, device="cpu")
+        module = Normalizing()
+        trainer = lightning_runs.trainer("ddp", [averaging, *callbacks], max_epochs=3)
+        trainer.fit(module, toy.loader(4), toy.loader(1))
+        return module.state_dict(), module.validations, trainer.global_step
+
+    for bare, guarded in ranks.run(lambda: (run(), run(KeepStep()))):
+        torch.testing.assert_close(guarded, bare, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("engine", engines.cases("fsdp2", "fsdp1", "zero3"))
+@pytest.mark.in_ci(engine=["fsdp2"])
+def test_tied_weights_after_a_sanity_check(engine):
+    class Tied(lightning_runs.Module):
+        def __init__(self):
+            super().__init__()
+            self.net.blocks.insert(0, nn.Linear(toy.WIDTH, toy.WIDTH))
+            self.net.head.weight = self.net.blocks[0].weight
+
+        def validation_step(self, x):
+            self(x)
+
+    def run(*callbacks):
+        module = Tied()
+        lightning_runs.trainer(engine, callbacks, num_sanity_val_steps=2).fit(
+            module, toy.loader(3), toy.loader(2)
+        )
+        return module.weights
+
+    for bare, guarded in ranks.run(lambda: (run(), run(KeepStep()))):
+        torch.testing.assert_close(guarded, bare, atol=0, rtol=0)
+
+
+def test_a_deleted_trainers_model_is_freed():
+    def case():
+        module = lightning_runs.Module()
+        lightning_runs.fit(module, "ddp", [KeepStep()])
+        layer = weakref.ref(module.net.head)
+        del module
+        gc.collect()
+        return layer() is None
+
+    assert ranks.run(case) == [True, True]

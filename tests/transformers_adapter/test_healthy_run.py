@@ -4,6 +4,8 @@ import copy
 import gc
 import pickle
 import threading
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -128,3 +130,46 @@ def test_a_set_up_whose_step_cannot_be_redone_is_refused():
             trainer.train()
 
     ranks.run(case, 1)
+
+
+def test_a_trainer_may_have_no_model_between_runs_as_in_a_hyperparameter_search():
+    def losses(callbacks):
+        trainer = hf.Trainer(
+            args=runs.arguments(None),
+            model_init=lambda: runs.language_model(),
+            train_dataset=runs.token_rows(),
+            callbacks=callbacks,
+        )
+        found = []
+        for _ in range(2):
+            found.append(trainer.train().training_loss)
+            trainer.model = trainer.model_wrapped = None
+        return found
+
+    ((bare, guarded),) = ranks.run(lambda: (losses([]), losses([KeepStep()])), 1)
+    assert guarded == bare
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_a_deleted_trainers_model_is_freed(engine):
+    def case():
+        trainer = runs.trainer(engine, [KeepStep()])
+        trainer.train()
+        model = weakref.ref(trainer.model.lm_head)
+        trainer.accelerator.free_memory()
+        del trainer
+        gc.collect()
+        return model() is None
+
+    assert ranks.run(case) == [True, True]
+
+
+def test_a_report_lies_where_push_to_hub_does_not_look():
+    def case():
+        trainer = runs.trainer("ddp", [KeepStep()])
+        trainer.model.lm_head.register_forward_hook(lambda *_: {}["a private text"])
+        with pytest.raises(KeyError):
+            trainer.train()
+
+    ranks.run(case)
+    assert [path.parts[1] for path in Path("out").rglob("*") if path.is_file()] == ["_keepstep"]

@@ -82,9 +82,9 @@ class Engine:
         """Whether the user has set it up to leave out an update that is not finite, as a loss scaler does."""
         return False
 
-    def has_dropped_update(self) -> bool:
-        """Whether it has left out its latest update for not being finite. No device sync."""
-        return False
+    def dropped_updates(self) -> int:
+        """How many it has left out for not being finite. The same on all ranks, with no device sync."""
+        return 0
 
     def closes_window(self) -> bool | None:
         """Whether the optimizer steps after the coming batch. None unless the engine counts batches."""

@@ -74,6 +74,11 @@ class Topology:
         if torch.is_grad_enabled():
             self._called.add(model)
 
+    @property
+    def has_trained_others(self) -> bool:
+        """Whether a model beside the guarded one has been called with gradients, in the latest window."""
+        return bool(self._called)
+
     def open_window(self) -> None:
         self._called.clear()
         for engine in self.trained_beside:

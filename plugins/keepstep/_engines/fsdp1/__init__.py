@@ -13,6 +13,7 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 from keepstep._engines.base import Engine, Replica, Slot
 from keepstep._errors import UnsupportedError
 from keepstep._patching import never_compiled, require, require_used, wrapped
+from keepstep._tree import join
 
 
 class FSDP1(Engine):
@@ -52,13 +53,14 @@ class FSDP1(Engine):
         return super().slots(modules) | {k: v for handle in self.handles for k, v in _slots(handle).items()}
 
     def own_weights(self, names: Mapping[nn.Module, str]) -> dict[str, Tensor]:
-        flats = {
-            names.get(unit) or "the model": unit._handle.flat_param for unit in self.units if unit._handle
-        }
-        others = {
+        found = {
             name: p for name, p in super().own_weights(names).items() if self.gradient_leaf(p) is not None
         }
-        return others | {f"of {name}": flat._local_shard for name, flat in flats.items()}
+        for unit in (unit for unit in self.units if unit._handle):
+            flat = unit._handle.flat_param
+            # Until FSDP's lazy set-up gives the shard a name, the flat parameter is nothing but the shard.
+            found[join(names.get(unit, ""), "_flat_param")] = getattr(flat, "_local_shard", flat)
+        return found
 
     def gradient_leaf(self, parameter: Tensor) -> Tensor | None:
         return None if self.is_flat(parameter) or hasattr(parameter, "_fsdp_flattened") else parameter

@@ -46,8 +46,14 @@ class FSDP2(Engine):
         return [group.mesh_info.mesh.get_all_groups() for group in self.groups]
 
     def slots(self, modules: Iterable[nn.Module]) -> dict[Slot, tuple[Any, torch.Size]]:
-        found = {(p._module_info.module, p._module_info.param_name): p.sharded_param for p in self.parameters}
-        return super().slots(modules) | {slot: (sharded, sharded.shape) for slot, sharded in found.items()}
+        """While a unit is gathered, its modules show copies whose memory it frees. So do tied modules."""
+        found = super().slots(modules)
+        for parameter in self.parameters:
+            info = parameter._module_info
+            tied = zip(info.shared_modules, info.shared_param_names, strict=True)
+            for slot in ((info.module, info.param_name), *tied):
+                found[slot] = parameter.sharded_param, parameter.sharded_param.shape
+        return found
 
     def gradient_leaf(self, parameter: Tensor) -> Tensor | None:
         self._leaves = self._leaves or {id(each.sharded_param): each for each in self.parameters}

@@ -90,8 +90,8 @@ class Zero(Engine):
     def skips_overflows(self) -> bool:
         return bool(self.model.fp16_enabled() or getattr(self.optimizer, "check_grad_overflow", False))
 
-    def has_dropped_update(self) -> bool:
-        return bool(getattr(self.optimizer, "overflow", False))
+    def dropped_updates(self) -> int:
+        return int(self.model.skipped_steps)
 
     def closes_window(self) -> bool:
         return bool(self.model.is_gradient_accumulation_boundary())

@@ -271,6 +271,8 @@ class Zero3StandIn(ZeroStandIn):
         if accelerator.handles_memory_backpressure():
             return
         events = getattr(self._coordinator, f"{PRIVATE}ongoing_fetch_events")
+        while events and events[0].query():
+            events.popleft()
         events.append(accelerator.Event())
         events[-1].record()
         while len(events) > getattr(self._coordinator, f"{PRIVATE}max_ongoing_fetch_events") + 1:
