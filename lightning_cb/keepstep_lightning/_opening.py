@@ -38,7 +38,7 @@ def opening_late(loaders: list[Any]) -> Iterator[None]:
     """Around Lightning's `iter`. A stateful loader has to take up the state that Lightning has given it."""
     originals = list(loaders)
     for index, loader in enumerate(originals):
-        if not ExactResume.is_stateful(loader):
+        if not ExactResume.has_state(loader):
             loaders[index] = _Unopened(loader)
     try:
         yield

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 import keepstep
@@ -109,3 +110,37 @@ def test_but_not_if_it_drops_one_after_another():
             error
         )
         assert "rank 1      batch 11" in error
+
+
+def test_a_nan_is_traced_in_a_step_that_updates_a_metric():
+    model = toy.Net()
+    model.error = torchmetrics.MeanSquaredError()
+
+    def loss(x):
+        output = model(x)
+        model.error(output.detach(), x)
+        return toy.error(output, x)
+
+    with (
+        pytest.raises(
+            keepstep.NonFiniteError, match=r"first module whose output is not finite is blocks\.0\.up"
+        ),
+        Guarded(model, toy.sgd(model.parameters())) as guarded,
+    ):
+        guarded.backward(loss, toy.batch(0) * torch.nan)
+        guarded.step()
+
+
+@pytest.mark.current
+def test_deepspeeds_check_for_overflows_in_bfloat16_does_not_hide_a_drop():
+    def case():
+        import deepspeed
+
+        engines.join()
+        net = toy.Net()
+        config = engines.zero_config(2) | {"bf16": {"enabled": True, "check_grad_overflow": True}}
+        model = deepspeed.initialize(model=net, optimizer=toy.sgd(net.parameters()), config=config)[0]
+        with pytest.warns(UserWarning, match=r"(?s)DeepSpeed has dropped the update.*blocks\.0\.up"):
+            train(model, None, spoilt_at=[2])
+
+    ranks.run(case)

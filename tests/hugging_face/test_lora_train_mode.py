@@ -3,7 +3,7 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2Model
 
 from keepstep.loop import Guarded
 from keepstep_lightning import TrainMode
@@ -49,6 +49,17 @@ def test_dropout_and_checkpointing_are_on_at_every_step(engine):
 def test_control_both_are_silently_off():
     # No step is recomputed, and the new LoRA dropout is lost at the first generate().
     assert ranks.run(lambda: modes("zero3")) == [[(True, False), (False, False), (False, False)]] * 2
+
+
+def test_a_pretrained_encoder_that_is_left_in_eval_wakes_again():
+    model = torch.nn.Module()
+    model.encoder = GPT2Model(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=2))
+    model.head = torch.nn.Linear(8, 2)
+    with Guarded(model) as guarded:
+        for _ in range(2):
+            guarded.backward(lambda _: sum(each.sum() for each in model.parameters()), torch.zeros(1))
+            assert model.encoder.training
+            model.encoder.eval()
 
 
 def test_the_parts_of_a_pretrained_model_wake_unless_they_are_singled_out(tmp_path):

@@ -361,7 +361,7 @@ def test_persistent_workers_keep_the_place_by_the_labels(caplog):
 
 
 @pytest.mark.current
-@pytest.mark.parametrize("kind", ["pairs", "padded"])
+@pytest.mark.parametrize("kind", ["pairs", "padded", "streamed"])
 def test_batches_from_a_tokenizer(kind):
     from support import transformers_runs
 
@@ -370,11 +370,16 @@ def test_batches_from_a_tokenizer(kind):
 
     class Encoded(Counting):
         def training_step(self, batch):
+            assert kind == "padded" or batch.word_ids(0)[0] == 0
             return super().training_step(batch.input_ids[:, 0])
 
     def build(_):
         if kind == "pairs":
             return DataLoader(words, collate_fn=lambda rows: tokenizer(rows, rows, return_tensors="pt"))
+        if kind == "streamed":
+            return StatefulDataLoader(
+                Remembering(words), collate_fn=lambda rows: tokenizer(rows, return_tensors="pt")
+            )
         rows = Remembering([dict(tokenizer(word)) for word in words])
         return StatefulDataLoader(rows, collate_fn=lambda rows: tokenizer.pad(rows, return_tensors="pt"))
 
@@ -409,3 +414,19 @@ def test_loaders_that_cycle_or_are_reloaded(reload_every):
     unbroken = weights([saver := Saver(HOOKS[:1]), KeepStep()])
     resumed = {done: weights([KeepStep()], saver.paths[done - 1]) for done in (4, 5, 8, 11, 14, 26)}
     assert noisy_data.differing(resumed, unbroken) == []
+
+
+def test_a_stateful_loader_whose_sampler_lightning_has_wrapped():
+    def rows(callbacks, resume=None):
+        torch.manual_seed(0)
+        module = Counting(lambda _: StatefulDataLoader(range(40), batch_size=2, shuffle=True))
+        trainer = lightning_runs.trainer("ddp", callbacks, max_epochs=2, use_distributed_sampler=True)
+        trainer.fit(module, ckpt_path=resume)
+        return module.seen
+
+    def case():
+        unbroken = rows([saver := Saver(HOOKS[:1]), KeepStep()])
+        for done in (3, 10, 14):
+            assert rows([KeepStep()], saver.paths[done - 1]) == unbroken[2 * done :], done
+
+    ranks.run(case)

@@ -82,6 +82,10 @@ class Engine:
         """Whether the user has set it up to leave out an update that is not finite, as a loss scaler does."""
         return False
 
+    def scales_loss(self) -> bool:
+        """Whether it has a loss scaler of its own, for which an overflow now and then is normal."""
+        return False
+
     def dropped_updates(self) -> int:
         """How many it has left out for not being finite. The same on all ranks, with no device sync."""
         return 0

@@ -1,4 +1,4 @@
-"""transformers' generation, its hub kernels, and its record of ZeRO-3."""
+"""transformers' generation, its hub kernels, its tokenizers' batches, and its record of ZeRO-3."""
 
 import importlib
 import sys
@@ -46,3 +46,19 @@ def knowing_of_zero3(config: Mapping[str, Any]) -> Iterator[None]:
                 patches.enter_context(replaced(integration, "_hf_deepspeed_config_weak_ref", None))
                 _alive = integration.HfDeepSpeedConfig(config)
         yield
+
+
+def encodings_as_text(batch: object) -> list[str] | None:
+    """What a BatchEncoding holds besides its items, as JSON. None for anything else."""
+    module = sys.modules.get("transformers.tokenization_utils_base")
+    if module is None or type(batch) is not module.BatchEncoding:
+        return None
+    return [each.__getstate__().decode() for each in vars(batch)["_encodings"] or ()]
+
+
+def batch_encoding(items: dict[str, Any], encodings: Iterable[str]) -> object:
+    parsed = []
+    for text in encodings:
+        parsed.append(importlib.import_module("tokenizers").Encoding())
+        parsed[-1].__setstate__(text.encode())
+    return importlib.import_module("transformers").BatchEncoding(items, encoding=parsed or None)

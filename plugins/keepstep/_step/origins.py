@@ -19,7 +19,9 @@ class Origins(ExitStack):
 
     def __init__(self, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
-        self._names, self._calling = names, ["the loss"]
+        # By id, because the hash of a torchmetrics Metric changes.
+        self._names = {id(module): name for module, name in names.items()}
+        self._calling = ["the loss"]
         self._weights: set[Any] = set()  # their nodes outlast a pass
         self.enter_context(torch.compiler.set_stance("force_eager"))
         for module in (each for each in names if not isinstance(each, torch.jit.ScriptModule)):
@@ -43,12 +45,12 @@ class Origins(ExitStack):
 
     def _before_call(self, module: nn.Module, args: Any) -> None:
         self._claim(args)
-        self._calling.append(self._names[module] or type(module).__name__)
+        self._calling.append(self._names[id(module)] or type(module).__name__)
 
     def _after_call(self, module: nn.Module, _: Any, output: Any) -> None:
         self._claim(output)
         name = self._calling.pop()
-        is_new = self._names[module] and not self._in_forward
+        is_new = self._names[id(module)] and not self._in_forward
         if is_new and not all(is_finite(each, masks_count=True) for _, each in tensors(output)):
             self._in_forward = f"the first module whose output is not finite is {name}"
 

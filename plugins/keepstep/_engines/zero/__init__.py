@@ -90,6 +90,9 @@ class Zero(Engine):
     def skips_overflows(self) -> bool:
         return bool(self.model.fp16_enabled() or getattr(self.optimizer, "check_grad_overflow", False))
 
+    def scales_loss(self) -> bool:
+        return bool(self.model.fp16_enabled())
+
     def dropped_updates(self) -> int:
         return int(self.model.skipped_steps)
 

@@ -40,6 +40,7 @@ class ExactResume(Guard):
     is_resuming = False
     problem = ""  # with the checkpoint's bookmarks
     could_keep_place = staticmethod(about.could_keep_place)
+    has_state = staticmethod(about.has_state)
     is_stateful = staticmethod(about.is_stateful)
     _coordinator: Coordinator | None = None
     _bookmarks: list[str] | entry.Deferred | None = None

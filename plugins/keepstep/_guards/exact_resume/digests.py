@@ -11,7 +11,7 @@ from torch import Tensor
 from keepstep._distributed import LateValues
 from keepstep._report import fingerprint
 from keepstep._step.excerpts import Excerpt
-from keepstep._tensors import as_integers, is_plain
+from keepstep._tensors import as_integers, dense_values, is_plain
 
 _ROWS = 16
 _VALUES = 16
@@ -47,10 +47,10 @@ class _Walker(pickle.Pickler):
             return dict(value)
         if not isinstance(value, Tensor):
             return None
-        values = value.detach().as_subclass(Tensor)
+        values = dense_values(value.detach()).as_subclass(Tensor)
         if is_plain(values) and values.numel():
             self.sums.append(LateValues(_sums_of(values)))
-        return str(value.dtype), None if value.is_nested else tuple(value.shape)
+        return str(value.dtype), tuple(values.shape)
 
 
 class Digest:

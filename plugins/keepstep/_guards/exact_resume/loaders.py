@@ -5,20 +5,34 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from keepstep._patching import replaced
 
-_STOCK_MODULES = ("torch.utils.data.", "torchdata.", "accelerate.", "transformers.")
+_STOCK_PACKAGES = {"torch", "torchdata", "accelerate", "transformers", "lightning", "pytorch_lightning"}
 
 
 def _bare(loader: Any) -> Any:
     return getattr(loader, "base_dataloader", loader)  # inside accelerate's
 
 
-def is_stateful(loader: Any) -> bool:
+def has_state(loader: Any) -> bool:
     """Whether it has the protocol of torchdata's StatefulDataLoader."""
     return all(callable(getattr(_bare(loader), name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def is_stateful(loader: Any) -> bool:
+    """Whether its state tells its place. It lacks the order of a random sampler that Lightning wraps."""
+    if not has_state(loader):
+        return False
+    return not any(hasattr(_wrapped_by(sampler), "generator") for sampler in _with_samplers(loader))
+
+
+def _wrapped_by(sampler: object) -> object:
+    """The user's sampler, from which Lightning's distributed one draws. None for any other."""
+    if isinstance(sampler, DistributedSampler):
+        return getattr(sampler.dataset, "_sampler", None)
+    return None
 
 
 def is_stream(loader: Any) -> bool:
@@ -39,7 +53,8 @@ def layout(loaders: Sequence[Any]) -> list[tuple[Any, ...]]:
 def _with_samplers(loader: Any) -> list[Any]:
     owners = [_bare(loader)]
     for owner in owners:
-        inner = (getattr(owner, name, None) for name in ("sampler", "batch_sampler"))
+        inner = [getattr(owner, name, None) for name in ("sampler", "batch_sampler")]
+        inner.append(_wrapped_by(owner))
         owners += [each for each in inner if each is not None and all(each is not known for known in owners)]
     return owners
 
@@ -54,7 +69,7 @@ def can_be_read_again(loader: Any) -> bool:
     """Whether it reads by index, through samplers that are known to start over at each `iter`."""
     if is_stream(loader):
         return False
-    return all(type(each).__module__.startswith(_STOCK_MODULES) for each in _with_samplers(loader))
+    return all(type(each).__module__.partition(".")[0] in _STOCK_PACKAGES for each in _with_samplers(loader))
 
 
 def _generators(loader: Any) -> list[torch.Generator]:

@@ -1,20 +1,19 @@
 """The batch that a trainer has taken ahead from a stateful loader, in a form that a bookmark can hold."""
 
 import io
-import sys
-from collections import UserDict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from keepstep._integrations import transformers
 from keepstep._step.batches import fields, rebuilt, tensors
 
 # All ranks gather all bookmarks, so a batch that is larger than this is not put into one.
 _MOST_BYTES = 2**22
-# The key under which a dict notes that it stands for a UserDict, such as transformers' BatchEncoding.
-_KIND = "keepstep.kind"
+# A dict with this key stands for a BatchEncoding, which `weights_only` would refuse.
+_ENCODINGS = "keepstep.encodings"
 
 
 def stored(batches: Sequence[Any]) -> Sequence[Any]:
@@ -25,6 +24,8 @@ def stored(batches: Sequence[Any]) -> Sequence[Any]:
     try:
         copies = [_stored(batch) for batch in batches]
         torch.save(copies, buffer)
+        if buffer.tell() > _MOST_BYTES:
+            return ()
         torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except Exception:
         return ()
@@ -38,20 +39,17 @@ def _stored(value: Any) -> Any:
     if contents is None:
         return value
     contents = {key: _stored(item) for key, item in contents.items()}
-    kind = type(value)
-    if isinstance(value, UserDict) and vars(kind()) == vars(value) | {"data": {}}:
-        return contents | {_KIND: (kind.__module__, kind.__name__)}
+    if (encodings := transformers.encodings_as_text(value)) is not None:
+        return contents | {_ENCODINGS: encodings}
     return rebuilt(value, contents)
 
 
 def restored(value: Any) -> Any:
-    """It imports nothing, and makes no object but a UserDict. If that class is unknown, a dict stays."""
     contents = fields(value)
     if contents is None:
         return value
-    module, name = contents.pop(_KIND, ("", ""))
+    encodings = contents.pop(_ENCODINGS, None)
     contents = {key: restored(item) for key, item in contents.items()}
-    kind = getattr(sys.modules.get(module), name, None)
-    if isinstance(kind, type) and issubclass(kind, UserDict):
-        return kind(contents)
+    if encodings is not None:
+        return transformers.batch_encoding(contents, encodings)
     return rebuilt(value, contents)

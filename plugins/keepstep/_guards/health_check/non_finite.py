@@ -1,6 +1,5 @@
 """Stops a run whose gradient is not finite, or which makes no update for that reason."""
 
-import functools
 import math
 from typing import NamedTuple, NoReturn
 
@@ -33,7 +32,7 @@ class _Finding(NamedTuple):
     losses: tuple[str, ...]  # of the batches whose loss is not finite
     gradients: str  # the names of those that are not
     is_lasting: bool
-    is_dropped: bool = False  # by the engine, which was not set up to expect that
+    is_dropped: bool = False  # by the engine, and not for a loss scale that is too high
 
 
 class NonFinite:
@@ -104,7 +103,7 @@ class NonFinite:
         past, self._step = self._step, PastStep(self._host.step_count())
         updates = self._updates.take()
         drops = self._engine.dropped_updates()
-        is_dropped = drops > self._engines_drops and not self._skips_overflows
+        is_dropped = drops > self._engines_drops and not self._engine.scales_loss()
         self._engines_drops = drops
         self._votes.ask(past, lambda: self._finding(past, updates, is_dropped))
         if is_dropped:  # only now, before the next batch, can the step be run again with nothing lost
@@ -151,10 +150,6 @@ class NonFinite:
             return f"The loss scaler has skipped {_OVERFLOWS} steps in a row, so this run trains nothing."
         return ""
 
-    @functools.cached_property
-    def _skips_overflows(self) -> bool:
-        return self._engine.skips_overflows() or bool(loss_scalers())
-
     def _names_of(self, parameters: list[Tensor]) -> str:
         """The last first, since backward spreads a NaN towards the input."""
         names, wanted = ModuleTree(self._host.model).names, set(map(id, parameters))
@@ -194,14 +189,14 @@ class NonFinite:
         warn("\n".join(lines))
 
     def _stop_at(self, past: PastStep, finding: _Finding, rows: dict[int, str]) -> NoReturn:
-        traced = {}
+        traced = None
         if self._can_replay(past):
             traced = trace(past, self._host, self._runner)
             _mend_buffers(past)
         lines = []
         if rows or traced:
-            lines.append(rank_table(rows | traced))
-        if self._can_replay(past) and not traced:
+            lines.append(rank_table(rows | (traced or {})))
+        if traced == {}:
             lines.append("It did not come back when the batches were run again.")
         if finding.gradients and not traced:
             lines.append(f"From the last module back, it is in {finding.gradients}.")

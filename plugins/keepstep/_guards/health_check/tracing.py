@@ -36,9 +36,12 @@ class PastStep:
     buffers: list[SavedBuffer] = field(default_factory=list)  # as they were before it
 
 
-def trace(past: PastStep, host: Host, runner: Runner) -> dict[int, str]:
-    """What each rank at fault has found, in the first batch in which any has. Collective."""
-    found: dict[int, str] = {}
+def trace(past: PastStep, host: Host, runner: Runner) -> dict[int, str] | None:
+    """What each rank at fault has found, in the first batch in which any has. Collective.
+
+    None if the batches could not be run again.
+    """
+    found = None
     with (
         Origins(ModuleTree(host.model).names) as origins,
         replaced(runner.passes, "origins", origins),
@@ -47,22 +50,27 @@ def trace(past: PastStep, host: Host, runner: Runner) -> dict[int, str]:
         torch.inference_mode(False),
         suppress(Exception),  # which all ranks raise, and which says less than what is known already
     ):
-        for batch in past.batches:
-            assert batch.kept is not None and batch.random is not None
-            try:
-                batch.step.batch = batch.kept.take()
-                inputs = [
-                    path for path, each in tensors(batch.kept.batch) if not is_finite(each, masks_count=True)
-                ]
-                batch.random.restore()
-                runner.train(batch.step)
-            finally:
-                batch.kept.release()
-            told = runner.coordinator.gather(_describe(batch, inputs, origins.finding()))
-            if found := {rank: text for rank, text in enumerate(told) if text}:
-                break
+        found = _replay(past, runner, origins)
     host.model.zero_grad()
     return found
+
+
+def _replay(past: PastStep, runner: Runner, origins: Origins) -> dict[int, str]:
+    for batch in past.batches:
+        assert batch.kept is not None and batch.random is not None
+        try:
+            batch.step.batch = batch.kept.take()
+            inputs = [
+                path for path, each in tensors(batch.kept.batch) if not is_finite(each, masks_count=True)
+            ]
+            batch.random.restore()
+            runner.train(batch.step)
+        finally:
+            batch.kept.release()
+        told = runner.coordinator.gather(_describe(batch, inputs, origins.finding()))
+        if found := {rank: text for rank, text in enumerate(told) if text}:
+            return found
+    return {}
 
 
 def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]:
@@ -75,7 +83,7 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     effects = saver.side_effects(past.batches[-1].step.metrics)
     collections = Collections(saver.keepers)
 
-    found = trace(past, host, runner)
+    found = trace(past, host, runner) or {}
 
     window.discard()
     runner.passes.abandon()

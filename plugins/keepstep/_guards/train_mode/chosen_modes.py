@@ -72,6 +72,8 @@ class ChosenModes:
         """Whether it may have been left in eval by the code that has loaded it, or has generated with it."""
         if hasattr(type(part), "generate") or hasattr(type(part), "get_base_model"):
             return True
+        if is_pretrained(part) and not is_in_pretrained:
+            return True
         if id(part) in self._were_awake:
             return False
         has_joined_late = id(part) not in self._at_start
