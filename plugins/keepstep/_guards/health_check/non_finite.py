@@ -90,7 +90,7 @@ class NonFinite:
             self._ask()
         self.judge(waits=True)
         # A finite gradient can still make an update that is not.
-        if any(self._runner.coordinator.gather(bool(self._state.spoilt()))):
+        if self._is_spoilt():
             self._stop(f"The model is no longer finite at step {self._host.step_count()}.", [])
 
     def judge(self, waits: bool = False) -> None:
@@ -169,6 +169,10 @@ class NonFinite:
             first = min(rows)
             warn(f"On rank {first}, in {rows[first]}.")
 
+    def _is_spoilt(self) -> bool:
+        """Whether the model has ceased to be finite on any rank. Collective."""
+        return any(self._runner.coordinator.gather(bool(self._state.spoilt())))
+
     def _can_replay(self, past: PastStep) -> bool:
         return bool(past.batches) and all(each.kept for each in past.batches)
 
@@ -177,7 +181,7 @@ class NonFinite:
             return
         self._drops_told += 1
         problem = f"The gradient at step {past.count} is not finite."
-        if any(self._runner.coordinator.gather(bool(self._state.spoilt()))):
+        if self._is_spoilt():
             self._stop_at(past, _Finding(problem, (), "", is_lasting=False), rows)
         if self._can_replay(past):
             rows |= trace_and_undo(past, self._host, self._runner)

@@ -52,11 +52,10 @@ class ChosenModes:
             parent, is_in_pretrained = pending.pop()
             is_in_pretrained |= is_pretrained(parent)
             parts = [unwrapped(child) for _, child in children(parent)]
+            learners = [part for part in parts if part in trainable]
             for part in (part for part in parts if id(part) not in visited):
                 visited.add(id(part))
-                is_all_that_trains = parent is root and [each for each in parts if each in trainable] == [
-                    part
-                ]
+                is_all_that_trains = parent is root and learners == [part]
                 if part.training:
                     pending.append((part, is_in_pretrained))
                 elif keeps_statistics(part):
