@@ -342,21 +342,19 @@ def test_a_rank_that_had_run_out_stays_so(kind):
     assert ranks.run(case) == [[], [5, 6, 7]]
 
 
-def test_persistent_workers_keep_the_place_by_the_labels(caplog):
-    class Labelled(Counting):
+def test_an_equal_index_field_does_not_pass_new_data_off_as_the_old(caplog):
+    class Indexed(Counting):
         def training_step(self, batch):
             return super().training_step(batch[1])
 
-    def rows(first, callbacks, resume=None):
-        data = torch.utils.data.StackDataset(noisy_data.Rows(toy.batch(0, size=20)), range(first, first + 20))
-        module = Labelled(lambda _: DataLoader(data, 2, shuffle=True, num_workers=1, persistent_workers=True))
+    def rows(version, callbacks, resume=None):
+        data = torch.utils.data.StackDataset(noisy_data.Rows(toy.batch(version, size=20)), range(20))
+        module = Indexed(lambda _: DataLoader(data, 2, num_workers=1, persistent_workers=True))
         lightning_runs.trainer("single", callbacks, max_epochs=2).fit(module, ckpt_path=resume)
         return module.seen
 
-    unbroken = rows(0, [saver := Saver(HOOKS[:1]), KeepStep()])
-    assert rows(0, [KeepStep()], saver.paths[13]) == unbroken[28:]
-    assert "random transforms" in caplog.text and "No batch is skipped" not in caplog.text
-    rows(100, [KeepStep()], saver.paths[13])
+    rows(0, [saver := Saver(HOOKS[:1]), KeepStep()])
+    assert rows(1, [KeepStep()], saver.paths[13]) == rows(1, [], saver.paths[13]) == list(range(12))
     assert "No batch is skipped" in caplog.text
 
 

@@ -12,7 +12,7 @@ from keepstep._errors import CheckpointError
 from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.catching_up import Rereading, Start, by_states, has_arrived, restore_random
-from keepstep._guards.exact_resume.reading import OPENING, Reading
+from keepstep._guards.exact_resume.reading import Reading
 from keepstep._guards.exact_resume.stored_batches import restored
 from keepstep._report import say
 
@@ -21,7 +21,6 @@ _HELD = 8  # batches, at most, wait in memory until it is known whether they are
 _MANY_BATCHES = 1000
 
 _OTHER_BATCH = "the loader has given another batch than before at the same place"
-_OTHER_TRANSFORMS = f"{_OTHER_BATCH}: new workers cannot repeat the random transforms of persistent ones"
 _ALIKE = "the epoch's first batches do not show whether the loader starts where it did before"
 _NONE_SKIPPED = "No batch is skipped: the loader is read from where it starts"
 
@@ -88,8 +87,6 @@ class Placing:
         if saved.done <= _HELD:
             is_same &= has_arrived(saved, reading)
         if not self._on_all_ranks(is_same):
-            if is_indexed and self._on_all_ranks(self._differs_only_in_transforms(opening)):
-                return Rest(self._load_again(rereading), problem=_OTHER_TRANSFORMS)
             return self._left_alone(start, rereading, held, is_indexed, _OTHER_BATCH)
         are_distinct = is_indexed or len(opening) < 2 or opening[0] != opening[1]
         if not self._on_all_ranks(are_distinct and None not in opening):
@@ -110,20 +107,6 @@ class Placing:
                 "it is opened again. Resume with the saved data, or pass exact_resume=False."
             )
         return self._left_alone(start, rereading, held, is_indexed, _OTHER_BATCH)
-
-    def _differs_only_in_transforms(self, opening: Sequence[list[int] | None]) -> bool:
-        """Persistent workers are seeded once, so new ones cannot repeat a later epoch's random transforms.
-
-        The samples are then known by a field, such as the labels, that tells the first batches apart.
-        """
-        had_workers = any(were_running for were_running, _ in self._saved.at_start)
-        digests = [each for each in (*self._saved.opening, *opening) if each]
-        if not had_workers or len(digests) != 2 * OPENING:
-            return False
-        for saved_first, saved_second, first, second in zip(*digests, strict=False):
-            if first == saved_first and second == saved_second and first != second:
-                return True
-        return False
 
     def _left_alone(
         self, start: Start, rereading: Rereading, held: list[Any], is_indexed: bool, cause: str
