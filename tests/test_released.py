@@ -11,6 +11,11 @@ from keepstep._guards import auto_microbatch
 from support import public_api, ranks, released_jobs, toy
 
 RELEASES = sorted(Path(__file__).with_name("released").iterdir())
+ADDED_KEYWORDS = [
+    ", allow_inexact_split=False",
+    ", health_check=True, exact_resume=True",
+    "*, same_data=False",
+]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 each_release_with_bookmarks = pytest.mark.parametrize(
     "release", [each for each in RELEASES if (each / "transformers").exists()], ids=lambda path: path.name
@@ -27,7 +32,7 @@ def test_the_public_names_and_signatures(release, pytestconfig):
     ]
     now = {line for package in packages for line in public_api.describe(package)}
     released = (release / "api.txt").read_text().splitlines()
-    for added in (", allow_inexact_split=False", ", health_check=True, exact_resume=True"):  # keywords
+    for added in ADDED_KEYWORDS:
         now |= {line.replace(added, "") for line in now}
     assert {
         line for line in released if line.startswith(tuple(f"{each}." for each in packages))

@@ -4,7 +4,6 @@ A loader that is opened twice may lose samples: its workers and Lightning fetch 
 row out once. So a resumed run opens a loader only when it first takes a batch.
 """
 
-import itertools
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -55,8 +54,6 @@ def look_ahead(fetcher: Any) -> None:
 
 def put_back(fetcher: Any, taken: Sequence[Any]) -> None:
     """The fetcher gives these batches next, and counts as if it had just been opened."""
-    # `chain` would call `iter`, at which Lightning's iterator opens the loaders anew.
-    others = map(next, itertools.repeat(fetcher.iterator))
-    fetcher.iterator = itertools.chain([*taken, *fetcher.batches], others)
+    fetcher.iterator = ExactResume.after([*taken, *fetcher.batches], fetcher.iterator)
     fetcher.reset()
     look_ahead(fetcher)

@@ -44,7 +44,7 @@ from keepstep._patching import replaced
 from keepstep._report import say, warn
 from keepstep._step import NO_BATCH, Branch, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
 from keepstep._step.batches import mapped, tensors
-from keepstep._step.closures import Variables
+from keepstep._step.closures import Closure
 from keepstep._step.late_changes import noting_late_changes
 from keepstep._tensors import is_capturing
 from keepstep._tree import unwrapped, watching_registrations
@@ -52,7 +52,7 @@ from keepstep._unsaveable import refuse_to_save
 
 __all__ = ["NO_BATCH", "Branch", "FusedStep", "Guard", "Host", "Logged", "Microbatch", "Result", "Session"]
 __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "Lockstep", "Padding", "Zero"]
-__all__ += ["Variables", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
+__all__ += ["Closure", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
 __all__ += ["LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
 __all__ += ["Bookmark", "ExactResume", "Fetching", "Step", "TrainMode"]
 
@@ -100,11 +100,14 @@ class Session:
             try:
                 call(guard)
             except UnsupportedError as error:
-                self._guards = [other for other in self._guards if other is not guard]
-                guard.cleanup.close()
+                self._switch_off(guard)
                 if guard.origin is Origin.NAMED:
                     raise UnsupportedError(f"{type(guard).__name__} cannot run: {error}") from error
                 warn(f"{type(guard).__name__} is off: {error}")
+
+    def _switch_off(self, guard: Guard) -> None:
+        self._guards = [other for other in self._guards if other is not guard]
+        guard.cleanup.close()
 
     def _check_host(self, guard: Guard) -> None:
         if guard.communicates or isinstance(guard, ExactResume):
@@ -144,9 +147,8 @@ class Session:
         for guard in voting:
             if guard.origin is Origin.NAMED:
                 raise ConfigurationError(f"{type(guard).__name__} cannot run: {problem}") from None
-        self._guards = [guard for guard in self._guards if guard not in voting]
         for guard in voting:
-            guard.cleanup.close()
+            self._switch_off(guard)
         if not failure.is_repeated:
             names = ", ".join(type(guard).__name__ for guard in voting)
             warn(f"The job goes on without {names}, and without all checks that compare ranks: {problem}")

@@ -127,7 +127,11 @@ class HangReportOptions(GuardOptions):
 
 
 class ExactResumeOptions(GuardOptions):
-    """It has none."""
+    def __init__(self, *, same_data: bool = False) -> None:
+        """`same_data`: Declares that a resumed loader gives the saved epoch's samples from the first one on.
+        Its batches are then skipped by their count, also if their random transforms cannot be repeated.
+        """
+        self._ask(locals())
 
 
 class HealthCheckOptions(GuardOptions):
@@ -208,11 +212,18 @@ def _words() -> list[str]:
     return [word.strip() for word in os.environ.get("KEEPSTEP", "").split(",") if word.strip()]
 
 
+def _with_defaults(request: Request) -> Request:
+    """A callback that an earlier release has pickled lacks the options that have been added since."""
+    if request.options is None:
+        return request
+    return request._replace(options=_declared()[request.name](**request.options)._requests[0].options)
+
+
 def winning_requests(callbacks: Iterable[object]) -> dict[str, Request]:
     """One request for each guard that is on."""
     requests = [request for c in callbacks if isinstance(c, Options) for request in c._requests]
     winners: dict[str, Request] = {}
-    for request in sorted(requests, key=lambda request: -request.origin):
+    for request in sorted(map(_with_defaults, requests), key=lambda request: -request.origin):
         winner = winners.setdefault(request.name, request)
         if winner.origin is request.origin and winner.options != request.options:
             both = f"with {winner.options} and with {request.options}"

@@ -1,9 +1,9 @@
 """keepstep in a plain PyTorch loop."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from keepstep import ConfigurationError
 from keepstep._adapter import (
+    Closure,
     ExactResume,
     Fetching,
     Guard,
@@ -18,7 +19,6 @@ from keepstep._adapter import (
     Logged,
     Session,
     Step,
-    Variables,
     Zero,
     is_distributed,
     unwrapped,
@@ -62,12 +62,13 @@ class _Loop(Host):
 class _Evaluation(Step):
     def __init__(self, session: Session, compute: Callable[[Any], Any], batch: Any) -> None:
         super().__init__(batch)
-        self.session, self.compute, self.variables = session, compute, Variables(compute)
+        self.session = session
+        self.closure = Closure(compute)
         self.variant = getattr(compute, "__code__", None)
-        session.include(self.variables.modules())
+        session.include(self.closure.modules)
 
     def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
-        return None, self.compute(batch)
+        return None, self.closure.call(batch)
 
 
 class _Training(_Evaluation):
@@ -78,8 +79,7 @@ class _Training(_Evaluation):
         self.session.notify(Guard.after_backward)
 
     def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
-        with self.variables.as_they_were():  # the loop has moved on by the time of a replay
-            return self.compute(batch), None
+        return self.closure.call(batch), None
 
     def backward(self, loss: Tensor) -> None:
         model: Any = self.session.host.wrapped()
@@ -94,6 +94,7 @@ class Guarded:
             raise ConfigurationError(f"Guarded takes the wrapped model, not a {type(model).__name__}.")
         self._model, self._optimizer, self._options = model, optimizer, KeepStepOptions(**options)
         self._session: Session | None = None
+        self._kept_closures: WeakSet[Closure] = WeakSet()  # the last batch's, if that may still run again
         self._cleanup, self._is_in_batch = ExitStack(), False
 
     def __enter__(self) -> "Guarded":
@@ -127,6 +128,9 @@ class Guarded:
         step = _Training(self._entered(), compute_loss, batch)
         step.closes_window, step.skips_sync = not accumulate, accumulate
         self._end_batch()  # only now is the last batch's optimizer step sure to be over
+        for closure in self._kept_closures:
+            closure.give_way_to(step.closure)
+        self._kept_closures = WeakSet([step.closure])
         self._host.batches, self._is_in_batch = self._host.batches + 1, True
         return step.session.train(step).loss
 
@@ -167,9 +171,7 @@ class Guarded:
         if saved is None:
             return reading.following(iter(loader))
         rest = guard.reopen(saved, lambda: iter(loader))
-        # `chain` would call `iter`, at which a loader that is its own iterator starts over.
-        others = map(next, itertools.repeat(rest.batches))
-        return reading.following(itertools.chain(rest.taken, others))
+        return reading.following(guard.after(rest.taken, rest.batches))
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's random state and place in the epoch. Collective."""

@@ -3,10 +3,11 @@
 import signal
 
 import pytest
+import torch
 from composer import Callback
 
 from keepstep_composer import ExactResume, KeepStep
-from support import composer_runs, noisy_data, ranks
+from support import composer_runs, noisy_data, placed_data, ranks, toy
 
 
 def fit(engine, kind, callbacks, resume=None, **options):
@@ -63,3 +64,25 @@ def test_sigterm():
 
     ranks.run(lambda: fit("fsdp1", "workers", [Preempting(), KeepStep()]))
     assert ranks.run(unbroken_and_resumed) == [[], []]
+
+
+@pytest.mark.parametrize("kind", ["placed stream", "queue"])
+def test_a_loader_that_composer_does_not_spin_is_left_to_the_user(kind):
+    def rows_seen(start, callbacks, **options):
+        seen = []
+
+        class Noting(Callback):
+            def before_forward(self, state, logger):
+                seen.append(int(state.batch[0, 0]))
+
+        loader = placed_data.LOADERS[kind](start)
+        loader.collate_fn = lambda rows: torch.tensor(rows).float()[:, None].repeat(1, toy.WIDTH)
+        options |= {"train_dataloader": loader, "device_train_microbatch_size": 1, "spin_dataloaders": False}
+        composer_runs.trainer("ddp", [Noting(), *callbacks], composer_runs.Model(), 8, **options).fit()
+        return seen
+
+    def case():
+        rows_seen(0, [KeepStep()], save_folder="saved", save_filename="{batch}", save_interval="5ba")
+        return [rows_seen(5, callbacks, load_path="saved/5") for callbacks in ([], [KeepStep()])]
+
+    assert ranks.run(case, 1) == [[[5, 6, 7], [5, 6, 7]]]

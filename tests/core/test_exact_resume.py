@@ -9,8 +9,11 @@ import zlib
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from keepstep import CheckpointError, ConfigurationError
+from keepstep._guards.exact_resume import comparing
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep.loop import Guarded
 from support import engines, noisy_data, placed_data, ranks, toy
@@ -118,10 +121,69 @@ def test_batches_of_any_class_are_known_again():
         ]
 
 
-def test_batches_that_were_dropped_and_cannot_come_back_stop_the_run():
+@pytest.fixture
+def little_room(monkeypatch):
+    monkeypatch.setattr(comparing, "_HELD_BYTES", 1)
+
+
+@pytest.mark.usefixtures("little_room")
+@pytest.mark.parametrize("kind", ["stream that changes in between", "rows that change in between"])
+def test_batches_that_were_too_large_to_hold_are_loaded_once_more(kind):
+    build = placed_data.LOADERS[kind]
+    state = state_after(12, build(0))
+    assert rest_after(state, build(12)) == list(build(12))
+    assert rest_after(state, build(0)) == list(build(0))[12:]
+
+
+@pytest.mark.usefixtures("little_room")
+def test_and_stop_the_run_if_they_cannot_come_back():
     state = state_after(12, placed_data.Queue(range(30)))
-    with pytest.raises(CheckpointError, match="did not give the saved batch 12, and does not start over"):
+    with pytest.raises(CheckpointError, match="differed by batch 12, and does not start over"):
         rest_after(state, placed_data.Queue(placed_data.changed_late(12)))
+
+
+@pytest.mark.parametrize("kind", ["tensor", "array", "object"])
+def test_one_value_of_a_large_batch_shows_that_the_data_has_changed(kind):
+    def large(is_changed):
+        rows = torch.arange(20.0)[:, None].repeat(1, 50_000)
+        rows[6, 31_234] += is_changed
+        forms = {"tensor": rows, "array": rows.numpy(), "object": map(Graph, rows)}
+        return list(forms[kind])
+
+    state = state_after(12, large(False))
+    assert [len(rest_after(state, large(is_changed))) for is_changed in (False, True)] == [8, 20]
+
+
+class Graph:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+
+def test_batches_in_memory_that_the_loader_uses_again_come_back_as_they_were():
+    def reusing(start):
+        memory = torch.zeros(())
+        return (Graph(memory.fill_(row)) for row in placed_data.changed_late(start))
+
+    with Guarded(toy.Net()) as guarded:
+        guarded.load_state_dict(state_after(12, reusing(0)))
+        assert [int(each.nodes) for each in guarded.batches(reusing(12))] == placed_data.changed_late(12)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_starting_persistent_workers_takes_nothing_from_a_queue(kind):
+    def loader():
+        return kind(placed_data.Queue(range(9)), num_workers=1, persistent_workers=True)
+
+    with Guarded(toy.Net()) as guarded:
+        assert len(list(guarded.batches(loader()))) == 9
+        state = guarded.state_dict()
+    assert rest_after(state, loader()) == list(range(9))
+
+
+def test_a_bookmark_with_no_digests_drops_only_what_can_come_back(little_room):
+    state = state_after(12, placed_data.Stream(range(30)))
+    state["bookmarks"] = [Bookmark.decode(state["bookmarks"][0])._replace(prefix=None).encode()]
+    assert rest_after(state, placed_data.Queue(range(12, 30))) == list(range(12, 30))
 
 
 def test_a_bookmark_that_inflates_is_refused_before_it_is_unpacked(caplog):

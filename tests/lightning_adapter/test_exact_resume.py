@@ -358,6 +358,32 @@ def test_an_equal_index_field_does_not_pass_new_data_off_as_the_old(caplog):
     assert "No batch is skipped" in caplog.text
 
 
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_data_that_is_declared_the_same_keeps_its_place_whatever_its_transforms_draw(is_persistent, caplog):
+    class Unseeded:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return index + random.SystemRandom().random() / 2
+
+    def rows(callbacks, resume=None):
+        torch.manual_seed(0)
+        workers = {"num_workers": int(is_persistent), "persistent_workers": is_persistent}
+        seen = rows_seen(
+            lambda _: DataLoader(Unseeded(), 2, True, **workers), callbacks, resume, max_epochs=3
+        )
+        return list(map(int, seen))
+
+    unbroken = rows([saver := Saver(HOOKS[:1]), KeepStep()])
+    assert rows([KeepStep()], saver.paths[13]) != unbroken[28:]
+    assert 'KeepStep(exact_resume={"same_data": True})' in caplog.text
+    for done in (3, 10, 14):
+        assert (
+            rows([KeepStep(exact_resume={"same_data": True})], saver.paths[done - 1]) == unbroken[2 * done :]
+        )
+
+
 @pytest.mark.current
 @pytest.mark.parametrize("kind", ["pairs", "padded", "streamed"])
 def test_batches_from_a_tokenizer(kind):

@@ -32,6 +32,19 @@ class Queue(IterableDataset):
                 return
 
 
+class IndexedQueue:
+    """Takes no notice of the index, as a replay buffer may."""
+
+    def __init__(self, rows):
+        self.rows = iter(rows)
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, _):
+        return next(self.rows)
+
+
 class Offset(Sampler):
     def __init__(self, start):
         self.start = start
@@ -48,6 +61,10 @@ def changed_late(start):
     return [row if row < 3 or not start else 100 + row for row in range(ROWS)]
 
 
+def changed_in_between(start):
+    return [100 if start and row == 3 else row for row in range(ROWS)]
+
+
 # Each takes the number of rows that have been trained on.
 LOADERS = {
     "placed stream": lambda start: DataLoader(Stream(range(start, ROWS))),
@@ -58,5 +75,10 @@ LOADERS = {
     "new rows": lambda start: DataLoader(range(100 * start, 100 * start + ROWS)),
     "stream that changes late": lambda start: DataLoader(Stream(changed_late(start))),
     "rows that change late": lambda start: DataLoader(changed_late(start)),
+    "stream that changes in between": lambda start: DataLoader(Stream(changed_in_between(start))),
+    "rows that change in between": lambda start: DataLoader(changed_in_between(start)),
+    "queue that changes late": lambda start: DataLoader(Queue(changed_late(start))),
+    "queue behind an index": lambda start: DataLoader(IndexedQueue(range(start, start + ROWS))),
+    "placed rows that repeat": lambda start: DataLoader(Stream(([1, 2] * ROWS)[start:])),
     "equal rows": lambda start: DataLoader(Stream([7] * (ROWS - start))),
 }

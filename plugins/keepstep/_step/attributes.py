@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from keepstep._step.replaced_tensors import Replaceable, ReplacedTensors
 from keepstep._tensors import are_equal, is_plain, overwrite
 
 Key = tuple[int, str]  # a module's id, because the hash of a torchmetrics Metric changes, and a name
@@ -36,19 +37,38 @@ def _held(value: Any) -> Any:
     return _NOT_HELD if is_passing else value
 
 
+def _is_large_on_a_device(value: Any) -> bool:
+    if not (isinstance(value, Tensor) and is_plain(value)) or value.is_cpu:
+        return False
+    # An engine frees the memory of a tensor that it has gathered, and leaves its shape.
+    return value.numel() > SMALL and value.untyped_storage().nbytes() > 0
+
+
 class Attributes:
-    def __init__(self, modules: Iterable[nn.Module], copies: bool = True) -> None:
+    def __init__(
+        self, modules: Iterable[nn.Module], copies: bool = True, replaced: ReplacedTensors | None = None
+    ) -> None:
+        """With `replaced`, it can be kept for long, since it keeps no large tensor alive on a device."""
         self.modules = {id(module): module for module in modules}
         self._values = {(i, k): v for i, module in self.modules.items() for k, v in _read(module).items()}
         held = [(key, value) for key, value in self._values.items() if copies and isinstance(value, Tensor)]
         self._copies = {
             key: each.detach().clone() for key, each in held if is_plain(each) and each.numel() <= SMALL
         }
+        if replaced:
+            large = {key: value for key, value in self._values.items() if _is_large_on_a_device(value)}
+            self._values |= {key: replaced.hold(key, value) for key, value in large.items()}
+
+    def _value(self, key: Key) -> Any:
+        value = self._values.get(key, _ABSENT)
+        if isinstance(value, Replaceable):
+            return value.tensor()
+        return value
 
     def saved(self, key: Key) -> Any:
         """None if it is not known."""
-        value = self._copies.get(key, self._values.get(key))
-        return None if value is _NOT_HELD else value
+        value = self._copies.get(key, self._value(key))
+        return None if value is _NOT_HELD or value is _ABSENT else value
 
     def label(self, key: Key) -> str:
         return f"{type(self.modules[key[0]]).__name__}.{key[1]}"
@@ -60,6 +80,8 @@ class Attributes:
         return {key: value for key, value in found.items() if self._differs(key, value)}
 
     def _differs(self, key: Key, value: Any) -> bool:
+        if isinstance(saved := self._values.get(key), Replaceable):
+            return not saved.stands_for(value)
         if isinstance(value, Tensor) or isinstance(self._values.get(key), Tensor):
             is_same = self._values.get(key) is value
             return not is_same or (key in self._copies and not are_equal(value, self._copies[key]))
@@ -71,7 +93,7 @@ class Attributes:
 
     def restore(self, keys: Iterable[Key]) -> None:
         for key in (key for key in keys if key[0] in self.modules):
-            if (value := self._values.get(key, _ABSENT)) is _ABSENT:
+            if (value := self._value(key)) is _ABSENT:
                 vars(self.modules[key[0]]).pop(key[1], None)
             elif value is not _NOT_HELD:
                 self.set({key: value})

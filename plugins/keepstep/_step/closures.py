@@ -1,13 +1,18 @@
-"""What a plain loop's loss function reads from the code around it."""
+"""A plain loop's loss function, with what it reads from the code around it."""
 
 import dis
 import functools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from types import CodeType, FunctionType
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, Literal
 
 from torch import nn
+
+from keepstep._step.batches import cloned, tensors
+from keepstep._step.kept_batch import KeptBatch
+
+_Kind = Literal["cell", "global", "default", "keyword default", "argument", "keyword"]
 
 
 @functools.lru_cache(maxsize=64)
@@ -21,37 +26,100 @@ def _names(code: CodeType) -> tuple[set[str], set[str]]:
     return {name for operation, name in found if operation == "LOAD_GLOBAL"}, assigned
 
 
-class Variables:
-    """The outer variables that a function only reads, such as a loop's, with the values they have now."""
+def _is_data_on_a_device(value: object) -> bool:
+    found = [tensor for _, tensor in tensors(value)]
+    if any(each.requires_grad or isinstance(each, nn.Parameter) for each in found):
+        return False
+    return not all(each.is_cpu for each in found)
 
-    def __init__(self, function: Any) -> None:
-        self._cells: list[tuple[Any, Any]] = []
-        self._globals: dict[str, Any] = {}
-        self._bound = [getattr(function, "__self__", function)]
+
+class _OnHost:
+    """A variable's earlier value, whose device memory has been let go."""
+
+    def __init__(self, value: object) -> None:
+        self._kept = KeptBatch(value, copies=True)
+        self._kept.release()
+
+    def on_device(self) -> object:
+        try:
+            return cloned(self._kept.take())
+        finally:
+            self._kept.release()
+
+
+class Closure:
+    """Each call sees the outer variables that the function only reads, such as a loop's, as they are now."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute: Callable[[Any], Any] | None = compute  # None once it would keep device memory alive
+        self._code: CodeType | None = None
+        self._scope: dict[str, Any] = {}
+        self._cells: dict[str, CellType] = {}
+        self._values: dict[_Kind, dict[Any, Any]] = {"cell": {}, "global": {}, "keyword": {}}
+        function: Any = compute
+        arguments: list[Any] = []
         while isinstance(function, functools.partial):
-            self._bound += [*function.args, *function.keywords.values()]
+            arguments[:0] = function.args
+            self._values["keyword"] = function.keywords | self._values["keyword"]
             function = function.func
-        function = getattr(function, "__func__", function)
-        if not isinstance(function, FunctionType):
-            return
-        (read, assigned), self._scope = _names(function.__code__), function.__globals__
-        self._globals = {name: self._scope[name] for name in read - assigned if name in self._scope}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if isinstance(function, MethodType):
+            arguments.insert(0, function.__self__)
+            function = function.__func__
+        self._values["argument"] = dict(enumerate(arguments))
+        if isinstance(function, FunctionType):
+            self._read(function)
+        self.modules = [each for each in (function, *self._all_values()) if isinstance(each, nn.Module)]
+
+    def _all_values(self) -> list[Any]:
+        return [value for values in self._values.values() for value in values.values()]
+
+    def _read(self, function: FunctionType) -> None:
+        self._code = function.__code__
+        self._scope = function.__globals__
+        self._cells = dict(zip(self._code.co_freevars, function.__closure__ or (), strict=True))
+        read, assigned = _names(self._code)
+        self._values["global"] = {name: self._scope[name] for name in read - assigned if name in self._scope}
+        self._values["default"] = dict(enumerate(function.__defaults__ or ()))
+        self._values["keyword default"] = dict(function.__kwdefaults__ or {})
+        for name in self._cells.keys() - assigned:
             with suppress(ValueError):  # it has no value yet
-                self._cells += [] if name in assigned else [(cell, cell.cell_contents)]
+                self._values["cell"][name] = self._cells[name].cell_contents
 
-    def modules(self) -> list[nn.Module]:
-        values = [*self._bound, *self._globals.values(), *(value for _, value in self._cells)]
-        return [value for value in values if isinstance(value, nn.Module)]
+    def give_way_to(self, following: "Closure") -> None:
+        """Moves to the host each value for which the same code has another one in the following batch."""
+        if self._code is None or self._code is not following._code:
+            return
+        for kind, values in self._values.items():
+            for key, value in values.items():
+                if value is following._values[kind].get(key) or not _is_data_on_a_device(value):
+                    continue
+                values[key] = _OnHost(value)
+                self._compute = None
+                if kind == "cell" and self._cells[key] is not following._cells[key]:
+                    # It is a variable of an earlier call, and still holds the value.
+                    self._cells[key] = CellType(None)
 
-    @contextmanager
-    def as_they_were(self) -> Iterator[None]:
+    def _of_kind(self, kind: _Kind) -> dict[Any, Any]:
+        values = self._values[kind].items()
+        return {key: each.on_device() if isinstance(each, _OnHost) else each for key, each in values}
+
+    def _rebuilt(self) -> Callable[[Any], Any]:
+        assert self._code is not None
+        defaults = tuple(self._of_kind("default").values())
+        function = FunctionType(self._code, self._scope, None, defaults, tuple(self._cells.values()))
+        function.__kwdefaults__ = self._of_kind("keyword default")
+        return functools.partial(function, *self._of_kind("argument").values(), **self._of_kind("keyword"))
+
+    def call(self, batch: Any) -> Any:
         with ExitStack() as undo:
-            for cell, value in self._cells:
+            for name, value in self._of_kind("cell").items():
+                cell = self._cells[name]
                 with suppress(ValueError):  # it has been deleted
                     undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
                 cell.cell_contents = value
-            for name, value in self._globals.items():
+            for name, value in self._of_kind("global").items():
                 undo.callback(self._scope.__setitem__, name, self._scope.get(name, value))
                 self._scope[name] = value
-            yield
+            if self._compute is None:
+                return self._rebuilt()(batch)
+            return self._compute(batch)

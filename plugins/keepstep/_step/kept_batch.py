@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keepstep._errors import BatchError
-from keepstep._step.batches import is_numpy, mapped, tensors
+from keepstep._step.batches import deeply_mapped, is_numpy, tensors
 from keepstep._step.host_copies import HostCopy
 from keepstep._tensors import is_plain, version
 
@@ -130,11 +130,11 @@ class _OnDevice(_Dense):
         self.value.data = self._empty().set_(storage, *self._geometry)
 
 
-def _alias(tensor: Tensor) -> Tensor:
+def _alias(value: Any) -> Any:
     """Another tensor around the same memory, since a step may change the shape of the one that it gets."""
-    if tensor.requires_grad:
-        return tensor
-    return tensor.detach()
+    if isinstance(value, Tensor) and not value.requires_grad:
+        return value.detach()
+    return value
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -168,7 +168,7 @@ class KeptBatch:
             self._fields.append(_field(value, copies))
             return self._fields[-1].value
 
-        self._batch = mapped(batch, keep, keep)
+        self._batch = deeply_mapped(batch, keep)
 
     @property
     def batch(self) -> Any:
@@ -191,7 +191,7 @@ class KeptBatch:
 
     def alias(self, part: Any) -> Any:
         """New containers and tensors around the same memory, whose keys and shapes a step may change."""
-        return mapped(part, _alias)
+        return deeply_mapped(part, _alias)
 
     def take(self) -> Any:
         """The batch, for a step to use up."""

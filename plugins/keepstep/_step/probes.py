@@ -13,7 +13,7 @@ from keepstep._distributed import Coordinator
 from keepstep._distributed.coordinator import FailedAttempt
 from keepstep._patching import replaced
 from keepstep._step.attributes import Attributes, Key
-from keepstep._step.batches import mapped
+from keepstep._step.batches import cloned
 from keepstep._step.interface import Microbatch, Step
 from keepstep._step.noiseless import Noiseless
 from keepstep._step.nudging import nudged
@@ -107,7 +107,7 @@ class Probes:
         return self._read(batch, by_value)
 
     def _read(self, batch: Any, by_value: bool = False) -> Reading:
-        batch = mapped(batch, Tensor.clone, lambda array: array.copy())  # the step may write to it
+        batch = cloned(batch)  # the step may write to it
         before = self._effects.mark()
         with self._as_a_probe() as noise:
             result = self._passes.run(self._evaluation, self._step, Microbatch(batch, is_last=False))

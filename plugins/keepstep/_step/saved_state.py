@@ -12,6 +12,7 @@ from keepstep._step.attributes import Attributes, Key, is_metric
 from keepstep._step.buffers import BufferCopier, Check, SavedBuffer
 from keepstep._step.host_copies import HostCopy
 from keepstep._step.random_state import GENERATORS, RandomState
+from keepstep._step.replaced_tensors import ReplacedTensors
 from keepstep._step.side_effects import SideEffects
 from keepstep._step.weights import MovingWeights
 from keepstep._tree import ModuleTree
@@ -83,6 +84,7 @@ class StateSaver:
         self.moved_late = ""  # names state that a pass has changed after backward
         self.stateful: dict[int, nn.Module] = {}  # the modules that were seen to set any
         self._buffers = BufferCopier()
+        self._replaced = ReplacedTensors()
         self._tree: ModuleTree | None = None
 
     def include(self, modules: Sequence[nn.Module]) -> None:
@@ -118,7 +120,9 @@ class StateSaver:
         self, check: Check = Check.NONE, attributes_of: Sequence[nn.Module] = (), largest: float = math.inf
     ) -> SavedState:
         weights = self.weights.save() if largest == math.inf else {}
-        attributes = Attributes(attributes_of, copies=largest > 0)
+        # A negative size is for a save that must allocate nothing.
+        allocates = largest > 0
+        attributes = Attributes(attributes_of, allocates, self._replaced if allocates else None)
         state = SavedState(RandomState(self.device), {}, [], attributes, weights, self.weights)
         for owner in compress(self.modules, self._registries):
             for name, buffer in owner._buffers.items():

@@ -42,6 +42,7 @@ class ExactResume(Guard):
     could_keep_place = staticmethod(about.could_keep_place)
     has_state = staticmethod(about.has_state)
     is_stateful = staticmethod(about.is_stateful)
+    after = staticmethod(about.after)
     _coordinator: Coordinator | None = None
     _bookmarks: list[str] | entry.Deferred | None = None
     _resumed: Sequence[Any] = ()  # the loaders that may hold a loaded state
@@ -64,7 +65,7 @@ class ExactResume(Guard):
         resumed, self._resumed = self._resumed, ()
         for loader in filter(about.is_stateful, resumed):
             forget_loaded_state(getattr(loader, "dataset", None))
-        self.reading = Reading(loaders, self.host.device(), fetching)
+        self.reading = Reading(loaders, self.host.device(), fetching, self.options.same_data)
         return self.reading
 
     def mark(
@@ -153,7 +154,10 @@ class ExactResume(Guard):
 
         `start` is the trainer's `iter`. If the result has `taken` batches, the trainer must get them first.
         """
-        return self._go_on(saved, self._placing(saved).if_it_is_the_same_epoch(start))
+        placing = self._placing(saved)
+        if self.options.same_data or all(map(about.is_stateful, self._resumed)):
+            return self._go_on(saved, placing.by_count(start))
+        return self._go_on(saved, placing.if_it_is_the_same_epoch(start))
 
     def reopen_and_skip(
         self,
@@ -162,7 +166,7 @@ class ExactResume(Guard):
         skipping: Callable[[int], Iterator[Any]] | None = None,
     ) -> Iterator[Any]:
         """Like `reopen`, in place of a trainer's own skip. `skipping(n)` is that skip, if it is fast."""
-        return self._go_on(saved, self._placing(saved).as_the_trainer_would(start, skipping)).batches
+        return self._go_on(saved, self._placing(saved).by_count(start, skipping)).batches
 
     def _placing(self, saved: Bookmark) -> Placing:
         assert self.reading is not None

@@ -43,7 +43,7 @@ class Bookmark(NamedTuple):
     loader_states: tuple[int, list[Any]] | None  # of stateful loaders, after so many fetches
     looks_ahead: bool
     notes: dict[str, Any]  # the adapter's
-    opening: Sequence[list[int] | None] = ()  # the digests of the epoch's first batches
+    prefix: Sequence[int] | None = None  # the fields of a Prefix, if digests of the batches were taken
     ahead: Sequence[Any] = ()  # the batches that the loader states are past, but which are not done
 
     def encode(self) -> str:

@@ -1,9 +1,13 @@
-"""Numbers that depend on all of a batch, by which a resumed run knows the batch again."""
+"""Numbers that depend on all of an epoch's batches, by which a resumed run knows them again."""
 
+import math
 import pickle
 import zlib
-from collections.abc import Callable, Mapping
+from array import array
+from collections import deque
+from collections.abc import Mapping
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,65 +17,125 @@ from keepstep._report import fingerprint
 from keepstep._step.excerpts import Excerpt
 from keepstep._tensors import as_integers, dense_values, is_plain
 
+# So many of an epoch's first batches have a digest of their own. One alone may be a header in any data.
+OPENING = 2
+
 _ROWS = 16
 _VALUES = 16
-_CHUNK = 2**20  # elements. The sums widen their input, in a copy.
+# A prime, so that the values of one column of a batch are spread over all of the sums.
+_SUMS = 1021
 
 
 def excerpt_of(batch: object) -> Excerpt:
-    """Cheap enough for every batch."""
     return Excerpt(batch, _ROWS, _VALUES)
 
 
-def _sums_of(values: Tensor) -> Tensor:
-    """Each chunk's plain sum, and two that weight a value by its place, so that labels seldom collide."""
-    sums = []
-    for chunk in as_integers(values).split(_CHUNK):
-        running = chunk.cumsum(0, dtype=torch.int64)
-        sums += [running[-1].clone(), running.sum(), running.cumsum_(0).sum()]
-    return torch.stack(sums)
+def _folded(values: Tensor) -> Tensor:
+    """The bits of a small tensor as they are. A larger one is read once, and added up in columns."""
+    bits = as_integers(values)
+    if len(bits) <= _SUMS:
+        return bits
+    whole = len(bits) - len(bits) % _SUMS
+    sums = bits[:whole].view(-1, _SUMS).sum(0, dtype=bits.dtype)
+    return torch.cat([sums, bits[whole:]])
 
 
 class _Walker(pickle.Pickler):
     """Pickle reaches the contents of objects of any class. Its bytes are hashed, and never loaded."""
 
-    def __init__(self, write: Callable[[bytes], None]) -> None:
-        super().__init__(SimpleNamespace(write=write), protocol=4)
+    def __init__(self, digest: "Digest") -> None:
+        super().__init__(SimpleNamespace(write=digest.add_bytes), protocol=5)
         # With a memo, the bytes would depend on which equal objects are the same object.
         self.fast = True
-        self.sums: list[LateValues] = []
+        self._digest = digest
 
-    def persistent_id(self, value: object) -> object:
+    def reducer_override(self, value: object) -> Any:
         # Only its items count. The encodings in a BatchEncoding pickle in another order each time.
-        if isinstance(value, Mapping) and type(value) is not dict:
-            return dict(value)
+        if isinstance(value, Mapping):
+            return dict, (dict(value),)
         if not isinstance(value, Tensor):
-            return None
+            return NotImplemented
         values = dense_values(value.detach()).as_subclass(Tensor)
-        if is_plain(values) and values.numel():
-            self.sums.append(LateValues(_sums_of(values)))
-        return str(value.dtype), tuple(values.shape)
+        if is_plain(values):
+            self._digest.add_tensor(values)
+        return tuple, ((str(value.dtype), *values.shape),)
 
 
 class Digest:
-    """Taking it does not sync the device."""
+    """Of one batch. Taking it does not sync the device, and raises if the batch cannot be pickled."""
 
     def __init__(self, batch: object) -> None:
+        self.size = 0  # of the batch, in bytes
         self._crc = 0
-        self._sums: list[LateValues] | None = None
-        walker = _Walker(self._add)
+        self._tensors: list[LateValues] = []
+        _Walker(self).dump(batch)
+
+    def add_bytes(self, pickled: bytes | pickle.PickleBuffer) -> None:
+        raw = pickle.PickleBuffer(pickled).raw()
+        self.size += len(raw)
+        self._crc = zlib.crc32(raw, self._crc)
+
+    def add_tensor(self, values: Tensor) -> None:
+        self.size += values.nbytes
+        self._tensors.append(LateValues(_folded(values)))
+
+    def read(self) -> int:
+        return fingerprint([self._crc, *(zlib.crc32(array("i", each.read())) for each in self._tensors)])
+
+
+def size_of(batch: object) -> float:
+    """In bytes. It is infinite for a batch that cannot be pickled, whose size is not known."""
+    try:
+        return Digest(batch).size
+    except Exception:
+        return math.inf
+
+
+class Prefix(NamedTuple):
+    """What is known of an epoch's first batches."""
+
+    length: int = 0
+    digest: int = 0  # of them all
+    opening: int = 0  # the digest of the first `OPENING` of them
+    first: int = 0  # the digest of the very first
+    period: int = 0  # after how many batches the first one has come again, if it has
+
+    def plus(self, batch: int) -> "Prefix":
+        digest = fingerprint((self.digest, batch))
+        longer = self._replace(length=self.length + 1, digest=digest)
+        if longer.length <= OPENING:
+            longer = longer._replace(opening=digest)
+        if not self.length:
+            return longer._replace(first=batch)
+        if batch == self.first and not self.period:
+            return longer._replace(period=self.length)
+        return longer
+
+
+class EpochDigest:
+    """Covers an epoch's batches from its start, until it is closed or meets one that cannot be pickled."""
+
+    def __init__(self, is_open: bool, lag: int) -> None:
+        """The latest `lag` batches are not read until they are asked for, so a device is not waited for."""
+        self.is_open = is_open
+        self._lag = lag
+        self._read = Prefix()
+        self._unread: deque[Digest] = deque()
+
+    def add(self, batch: object) -> None:
         try:
-            walker.dump(batch)
+            self._unread.append(Digest(batch))
         except Exception:
             # Such a batch must not fail a healthy run. It only cannot be known again.
+            self.is_open = False
             return
-        self._sums = walker.sums
+        if len(self._unread) > self._lag:
+            self._read = self._read.plus(self._unread.popleft().read())
 
-    def _add(self, pickled: bytes) -> None:
-        self._crc = zlib.crc32(pickled, self._crc)
-
-    def read(self) -> list[int] | None:
-        """One number for all but the tensors, and one for each of them. None if it cannot be pickled."""
-        if self._sums is None:
-            return None
-        return [self._crc, *(fingerprint(each.read()) for each in self._sums)]
+    def prefix(self, length: int) -> Prefix:
+        """Of so many batches, or of fewer if it covers fewer. It cannot go back by more than the lag."""
+        prefix = self._read
+        for each in self._unread:
+            if prefix.length < length:
+                prefix = prefix.plus(each.read())
+        return prefix

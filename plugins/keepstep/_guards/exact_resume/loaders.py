@@ -1,11 +1,12 @@
 """What a data loader keeps from one epoch to the next, besides its dataset."""
 
+import itertools
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from keepstep._patching import replaced
 
@@ -37,6 +38,11 @@ def _wrapped_by(sampler: object) -> object:
 
 def is_stream(loader: Any) -> bool:
     return not isinstance(loader, Sized) or isinstance(getattr(loader, "dataset", None), IterableDataset)
+
+
+def after(taken: Sequence[Any], batches: Iterator[Any]) -> Iterator[Any]:
+    """Like `chain`, but with no call of `iter`, at which an iterator such as Lightning's starts over."""
+    return itertools.chain(taken, map(next, itertools.repeat(batches)))
 
 
 def length(loader: Any) -> int | None:
@@ -72,6 +78,11 @@ def can_be_read_again(loader: Any) -> bool:
     return all(type(each).__module__.partition(".")[0] in _STOCK_PACKAGES for each in _with_samplers(loader))
 
 
+def draws_its_order(loader: Any) -> bool:
+    """Whether a sampler shuffles by a generator, and not by a seed and the epoch."""
+    return any(hasattr(sampler, "generator") for sampler in _with_samplers(loader)[1:])
+
+
 def _generators(loader: Any) -> list[torch.Generator]:
     found = (getattr(owner, "generator", None) for owner in _with_samplers(loader))
     return [each for each in found if isinstance(each, torch.Generator)]
@@ -100,11 +111,27 @@ def surroundings(loaders: Sequence[Any]) -> list[tuple[bool, list[torch.Tensor]]
     return [(_has_workers(each), [one.get_state() for one in _generators(each)]) for each in loaders]
 
 
+def start_workers(loader: Any) -> None:
+    """Starts persistent workers with nothing to load. A queue would not hand those batches out again."""
+    loader = _bare(loader)
+    if not isinstance(loader, DataLoader):
+        iter(loader)
+        return
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    sampler = getattr(loader, name)
+    # DataLoader does not let the attribute be set.
+    vars(loader)[name] = ()
+    try:
+        iter(loader)._index_sampler = sampler
+    finally:
+        vars(loader)[name] = sampler
+
+
 def restore_surroundings(loaders: Sequence[Any], saved: Sequence[tuple[bool, list[torch.Tensor]]]) -> None:
     """Starting workers draws a seed, so persistent ones must have been started just if they had been then."""
     for loader, (had_workers, states) in zip(loaders, saved, strict=True):
         if had_workers and not _has_workers(loader):
-            iter(_bare(loader))
+            start_workers(loader)
         elif _has_workers(loader) and not had_workers:
             _bare(loader)._iterator = None
         for generator, state in zip(_generators(loader), states, strict=False):

@@ -1,8 +1,8 @@
 """Decides which batches of a resumed epoch are dropped. All of it is collective.
 
 A resume loses no sample that the trainer alone would have trained on. Under a trainer that skips, keepstep
-drops as many batches as it would. Under any other, a batch is dropped only once the loader has shown that
-it gives the saved epoch again, from its start: nobody has placed it, and the data is the same.
+drops as many batches as it would. Under any other, they are dropped only if they are the very batches that
+were trained on, or if the user has declared that they are.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,17 +12,20 @@ from keepstep._errors import CheckpointError
 from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.catching_up import Rereading, Start, by_states, has_arrived, restore_random
+from keepstep._guards.exact_resume.comparing import Comparison
 from keepstep._guards.exact_resume.reading import Reading
 from keepstep._guards.exact_resume.stored_batches import restored
-from keepstep._report import say
+from keepstep._report import say, with_argument
 
 _REFETCHED = 3  # after a skip. A loader that looks ahead has made the last batch in the fetch before.
-_HELD = 8  # batches, at most, wait in memory until it is known whether they are dropped
 _MANY_BATCHES = 1000
 
 _OTHER_BATCH = "the loader has given another batch than before at the same place"
-_ALIKE = "the epoch's first batches do not show whether the loader starts where it did before"
-_NONE_SKIPPED = "No batch is skipped: the loader is read from where it starts"
+_UNKNOWN = "the batches do not show whether the loader starts where it did before"
+_NONE_SKIPPED = (
+    "No batch is skipped: the loader is read from where it starts. If it gives the saved epoch's samples "
+    f"from the first one on, declare that with {with_argument('exact_resume', 'same_data', 'True')}"
+)
 
 
 class Rest(NamedTuple):
@@ -39,21 +42,17 @@ class Placing:
         self._reading = reading
         self._on_all_ranks = on_all_ranks
 
-    def _has_arrived(self) -> bool:
-        return self._on_all_ranks(has_arrived(self._saved, self._reading))
-
     def _with_verdict(self, batches: Iterator[Any]) -> Rest:
-        if self._has_arrived():
+        if self._on_all_ranks(has_arrived(self._saved, self._reading)):
             return Rest(batches)
         return Rest(batches, problem=_OTHER_BATCH)
 
-    def _load_again(self, rereading: Rereading) -> Iterator[Any]:
+    def _tell_of_wait(self) -> None:
         if self._saved.done >= _MANY_BATCHES:
             say(f"ExactResume: loading {self._saved.done} batches again. A StatefulDataLoader would not.")
-        return rereading.drop_the_done()
 
-    def as_the_trainer_would(self, start: Start, skipping: Callable[[int], Iterator[Any]] | None) -> Rest:
-        """For stateful loaders, and for a trainer that skips by itself.
+    def by_count(self, start: Start, skipping: Callable[[int], Iterator[Any]] | None = None) -> Rest:
+        """For stateful loaders, for a trainer that skips by itself, and for data that is declared the same.
 
         `skipping(n)` leaves out the first batches without loading them, which is exact unless workers draw
         random numbers. A stream has to load them in any case.
@@ -70,52 +69,44 @@ class Placing:
             if not (rest.problem and all(map(about.can_be_read_again, reading.loaders))):
                 return rest
         if saved.loader_states:
-            return self._with_verdict(by_states(saved, reading, start))
-        return self._with_verdict(self._load_again(Rereading(saved, reading, start)))
+            rest = self._with_verdict(by_states(saved, reading, start))
+            return rest._replace(taken=restored(list(saved.ahead)))
+        self._tell_of_wait()
+        return self._with_verdict(Rereading(saved, reading, start).drop_the_done())
 
     def if_it_is_the_same_epoch(self, start: Start) -> Rest:
         """For a trainer that would read the loaders from where they start."""
-        saved = self._saved
-        reading = self._reading
-        if all(map(about.is_stateful, reading.loaders)):
-            return self.as_the_trainer_would(start, None)._replace(taken=restored(list(saved.ahead)))
-        is_indexed = self._on_all_ranks(all(map(about.can_be_read_again, reading.loaders)))
-        rereading = Rereading(saved, reading, start)
-        held = list(rereading.fetch_until(min(saved.done, _HELD)))
-        opening = reading.opening()
-        is_same = len(held) == min(saved.done, _HELD) and opening[: len(saved.opening)] == list(saved.opening)
-        if saved.done <= _HELD:
-            is_same &= has_arrived(saved, reading)
-        if not self._on_all_ranks(is_same):
-            return self._left_alone(start, rereading, held, is_indexed, _OTHER_BATCH)
-        are_distinct = is_indexed or len(opening) < 2 or opening[0] != opening[1]
-        if not self._on_all_ranks(are_distinct and None not in opening):
-            return self._left_alone(start, rereading, held, is_indexed, _ALIKE)
+        is_indexed = self._on_all_ranks(all(map(about.can_be_read_again, self._reading.loaders)))
+        comparison = Comparison(self._saved, self._reading, start)
+        if not self._on_all_ranks(comparison.can_tell(is_indexed)):
+            return self._anew(start, _UNKNOWN)
+        if not self._on_all_ranks(comparison.opens_alike()):
+            return self._give_back(start, comparison, is_indexed)
+        self._tell_of_wait()
+        if self._on_all_ranks(comparison.goes_on_alike(is_indexed)):
+            return Rest(comparison.rereading.batches)
+        return self._give_back(start, comparison, is_indexed)
 
-        held.clear()
-        batches = self._load_again(rereading)
-        if self._has_arrived():
-            return Rest(batches)
+    def _anew(self, start: Start, cause: str) -> Rest:
+        """Opens the loaders as the trainer alone would."""
+        restore_random(self._saved.random, self._reading.device)
+        self._reading.begin()
+        return Rest(start(), [], f"{cause}. {_NONE_SKIPPED}")
 
-        # The data has changed further on. What was dropped has to come back.
-        rereading = Rereading(saved, reading, start)
-        held = list(rereading.fetch_until(len(opening)))
-        if not self._on_all_ranks(is_indexed or reading.opening() == opening):
-            raise CheckpointError(
-                "ExactResume cannot find the checkpoint's place in the data. The loader began with the saved "
-                f"epoch's batches, did not give the saved batch {saved.done}, and does not start over when "
-                "it is opened again. Resume with the saved data, or pass exact_resume=False."
-            )
-        return self._left_alone(start, rereading, held, is_indexed, _OTHER_BATCH)
-
-    def _left_alone(
-        self, start: Start, rereading: Rereading, held: list[Any], is_indexed: bool, cause: str
-    ) -> Rest:
-        problem = f"{cause}. {_NONE_SKIPPED}"
-        if is_indexed:
-            # It is shuffled anew, as without keepstep. The saved order begins with the samples that are done.
-            restore_random(self._saved.random, self._reading.device)
-            self._reading.begin()
-            return Rest(start(), [], problem)
+    def _give_back(self, start: Start, comparison: Comparison, is_indexed: bool) -> Rest:
+        """The trainer gets all the batches that were loaded to be compared."""
+        # The saved order begins with the samples that are done. Without keepstep it is drawn anew.
+        is_shuffled = any(map(about.draws_its_order, self._reading.loaders))
+        can_hand_over = self._on_all_ranks(comparison.holds_all and not (is_indexed and is_shuffled))
+        if is_indexed and not can_hand_over:
+            return self._anew(start, _OTHER_BATCH)
+        if not can_hand_over:
+            comparison = Comparison(self._saved, self._reading, start)
+            if not self._on_all_ranks(comparison.opens_alike()):
+                raise CheckpointError(
+                    "ExactResume cannot find the checkpoint's place in the data. The loader began with the "
+                    f"saved epoch's batches, differed by batch {self._saved.done}, and does not start over "
+                    "when it is opened again. Resume with the saved data, or pass exact_resume=False."
+                )
         self._reading.rewind()
-        return Rest(rereading.batches, held, problem)
+        return Rest(comparison.rereading.batches, comparison.held, f"{_OTHER_BATCH}. {_NONE_SKIPPED}")

@@ -12,13 +12,10 @@ import torch
 
 from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
-from keepstep._guards.exact_resume.digests import Digest, excerpt_of
+from keepstep._guards.exact_resume.digests import OPENING, EpochDigest, excerpt_of
 from keepstep._guards.exact_resume.stored_batches import stored
 from keepstep._step.excerpts import Excerpt
 from keepstep._step.random_state import RandomState
-
-# So many of an epoch's first batches get a digest. One batch alone may be alike in any data, as a header is.
-OPENING = 2
 
 
 class Fetching(NamedTuple):
@@ -37,15 +34,17 @@ class _Fetch(NamedTuple):
 
 
 class Reading:
-    """Make it just before `iter`."""
+    """Make it just before `iter`. Data that `is_declared` to be the same on a resume needs no digests."""
 
-    def __init__(self, loaders: Sequence[Any], device: torch.device, fetching: Fetching) -> None:
+    def __init__(
+        self, loaders: Sequence[Any], device: torch.device, fetching: Fetching, is_declared: bool
+    ) -> None:
         self.loaders = list(loaders)
         self.device = device
         self._fetching = fetching
         self._is_stateful = all(map(about.is_stateful, loaders))
         self._lengths = set(filter(None, map(about.length, loaders)))
-        self._takes_digests = not (self._is_stateful or fetching.skips_on_resume)
+        self._takes_digests = not (self._is_stateful or fetching.skips_on_resume or is_declared)
         self.begin()
 
     def begin(self) -> None:
@@ -59,7 +58,7 @@ class Reading:
         self.is_exhausted = False
         # By a loader's length, the latest fetch at which it began anew, as the shorter of two does.
         self._restarts: dict[int, tuple[int, RandomState]] = {}
-        self._opening: list[Digest] = []
+        self.digests = EpochDigest(self._takes_digests, lag=self._fetching.span + 2)
         self._recent: deque[_Fetch] = deque(maxlen=self._fetching.span + 2)
 
     def fetch(self, batches: Iterator[Any]) -> Any:
@@ -76,18 +75,22 @@ class Reading:
         for length in self._lengths:
             if given and given % length == 0:
                 self._restarts[length] = self.count, before
-        if self._takes_digests and self.count <= OPENING:
-            self._first.setdefault(self.count, before)
-            self._opening.append(Digest(batch[0] if self._fetching.is_numbered else batch))
+        if self.digests.is_open:
+            self._add_to_digests(batch, before)
         self._recent.append(_Fetch(self.count, before, excerpt_of(batch)))
         return batch
 
+    def _add_to_digests(self, batch: Any, before: RandomState) -> None:
+        if self.count <= OPENING:
+            self._first.setdefault(self.count, before)
+        elif before.differences(RandomState(self.device)):
+            # The steps draw from those generators too, so a resume cannot make this batch or the next again.
+            self.digests.is_open = False
+            return
+        self.digests.add(batch[0] if self._fetching.is_numbered else batch)
+
     def following(self, batches: Iterator[Any]) -> Iterator[Any]:
         return map(self.fetch, iter(lambda: batches, None))
-
-    def opening(self) -> list[list[int] | None]:
-        """The digests of the epoch's first batches, as far as they have been fetched."""
-        return [each.read() for each in self._opening]
 
     def digest(self, number: int) -> int | None:
         """Of an excerpt of one of the latest batches."""
@@ -125,7 +128,7 @@ class Reading:
             loader_states=states,
             looks_ahead=self._fetching.looks_ahead,
             notes=notes,
-            opening=self.opening()[:done],
+            prefix=tuple(self.digests.prefix(done)) if self._takes_digests else None,
             ahead=stored(ahead) if states else (),
         )
 

@@ -111,7 +111,8 @@ class Splitting(Remedy):
             self._refuse(step, Unproven(reason, is_lasting))
         elif proves and size.value and not size.is_inexact:
             self._prove(step, place, proof, probes)
-        if (examines or has_strays) and not probes.has_run:
+        # A step that carries a state for each row fails on the proof's few rows, before it is examined.
+        if (examines or has_strays) and not (probes.has_run and known.is_examined):
             proof.examine()
         if known.has_hidden_state and not self.options.allow_inexact_split:
             raise OutOfMemoryError(_HIDDEN_STATE)

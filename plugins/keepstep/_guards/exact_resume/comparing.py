@@ -1,0 +1,76 @@
+"""Loads the batches that a bookmark counts as done, and tells whether they are those that were trained on."""
+
+from functools import cached_property
+from typing import Any
+
+from keepstep._guards.exact_resume.bookmark import Bookmark
+from keepstep._guards.exact_resume.catching_up import Rereading, Start, has_arrived
+from keepstep._guards.exact_resume.digests import OPENING, Prefix, size_of
+from keepstep._guards.exact_resume.reading import Reading
+from keepstep._step.batches import cloned
+
+# The batches wait in memory until it is known whether they are dropped, as far as these limits allow.
+_HELD_BYTES = 2**26
+_HELD_BATCHES = 4096
+
+
+class Comparison:
+    """One rank's. The loaders are opened at the first fetch."""
+
+    def __init__(self, saved: Bookmark, reading: Reading, start: Start) -> None:
+        self.held: list[Any] = []
+        self.holds_all = True
+        self._saved = saved
+        self._reading = reading
+        self._start = start
+        self._held_bytes = 0.0
+
+    @cached_property
+    def rereading(self) -> Rereading:
+        return Rereading(self._saved, self._reading, self._start)
+
+    def can_tell(self, is_indexed: bool) -> bool:
+        """Whether equal batches would show that nobody has placed the loaders."""
+        done = self._saved.done
+        if self._saved.prefix is None:
+            return is_indexed or self._saved.digest is not None
+        known = Prefix(*self._saved.prefix)
+        if known.length < min(done, OPENING):
+            return False
+        # Data that repeats gives the same batches from the saved place as from its start.
+        return is_indexed or not known.period or done % known.period != 0
+
+    def opens_alike(self) -> bool:
+        if self._saved.prefix is None:
+            return True
+        length = min(self._saved.done, OPENING)
+        self._fetch_until(length)
+        return self._reading.digests.prefix(length).opening == Prefix(*self._saved.prefix).opening
+
+    def goes_on_alike(self, is_indexed: bool) -> bool:
+        """After `opens_alike`. Unless they differ, the loaders are then at the saved place."""
+        known = Prefix(*self._saved.prefix or ())
+        if not (known.length or is_indexed):
+            # The bookmark knows only its last batch. Nothing has shown that the loaders give any one twice.
+            self._fetch_until(self._saved.done, must_hold=True)
+            return has_arrived(self._saved, self._reading)
+        self._fetch_until(known.length)
+        is_same = not known.length or self._reading.digests.prefix(known.length) == known
+        # All ranks fetch to the end, as a loader may wait for its peers.
+        self._fetch_until(self._saved.done)
+        return is_same and has_arrived(self._saved, self._reading)
+
+    def _fetch_until(self, last: int, must_hold: bool = False) -> None:
+        """With `must_hold`, it stops where it would have to let go of batches."""
+        for batch in self.rereading.fetch_until(last):
+            if not self.holds_all:
+                continue
+            # A loader may use its memory again, and each tensor from a worker holds a file open.
+            self.held.append(cloned(batch))
+            self._held_bytes += size_of(batch)
+            is_full = self._held_bytes > _HELD_BYTES or len(self.held) > _HELD_BATCHES
+            if is_full and must_hold:
+                return
+            if is_full and len(self.held) > OPENING:
+                self.holds_all = False
+                self.held.clear()

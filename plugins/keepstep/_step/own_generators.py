@@ -1,0 +1,43 @@
+"""The random generators that a job has made for itself, wherever it keeps them."""
+
+import gc
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+
+def _kinds() -> tuple[type, ...]:
+    kinds: tuple[type, ...] = (torch.Generator, random.Random)
+    if numpy := sys.modules.get("numpy.random"):
+        kinds += (numpy.BitGenerator, numpy.RandomState)
+    return kinds
+
+
+def _restorer(generator: Any) -> Callable[[], object]:
+    """Torch's generators and NumPy's old ones have `get_state`. NumPy's new ones have a bit generator."""
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if hasattr(generator, "get_state"):
+        return partial(generator.set_state, generator.get_state())
+    return partial(setattr, generator, "state", generator.state)
+
+
+@contextmanager
+def own_generators_put_back() -> Iterator[None]:
+    """It looks at every object of the process, so it is only for what follows a fault."""
+    kinds = _kinds()
+    # The collector does not list a generator of torch's, but it lists what holds one.
+    objects = gc.get_referents(*gc.get_objects())
+    generators = {id(each): each for each in objects if issubclass(type(each), kinds)}
+    del objects
+    restorers = [_restorer(each) for each in generators.values() if not isinstance(each, random.SystemRandom)]
+    try:
+        yield
+    finally:
+        for restore in restorers:
+            restore()

@@ -1,0 +1,126 @@
+"""Wherever a loop keeps a batch's tensors, they leave the device after its turn, and return for a replay."""
+
+import contextlib
+import functools
+import gc
+
+import pytest
+import torch
+
+from keepstep.loop import Guarded
+from support import ranks, simcuda, toy
+
+ROWS = 2**12
+WINDOW = 4
+SLACK = 2**15  # A batch has 128 kB.
+
+
+class Graph:
+    """Of a class that keepstep does not know."""
+
+    def __init__(self, nodes, targets):
+        self.nodes = nodes
+        self.store = {"targets": targets}
+
+
+def pairs():
+    for index in range(3 * WINDOW):
+        yield index, toy.batch(index, size=ROWS).cuda(), toy.batch(index + 99, size=ROWS).cuda()
+
+
+def error(model, x, y):
+    return (model(x) - y).square().mean()
+
+
+def in_an_object(model, run):
+    def loss(graph):
+        graph.nodes.mul_(0.5)
+        graph.nodes = graph.nodes + 1
+        return error(model, graph.nodes, graph.store.pop("targets"))
+
+    for index, x, y in pairs():
+        run(index, loss, Graph(x, y))
+
+
+def in_a_loops_variable(model, run):
+    for index, x, y in pairs():
+        run(index, lambda x: error(model, x, y), x)  # noqa: B023
+
+
+def in_a_calls_variable(model, run):
+    def train(index, x, extras):
+        run(index, lambda x: error(model, x, extras["y"]), x)
+
+    for index, x, y in pairs():
+        train(index, x, {"y": y})
+
+
+def in_defaults(model, run):
+    for index, x, y in pairs():
+        run(index, lambda _, x=x, *, y=y: error(model, x, y), None)
+
+
+def in_a_partial(model, run):
+    for index, x, y in pairs():
+        run(index, functools.partial(error, model, y=y), x)
+
+
+def in_an_attribute(model, run):
+    """Like the memory of a recurrent model."""
+    model.memory = torch.zeros(ROWS, toy.WIDTH, device="cuda")
+
+    def loss(x):
+        output = model(x + model.memory)
+        model.memory = output.detach()
+        return toy.error(output, x)
+
+    for index, x, _ in pairs():
+        run(index, loss, x)
+
+
+LOOPS = [in_an_object, in_a_loops_variable, in_a_calls_variable, in_defaults, in_a_partial, in_an_attribute]
+
+
+def trained(loop, is_guarded, fails_at=None):
+    """The weights, and the peak of device memory after the first optimizer step."""
+    fault = toy.Fault("backward", fails_at, ranks=(0,))
+    model = toy.Net(fault).cuda()
+    optimizer = toy.sgd(model.parameters())
+
+    def run(index, loss, batch):
+        fault.now = index
+        is_last = (index + 1) % WINDOW == 0
+        if guarded:
+            guarded.backward(loss, batch, accumulate=not is_last)
+        else:
+            loss(batch).backward()
+        if is_last:
+            optimizer.step()
+            optimizer.zero_grad()
+        if index == WINDOW:
+            gc.collect()
+            simcuda.reset_peaks()
+
+    with Guarded(model, optimizer) if is_guarded else contextlib.nullcontext() as guarded:
+        loop(model, run)
+        peak = simcuda.statistics()["peak"]
+    return {name: values.cpu() for name, values in model.state_dict().items()}, peak
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_window_needs_no_more_device_memory(loop):
+    def case():
+        return [trained(loop, is_guarded)[1] for is_guarded in (False, True)]
+
+    ((bare, guarded),) = ranks.run(case, 1)
+    assert guarded <= bare + SLACK
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_replay_ends_on_the_weights_of_a_bare_run(loop, caplog):
+    def case():
+        return trained(loop, False)[0], trained(loop, True, fails_at=2 * WINDOW - 1)[0], caplog.text
+
+    ((bare, recovered, said),) = ranks.run(case, 1)
+    torch.testing.assert_close(recovered, bare)
+    assert "Attempts redone" in said
