@@ -1,7 +1,9 @@
 """What a NaN has reached is mended or named, and is never saved."""
 
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -9,6 +11,7 @@ from torch import nn
 
 import keepstep
 from keepstep._distributed import late
+from keepstep._guards.health_check import model_state
 from keepstep.loop import Guarded
 from support import engines, ranks, toy
 
@@ -144,3 +147,49 @@ def test_deepspeeds_check_for_overflows_in_bfloat16_does_not_hide_a_drop():
             train(model, None, spoilt_at=[2])
 
     ranks.run(case)
+
+
+def test_weights_are_looked_at_also_with_no_device_memory_to_spare(monkeypatch):
+    def run_out(_):
+        raise torch.OutOfMemoryError("CUDA out of memory. (injected)")
+
+    monkeypatch.setattr(model_state, "are_finite", run_out)
+    model = toy.Net().half()
+    with pytest.raises(keepstep.NonFiniteError, match=r"There is NaN or infinity in blocks\.0"):
+        train(model, torch.optim.Adam(model.parameters()))
+
+
+@pytest.mark.current
+def test_a_dropped_update_is_one_that_one_process_leaves_out_also_with_generators_of_the_steps_own():
+    def noisy_loss():
+        own = torch.Generator().manual_seed(0), random.Random(0), np.random.default_rng(0)
+        legacy = np.random.RandomState(0)
+
+        def loss(model, x):
+            weight = torch.rand((), generator=own[0]) + own[1].random() + own[2].random() + legacy.rand()
+            return weight / 2 * toy.error(model(x), x)
+
+        return loss
+
+    def case():
+        model, _ = engines.wrap("zero2", toy.Net())
+        loss = noisy_loss()
+        with Guarded(model) as guarded, pytest.warns(UserWarning, match=r"(?s)dropped.*rank 1.*blocks\.0"):
+            for step in range(5):
+                batch = toy.batch(step)
+                if (step, ranks.rank()) == (2, 1):
+                    batch[0, 0] = torch.nan
+                guarded.backward(lambda x: loss(model, x), batch)
+                guarded.step()
+        return engines.full_weights(model)
+
+    expected = toy.Net()
+    optimizer = toy.sgd(expected.parameters())
+    losses = [noisy_loss(), noisy_loss()]
+    for step in range(5):
+        for rank, loss in enumerate(losses):
+            (loss(expected, toy.batch(step, rank)) / 2).backward()
+        if step != 2:
+            optimizer.step()
+        optimizer.zero_grad()
+    toy.assert_same(ranks.run(case), dict(expected.named_parameters()))

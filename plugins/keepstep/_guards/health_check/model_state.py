@@ -59,12 +59,12 @@ def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
     shards = {name: local(each).detach() for name, each in tensors.items() if _is_float(each)}
     # An engine frees the memory of a tensor that it has gathered, and leaves its shape.
     readable = {n: each for n, each in shards.items() if is_plain(each) and each.untyped_storage().nbytes()}
+    suspects = list(readable)
     with unless_out_of_memory():
         flags = are_finite(list(readable.values())).tolist() if readable else []
-        # The flags come from norms, which large finite values overflow too.
         suspects = [name for name, is_finite in zip(readable, flags, strict=True) if not is_finite]
-        return [name for name in suspects if not readable[name].isfinite().all()]
-    return []
+    # The flags come from norms, which large finite values overflow too. The host needs no device memory.
+    return [name for name in suspects if not readable[name].cpu().isfinite().all()]
 
 
 def _is_float(tensor: Tensor) -> bool:

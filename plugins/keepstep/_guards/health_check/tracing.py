@@ -13,6 +13,7 @@ from keepstep._step.batches import tensors
 from keepstep._step.buffers import SavedBuffer
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.origins import Origins, is_finite
+from keepstep._step.own_generators import own_generators_put_back
 from keepstep._step.random_state import RandomState
 from keepstep._step.side_effects import Collections
 from keepstep._tree import ModuleTree
@@ -83,7 +84,8 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     effects = saver.side_effects(past.batches[-1].step.metrics)
     collections = Collections(saver.keepers)
 
-    found = trace(past, host, runner) or {}
+    with own_generators_put_back():
+        found = trace(past, host, runner) or {}
 
     window.discard()
     runner.passes.abandon()
