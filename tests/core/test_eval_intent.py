@@ -224,3 +224,20 @@ def test_a_teacher_that_is_woken_on_purpose_stays_awake(name, asleep):
         assert step(guarded, model) == whole("teacher")
         model.get_submodule(name).train()
         assert step(guarded, model) == step(guarded, model) == asleep
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_model_in_eval_but_for_its_batch_norm_stays_so(is_nested):
+    net = network().eval()
+    net.norm.train()
+    model = holder(net=net) if is_nested else net
+    asleep = {name for name, module in model.named_modules() if not module.training}
+    with Guarded(model) as guarded:
+        assert step(guarded, model) == step(guarded, model) == asleep
+
+
+def test_a_model_in_eval_but_for_a_new_head_is_woken():
+    model = network().eval()
+    model.head = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2))
+    with Guarded(model) as guarded:
+        assert step(guarded, model) == set()

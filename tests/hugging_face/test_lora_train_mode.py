@@ -74,3 +74,14 @@ def test_the_parts_of_a_pretrained_model_wake_unless_they_are_singled_out(tmp_pa
     in_eval = {module for module in model.modules() if not module.training}
     assert in_eval == set(model.awake.transformer.h[0].modules())
     assert not model.asleep.use_kernels
+
+
+def test_kernels_that_were_chosen_for_training_stay_on(tmp_path):
+    from kernels import Mode
+
+    GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=2)).save_pretrained(tmp_path)
+    model = GPT2LMHeadModel.from_pretrained(tmp_path)
+    model.set_use_kernels(True, mode=Mode.TRAINING)
+    with Guarded(model) as guarded:
+        guarded.backward(lambda _: sum(each.sum() for each in model.parameters()), torch.zeros(1))
+    assert model.training and model.use_kernels

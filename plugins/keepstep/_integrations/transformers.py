@@ -23,16 +23,23 @@ def generating_alone(is_in_pass: Callable[[], bool]) -> AbstractContextManager[N
     return replaced(mixin, "_has_unfinished_sequences", has_unfinished)
 
 
+def _has_chosen_kernels(model: Any) -> bool:
+    """`use_kernels` is true by default, and the mode is then that for inference."""
+    if getattr(model, "kernel_config", None) is not None:
+        return True
+    return model.kernels_mode not in (None, importlib.import_module("kernels").Mode.INFERENCE)
+
+
 def keep_to_torchs_kernels(modules: Iterable[nn.Module]) -> None:
     """For models that are still in eval from `from_pretrained`, before they are woken.
 
     With `kernels` installed, each change of mode would download kernels for the device that the model is now
     on. That fails with no network. And Lightning ends a validation with no call of `train()`, so training
-    would go on with the kernels for inference.
+    would go on with the kernels for inference. Kernels that the user has configured stay.
     """
     for module in modules:
         model: Any = module
-        if hasattr(type(model), "reset_kernels") and model.use_kernels:
+        if hasattr(type(model), "reset_kernels") and model.use_kernels and not _has_chosen_kernels(model):
             model.reset_kernels()
 
 

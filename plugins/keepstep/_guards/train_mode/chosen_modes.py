@@ -44,6 +44,7 @@ class ChosenModes:
         root = unwrapped(root)
         if not self._at_start:
             self._at_start.include(root.modules())
+        self._add_those_around_woken_norms(root)
         pending = [(root, False)] if root.training else []
         # A module that two parents share may have got its mode from the other one.
         asleep = [module for module in root.modules() if not module.training]
@@ -63,6 +64,14 @@ class ChosenModes:
                 elif not (part in were_held or is_all_that_trains or self._is_model(part, is_in_pretrained)):
                     self.add(part.modules())
         self.note_awake(root)
+
+    def _add_those_around_woken_norms(self, root: nn.Module) -> None:
+        """No accident leaves a model in eval but for its BatchNorm. It is how one adapts the statistics."""
+        parts = [child for module in root.modules() if module.training for _, child in children(module)]
+        for model in (each for each in (root, *map(unwrapped, parts)) if not each.training):
+            awake = [module for module in model.modules() if module.training]
+            if awake and all("track_running_stats" in vars(module) for module in awake):
+                self.add(model.modules())
 
     def note_awake(self, root: nn.Module) -> None:
         self._were_awake.include(module for module in root.modules() if module.training)
