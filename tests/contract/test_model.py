@@ -3,11 +3,13 @@
 import contextlib
 import re
 import threading
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
+from keepstep._distributed import linking
 from support import devices, ranks, toy, traces
 from support.drivers import Job
 
@@ -111,3 +113,21 @@ def test_nothing_is_left_installed(driver, engine, fails):
         return sum(map(len, registries)), len(threads), len(torch.distributed.distributed_c10d._world.pg_map)
 
     assert ranks.run(case) == [(0, 0, 1)] * 2
+
+
+@contract("ddp", "fsdp1")
+def test_a_job_whose_ranks_gloo_cannot_connect_trains_with_one_warning(driver, engine, monkeypatch):
+    def unreachable(*_, **__):
+        raise RuntimeError("no interface")
+
+    def case():
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            weights = driver.fit(Job(engine, toy.Net())).weights
+        return weights, [str(each.message) for each in seen if "keepstep" in str(each.message)]
+
+    monkeypatch.setattr(linking, "start_gloo", unreachable)
+    results = ranks.run(case)
+    toy.assert_same([weights for weights, _ in results], toy.reference(4))
+    (warning,) = results[0][1]
+    assert "The job goes on without AutoMicrobatch" in warning

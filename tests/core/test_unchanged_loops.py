@@ -58,6 +58,21 @@ def test_a_step_may_call_ddp_several_times(gradients, find_unused_parameters):
         torch.testing.assert_close(guarded, bare, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("gradients", [(True, False), (True, False, True)])
+def test_and_ends_on_the_weights_of_one_process(gradients):
+    def case():
+        model, optimizer = engines.wrap("ddp", toy.Net())
+        with Guarded(model, optimizer) as guarded:
+            for step in range(3):
+                guarded.backward(lambda x: calling(model, x, gradients) / 10, toy.batch(step))
+                guarded.step()
+        return engines.full_weights(model)
+
+    toy.assert_same(
+        ranks.run(case), toy.reference(3, loss=lambda model, x: calling(model, x, gradients) / 10)
+    )
+
+
 def test_only_some_ranks_may_call_ddp_again():
     first, second = ranks.run(lambda: after_calls((True, False)[: 1 + ranks.rank()], is_guarded=True))
     assert not first.pop("head.0.center").equal(second.pop("head.0.center"))

@@ -349,6 +349,20 @@ def test_the_last_epoch_of_weight_averaging_has_no_batch_more_than_the_data():
         torch.testing.assert_close(guarded, bare, atol=0, rtol=0)
 
 
+def test_weight_averaging_ends_on_the_weights_of_one_process():
+    def run(engine, loader, *callbacks):
+        averaging = StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1, device="cpu")
+        module = lightning_runs.Module()
+        # With statistics in the model there is a last epoch to renew them. These steer nothing.
+        module.net.norm = nn.BatchNorm1d(toy.WIDTH, affine=False)
+        lightning_runs.trainer(engine, [averaging, *callbacks], max_epochs=3).fit(module, loader)
+        return {name: each.detach() for name, each in module.named_parameters()}
+
+    both_ranks = [torch.cat([toy.batch(step, rank) for rank in range(2)]) for step in range(4)]
+    expected = run("single", torch.utils.data.DataLoader(both_ranks, batch_size=None))
+    toy.assert_same(ranks.run(lambda: run("ddp", toy.loader(4), KeepStep())), expected)
+
+
 @pytest.mark.parametrize("engine", engines.cases("fsdp2", "fsdp1", "zero3"))
 @pytest.mark.in_ci(engine=["fsdp2"])
 def test_tied_weights_after_a_sanity_check(engine):
@@ -361,15 +375,13 @@ def test_tied_weights_after_a_sanity_check(engine):
         def validation_step(self, x):
             self(x)
 
-    def run(*callbacks):
+    def case():
         module = Tied()
-        lightning_runs.trainer(engine, callbacks, num_sanity_val_steps=2).fit(
-            module, toy.loader(3), toy.loader(2)
-        )
+        trainer = lightning_runs.trainer(engine, [KeepStep()], num_sanity_val_steps=2)
+        trainer.fit(module, toy.loader(3), toy.loader(2))
         return module.weights
 
-    for bare, guarded in ranks.run(lambda: (run(), run(KeepStep()))):
-        torch.testing.assert_close(guarded, bare, atol=0, rtol=0)
+    toy.assert_same(ranks.run(case), toy.reference(3, model=Tied().net), "net.")
 
 
 def test_a_deleted_trainers_model_is_freed():
