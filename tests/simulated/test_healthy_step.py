@@ -35,19 +35,22 @@ def count_in_bank(net, _):
 
 
 class Meter:
-    """Measures from the end of the first optimizer step, which sets things up, to that of the last."""
+    """Takes the first optimizer step's peak apart, and counts no sync in it, since it sets things up."""
 
     def __init__(self):
         self._counting = contextlib.ExitStack()
+        self.peaks = []
+        simcuda.reset_peaks()
 
     def step_ended(self, count):
         if count == 1:
+            self.peaks.append(simcuda.statistics()["peak"])
             gc.collect()
             simcuda.reset_peaks()
             self.syncs = self._counting.enter_context(simcuda.counting_syncs(depth=3))
         elif count == STEPS:
             self._counting.close()
-            self.peak = simcuda.statistics()["peak"]
+            self.peaks.append(simcuda.statistics()["peak"])
 
     def waits(self):
         """Without those for work that has other work queued behind it.
@@ -126,10 +129,11 @@ def under_transformers(engine, is_guarded):
 def test_a_healthy_step_adds_no_sync_and_no_device_memory(run, engine):
     def measure(is_guarded):
         meter = run(engine, is_guarded)
-        return meter.peak, meter.waits()
+        return meter.peaks, meter.waits()
 
     for bare, guarded in zip(
         ranks.run(lambda: measure(False)), ranks.run(lambda: measure(True)), strict=True
     ):
         assert sum(guarded[1].values()) <= sum(bare[1].values()), (guarded[1], bare[1])
-        assert guarded[0] <= bare[0] + SLACK
+        for guarded_peak, bare_peak in zip(guarded[0], bare[0], strict=True):
+            assert guarded_peak <= bare_peak + SLACK

@@ -33,11 +33,13 @@ def excerpt_of(batch: object) -> Excerpt:
 def _folded(values: Tensor) -> Tensor:
     """The bits of a small tensor as they are. A larger one is read once, and added up in columns."""
     bits = as_integers(values)
-    if len(bits) <= _SUMS:
-        return bits
-    whole = len(bits) - len(bits) % _SUMS
-    sums = bits[:whole].view(-1, _SUMS).sum(0, dtype=bits.dtype)
-    return torch.cat([sums, bits[whole:]])
+    # Torch adds up wide rows several times faster than narrow ones.
+    for width in (32 * _SUMS, _SUMS):
+        if len(bits) > 2 * width:
+            whole = len(bits) - len(bits) % width
+            sums = bits[:whole].view(-1, width).sum(0, dtype=bits.dtype)
+            bits = torch.cat([sums, bits[whole:]])
+    return bits
 
 
 class _Walker(pickle.Pickler):
