@@ -169,7 +169,28 @@ def test_batches_in_memory_that_the_loader_uses_again_come_back_as_they_were():
         assert [int(each.nodes) for each in guarded.batches(reusing(12))] == placed_data.changed_late(12)
 
 
-@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+class Yielding(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class Wrapping(DataLoader):
+    """Its persistent iterator is not torch's own, as with the node loaders of torch_geometric."""
+
+    def _get_iterator(self):
+        return Wrapped(super()._get_iterator())
+
+
+class Wrapped:
+    def __init__(self, inner):
+        self.inner = inner
+        self._reset = inner._reset
+
+    def __next__(self):
+        return next(self.inner)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader, Yielding, Wrapping])
 def test_starting_persistent_workers_takes_nothing_from_a_queue(kind):
     def loader():
         return kind(placed_data.Queue(range(9)), num_workers=1, persistent_workers=True)

@@ -164,9 +164,11 @@ def test_a_dropped_update_is_one_that_one_process_leaves_out_also_with_generator
     def noisy_loss():
         own = torch.Generator().manual_seed(0), random.Random(0), np.random.default_rng(0)
         legacy = np.random.RandomState(0)
+        by_device = {"cpu": torch.Generator().manual_seed(1)}
 
         def loss(model, x):
             weight = torch.rand((), generator=own[0]) + own[1].random() + own[2].random() + legacy.rand()
+            weight += torch.rand((), generator=by_device["cpu"])
             return weight / 2 * toy.error(model(x), x)
 
         return loss

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import weakref
 
 import pytest
 import torch
@@ -21,6 +22,15 @@ class Graph:
     def __init__(self, nodes, targets):
         self.nodes = nodes
         self.store = {"targets": targets}
+        self.view = View(self)
+
+
+class View:
+    """Knows its owner by a weak reference, as the storages of torch_geometric do."""
+
+    def __init__(self, owner):
+        self.owner = weakref.ref(owner)
+        self.first_row = owner.nodes[0]
 
 
 def pairs():
@@ -34,6 +44,7 @@ def error(model, x, y):
 
 def in_an_object(model, run):
     def loss(graph):
+        assert graph.view.owner() is graph
         graph.nodes.mul_(0.5)
         graph.nodes = graph.nodes + 1
         return error(model, graph.nodes, graph.store.pop("targets"))
@@ -53,6 +64,12 @@ def in_a_calls_variable(model, run):
 
     for index, x, y in pairs():
         train(index, x, {"y": y})
+
+
+def in_a_variables_object(model, run):
+    for index, x, y in pairs():
+        graph = Graph(x, y)
+        run(index, lambda _: error(model, graph.nodes, graph.store["targets"]), None)  # noqa: B023
 
 
 def in_defaults(model, run):
@@ -78,7 +95,29 @@ def in_an_attribute(model, run):
         run(index, loss, x)
 
 
-LOOPS = [in_an_object, in_a_loops_variable, in_a_calls_variable, in_defaults, in_a_partial, in_an_attribute]
+def in_a_tuple_attribute(model, run):
+    """Like the state of an LSTM."""
+    model.state = tuple(torch.zeros(ROWS, toy.WIDTH, device="cuda") for _ in range(2))
+
+    def loss(x):
+        output = model(x + model.state[0] - model.state[1])
+        model.state = output.detach().tanh(), x / 2
+        return toy.error(output, x)
+
+    for index, x, _ in pairs():
+        run(index, loss, x)
+
+
+LOOPS = [
+    in_an_object,
+    in_a_loops_variable,
+    in_a_calls_variable,
+    in_a_variables_object,
+    in_defaults,
+    in_a_partial,
+    in_an_attribute,
+    in_a_tuple_attribute,
+]
 
 
 def trained(loop, is_guarded, fails_at=None):

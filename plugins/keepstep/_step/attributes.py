@@ -1,4 +1,4 @@
-"""The numbers and tensors that modules hold as plain attributes, such as a counter or a running mean."""
+"""The numbers and tensors that modules hold as plain attributes, such as a counter or an LSTM's state."""
 
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
@@ -11,7 +11,8 @@ from keepstep._tensors import are_equal, is_plain, overwrite
 Key = tuple[int, str]  # a module's id, because the hash of a torchmetrics Metric changes, and a name
 SMALL = 4095  # elements of a tensor that is cheap to copy
 
-_KINDS = (int, float, Tensor, type(None))
+_KINDS = (int, float, Tensor, tuple, type(None))
+_LONGEST_TUPLE = 64
 _ABSENT, _NOT_HELD = object(), object()
 
 
@@ -31,17 +32,47 @@ def _read(module: nn.Module) -> dict[str, Any]:
 
 def _held(value: Any) -> Any:
     """Activations must not outlive their step, and a view of a weight is FSDP1's."""
+    if isinstance(value, tuple):
+        if type(value) is not tuple or len(value) > _LONGEST_TUPLE:
+            return _NOT_HELD
+        is_held = all(isinstance(each, _KINDS) and _held(each) is not _NOT_HELD for each in value)
+        return value if is_held else _NOT_HELD
     if not isinstance(value, Tensor):
         return value
     is_passing = (value.requires_grad and value.ndim > 0) or isinstance(value._base, nn.Parameter)
     return _NOT_HELD if is_passing else value
 
 
-def _is_large_on_a_device(value: Any) -> bool:
-    if not (isinstance(value, Tensor) and is_plain(value)) or value.is_cpu:
-        return False
+def _is_setting(value: Any) -> bool:
+    """A tuple with no tensor in it, such as a shape."""
+    return type(value) is tuple and all(
+        _is_setting(each) for each in value if isinstance(each, Tensor | tuple)
+    )
+
+
+def _with_stand_ins(value: Any, key: object, replaced: ReplacedTensors) -> Any:
+    if type(value) is tuple:
+        return tuple(_with_stand_ins(each, (key, index), replaced) for index, each in enumerate(value))
+    if not (isinstance(value, Tensor) and is_plain(value) and value.numel() > SMALL):
+        return value
     # An engine frees the memory of a tensor that it has gathered, and leaves its shape.
-    return value.numel() > SMALL and value.untyped_storage().nbytes() > 0
+    if value.requires_grad or not value.untyped_storage().nbytes():
+        return value
+    return replaced.hold(key, value)
+
+
+def _with_tensors(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_with_tensors, value))
+    if isinstance(value, Replaceable):
+        return value.tensor()
+    return value
+
+
+def _is_same(saved: Any, value: Any) -> bool:
+    if type(saved) is tuple and type(value) is tuple:
+        return len(saved) == len(value) and all(map(_is_same, saved, value))
+    return saved is value or (isinstance(saved, Replaceable) and saved.stands_for(value))
 
 
 class Attributes:
@@ -56,14 +87,10 @@ class Attributes:
             key: each.detach().clone() for key, each in held if is_plain(each) and each.numel() <= SMALL
         }
         if replaced:
-            large = {key: value for key, value in self._values.items() if _is_large_on_a_device(value)}
-            self._values |= {key: replaced.hold(key, value) for key, value in large.items()}
+            self._values = {key: _with_stand_ins(value, key, replaced) for key, value in self._values.items()}
 
     def _value(self, key: Key) -> Any:
-        value = self._values.get(key, _ABSENT)
-        if isinstance(value, Replaceable):
-            return value.tensor()
-        return value
+        return _with_tensors(self._values.get(key, _ABSENT))
 
     def saved(self, key: Key) -> Any:
         """None if it is not known."""
@@ -73,15 +100,16 @@ class Attributes:
     def label(self, key: Key) -> str:
         return f"{type(self.modules[key[0]]).__name__}.{key[1]}"
 
-    def changed(self, kinds: Container[type] = (int, float, Tensor)) -> dict[Key, Any]:
+    def changed(self, kinds: Container[type] = (int, float, Tensor, tuple)) -> dict[Key, Any]:
         """The new values. A flag is left out: it mostly notes that something has been done once."""
         now = {(i, k): v for i, module in self.modules.items() for k, v in _read(module).items()}
-        found = {key: value for key, value in now.items() if type(value) in kinds}
+        found = {key: value for key, value in now.items() if type(value) in kinds and not _is_setting(value)}
         return {key: value for key, value in found.items() if self._differs(key, value)}
 
     def _differs(self, key: Key, value: Any) -> bool:
-        if isinstance(saved := self._values.get(key), Replaceable):
-            return not saved.stands_for(value)
+        saved = self._values.get(key)
+        if isinstance(saved, Replaceable | tuple) or isinstance(value, tuple):
+            return not _is_same(saved, value)
         if isinstance(value, Tensor) or isinstance(self._values.get(key), Tensor):
             is_same = self._values.get(key) is value
             return not is_same or (key in self._copies and not are_equal(value, self._copies[key]))
@@ -102,6 +130,5 @@ class Attributes:
 
     def redo(self, earlier: "Attributes") -> None:
         """Sets again what was set between an earlier state and this one."""
-        self.restore(
-            [key for key, value in self._values.items() if earlier._values.get(key, value) is not value]
-        )
+        values = self._values.items()
+        self.restore([key for key, value in values if not _is_same(earlier._values.get(key, value), value)])

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from keepstep._errors import BatchError
 from keepstep._report import with_argument
-from keepstep._step.batch_objects import around_changed
 
 OWN_SPLIT = f"For your own split(batch, size), use {with_argument('auto_microbatch', 'split', 'split')}."
 
@@ -46,7 +45,10 @@ def rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
             vars(twin).update(vars(like), data=contents)
             return twin
         if isinstance(like, Mapping) and not isinstance(like, dict):
-            return kind(contents)
+            twin = kind(contents)
+            if hasattr(kind, "auto_batch_size_"):  # a TensorDict has a shape of its own
+                twin.auto_batch_size_(getattr(like, "batch_dims", None))
+            return twin
         twin = copy.copy(like)
         for key, item in contents.items():
             if isinstance(twin, MutableMapping):
@@ -72,39 +74,28 @@ def tensors(value: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
             yield from tensors(item, path_to(path, value, key))
 
 
-def _rebuilt_around(value: Any, change_leaf: Callable[[Any], Any]) -> Any:
+def with_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """New containers around `change` of all that is no container."""
     if type(value) in (list, tuple) and value and isinstance(value[0], str) and isinstance(value[-1], str):
         return value[:]
     contents = fields(value)
     if contents is None:
-        return change_leaf(value)
-    contents = {key: _rebuilt_around(item, change_leaf) for key, item in contents.items()}
+        return change(value)
+    contents = {key: with_leaves(item, change) for key, item in contents.items()}
     try:
         return rebuilt(value, contents)
     except BatchError:  # which matters only if the batch has to be split
         return value
 
 
-def mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """New containers around `change(tensor)` for each tensor."""
-    return _rebuilt_around(value, lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf)
-
-
-def deeply_mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Like `mapped`, but it also changes NumPy's arrays, and goes into objects of any class."""
+def mapped(value: Any, change: Any, change_array: Any = None) -> Any:
+    """New containers around `change(tensor)` for each tensor, and `change_array` of each NumPy array."""
 
     def change_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) or is_numpy(leaf):
+        if isinstance(leaf, Tensor):
             return change(leaf)
-        if isinstance(leaf, str | int | float | None):
-            return leaf
-        return around_changed(leaf, change)
+        if change_array and is_numpy(leaf):
+            return change_array(leaf)
+        return leaf
 
-    return _rebuilt_around(batch, change_leaf)
-
-
-def cloned(batch: Any) -> Any:
-    """A copy that shares no tensor's or array's memory with the batch."""
-    return deeply_mapped(
-        batch, lambda values: values.clone() if isinstance(values, Tensor) else values.copy()
-    )
+    return with_leaves(value, change_leaf)

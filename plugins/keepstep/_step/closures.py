@@ -5,12 +5,14 @@ import functools
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from keepstep._step.batches import cloned, tensors
-from keepstep._step.kept_batch import KeptBatch
+from keepstep._step.batch_objects import TakenApart
+from keepstep._step.host_copies import HostCopy
+from keepstep._tensors import is_plain
 
 _Kind = Literal["cell", "global", "default", "keyword default", "argument", "keyword"]
 
@@ -26,25 +28,24 @@ def _names(code: CodeType) -> tuple[set[str], set[str]]:
     return {name for operation, name in found if operation == "LOAD_GLOBAL"}, assigned
 
 
-def _is_data_on_a_device(value: object) -> bool:
-    found = [tensor for _, tensor in tensors(value)]
-    if any(each.requires_grad or isinstance(each, nn.Parameter) for each in found):
-        return False
-    return not all(each.is_cpu for each in found)
+class _HostTensor(NamedTuple):
+    copy: HostCopy
+    device: torch.device
 
 
-class _OnHost:
-    """A variable's earlier value, whose device memory has been let go."""
+def _to_host(value: object) -> _HostTensor | None:
+    if not (isinstance(value, Tensor) and is_plain(value)) or value.is_cpu or value.requires_grad:
+        return None
+    return _HostTensor(HostCopy(value), value.device)
 
-    def __init__(self, value: object) -> None:
-        self._kept = KeptBatch(value, copies=True)
-        self._kept.release()
 
-    def on_device(self) -> object:
-        try:
-            return cloned(self._kept.take())
-        finally:
-            self._kept.release()
+def _on_device(value: object) -> object:
+    """A variable's earlier value. Its tensors live only as long as the pass needs them."""
+    if not isinstance(value, TakenApart):
+        return value
+    whole = value.put_together(lambda each: each.copy.values.to(each.device))
+    value.release()
+    return whole
 
 
 class Closure:
@@ -91,17 +92,20 @@ class Closure:
             return
         for kind, values in self._values.items():
             for key, value in values.items():
-                if value is following._values[kind].get(key) or not _is_data_on_a_device(value):
+                if value is following._values[kind].get(key):
                     continue
-                values[key] = _OnHost(value)
+                parts = TakenApart(value, _to_host)
+                if not parts.kept:
+                    continue
+                parts.release()
+                values[key] = parts
                 self._compute = None
                 if kind == "cell" and self._cells[key] is not following._cells[key]:
                     # It is a variable of an earlier call, and still holds the value.
                     self._cells[key] = CellType(None)
 
     def _of_kind(self, kind: _Kind) -> dict[Any, Any]:
-        values = self._values[kind].items()
-        return {key: each.on_device() if isinstance(each, _OnHost) else each for key, each in values}
+        return {key: _on_device(value) for key, value in self._values[kind].items()}
 
     def _rebuilt(self) -> Callable[[Any], Any]:
         assert self._code is not None

@@ -5,14 +5,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from keepstep._errors import BatchError
-from keepstep._step.batches import deeply_mapped, is_numpy, tensors
+from keepstep._step.batch_objects import TakenApart, is_huge
+from keepstep._step.batches import is_numpy, mapped, tensors, with_leaves
 from keepstep._step.host_copies import HostCopy
 from keepstep._tensors import is_plain, version
 
 # For each device storage that is gone, by its key, the new one that stands for it.
 _Storages = dict[int, torch.UntypedStorage]
+
+# The version that each tensor had when it was last met inside an object.
+_versions = WeakIdKeyDictionary()
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether an earlier batch has held it just so, as a subgraph holds the whole graph's features."""
+    if not isinstance(value, Tensor):
+        return False
+    is_constant = _versions.get(value) == version(value)
+    _versions[value] = version(value)
+    return bool(is_constant)
 
 
 def _distinct(tensor: Tensor) -> Tensor:
@@ -162,20 +176,36 @@ class KeptBatch:
     def __init__(self, batch: Any, copies: bool) -> None:
         self._unused = [batch]
         self._fields: list[_Field] = []
+        self._objects: list[TakenApart] = []
+        self._copies = copies
         self._is_released = False
+        self._batch = with_leaves(batch, self._keep)
 
-        def keep(value: Any) -> Any:
-            self._fields.append(_field(value, copies))
+    def _keep(self, value: Any) -> Any:
+        if isinstance(value, Tensor) or is_numpy(value):
+            self._fields.append(_field(value, self._copies))
             return self._fields[-1].value
+        if not self._copies or isinstance(value, str | int | float | None):
+            return value
+        parts = TakenApart(value, self._keep_inner)
+        if not parts.kept:
+            return value
+        self._objects.append(parts)
+        return parts
 
-        self._batch = deeply_mapped(batch, keep)
+    def _keep_inner(self, array: Any) -> Any:
+        if is_huge(array) or _is_constant(array):
+            return None
+        return self._keep(array)
 
     @property
     def batch(self) -> Any:
         """Only to be read. It has device memory until `release`."""
         if self._is_released:
             self._bring_back()
-        return self._batch
+        if not self._objects:
+            return self._batch
+        return with_leaves(self._batch, lambda each: each.current() if isinstance(each, TakenApart) else each)
 
     def _bring_back(self) -> None:
         self._is_released = False
@@ -191,7 +221,7 @@ class KeptBatch:
 
     def alias(self, part: Any) -> Any:
         """New containers and tensors around the same memory, whose keys and shapes a step may change."""
-        return deeply_mapped(part, _alias)
+        return mapped(part, _alias)
 
     def take(self) -> Any:
         """The batch, for a step to use up."""
@@ -205,13 +235,18 @@ class KeptBatch:
         return self.alias(self.batch)
 
     def restore(self) -> None:
+        """In its own turn the step gets the user's very objects again, since it may leave state in them."""
         for each in self._fields:
             each.restore()
+        for parts in self._objects:
+            parts.put_together(_alias)
 
     def release(self) -> None:
         """The batch's turn is over. Its memory is as it was before a replay, or is free."""
         self._unused.clear()
         if not self._is_released:
             self._is_released = True
+            for parts in self._objects:
+                parts.release()
             for each in self._fields:
                 each.release()

@@ -20,7 +20,7 @@ def noting_late_changes(saver: StateSaver) -> Iterator[None]:
         yield
     finally:
         written = [key for key, now in _versions(saver).items() if versions.get(key, now) != now]
-        for key in (*attributes.changed([bool, int, float, Tensor]), *written):
+        for key in (*attributes.changed([bool, int, float, Tensor, tuple]), *written):
             saver.carried[key], saver.moved_late = (
                 attributes.modules[key[0]],
                 f"the attribute {attributes.label(key)}",

@@ -31,10 +31,14 @@ def _restorer(generator: Any) -> Callable[[], object]:
 def own_generators_put_back() -> Iterator[None]:
     """It looks at every object of the process, so it is only for what follows a fault."""
     kinds = _kinds()
-    # The collector does not list a generator of torch's, but it lists what holds one.
-    objects = gc.get_referents(*gc.get_objects())
-    generators = {id(each): each for each in objects if issubclass(type(each), kinds)}
-    del objects
+    generators: dict[int, Any] = {}
+    # The collector lists neither a generator of torch's, nor a dict or a tuple that holds only such things.
+    holders = gc.get_objects()
+    while holders:
+        held = gc.get_referents(*holders)
+        generators |= {id(each): each for each in held if issubclass(type(each), kinds)}
+        holders = [each for each in held if type(each) in (dict, tuple) and not gc.is_tracked(each)]
+    del held
     restorers = [_restorer(each) for each in generators.values() if not isinstance(each, random.SystemRandom)]
     try:
         yield

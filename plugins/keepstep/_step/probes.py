@@ -13,7 +13,7 @@ from keepstep._distributed import Coordinator
 from keepstep._distributed.coordinator import FailedAttempt
 from keepstep._patching import replaced
 from keepstep._step.attributes import Attributes, Key
-from keepstep._step.batches import cloned
+from keepstep._step.batches import mapped
 from keepstep._step.interface import Microbatch, Step
 from keepstep._step.noiseless import Noiseless
 from keepstep._step.nudging import nudged
@@ -53,7 +53,8 @@ class Probes:
         assert window.running is not None
         self.ranks, self.saver, self.windows = ranks, window.saver, window.count
         self._step: Step = window.running.step
-        self.batch = window.running.kept.batch if window.running.kept else self._step.batch
+        self._kept = window.running.kept
+        self.batch = self._kept.batch if self._kept else self._step.batch
         self.filler = self.batch  # what this rank runs while its peers have more to probe
         self.with_grad = False  # for a step that differentiates in forward
         self.nudges = False  # whether the layers that train act as if they had another bias
@@ -107,7 +108,7 @@ class Probes:
         return self._read(batch, by_value)
 
     def _read(self, batch: Any, by_value: bool = False) -> Reading:
-        batch = cloned(batch)  # the step may write to it
+        batch = mapped(batch, Tensor.clone, lambda array: array.copy())  # the step may write to it
         before = self._effects.mark()
         with self._as_a_probe() as noise:
             result = self._passes.run(self._evaluation, self._step, Microbatch(batch, is_last=False))
@@ -135,6 +136,8 @@ class Probes:
         self._effects.restore()
         self._attributes.restore(self._attributes.changed())
         self._collections.restore()
+        if self._kept:
+            self._kept.restore()  # a probe gets copies of the batch's tensors, but not of its objects
 
     def strays(self) -> list[Key]:
         """The attributes that a failed attempt has set, unless they have been examined before."""
@@ -171,7 +174,8 @@ class Probes:
             key: _difference(value, self._attributes.saved(key)) for key, value in first.attributes.items()
         }
         self._attributes.set(ahead)
-        ahead = {key: value + 0 for key, value in ahead.items()}  # a copy, as the step may add in place
+        # These are copies, as the step may add in place.
+        ahead = {key: value if isinstance(value, tuple) else value + 0 for key, value in ahead.items()}
         self._state.restore()
         self._effects.disturb_metrics()
         second, rounding = self._announce(batch), self.rounding(first)
@@ -205,7 +209,7 @@ def _are_alike(a: float | None, b: float | None, rounding: float) -> bool:
 
 
 def _difference(after: Any, before: Any) -> Tensor | None:
-    if after is None or before is None:
+    if isinstance(after, tuple | None) or isinstance(before, tuple | None):
         return None
     after, before = (torch.as_tensor(each, dtype=torch.float64, device="cpu") for each in (after, before))
     return after - before if before.shape in (after.shape, ()) else None

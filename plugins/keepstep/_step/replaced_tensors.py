@@ -9,7 +9,7 @@ from keepstep._tensors import version
 
 
 class Replaceable:
-    """Stands for a device tensor. If that has been freed when it is needed, it is made anew from the host."""
+    """Stands for a tensor. If that has been freed or written to when it is needed, a copy brings it back."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.version = version(tensor)
@@ -23,8 +23,11 @@ class Replaceable:
     def tensor(self) -> Tensor:
         tensor = self._tensor()
         if tensor is None:
-            tensor = self._copy.values.to(self._device)
+            tensor = self._copy.values.to(self._device, copy=True)
             self._tensor = weakref.ref(tensor)
+        elif version(tensor) != self.version:
+            self._copy.write_to(tensor)
+        self.version = version(tensor)
         return tensor
 
 

@@ -206,7 +206,7 @@ class Window:
         # A layer whose new cache is taken back must also forget that it has made it.
         layers = start.rebuilt_caches() - {id(saver.modules[0])}
         notes = (
-            [key for key in attributes.changed([bool, int, float, Tensor]) if key[0] in layers]
+            [key for key in attributes.changed([bool, int, float, Tensor, tuple]) if key[0] in layers]
             if layers
             else []
         )

@@ -3,15 +3,30 @@
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.catching_up import Rereading, Start, has_arrived
 from keepstep._guards.exact_resume.digests import OPENING, Prefix, size_of
 from keepstep._guards.exact_resume.reading import Reading
-from keepstep._step.batches import cloned
+from keepstep._step.batch_objects import TakenApart, is_huge
+from keepstep._step.batches import is_numpy, with_leaves
 
 # The batches wait in memory until it is known whether they are dropped, as far as these limits allow.
 _HELD_BYTES = 2**26
 _HELD_BATCHES = 4096
+
+
+def _copy_of(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    if is_numpy(value):
+        return value.copy()
+    parts = TakenApart(value, lambda array: None if is_huge(array) else _copy_of(array))
+    if not parts.kept:
+        return value
+    parts.release()
+    return parts.put_together(lambda copy: copy)
 
 
 class Comparison:
@@ -66,7 +81,7 @@ class Comparison:
             if not self.holds_all:
                 continue
             # A loader may use its memory again, and each tensor from a worker holds a file open.
-            self.held.append(cloned(batch))
+            self.held.append(with_leaves(batch, _copy_of))
             self._held_bytes += size_of(batch)
             is_full = self._held_bytes > _HELD_BYTES or len(self.held) > _HELD_BATCHES
             if is_full and must_hold:

@@ -1,5 +1,6 @@
 """Numbers that depend on all of an epoch's batches, by which a resumed run knows them again."""
 
+import ctypes
 import math
 import pickle
 import zlib
@@ -24,6 +25,9 @@ _ROWS = 16
 _VALUES = 16
 # A prime, so that the values of one column of a batch are spread over all of the sums.
 _SUMS = 1021
+_SMALL_BYTES = 2**18
+# A batch that pickles to more, as one with images or a tokenizer in it, is too slow to be read each time.
+_PICKLED_BYTES = 2**20
 
 
 def excerpt_of(batch: object) -> Excerpt:
@@ -57,7 +61,9 @@ class _Walker(pickle.Pickler):
             return dict, (dict(value),)
         if not isinstance(value, Tensor):
             return NotImplemented
-        values = dense_values(value.detach()).as_subclass(Tensor)
+        values = value
+        if not is_plain(values):
+            values = dense_values(value.detach()).as_subclass(Tensor)
         if is_plain(values):
             self._digest.add_tensor(values)
         return tuple, ((str(value.dtype), *values.shape),)
@@ -68,21 +74,34 @@ class Digest:
 
     def __init__(self, batch: object) -> None:
         self.size = 0  # of the batch, in bytes
+        self.pickled_size = 0  # without its tensors and arrays
         self._crc = 0
+        self._tensors_crc = 0  # of those on the host
         self._tensors: list[LateValues] = []
         _Walker(self).dump(batch)
 
     def add_bytes(self, pickled: bytes | pickle.PickleBuffer) -> None:
         raw = pickle.PickleBuffer(pickled).raw()
         self.size += len(raw)
+        if isinstance(pickled, bytes):
+            self.pickled_size += len(raw)
         self._crc = zlib.crc32(raw, self._crc)
 
     def add_tensor(self, values: Tensor) -> None:
         self.size += values.nbytes
-        self._tensors.append(LateValues(_folded(values)))
+        if not values.is_cpu:
+            self._tensors.append(LateValues(_folded(values)))
+            return
+        if values.nbytes > _SMALL_BYTES:
+            values = _folded(values)
+        values = values.contiguous()
+        # Torch has no quick way to a tensor's bytes but through NumPy, which need not be installed.
+        self._tensors_crc = zlib.crc32(ctypes.string_at(values.data_ptr(), values.nbytes), self._tensors_crc)
 
     def read(self) -> int:
-        return fingerprint([self._crc, *(zlib.crc32(array("i", each.read())) for each in self._tensors)])
+        return fingerprint(
+            [self._crc, self._tensors_crc, *(zlib.crc32(array("i", each.read())) for each in self._tensors)]
+        )
 
 
 def size_of(batch: object) -> float:
@@ -131,6 +150,11 @@ class EpochDigest:
             # Such a batch must not fail a healthy run. It only cannot be known again.
             self.is_open = False
             return
+        if (
+            self._unread[-1].pickled_size > _PICKLED_BYTES
+            and self._read.length + len(self._unread) >= OPENING
+        ):
+            self.is_open = False
         if len(self._unread) > self._lag:
             self._read = self._read.plus(self._unread.popleft().read())
 

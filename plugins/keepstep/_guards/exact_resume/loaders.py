@@ -111,27 +111,44 @@ def surroundings(loaders: Sequence[Any]) -> list[tuple[bool, list[torch.Tensor]]
     return [(_has_workers(each), [one.get_state() for one in _generators(each)]) for each in loaders]
 
 
-def start_workers(loader: Any) -> None:
-    """Starts persistent workers with nothing to load. A queue would not hand those batches out again."""
-    loader = _bare(loader)
-    if not isinstance(loader, DataLoader):
+class _Gate:
+    """Stands for a sampler in an iterator that outlives its first pass, which gets no index."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.is_open = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("sampler"), name)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.sampler if self.is_open else ())
+
+
+def _start_workers(loader: Any) -> None:
+    """They fetch ahead at once. So they get nothing to fetch, unless it can be read again."""
+    if can_be_read_again(loader) or not isinstance(loader, DataLoader):
         iter(loader)
         return
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    sampler = getattr(loader, name)
+    gate = _Gate(getattr(loader, name))
     # DataLoader does not let the attribute be set.
-    vars(loader)[name] = ()
+    vars(loader)[name] = gate
     try:
-        iter(loader)._index_sampler = sampler
+        iter(loader)
     finally:
-        vars(loader)[name] = sampler
+        vars(loader)[name] = gate.sampler
+        gate.is_open = True
 
 
 def restore_surroundings(loaders: Sequence[Any], saved: Sequence[tuple[bool, list[torch.Tensor]]]) -> None:
     """Starting workers draws a seed, so persistent ones must have been started just if they had been then."""
     for loader, (had_workers, states) in zip(loaders, saved, strict=True):
         if had_workers and not _has_workers(loader):
-            start_workers(loader)
+            _start_workers(_bare(loader))
         elif _has_workers(loader) and not had_workers:
             _bare(loader)._iterator = None
         for generator, state in zip(_generators(loader), states, strict=False):

@@ -92,7 +92,7 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     wait_for_device(saver.device)
     window.engine.reset(training=True)
     state.restore()
-    state.attributes.restore(state.attributes.changed([bool, int, float, torch.Tensor]))
+    state.attributes.restore(state.attributes.changed([bool, int, float, torch.Tensor, tuple]))
     effects.restore()
     collections.restore()
     return found
