@@ -12,6 +12,7 @@ Key = tuple[int, str]  # a module's id, because the hash of a torchmetrics Metri
 SMALL = 4095  # elements of a tensor that is cheap to copy
 
 _KINDS = (int, float, Tensor, tuple, type(None))
+WITH_FLAGS = (bool, int, float, Tensor, tuple)  # all the kinds that `changed` can report
 _LONGEST_TUPLE = 64
 _ABSENT, _NOT_HELD = object(), object()
 
@@ -110,8 +111,8 @@ class Attributes:
         saved = self._values.get(key)
         if isinstance(saved, Replaceable | tuple) or isinstance(value, tuple):
             return not _is_same(saved, value)
-        if isinstance(value, Tensor) or isinstance(self._values.get(key), Tensor):
-            is_same = self._values.get(key) is value
+        if isinstance(value, Tensor) or isinstance(saved, Tensor):
+            is_same = saved is value
             return not is_same or (key in self._copies and not are_equal(value, self._copies[key]))
         return bool(self._values.get(key, _ABSENT) != value)
 

@@ -138,20 +138,22 @@ class TakenApart:
         mutable = {key: part for key, part in self._parts.items() if not _is_tuple(part.kind)}
         for key, part in mutable.items():
             made[key] = self._objects[key] if key in self._objects else _blank(part.kind)
-
-        def resolved(value: Any) -> Any:
-            if type(value) is not _Link:
-                return value
-            if value.key not in made:
-                kind, contents = self._parts[value.key]
-                made[value.key] = tuple.__new__(kind, map(resolved, contents.values()))
-            return weakref.ref(made[value.key]) if value.is_weak else made[value.key]
-
         for key, part in mutable.items():
-            _fill(made[key], {name: resolved(each) for name, each in part.contents.items()})
-        root = resolved(self._root)
+            _fill(made[key], {name: self._resolved(each, made) for name, each in part.contents.items()})
+        root = self._resolved(self._root, made)
         self._objects = made
         return root
+
+    def _resolved(self, value: Any, made: dict[int, Any]) -> Any:
+        """A tuple cannot be filled later, so it is made when it is first needed."""
+        if type(value) is not _Link:
+            return value
+        if value.key not in made:
+            kind, contents = self._parts[value.key]
+            made[value.key] = tuple.__new__(kind, [self._resolved(each, made) for each in contents.values()])
+        if value.is_weak:
+            return weakref.ref(made[value.key])
+        return made[value.key]
 
 
 def _explore(root: object) -> tuple[dict[int, Any], dict[int, set[int]]]:

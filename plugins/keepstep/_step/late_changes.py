@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from keepstep._step.attributes import Attributes, Key
+from keepstep._step.attributes import WITH_FLAGS, Attributes, Key
 from keepstep._step.saved_state import StateSaver
 from keepstep._step.side_effects import Collections
 from keepstep._tensors import version
@@ -20,7 +20,7 @@ def noting_late_changes(saver: StateSaver) -> Iterator[None]:
         yield
     finally:
         written = [key for key, now in _versions(saver).items() if versions.get(key, now) != now]
-        for key in (*attributes.changed([bool, int, float, Tensor, tuple]), *written):
+        for key in (*attributes.changed(WITH_FLAGS), *written):
             saver.carried[key], saver.moved_late = (
                 attributes.modules[key[0]],
                 f"the attribute {attributes.label(key)}",

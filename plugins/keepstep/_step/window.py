@@ -14,7 +14,7 @@ from keepstep._engines import DDP
 from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._report import listing
-from keepstep._step.attributes import SMALL, Key
+from keepstep._step.attributes import SMALL, WITH_FLAGS, Key
 from keepstep._step.buffers import Check
 from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.kept_batch import KeptBatch
@@ -205,11 +205,7 @@ class Window:
         saver.flags |= {key for key, m in flags.items() if isinstance(m, nn.Module) and start.has_moved(m)}
         # A layer whose new cache is taken back must also forget that it has made it.
         layers = start.rebuilt_caches() - {id(saver.modules[0])}
-        notes = (
-            [key for key in attributes.changed([bool, int, float, Tensor, tuple]) if key[0] in layers]
-            if layers
-            else []
-        )
+        notes = [key for key in attributes.changed(WITH_FLAGS) if key[0] in layers] if layers else []
         start.restore()
         attributes.restore([*saver.carried, *notes])
         if saver.carries_collections and (collections := self.records[0].collections):

@@ -1,8 +1,8 @@
 """Decides which batches of a resumed epoch are dropped. All of it is collective.
 
 A resume loses no sample that the trainer alone would have trained on. Under a trainer that skips, keepstep
-drops as many batches as it would. Under any other, they are dropped only if they are the very batches that
-were trained on, or if the user has declared that they are.
+drops as many batches as it would. Under any other, they are dropped only if they match what the bookmark
+knows of those that were trained on, or if the user has declared that they are the same.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -9,6 +9,7 @@ from keepstep._distributed import LateValues, wait_for_device
 from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._step import Host, Runner, Step
+from keepstep._step.attributes import WITH_FLAGS
 from keepstep._step.batches import tensors
 from keepstep._step.buffers import SavedBuffer
 from keepstep._step.kept_batch import KeptBatch
@@ -92,7 +93,7 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     wait_for_device(saver.device)
     window.engine.reset(training=True)
     state.restore()
-    state.attributes.restore(state.attributes.changed([bool, int, float, torch.Tensor, tuple]))
+    state.attributes.restore(state.attributes.changed(WITH_FLAGS))
     effects.restore()
     collections.restore()
     return found
