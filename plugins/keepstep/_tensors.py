@@ -9,6 +9,8 @@ from torch import Tensor
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 _WIDENED = {torch.float16, torch.bfloat16, torch.float32}  # a norm of finite halves can overflow
 _CHUNK = 2**20  # elements. The sum widens its input, in a copy.
+# A prime, so that the values of one column of a batch are spread over all of the sums.
+_SUMS = 1021
 
 
 def is_capturing() -> bool:
@@ -94,3 +96,15 @@ def ordered_checksum(values: Tensor) -> Tensor:
     """Like `checksum`, at twice the cost. It also changes when values change places."""
     sums = [chunk.cumsum(0, dtype=torch.int64).sum() for chunk in as_integers(values).split(_CHUNK)]
     return torch.stack(sums).cumsum(0).sum()
+
+
+def folded(values: Tensor) -> Tensor:
+    """The bits of a small tensor as they are. A larger one is read once, and added up in columns."""
+    bits = as_integers(values)
+    # Torch adds up wide rows several times faster than narrow ones.
+    for width in (32 * _SUMS, _SUMS):
+        if len(bits) > 2 * width:
+            whole = len(bits) - len(bits) % width
+            sums = bits[:whole].view(-1, width).sum(0, dtype=bits.dtype)
+            bits = torch.cat([sums, bits[whole:]])
+    return bits

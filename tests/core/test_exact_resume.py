@@ -3,6 +3,7 @@
 import base64
 import copy
 import io
+import itertools
 import tracemalloc
 import types
 import zlib
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from keepstep import CheckpointError, ConfigurationError
-from keepstep._guards.exact_resume import comparing
+from keepstep._guards.exact_resume import comparing, reading
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep.loop import Guarded
 from support import engines, noisy_data, placed_data, ranks, toy
@@ -224,3 +225,66 @@ def test_any_bookmark_that_is_written_can_be_read():
     small = Bookmark.decode(state_after(1, range(3))["bookmarks"][0])
     large = small._replace(loader_states=(1, [{"seen": torch.zeros(2**26 + 1, dtype=torch.bool)}]))
     assert len(Bookmark.decode(large.encode()).loader_states[1][0]["seen"]) == 2**26 + 1
+
+
+def noisy_epoch(rows, state=None, stop=None):
+    """The loader and the steps draw from the same generators. Returns the batches, and the last state."""
+    noisy_data.seed(100 * bool(state))
+    batches = []
+    with Guarded(toy.Net()) as guarded:
+        if state:
+            guarded.load_state_dict(state)
+        for batch in itertools.islice(guarded.batches(DataLoader(rows)), stop):
+            batches.append(batch.item())
+            noisy_data.augmented(batch)
+        return batches, guarded.state_dict()
+
+
+@pytest.mark.parametrize("kind", [noisy_data.Rows, noisy_data.Stream])
+def test_every_batch_is_compared_also_if_the_steps_draw_between_those_of_the_loader(kind):
+    rows = torch.arange(30.0)
+    unbroken, _ = noisy_epoch(kind(rows))
+    _, state = noisy_epoch(kind(rows), stop=12)
+    assert noisy_epoch(kind(rows), state)[0] == unbroken[12:]
+    rows[6] = 100
+    assert len(noisy_epoch(kind(rows), state)[0]) == 30
+
+
+def test_an_epoch_that_went_on_with_new_data_is_resumed_in_its_turn():
+    _, state = noisy_epoch(noisy_data.Stream(torch.arange(30.0)), stop=12)
+    new = noisy_data.Stream(torch.arange(100.0, 130.0))
+    unbroken, _ = noisy_epoch(new, state)
+    assert noisy_epoch(new, noisy_epoch(new, state, stop=9)[1])[0] == unbroken[9:]
+
+
+def test_past_the_limit_on_random_states_no_batch_is_skipped(monkeypatch, caplog):
+    monkeypatch.setattr(reading, "_NOTED_STATES", 5)
+    rows = noisy_data.Rows(torch.arange(30.0))
+    assert len(noisy_epoch(rows, noisy_epoch(rows, stop=6)[1])[0]) == 24
+    assert len(noisy_epoch(rows, noisy_epoch(rows, stop=7)[1])[0]) == 30
+    assert "No batch is skipped" in caplog.text and "same_data" in caplog.text
+
+
+def test_a_loader_that_draws_alone_needs_no_further_random_states(monkeypatch):
+    monkeypatch.setattr(reading, "_NOTED_STATES", 0)
+    loader = DataLoader(noisy_data.Rows(torch.arange(30.0)))
+    assert len(rest_after(state_after(12, loader), loader)) == 18
+
+
+class Tokenizer:
+    def save_pretrained(self, folder):
+        raise NotImplementedError
+
+    def __getstate__(self):
+        raise AssertionError("It is no data.")
+
+
+def test_batches_of_large_objects_are_all_compared():
+    def images(changed):
+        return [
+            {"image": bytes([99 if row == changed else row]) * 2**21, "tokenizer": Tokenizer()}
+            for row in range(9)
+        ]
+
+    state = state_after(7, images(None))
+    assert [len(rest_after(state, images(changed))) for changed in (None, 4)] == [2, 9]

@@ -50,7 +50,7 @@ class Comparison:
         if self._saved.prefix is None:
             return is_indexed or self._saved.digest is not None
         known = Prefix(*self._saved.prefix)
-        if known.length < min(done, OPENING):
+        if known.length < done:
             return False
         # Data that repeats gives the same batches from the saved place as from its start.
         return is_indexed or not known.period or done % known.period != 0
@@ -64,16 +64,13 @@ class Comparison:
 
     def goes_on_alike(self, is_indexed: bool) -> bool:
         """After `opens_alike`. Unless they differ, the loaders are then at the saved place."""
-        known = Prefix(*self._saved.prefix or ())
-        if not (known.length or is_indexed):
-            # The bookmark knows only its last batch. Nothing has shown that the loaders give any one twice.
-            self._fetch_until(self._saved.done, must_hold=True)
+        done = self._saved.done
+        if self._saved.prefix is None:
+            # The bookmark knows only its last batch. Nothing has shown that a stream gives any one twice.
+            self._fetch_until(done, must_hold=not is_indexed)
             return has_arrived(self._saved, self._reading)
-        self._fetch_until(known.length)
-        is_same = not known.length or self._reading.digests.prefix(known.length) == known
-        # All ranks fetch to the end, as a loader may wait for its peers.
-        self._fetch_until(self._saved.done)
-        return is_same and has_arrived(self._saved, self._reading)
+        self._fetch_until(done)
+        return self._reading.digests.prefix(done) == Prefix(*self._saved.prefix)
 
     def _fetch_until(self, last: int, must_hold: bool = False) -> None:
         """With `must_hold`, it stops where it would have to let go of batches."""

@@ -10,40 +10,23 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from keepstep._distributed import LateValues
 from keepstep._report import fingerprint
 from keepstep._step.excerpts import Excerpt
-from keepstep._tensors import as_integers, dense_values, is_plain
+from keepstep._tensors import dense_values, folded, is_plain
 
 # So many of an epoch's first batches have a digest of their own. One alone may be a header in any data.
 OPENING = 2
 
 _ROWS = 16
 _VALUES = 16
-# A prime, so that the values of one column of a batch are spread over all of the sums.
-_SUMS = 1021
 _SMALL_BYTES = 2**18
-# A batch that pickles to more, as one with images or a tokenizer in it, is too slow to be read each time.
-_PICKLED_BYTES = 2**20
 
 
 def excerpt_of(batch: object) -> Excerpt:
     return Excerpt(batch, _ROWS, _VALUES)
-
-
-def _folded(values: Tensor) -> Tensor:
-    """The bits of a small tensor as they are. A larger one is read once, and added up in columns."""
-    bits = as_integers(values)
-    # Torch adds up wide rows several times faster than narrow ones.
-    for width in (32 * _SUMS, _SUMS):
-        if len(bits) > 2 * width:
-            whole = len(bits) - len(bits) % width
-            sums = bits[:whole].view(-1, width).sum(0, dtype=bits.dtype)
-            bits = torch.cat([sums, bits[whole:]])
-    return bits
 
 
 class _Walker(pickle.Pickler):
@@ -59,6 +42,9 @@ class _Walker(pickle.Pickler):
         # Only its items count. The encodings in a BatchEncoding pickle in another order each time.
         if isinstance(value, Mapping):
             return dict, (dict(value),)
+        # A tokenizer, a processor or a model is no data, and would take long to pickle for each batch.
+        if hasattr(type(value), "save_pretrained"):
+            return str, (type(value).__name__,)
         if not isinstance(value, Tensor):
             return NotImplemented
         values = value
@@ -74,7 +60,6 @@ class Digest:
 
     def __init__(self, batch: object) -> None:
         self.size = 0  # of the batch, in bytes
-        self.pickled_size = 0  # without its tensors and arrays
         self._crc = 0
         self._tensors_crc = 0  # of those on the host
         self._tensors: list[LateValues] = []
@@ -83,17 +68,15 @@ class Digest:
     def add_bytes(self, pickled: bytes | pickle.PickleBuffer) -> None:
         raw = pickle.PickleBuffer(pickled).raw()
         self.size += len(raw)
-        if isinstance(pickled, bytes):
-            self.pickled_size += len(raw)
         self._crc = zlib.crc32(raw, self._crc)
 
     def add_tensor(self, values: Tensor) -> None:
         self.size += values.nbytes
         if not values.is_cpu:
-            self._tensors.append(LateValues(_folded(values)))
+            self._tensors.append(LateValues(folded(values)))
             return
         if values.nbytes > _SMALL_BYTES:
-            values = _folded(values)
+            values = folded(values)
         values = values.contiguous()
         # Torch has no quick way to a tensor's bytes but through NumPy, which need not be installed.
         self._tensors_crc = zlib.crc32(ctypes.string_at(values.data_ptr(), values.nbytes), self._tensors_crc)
@@ -150,11 +133,6 @@ class EpochDigest:
             # Such a batch must not fail a healthy run. It only cannot be known again.
             self.is_open = False
             return
-        if (
-            self._unread[-1].pickled_size > _PICKLED_BYTES
-            and self._read.length + len(self._unread) >= OPENING
-        ):
-            self.is_open = False
         if len(self._unread) > self._lag:
             self._read = self._read.plus(self._unread.popleft().read())
 

@@ -1,7 +1,8 @@
 """Follows one epoch's pass over the loaders, and notes what it would take to come to the same place again.
 
 A loader's order, its workers' seeds and its random transforms come from the global generators, which the
-model draws from too. So their state is noted before the first fetches, and before the latest ones.
+model draws from too. So their state is noted before the first fetch, and before the latest ones. Batches that
+are to be compared on a resume also need it wherever something else has drawn in between.
 """
 
 from collections import deque
@@ -12,10 +13,13 @@ import torch
 
 from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
-from keepstep._guards.exact_resume.digests import OPENING, EpochDigest, excerpt_of
+from keepstep._guards.exact_resume.digests import EpochDigest, excerpt_of
 from keepstep._guards.exact_resume.stored_batches import stored
 from keepstep._step.excerpts import Excerpt
 from keepstep._step.random_state import RandomState
+
+# A bookmark holds so many random states for its digest. Past them, the digest ends.
+_NOTED_STATES = 1024
 
 
 class Fetching(NamedTuple):
@@ -50,6 +54,10 @@ class Reading:
     def begin(self) -> None:
         self._first = {ITER: RandomState(self.device)}
         self._at_start = about.surroundings(self.loaders)
+        # By fetch, the states that do not follow from the loaders' own draws before it.
+        self._noted: dict[int, RandomState] = {}
+        self._after: RandomState | None = None  # the latest fetch
+        self._drawn_by_others: set[str] = set()  # the generators, since the last state was noted
         self.rewind()
 
     def rewind(self) -> None:
@@ -81,12 +89,15 @@ class Reading:
         return batch
 
     def _add_to_digests(self, batch: Any, before: RandomState) -> None:
-        if self.count <= OPENING:
-            self._first.setdefault(self.count, before)
-        elif before.differences(RandomState(self.device)):
-            # The steps draw from those generators too, so a resume cannot make this batch or the next again.
-            self.digests.is_open = False
-            return
+        if self._after:
+            self._drawn_by_others |= before.differences(self._after)
+        self._after = RandomState(self.device)
+        if self._drawn_by_others & before.differences(self._after):
+            if len(self._noted) == _NOTED_STATES:
+                self.digests.is_open = False
+                return
+            self._noted[self.count] = before
+            self._drawn_by_others.clear()
         self.digests.add(batch[0] if self._fetching.is_numbered else batch)
 
     def following(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -105,6 +116,9 @@ class Reading:
         """Batches beyond `done` have been fetched, and will be again. So will those in `ahead`."""
         done = min(done, self.count)
         drawing = self._first | dict(self._restarts.values())
+        prefix = self.digests.prefix(done)
+        if prefix.length == done:
+            drawing |= self._noted
         before = drawing | {each.number: each.before for each in self._recent}
         if done:
             random = before.get(done + 1) or RandomState(self.device)
@@ -128,7 +142,7 @@ class Reading:
             loader_states=states,
             looks_ahead=self._fetching.looks_ahead,
             notes=notes,
-            prefix=tuple(self.digests.prefix(done)) if self._takes_digests else None,
+            prefix=tuple(prefix) if self._takes_digests else None,
             ahead=stored(ahead) if states else (),
         )
 
