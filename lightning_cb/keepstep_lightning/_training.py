@@ -88,6 +88,9 @@ class _TrainingStep(_logs.HoldingStep):
         with self.around_pass() as self.logged_by_zero_grad:
             self._closure._zero_grad_fn()
 
+    def reaches(self) -> list[object]:
+        return list(self._training.trainer.callbacks)
+
     def before_replay(self) -> None:
         if self.has_zero_grad:  # DeepSpeed's windows may start elsewhere than Lightning's
             self._optimizer.zero_grad()

@@ -16,6 +16,7 @@ from keepstep._adapter import (
     Fetching,
     Guard,
     Host,
+    KeptBatch,
     Logged,
     Session,
     Step,
@@ -70,8 +71,23 @@ class _Evaluation(Step):
     def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
         return None, self.closure.call(batch)
 
+    def keep_variables(self, kept: KeptBatch) -> None:
+        self.closure.keep(kept)
+
+    def reaches(self) -> list[object]:
+        return self.closure.reaches()
+
 
 class _Training(_Evaluation):
+    earlier: WeakSet[Closure]  # those that may still run again, and that no later one has followed
+
+    def keep_variables(self, kept: KeptBatch) -> None:
+        super().keep_variables(kept)
+        for closure in list(filter(self.closure.has_code_of, self.earlier)):
+            closure.give_way_to(self.closure)
+            self.earlier.remove(closure)
+        self.earlier.add(self.closure)
+
     @contextmanager
     def around_pass(self) -> Iterator[list[Logged]]:
         self.session.notify(Guard.before_forward)
@@ -94,7 +110,7 @@ class Guarded:
             raise ConfigurationError(f"Guarded takes the wrapped model, not a {type(model).__name__}.")
         self._model, self._optimizer, self._options = model, optimizer, KeepStepOptions(**options)
         self._session: Session | None = None
-        self._kept_closures: WeakSet[Closure] = WeakSet()  # the last batch's, if that may still run again
+        self._kept_closures: WeakSet[Closure] = WeakSet()
         self._cleanup, self._is_in_batch = ExitStack(), False
 
     def __enter__(self) -> "Guarded":
@@ -128,9 +144,7 @@ class Guarded:
         step = _Training(self._entered(), compute_loss, batch)
         step.closes_window, step.skips_sync = not accumulate, accumulate
         self._end_batch()  # only now is the last batch's optimizer step sure to be over
-        for closure in self._kept_closures:
-            closure.give_way_to(step.closure)
-        self._kept_closures = WeakSet([step.closure])
+        step.earlier = self._kept_closures
         self._host.batches, self._is_in_batch = self._host.batches + 1, True
         return step.session.train(step).loss
 

@@ -66,6 +66,23 @@ def test_a_nan_is_traced_to_its_rank_batch_and_module(driver, engine, phase, at)
         assert is_finite and ("skip_non_finite" in message) != engine.startswith("zero")
 
 
+@contract("zero2", "zero3")
+@pytest.mark.filterwarnings("ignore:keepstep")
+def test_the_search_after_a_dropped_update_does_not_count_in_the_users_own_state(driver, engine):
+    def case(options):
+        calls = []
+
+        def warming_up(output, x):
+            calls.append(len(calls))
+            return toy.error(output, x) * len(calls) / 6
+
+        job = fragile_job(engine, "backward", options=options, loss=warming_up)
+        return driver.fit(job).weights, calls
+
+    for bare, guarded in ranks.run(lambda: [case(None), case({})]):
+        torch.testing.assert_close(guarded, bare)
+
+
 @contract("fsdp1", "ddp", every=True, needs="windows")
 def test_a_device_that_is_read_late_keeps_its_weights_too(driver, engine, monkeypatch):
     monkeypatch.setattr(late, "runs_ahead", lambda _: True)

@@ -1,11 +1,14 @@
 """A batch or a loop's variable may be of any class, and may outlive its turn."""
 
+import collections
 import types
 
 import numpy as np
 import pytest
 import torch
 
+from keepstep import BatchError
+from keepstep._step import kept_batch
 from keepstep._step.kept_batch import KeptBatch
 from keepstep.loop import Guarded
 from support import toy
@@ -35,10 +38,63 @@ def test_a_replay_after_its_turn_leaves_the_users_object_alone():
     assert holder.state == "moved on"
 
 
-def test_a_tensor_that_all_batches_share_is_copied_only_for_the_first():
-    features = torch.zeros(99)
-    batches = [types.SimpleNamespace(features=features, rows=torch.arange(3)) for _ in range(3)]
-    assert [len(KeptBatch(batch, copies=True)._fields) for batch in batches] == [2, 1, 1]
+def sharing(features):
+    """The last of three batches that hold the same tensor, after its first pass."""
+    for _ in range(3):
+        kept = KeptBatch(types.SimpleNamespace(features=features, rows=torch.arange(3)), copies=True)
+    kept.take()
+    return kept
+
+
+def test_a_large_tensor_that_all_batches_share_is_copied_only_for_the_first():
+    features = torch.zeros(2**20)
+    kept = sharing(features)
+    assert kept.take().features is features
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.numpy, lambda each: each.data])
+def test_a_write_to_a_shared_tensor_is_undone_or_refused(view):
+    small, large = torch.zeros(99), torch.zeros(2**20)
+    with_small, with_large = sharing(small), sharing(large)
+    view(small)[5] = view(large)[5] = 1
+    assert not with_small.take().features.any()
+    with pytest.raises(BatchError, match="a tensor in the batch's SimpleNamespace was changed in place"):
+        with_large.take()
+
+
+def test_a_write_to_a_tensor_that_is_too_large_to_copy_is_refused(monkeypatch):
+    monkeypatch.setattr(kept_batch, "HUGE_BYTES", 8)
+    kept = KeptBatch(types.SimpleNamespace(features=torch.zeros(9)), copies=True)
+    kept.take().features.add_(1)
+    with pytest.raises(BatchError, match="was changed in place"):
+        kept.take()
+
+
+class Slotted:
+    __slots__ = ("extra", "fields")
+
+
+@pytest.mark.parametrize("is_over", [False, True])
+def test_slots_and_the_containers_of_collections_are_put_back(is_over):
+    holder = Slotted()
+    holder.fields = collections.defaultdict(list, x=collections.deque([torch.ones(2)], maxlen=1))
+    kept = KeptBatch(holder, copies=True)
+    kept.take()
+    holder.extra = holder.fields.pop("x").pop().mul_(3)
+    if is_over:
+        kept.release()
+    again = kept.take()
+    assert not hasattr(again, "extra") and again.fields["other"] == []
+    assert again.fields["x"].maxlen == 1 and again.fields["x"][0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("is_over", [False, True])
+def test_a_cache_that_arrived_empty_is_empty_again(is_over):
+    kept = KeptBatch({"cache": types.SimpleNamespace(layers=[])}, copies=True)
+    kept.take()["cache"].layers.append((torch.ones(2), torch.ones(2)))
+    if is_over:
+        kept.release()
+    assert kept.take()["cache"].layers == []
 
 
 @pytest.mark.parametrize("window", [1, 3])

@@ -1,5 +1,6 @@
 """What a NaN has reached is mended or named, and is never saved."""
 
+import itertools
 import random
 import warnings
 
@@ -195,3 +196,71 @@ def test_a_dropped_update_is_one_that_one_process_leaves_out_also_with_generator
             optimizer.step()
         optimizer.zero_grad()
     toy.assert_same(ranks.run(case), dict(expected.named_parameters()))
+
+
+CALLS = 0
+
+
+class Schedule:
+    """It counts in each of the places where code keeps a count."""
+
+    instances_calls = 0
+
+    def __init__(self):
+        self.calls = 0
+        self.history = {"weights": []}
+        self.total = torch.zeros(())
+
+    def weight(self):
+        global CALLS
+        CALLS += 1
+        Schedule.instances_calls += 1
+        self.calls += 1
+        self.total += 1
+        self.history["weights"].append(self.calls)
+        counts = CALLS, Schedule.instances_calls, self.calls, self.total.item(), len(self.history["weights"])
+        return sum(counts) / 20
+
+
+def after_a_drop(weigh):
+    """The weights, and the warning, of a run in which rank 1's third batch is spoilt."""
+    model, _ = engines.wrap("zero2", toy.Net())
+    with Guarded(model) as guarded, pytest.warns(UserWarning, match="dropped") as seen:
+        for step in range(5):
+            batch = toy.batch(step)
+            if (step, ranks.rank()) == (2, 1):
+                batch[0, 0] = torch.nan
+            guarded.backward(lambda x: weigh() * toy.error(model(x), x), batch)
+            guarded.step()
+    return engines.full_weights(model), " ".join(str(each.message) for each in seen)
+
+
+def without_the_third_update():
+    model = toy.Net()
+    optimizer = toy.sgd(model.parameters())
+    for step in range(5):
+        for rank in range(2):
+            x = toy.batch(step, rank)
+            ((step + 1) / 4 * toy.error(model(x), x) / 2).backward()
+        if step != 2:
+            optimizer.step()
+        optimizer.zero_grad()
+    return dict(model.named_parameters())
+
+
+@pytest.mark.current
+def test_the_search_for_a_dropped_updates_module_leaves_the_steps_counts_as_they_were():
+    weights, warnings = zip(*ranks.run(lambda: after_a_drop(Schedule().weight)), strict=True)
+    toy.assert_same(weights, without_the_third_update())
+    assert all("rank 1      batch 2" in each and "blocks.0.up" in each for each in warnings)
+
+
+@pytest.mark.current
+def test_there_is_no_such_search_if_the_step_may_take_from_an_iterator():
+    def case():
+        numbers = itertools.count(1)
+        return after_a_drop(lambda: next(numbers) / 4)
+
+    weights, warnings = zip(*ranks.run(case), strict=True)
+    toy.assert_same(weights, without_the_third_update())
+    assert all("rank 1      batch 2: the loss is nan" in each for each in warnings)

@@ -108,7 +108,44 @@ def in_a_tuple_attribute(model, run):
         run(index, loss, x)
 
 
+def in_a_variable_that_the_step_changes(model, run):
+    for index, x, y in pairs():
+        run(index, lambda x: error(model, x, y.mul_(0.5)), x)  # noqa: B023
+
+
+def in_a_variable_that_the_step_replaces(model, run):
+    memory = torch.zeros(ROWS // 2, toy.WIDTH, device="cuda")
+
+    def loss(x):
+        nonlocal memory
+        output = model(x + memory.repeat(2, 1))
+        memory = output[::2].detach().tanh()
+        return toy.error(output, x)
+
+    for index, x, _ in pairs():
+        run(index, loss, x)
+
+
+def in_a_dict_that_a_hook_fills(model, run):
+    features = {}
+    model.blocks[1].register_forward_hook(lambda *call, into=features: into.update(middle=call[2]))
+    for index, x, y in pairs():
+        run(index, lambda x: error(model, x, y) + features["middle"].square().mean(), x)  # noqa: B023
+    features.clear()  # Their graph leads back to the model, in a cycle that no collector sees.
+
+
+def in_a_teachers_output(model, run):
+    for index, x, _ in pairs():
+        with torch.inference_mode():
+            y = x.tanh()
+        run(index, lambda x: error(model, x, y), x)  # noqa: B023
+
+
 LOOPS = [
+    in_a_teachers_output,
+    in_a_variable_that_the_step_changes,
+    in_a_variable_that_the_step_replaces,
+    in_a_dict_that_a_hook_fills,
     in_an_object,
     in_a_loops_variable,
     in_a_calls_variable,

@@ -9,7 +9,7 @@ import torch
 
 from keepstep._distributed import Redo, drop_queued_backward, unless_out_of_memory
 from keepstep._distributed.coordinator import Coordinator, FailedAttempt
-from keepstep._step.interface import Microbatch, Result
+from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.ladder import Ladder
 from keepstep._step.merging import Outcome, merged, merged_logs
@@ -56,7 +56,7 @@ class Attempts:
         if self._has_probed:
             window.verify_copies()
         if current.kept is None:
-            current.kept = KeptBatch(current.step.batch, copies=self.may_redo or window.keeps_latest)
+            current.kept = self._keep(current.step)
         window.save_start()
         effects = self._side_effects = self._side_effects or window.saver.side_effects(current.step.metrics)
         try:
@@ -74,6 +74,13 @@ class Attempts:
             )
             held = merged_logs(logged, effects, current.step.loader_batch_size)
             self._result = Result(merged(loss, ("loss",)), merged(outputs, ("outputs",)), held)
+
+    def _keep(self, step: Step) -> KeptBatch:
+        copies = self.may_redo or self._window.keeps_latest
+        kept = KeptBatch(step.batch, copies)
+        if copies:
+            step.keep_variables(kept)
+        return kept
 
     def _replay(self, effects: SideEffects) -> list[Outcome]:
         """Runs the whole window. Returns the outcomes of its last batch."""

@@ -1,31 +1,26 @@
-"""Reaches the tensors in an object of a class that keepstep does not know, such as a graph or a cache.
+"""Reaches the tensors in an object of a class that keepstep does not know, such as a graph or a cache."""
 
-It reads and writes only instance dicts and built-in containers, so none of the object's own code runs.
-"""
-
-import functools
+import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.data import Dataset
 
-# A batch may refer to these, but they are no part of it.
-_SHARED = (type, ModuleType, nn.Module, Optimizer, Dataset)
+from keepstep._step.holders import contents_of, fill, is_tuple, is_unchanged, maker_of
+
 _SCALARS = (str, int, float, type(None))
 # Past these limits a value is taken for a part of the program, and is left as it is.
 _DEPTH = 8
-_ITEMS = 4096
+_PARTS = 4096
 
-_HUGE_BYTES = 2**28
+# An array with more is too large to be one batch's own, as the features of a whole graph are.
+HUGE_BYTES = 2**28
 
 
 class _Link(NamedTuple):
-    """Stands for a part or an array."""
+    """Stands for a holder or an array."""
 
     key: int
     is_weak: bool = False
@@ -33,113 +28,105 @@ class _Link(NamedTuple):
 
 class _Part(NamedTuple):
     kind: type
+    make: Callable[[], Any]
     contents: dict[Any, Any]
 
 
-@functools.lru_cache(maxsize=256)
-def _is_plain_class(kind: type) -> bool:
-    """Whether an instance's dict is all there is to it."""
-    if kind is SimpleNamespace:
-        return True
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    if issubclass(kind, _SHARED) or has_slots or hasattr(kind, "__del__"):
-        return False
-    try:
-        # This refuses a class that has a base in C.
-        return hasattr(object.__new__(kind), "__dict__")
-    except Exception:
-        return False
+class _Found(NamedTuple):
+    """What an object holds at any depth. All keys are ids."""
+
+    arrays: dict[int, Any]
+    holders: dict[int, Any]
+    contents: dict[int, dict[Any, Any]]
 
 
-def _is_tuple(kind: type) -> bool:
-    return kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
-
-
-def _contents(value: Any) -> dict[Any, Any] | None:
-    kind: type = type(value)
-    if kind is dict:
-        return dict(value) if len(value) <= _ITEMS else None
-    if kind is list or _is_tuple(kind):
-        return dict(enumerate(value)) if len(value) <= _ITEMS else None
-    if _is_plain_class(kind):
-        return dict(vars(value))
-    return None
-
-
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, Tensor):
         return not issubclass(kind, nn.Parameter)
     return (kind.__module__, kind.__name__) == ("numpy", "ndarray")
 
 
-def is_huge(array: Any) -> bool:
-    """Too large to be one batch's own, as the features of a whole graph are."""
+def size_in_bytes(array: Any) -> int:
     if isinstance(array, Tensor):
-        return array.numel() * array.element_size() > _HUGE_BYTES
-    return bool(array.nbytes > _HUGE_BYTES)
-
-
-def _blank(kind: type) -> Any:
-    if kind in (dict, list, SimpleNamespace):
-        return kind()
-    return object.__new__(kind)
-
-
-def _fill(target: Any, contents: dict[Any, Any]) -> None:
-    if type(target) is list:
-        target[:] = contents.values()
-        return
-    items = target if type(target) is dict else vars(target)
-    items.clear()
-    items.update(contents)
+        return array.numel() * array.element_size()
+    return int(array.nbytes)
 
 
 class TakenApart:
     """An object as it is now. What holds no array is kept by reference, such as an image or a tokenizer."""
 
-    def __init__(self, root: object, keep: Callable[[Any], object | None]) -> None:
+    def __init__(self, root: object, keep: Callable[[Any], object | None], limit: int = _PARTS) -> None:
         """`keep` gives what stands for a tensor or an array, or None to keep that by reference too."""
-        self.kept: dict[int, object] = {}
-        self._root = _Link(id(root))
+        self.is_original = True  # until `release`
+        self._limit = limit
+        self._kept: dict[int, object] = {}
+        found = _explore(root, limit)
+        for key, array in found.arrays.items():
+            if (stand_in := keep(array)) is not None:
+                self._kept[key] = stand_in
+        self._objects = found.holders
+        self._held_by: dict[int, list[int]] = defaultdict(list)
         self._parts: dict[int, _Part] = {}
-        self._objects: dict[int, Any] = {}
-        found, holders = _explore(root)
-        for key, value in found.items():
-            if _is_array(value) and (stand_in := keep(value)) is not None:
-                self.kept[key] = stand_in
-        keys = list(self.kept)
-        for key in keys:
-            new = holders[key] - self._objects.keys()
-            self._objects |= {holder: found[holder] for holder in new}
-            keys += new
-        for key, value in self._objects.items():
-            contents = _contents(value) or {}
-            self._parts[key] = _Part(type(value), {name: self._link(each) for name, each in contents.items()})
+        for key, holder in found.holders.items():
+            contents = {name: self._link(each, key) for name, each in found.contents[key].items()}
+            self._parts[key] = _Part(type(holder), maker_of(holder), contents)
+        self._root = self._link(root, None)
+        # The contents of the holders that are left alone, unless the step puts an array into them.
+        self._idle = found.contents
+        self._take_charge_of(self._kept)
 
-    def _link(self, value: object) -> object:
-        if id(value) in self.kept or id(value) in self._objects:
+    def _link(self, value: object, holder: int | None) -> object:
+        if id(value) in self._kept or id(value) in self._objects:
+            if holder is not None:
+                self._held_by[id(value)].append(holder)
             return _Link(id(value))
         if type(value) is weakref.ref and id(value()) in self._objects:
             return _Link(id(value()), is_weak=True)
         return value
 
+    def _take_charge_of(self, keys: Iterable[int]) -> None:
+        """From now on these are put back, and so is all that holds them."""
+        pending = list(keys)
+        while pending:
+            key = pending.pop()
+            self._idle.pop(key, None)
+            pending += self._held_by.pop(key, ())
+
+    def _notice_new_arrays(self) -> None:
+        """A cache or a recurrent state may be empty until the first pass fills it."""
+        if self.is_original:
+            changed = [
+                key for key, items in self._idle.items() if not is_unchanged(self._objects[key], items)
+            ]
+            self._take_charge_of(key for key in changed if _explore(self._objects[key], self._limit).arrays)
+
+    @property
+    def holds_arrays(self) -> bool:
+        return type(self._root) is _Link and self._root.key not in self._idle
+
     def current(self) -> Any:
-        """The object, in whatever state it is. None after `release`."""
-        return self._objects.get(self._root.key)
+        """The object, in whatever state it is. After `release`, `put_together` must come first."""
+        if type(self._root) is _Link:
+            return self._objects[self._root.key]
+        return self._root
 
     def release(self) -> None:
         """From now on the object itself is left alone, and `put_together` makes another."""
-        self._objects = {}
+        self._notice_new_arrays()
+        self.is_original = False
+        self._objects = {key: self._objects[key] for key in self._idle}
 
     def put_together(self, array_for: Callable[[Any], object]) -> Any:
         """Gives the object its earlier state, with `array_for` of each stand-in."""
-        made = {key: array_for(stand_in) for key, stand_in in self.kept.items()}
-        mutable = {key: part for key, part in self._parts.items() if not _is_tuple(part.kind)}
+        self._notice_new_arrays()
+        made = {key: array_for(stand_in) for key, stand_in in self._kept.items()}
+        made |= {key: self._objects[key] for key in self._idle}
+        mutable = {key: part for key, part in self._parts.items() if not (key in made or is_tuple(part.kind))}
         for key, part in mutable.items():
-            made[key] = self._objects[key] if key in self._objects else _blank(part.kind)
+            made[key] = self._objects[key] if key in self._objects else part.make()
         for key, part in mutable.items():
-            _fill(made[key], {name: self._resolved(each, made) for name, each in part.contents.items()})
+            fill(made[key], {name: self._resolved(each, made) for name, each in part.contents.items()})
         root = self._resolved(self._root, made)
         self._objects = made
         return root
@@ -149,31 +136,66 @@ class TakenApart:
         if type(value) is not _Link:
             return value
         if value.key not in made:
-            kind, contents = self._parts[value.key]
+            kind, _, contents = self._parts[value.key]
             made[value.key] = tuple.__new__(kind, [self._resolved(each, made) for each in contents.values()])
         if value.is_weak:
             return weakref.ref(made[value.key])
         return made[value.key]
 
 
-def _explore(root: object) -> tuple[dict[int, Any], dict[int, set[int]]]:
-    """By id, all that the object holds, and the holders of each. Nothing if that goes past the limits."""
-    found = {id(root): root}
-    holders: dict[int, set[int]] = defaultdict(set)
-    level = [root]
+class LastingObject(TakenApart):
+    """Other code may reach it too, as a forward hook does the dict that it fills.
+
+    So a replay is lent the user's own holders in their earlier state, and gets no copies of them.
+    """
+
+    def __init__(self, root: object, keep: Callable[[Any], object | None], limit: int) -> None:
+        super().__init__(root, keep, limit)
+        self.holders = dict(self._objects)  # the user's own, by id
+        self._aside: list[tuple[Any, dict[Any, Any]]] = []
+
+    def arrays_now(self) -> Iterable[Any]:
+        return _explore(self.current(), self._limit).arrays.values()
+
+    def let_go_of_all_but(self, keys: Container[int]) -> None:
+        """After `release`. A holder that was only for this batch would keep its arrays alive."""
+        self.holders = {key: each for key, each in self.holders.items() if key in keys or key in self._idle}
+
+    def put_together(self, array_for: Callable[[Any], object]) -> Any:
+        if not (self.is_original or self._aside):
+            lent = {key: each for key, each in self.holders.items() if key not in self._idle}
+            lent = {key: each for key, each in lent.items() if not is_tuple(type(each))}
+            self._aside = [(each, contents_of(each, math.inf) or {}) for each in lent.values()]
+            self._objects |= lent
+        return super().put_together(array_for)
+
+    def release(self) -> None:
+        super().release()
+        for holder, contents in self._aside:
+            fill(holder, contents)
+        self._aside = []
+
+
+def _explore(root: object, limit: int) -> _Found:
+    """It finds nothing in an object that goes past the limits."""
+    found = _Found({}, {}, {})
+    level = {id(root): root}
+    seen = {id(root)}
     for _ in range(_DEPTH):
-        below = []
-        for holder in level:
-            for value in (_contents(holder) or {}).values():
-                if isinstance(value, _SCALARS):
-                    continue
-                holders[id(value)].add(id(holder))
-                if id(value) not in found:
-                    found[id(value)] = value
-                    below.append(value)
-            if len(found) > _ITEMS:
-                return {}, {}
+        below = {}
+        for key, value in level.items():
+            if is_array(value):
+                found.arrays[key] = value
+            elif (contents := contents_of(value, limit)) is not None:
+                found.holders[key] = value
+                found.contents[key] = contents
+                for each in contents.values():
+                    if not isinstance(each, _SCALARS) and id(each) not in seen:
+                        seen.add(id(each))
+                        below[id(each)] = each
+            if len(seen) > limit:
+                return _Found({}, {}, {})
         if not below:
-            return found, holders
+            return found
         level = below
-    return {}, {}
+    return _Found({}, {}, {})

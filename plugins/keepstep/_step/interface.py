@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from keepstep._step.kept_batch import KeptBatch
+
 NO_BATCH: Any = object()  # the batch of a rank that has run out of data
 
 
@@ -163,6 +165,13 @@ class Step:
     def around_pass(self) -> AbstractContextManager[list[Logged]]:
         """Around forward and backward. Gives the list that collects what the pass logs."""
         return nullcontext([])
+
+    def keep_variables(self, kept: KeptBatch) -> None:
+        """Before the first pass, adds to the kept batch what the step reads from the code around it."""
+
+    def reaches(self) -> Sequence[object]:
+        """The user's own functions and objects that a pass may run or change, besides the model."""
+        return ()
 
     def release(self) -> None:
         """Frees what an abandoned pass has left with the trainer."""

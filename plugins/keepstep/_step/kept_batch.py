@@ -1,173 +1,44 @@
 """A batch as it arrived, although its step may pop its keys or write to it, by any means."""
 
-import weakref
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from keepstep._errors import BatchError
-from keepstep._step.batch_objects import TakenApart, is_huge
+from keepstep._step.batch_objects import HUGE_BYTES, LastingObject, TakenApart, size_in_bytes
 from keepstep._step.batches import is_numpy, mapped, tensors, with_leaves
-from keepstep._step.host_copies import HostCopy
-from keepstep._tensors import is_plain, version
+from keepstep._step.kept_fields import Field, Passing, Storages, alias, copied, watched
+from keepstep._tensors import version
 
-# For each device storage that is gone, by its key, the new one that stands for it.
-_Storages = dict[int, torch.UntypedStorage]
+# What outlasts a batch, such as a table or a data set, is copied for each batch only up to this many bytes.
+_LASTING_BYTES = 2**20
+# A small copy takes as long as one of this many bytes.
+_LEAST_BYTES = 2**16
+# An outer variable with more parts is taken for a data set. It would take too long to read for each batch.
+_VARIABLE_PARTS = 512
 
-# The version that each tensor had when it was last met inside an object.
+# The version that each tensor or array had when it was last met inside an object or a variable.
 _versions = WeakIdKeyDictionary()
+# The tensors that a step has put into an outer variable, until the next batch meets them there.
+_left_by_steps = WeakIdKeyDictionary()
 
 
-def _is_constant(value: Any) -> bool:
-    """Whether an earlier batch has held it just so, as a subgraph holds the whole graph's features."""
-    if not isinstance(value, Tensor):
-        return False
-    is_constant = _versions.get(value) == version(value)
-    _versions[value] = version(value)
-    return bool(is_constant)
+def _meet(array: Any) -> tuple[bool, bool]:
+    """Whether an earlier batch has held it, and whether it is a tensor that still has the same version."""
+    earlier = _versions.get(array)
+    if not isinstance(array, Tensor):
+        _versions[array] = -1
+        return earlier is not None, False
+    _versions[array] = version(array)
+    return earlier is not None, earlier == version(array)
 
 
-def _distinct(tensor: Tensor) -> Tensor:
-    """A view in which an expanded dimension has one entry, so that it can be written to."""
-    sizes = [
-        min(size, 1) if step == 0 else size for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    return tensor.as_strided(sizes, tensor.stride())
-
-
-class _Field:
-    """A tensor or an array of a batch. This base class has no copy of it, and can only notice a write."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self._version = version(value) if isinstance(value, Tensor) else -1
-
-    def is_lost(self) -> bool:
-        return isinstance(self.value, Tensor) and version(self.value) != self._version
-
-    def restore(self) -> None:
-        """Writes the copy to the batch's own memory, so fields that overlap still do in a retry."""
-
-    def set_aside(self) -> None:
-        """Notes what the memory holds now, for `release`. A loader may have put a later batch there."""
-
-    def release(self) -> None:
-        """Lets go of device memory."""
-
-    def bring_back(self, storages: _Storages) -> None:
-        """Gives a released field memory again, which `restore` must then fill."""
-
-
-class _Array(_Field):
-    def __init__(self, value: Any) -> None:
-        super().__init__(value)
-        self._copy = value.copy()
-        self._aside: Any = None
-
-    def restore(self) -> None:
-        self._write(self._copy)
-
-    def set_aside(self) -> None:
-        self._aside = self.value.copy()
-
-    def release(self) -> None:
-        if self._aside is not None:
-            self._write(self._aside)
-            self._aside = None
-
-    def _write(self, values: Any) -> None:
-        if self.value.flags.writeable and self.value.tobytes() != values.tobytes():
-            self.value[...] = values
-
-
-class _Dense(_Field):
-    def __init__(self, value: Tensor) -> None:
-        super().__init__(value)
-        self._copy = HostCopy(self._bare())
-        self._aside: HostCopy | None = None
-        self._is_new = False  # whether its memory has been made for a replay
-
-    def _bare(self) -> Tensor:
-        return _distinct(self.value.detach().as_subclass(Tensor))
-
-    def is_lost(self) -> bool:
-        return False
-
-    def restore(self) -> None:
-        self._write(self._copy)
-
-    def set_aside(self) -> None:
-        if not self._is_new:
-            self._aside = HostCopy(self._bare())
-
-    def _write(self, copy: HostCopy) -> None:
-        # Memory that is as it was is left alone, because it may be mapped read-only.
-        bare = self._bare()
-        if not (bare.is_cpu and copy.equals(bare)):
-            copy.write_to(bare)
-
-    def release(self) -> None:
-        if self._aside is not None:
-            self._write(self._aside)
-            self._aside = None
-
-
-class _OnDevice(_Dense):
-    """Its `value` is an alias, which is emptied while the batch is released."""
-
-    def __init__(self, value: Tensor) -> None:
-        super().__init__(value)
-        storage = value.untyped_storage()
-        # The user may hold the memory for longer, as that of a data set. Then it is not made a second time.
-        self._storage = weakref.ref(storage)
-        self._key = storage.data_ptr()
-        self._bytes = storage.nbytes()
-        self._geometry = value.storage_offset(), value.shape, value.stride()
-
-    def _empty(self) -> Tensor:
-        return torch.empty(0, dtype=self.value.dtype, device=self.value.device)
-
-    def release(self) -> None:
-        super().release()
-        self.value.data = self._empty()
-
-    def bring_back(self, storages: _Storages) -> None:
-        storage = self._storage()
-        self._is_new = storage is None
-        if storage is None:
-            if self._key not in storages:
-                memory = torch.empty(self._bytes, dtype=torch.uint8, device=self.value.device)
-                storages[self._key] = memory.untyped_storage()
-            storage = storages[self._key]
-        self.value.data = self._empty().set_(storage, *self._geometry)
-
-
-def _alias(value: Any) -> Any:
-    """Another tensor around the same memory, since a step may change the shape of the one that it gets."""
-    if isinstance(value, Tensor) and not value.requires_grad:
-        return value.detach()
-    return value
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """A subclass that only marks a tensor, as those of torchvision do, is as dense as any."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return False
-    return tensor.layout is torch.strided and not tensor.is_nested and is_plain(tensor.as_subclass(Tensor))
-
-
-def _field(value: Any, copies: bool) -> _Field:
-    if not copies:
-        return _Field(value)
-    if is_numpy(value) and hasattr(value, "flags"):
-        return _Array(value)
-    if not (isinstance(value, Tensor) and _is_dense(value)):
-        return _Field(value)
-    if value.is_cpu or value.requires_grad or value.is_inference():
-        return _Dense(_alias(value))
-    return _OnDevice(_alias(value))
+def _note_what_is_left(variable: LastingObject) -> None:
+    for array in variable.arrays_now():
+        if isinstance(array, Tensor) and array not in _versions:
+            _left_by_steps[array] = True
 
 
 class KeptBatch:
@@ -175,28 +46,83 @@ class KeptBatch:
 
     def __init__(self, batch: Any, copies: bool) -> None:
         self._unused = [batch]
-        self._fields: list[_Field] = []
+        self._fields: list[Field] = []
+        self._by_id: dict[int, Field] = {}  # of the user's arrays, which live at least until the first pass
+        self._places: dict[Field, str] = {}  # of those that lie in objects and variables, for an error
+        self._bases: set[int] = set()  # the ids of the tensors of which the batch holds views
         self._objects: list[TakenApart] = []
+        self._without_memory: list[Field] = []
         self._copies = copies
         self._is_released = False
+        self._lasting_room = _LASTING_BYTES
+        self._variables_room = HUGE_BYTES
         self._batch = with_leaves(batch, self._keep)
 
-    def _keep(self, value: Any) -> Any:
-        if isinstance(value, Tensor) or is_numpy(value):
-            self._fields.append(_field(value, self._copies))
-            return self._fields[-1].value
-        if not self._copies or isinstance(value, str | int | float | None):
-            return value
-        parts = TakenApart(value, self._keep_inner)
-        if not parts.kept:
-            return value
-        self._objects.append(parts)
-        return parts
+    def _add(self, array: Any, field: Field, place: str = "") -> Any:
+        self._fields.append(field)
+        self._by_id[id(array)] = field
+        if place:
+            self._places[field] = place
+        return field.stand_in
 
-    def _keep_inner(self, array: Any) -> Any:
-        if is_huge(array) or _is_constant(array):
+    def _keep(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value._base is not None:
+            self._bases.add(id(value._base))
+        if isinstance(value, Tensor) or is_numpy(value):
+            return self._add(value, copied(value) if self._copies else Field(value))
+        if not self._copies or isinstance(value, str | bytes | int | float | None):
+            return value
+        self._objects.append(TakenApart(value, partial(self._keep_inner, type(value).__name__)))
+        return self._objects[-1]
+
+    def _has_lasting_room(self, array: Any) -> bool:
+        size = max(size_in_bytes(array), _LEAST_BYTES)
+        if size > self._lasting_room:
+            return False
+        self._lasting_room -= size
+        return True
+
+    def _keep_inner(self, holder: str, array: Any) -> Any:
+        if id(array) in self._by_id:
+            return self._by_id[id(array)].stand_in
+        place = f"a tensor in the batch's {holder}"
+        _, is_unchanged = _meet(array)
+        if size_in_bytes(array) > HUGE_BYTES:
+            self._add(array, Field(array), place)
             return None
-        return self._keep(array)
+        if is_unchanged and size_in_bytes(array) > _LASTING_BYTES:
+            self._add(array, watched(array), place)
+            return None
+        return self._add(array, copied(array), place)
+
+    def keep_variable(self, name: str, box: list[Any]) -> LastingObject:
+        """Keeps a value that the step reads from the code around it. Call it before the first pass."""
+        variable = LastingObject(box, partial(self._keep_outer, name), _VARIABLE_PARTS)
+        self._objects.append(variable)
+        return variable
+
+    def _keep_outer(self, name: str, array: Any) -> Any:
+        if id(array) in self._by_id:
+            return self._by_id[id(array)].stand_in
+        place = f"the outer variable {name}"
+        is_lasting, _ = _meet(array)
+        has_graph = getattr(array, "requires_grad", False)
+        if _left_by_steps.pop(array, False) and (has_graph or not self._has_lasting_room(array)):
+            return self._add(array, Passing(array, place), place)
+        if has_graph:
+            return None
+        size = size_in_bytes(array)
+        if size > self._variables_room or (is_lasting and not self._has_lasting_room(array)):
+            # A data set has one version with the batch that is cut from it, which is put back.
+            if id(array) not in self._bases:
+                self._add(array, Field(array), place)
+            return None
+        self._variables_room -= size
+        field = copied(array)
+        # The step may replace it, and then its memory must be free.
+        field.release()
+        self._without_memory.append(field)
+        return self._add(array, field, place)
 
     @property
     def batch(self) -> Any:
@@ -209,7 +135,8 @@ class KeptBatch:
 
     def _bring_back(self) -> None:
         self._is_released = False
-        storages: _Storages = {}
+        self._without_memory = []
+        storages: Storages = {}
         try:
             for each in self._fields:
                 each.bring_back(storages)
@@ -221,32 +148,47 @@ class KeptBatch:
 
     def alias(self, part: Any) -> Any:
         """New containers and tensors around the same memory, whose keys and shapes a step may change."""
-        return mapped(part, _alias)
+        return mapped(part, alias)
+
+    def lost(self) -> str:
+        """Names a tensor with no copy that has been changed in place, if there is one. Syncs the device."""
+        field = next((each for each in self._fields if each.is_lost()), None)
+        if field is None:
+            return ""
+        if field in self._places:
+            return self._places[field]
+        return next((path for path, each in tensors(self._batch) if each is field.value), "the batch")
 
     def take(self) -> Any:
         """The batch, for a step to use up."""
         if self._unused:
             return self._unused.pop()
-        lost = {id(each.value) for each in self._fields if each.is_lost()}
-        for path, tensor in tensors(self.batch):
-            if id(tensor) in lost:
-                raise BatchError(f"Cannot redo the step: {path} was changed in place. Change a copy of it.")
+        if lost := self.lost():
+            raise BatchError(f"Cannot redo the step: {lost} was changed in place. Change a copy of it.")
+        batch = self.batch
         self.restore()
-        return self.alias(self.batch)
+        return self.alias(batch)
 
     def restore(self) -> None:
         """In its own turn the step gets the user's very objects again, since it may leave state in them."""
+        storages: Storages = {}
+        for each in self._without_memory:
+            each.bring_back(storages)
+        self._without_memory = []
         for each in self._fields:
             each.restore()
         for parts in self._objects:
-            parts.put_together(_alias)
+            parts.put_together(alias)
 
     def release(self) -> None:
         """The batch's turn is over. Its memory is as it was before a replay, or is free."""
         self._unused.clear()
         if not self._is_released:
             self._is_released = True
-            for parts in self._objects:
+            # In reverse, since two variables that lead to one holder have set it aside in turn.
+            for parts in reversed(self._objects):
+                if isinstance(parts, LastingObject) and parts.is_original:
+                    _note_what_is_left(parts)
                 parts.release()
             for each in self._fields:
                 each.release()

@@ -9,7 +9,7 @@ from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.catching_up import Rereading, Start, has_arrived
 from keepstep._guards.exact_resume.digests import OPENING, Prefix, size_of
 from keepstep._guards.exact_resume.reading import Reading
-from keepstep._step.batch_objects import TakenApart, is_huge
+from keepstep._step.batch_objects import HUGE_BYTES, TakenApart, size_in_bytes
 from keepstep._step.batches import is_numpy, with_leaves
 
 # The batches wait in memory until it is known whether they are dropped, as far as these limits allow.
@@ -22,8 +22,8 @@ def _copy_of(value: Any) -> Any:
         return value.clone()
     if is_numpy(value):
         return value.copy()
-    parts = TakenApart(value, lambda array: None if is_huge(array) else _copy_of(array))
-    if not parts.kept:
+    parts = TakenApart(value, lambda array: None if size_in_bytes(array) > HUGE_BYTES else _copy_of(array))
+    if not parts.holds_arrays:
         return value
     parts.release()
     return parts.put_together(lambda copy: copy)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from keepstep._distributed import LateValues
 from keepstep._report import fingerprint
@@ -45,6 +46,8 @@ class _Walker(pickle.Pickler):
         # A tokenizer, a processor or a model is no data, and would take long to pickle for each batch.
         if hasattr(type(value), "save_pretrained"):
             return str, (type(value).__name__,)
+        if isinstance(value, Dataset):
+            raise pickle.PicklingError("A whole data set would take too long to read for each batch.")
         if not isinstance(value, Tensor):
             return NotImplemented
         values = value

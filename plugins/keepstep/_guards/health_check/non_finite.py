@@ -174,7 +174,9 @@ class NonFinite:
         return any(self._runner.coordinator.gather(bool(self._state.spoilt())))
 
     def _can_replay(self, past: PastStep) -> bool:
-        return bool(past.batches) and all(each.kept for each in past.batches)
+        """Collective."""
+        is_kept = all(each.kept and not each.kept.lost() for each in past.batches)
+        return all(self._runner.coordinator.gather(bool(past.batches) and is_kept))
 
     def _tell_of_drop(self, past: PastStep, rows: dict[int, str]) -> None:
         if self._drops_told == _DROPS:

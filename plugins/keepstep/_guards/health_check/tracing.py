@@ -17,6 +17,7 @@ from keepstep._step.origins import Origins, is_finite
 from keepstep._step.own_generators import own_generators_put_back
 from keepstep._step.random_state import RandomState
 from keepstep._step.side_effects import Collections
+from keepstep._step.users_state import UsersState
 from keepstep._tree import ModuleTree
 
 
@@ -79,7 +80,9 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     """Like `trace`, for a run that goes on. Call it while no gradient waits. Collective."""
     window = runner.window
     saver = window.saver
-    if any(map(any, runner.coordinator.distinct([not _can_undo(runner)]))):
+    reached = [each for batch in past.batches for each in batch.step.reaches()]
+    users = UsersState(saver.with_attributes, reached)
+    if any(map(any, runner.coordinator.distinct([users.has_iterator or not _can_undo(runner)]))):
         return {}
     state = saver.save(attributes_of=saver.with_attributes)
     effects = saver.side_effects(past.batches[-1].step.metrics)
@@ -96,6 +99,7 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     state.attributes.restore(state.attributes.changed(WITH_FLAGS))
     effects.restore()
     collections.restore()
+    users.restore()
     return found
 
 

@@ -1,0 +1,100 @@
+"""Reads and writes what built-in containers and plain objects hold. None of an object's own code runs."""
+
+import functools
+import operator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+# A batch or a variable may refer to an object of these packages, but its state is theirs to keep.
+_MACHINERY = frozenset(
+    {"accelerate", "composer", "deepspeed", "keepstep", "lightning", "pytorch_lightning", "torch"}
+    | {"asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading", "unittest"}
+)
+_DICTS = (dict, OrderedDict, defaultdict)
+_SEQUENCES = (list, deque)
+
+
+@functools.lru_cache(maxsize=256)
+def _slots(kind: type) -> tuple[MemberDescriptorType, ...] | None:
+    """None unless its slots and its dict are all there is to an instance."""
+    if kind is SimpleNamespace:
+        return ()
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    if not packages.isdisjoint(_MACHINERY) or hasattr(kind, "__del__"):
+        return None
+    try:
+        # This refuses a class that has a base in C.
+        object.__new__(kind)
+    except Exception:
+        return None
+    members = (
+        each for base in kind.__mro__ for each in vars(base).values() if type(each) is MemberDescriptorType
+    )
+    return tuple(each for each in members if each.__objclass__ in kind.__mro__)
+
+
+def is_tuple(kind: type) -> bool:
+    return kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
+
+
+def _dict_of(value: object) -> dict[Any, Any]:
+    if type(value).__dictoffset__:
+        return vars(value)
+    return {}
+
+
+def contents_of(value: Any, limit: float) -> dict[Any, Any] | None:
+    """By key, index, name or slot. None for a container with more items, and for what cannot be read."""
+    kind: type = type(value)
+    if kind in _DICTS:
+        return dict(value) if len(value) <= limit else None
+    if kind in _SEQUENCES or is_tuple(kind):
+        return dict(enumerate(tuple(value))) if len(value) <= limit else None
+    slots = _slots(kind)
+    if slots is None:
+        return None
+    contents = dict(_dict_of(value))
+    for slot in slots:
+        with suppress(AttributeError):  # it has no value yet
+            contents[slot] = slot.__get__(value)
+    return contents
+
+
+def is_unchanged(holder: object, contents: dict[Any, Any]) -> bool:
+    now = contents_of(holder, len(contents))
+    if now is None or now.keys() != contents.keys():
+        return False
+    return all(map(operator.is_, now.values(), contents.values()))
+
+
+def fill(holder: Any, contents: dict[Any, Any]) -> None:
+    kind: type = type(holder)
+    if kind in _SEQUENCES:
+        holder.clear()
+        holder.extend(contents.values())
+        return
+    contents = dict(contents)
+    for slot in _slots(kind) or ():
+        if slot in contents:
+            slot.__set__(holder, contents.pop(slot))
+        else:
+            with suppress(AttributeError):
+                slot.__delete__(holder)
+    items = holder if kind in _DICTS else _dict_of(holder)
+    items.clear()
+    items.update(contents)
+
+
+def maker_of(like: Any) -> Callable[[], Any]:
+    """Makes an empty holder of the same kind."""
+    kind: type = type(like)
+    if kind is defaultdict:
+        return functools.partial(defaultdict, like.default_factory)
+    if kind is deque:
+        return functools.partial(deque, maxlen=like.maxlen)
+    if kind in (*_DICTS, list, SimpleNamespace):
+        return functools.partial(kind)
+    return functools.partial(object.__new__, kind)

@@ -1,0 +1,62 @@
+"""The variables that a function reaches outside its own frame."""
+
+import dis
+import functools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+UNSET: Any = object()  # the value of a variable that has none
+
+
+@dataclass(eq=False)
+class Variable:
+    name: str
+    home: CellType | dict[str, Any]  # a closure's cell, or a module's globals
+    is_assigned: bool = False  # whether the function gives it new values
+
+    @property
+    def key(self) -> tuple[int, str]:
+        """The same for all functions that share the variable."""
+        return id(self.home), self.name
+
+    def get(self) -> Any:
+        if isinstance(self.home, dict):
+            return self.home.get(self.name, UNSET)
+        with suppress(ValueError):  # the cell is empty
+            return self.home.cell_contents
+        return UNSET
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.home, dict):
+            self.home[self.name] = value
+            if value is UNSET:
+                del self.home[self.name]
+        else:
+            self.home.cell_contents = value
+            if value is UNSET:
+                del self.home.cell_contents
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> tuple[list[str], set[str]]:
+    """The globals that the code names, and the outer variables that it assigns."""
+    codes = [code]
+    for each in codes:
+        codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
+    found = [(i.opname, i.argval) for each in codes for i in dis.get_instructions(each)]
+    named = {name for operation, name in found if operation in ("LOAD_GLOBAL", "STORE_GLOBAL")}
+    assigned = {name for operation, name in found if operation in ("STORE_GLOBAL", "STORE_DEREF")}
+    return sorted(named), assigned
+
+
+def variables_of(function: FunctionType) -> Iterator[Variable]:
+    """Its cells come first, in their order."""
+    named, assigned = _names(function.__code__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield Variable(name, cell, name in assigned)
+    for name in named:
+        if name in function.__globals__ or name in assigned:
+            yield Variable(name, function.__globals__, name in assigned)

@@ -1,0 +1,221 @@
+"""The tensors that a plain loop's step keeps in the code around it move once, however it is recovered."""
+
+import functools
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import keepstep
+from keepstep.loop import Guarded
+from support import engines, ranks, toy
+
+STEPS = 6
+
+# Each loop takes a model, and gives a function that makes the loss function for a step.
+
+
+def targets_changed_in_place(model):
+    def for_step(step):
+        y = toy.batch(step + 50, 0)
+        return lambda x: (model(x) - y.mul_(0.5)).square().mean()
+
+    return for_step
+
+
+def an_array_changed_in_place(model):
+    def loss(x, y):
+        y *= 0.5
+        return (model(x) - torch.tensor(y)).square().mean()
+
+    return lambda step: functools.partial(loss, y=toy.batch(step + 50, 0).numpy())
+
+
+def targets_in_memory_that_is_used_again(model):
+    y = np.zeros((toy.BATCH, toy.WIDTH), np.float32)
+    shared = torch.from_numpy(y)
+
+    def for_step(step):
+        y[:] = toy.batch(step + 50, 0)
+        return lambda x: (model(x) - shared).square().mean()
+
+    return for_step
+
+
+def state_in_a_variable(model):
+    state = None
+
+    def loss(x):
+        nonlocal state
+        output = model(x if state is None else x + state / 9)
+        state = output.detach()
+        return toy.error(output, x)
+
+    return lambda _: loss
+
+
+def state_in_a_helpers_variable(model):
+    helper = state_in_a_variable(model)(0)
+    return lambda _: lambda x: helper(x)
+
+
+def state_in_a_dict_that_starts_empty(model):
+    states = {}
+
+    def loss(x):
+        output = model(x + states.get("last", 0))
+        states["last"] = output.detach() / 9
+        return toy.error(output, x)
+
+    return lambda _: loss
+
+
+class Learner:
+    def __init__(self, model):
+        self.model = model
+        self.center = torch.zeros(toy.WIDTH)
+
+    def loss(self, x):
+        output = self.model(x)
+        self.center.lerp_(output.detach().mean(0), 0.5)
+        return toy.error(output - self.center, x)
+
+
+def state_in_the_methods_object(model):
+    learner = Learner(model)
+    return lambda _: learner.loss
+
+
+def features_that_a_hook_collects(model):
+    def hook_for(holder):
+        return lambda _, __, output: setattr(holder, "middle", output)
+
+    features = types.SimpleNamespace(weight=torch.tensor(0.1))
+    getattr(model, "module", model).blocks[1].register_forward_hook(hook_for(features))
+    return lambda _: lambda x: toy.error(model(x), x) + features.weight * features.middle.square().mean()
+
+
+def features_that_a_hook_assigns(model):
+    middle = None
+
+    def hook(_, __, output):
+        nonlocal middle
+        middle = output
+
+    getattr(model, "module", model).blocks[1].register_forward_hook(hook)
+    return lambda _: lambda x: toy.error(model(x), x) + 0.1 * middle.square().mean()
+
+
+LOOPS = [
+    targets_changed_in_place,
+    an_array_changed_in_place,
+    targets_in_memory_that_is_used_again,
+    state_in_a_variable,
+    state_in_a_helpers_variable,
+    state_in_a_dict_that_starts_empty,
+    state_in_the_methods_object,
+    features_that_a_hook_collects,
+    features_that_a_hook_assigns,
+]
+
+
+def train(loop, model, optimizer, fault, window):
+    for_step = loop(model)
+    with Guarded(model, optimizer) as guarded:
+        for fault.now in range(STEPS):
+            accumulate = (fault.now + 1) % window > 0
+            guarded.backward(for_step(fault.now), toy.batch(fault.now), accumulate=accumulate)
+            if not accumulate:
+                guarded.step()
+    return engines.full_weights(model)
+
+
+def reference(loop, window, world):
+    """Each rank has a state of its own, and so a model of its own here."""
+    models = [toy.Net() for _ in range(world)]
+    loops = [loop(model) for model in models]
+    optimizers = [toy.sgd(model.parameters()) for model in models]
+    for step in range(STEPS):
+        for rank, for_step in enumerate(loops):
+            for_step(step)(toy.batch(step, rank)).backward()
+        if (step + 1) % window == 0:
+            for twins in zip(*(model.parameters() for model in models), strict=True):
+                mean = sum(each.grad for each in twins) / world
+                for each in twins:
+                    each.grad = mean.clone()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    return dict(models[0].named_parameters())
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("place", ["forward", "backward"])
+@pytest.mark.parametrize(("step", "window"), [(0, 1), (3, 1), (2, 3), (4, 3)])
+def test_in_one_process(loop, place, step, window):
+    fault = toy.Fault(place, step, ranks=(0,))
+    model = toy.Net(fault)
+    weights = train(loop, model, toy.sgd(model.parameters()), fault, window)
+    assert fault.fired
+    toy.assert_same([weights], reference(loop, window, 1), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_on_two_ranks(engine):
+    def case():
+        found = []
+        for loop in LOOPS:
+            fault = toy.Fault("backward", 4)
+            found.append(train(loop, *engines.wrap(engine, toy.Net(fault)), fault, 3))
+            assert fault.fired == (ranks.rank() == 1)
+        return found
+
+    for loop, weights in zip(LOOPS, zip(*ranks.run(case), strict=True), strict=True):
+        toy.assert_same(weights, reference(loop, 3, 2), tolerance=1e-5)
+
+
+def recover(loop, window=3):
+    fault = toy.Fault("backward", 4, ranks=(0,))
+    model = toy.Net(fault)
+    train(loop, model, toy.sgd(model.parameters()), fault, window)
+
+
+def test_what_a_step_adds_up_counts_each_batch_once():
+    def loop(model):
+        def loss(x):
+            rows.add_(len(x))
+            seen.append(x.detach())
+            return toy.error(model(x), x)
+
+        return lambda _: loss
+
+    rows = torch.zeros(())
+    seen = []
+    recover(loop)
+    assert rows == STEPS * toy.BATCH
+    assert torch.cat(seen).equal(torch.cat([toy.batch(step) for step in range(STEPS)]))
+
+
+def test_a_large_lasting_tensor_that_the_step_writes_to_is_refused():
+    def loop(model):
+        bank = torch.zeros(2**20)
+        return lambda _: lambda x: toy.error(model(x), x) * bank.add_(1e-3)[0].item()
+
+    with pytest.raises(keepstep.BatchError, match="the outer variable bank was changed in place"):
+        recover(loop, window=1)
+
+
+def test_a_state_that_is_replaced_and_has_no_copy_is_refused():
+    def loop(model):
+        states = {"last": torch.zeros(())}
+
+        def loss(x):
+            output = model(x + states["last"].detach())
+            states["last"] = output / 9
+            return toy.error(output, x)
+
+        return lambda _: loss
+
+    with pytest.raises(keepstep.BatchError, match="reads and replaces the outer variable states"):
+        recover(loop)
