@@ -47,6 +47,9 @@ class TrainingStep(Step):
     def backward(self, loss):
         self.trainer.backward(loss)
 
+    def reaches(self):
+        return [self.trainer]
+
     @contextmanager
     def around_pass(self):
         self.session.notify(Guard.before_forward)
