@@ -89,7 +89,9 @@ class _TrainingStep(_logs.HoldingStep):
             self._closure._zero_grad_fn()
 
     def reaches(self) -> list[object]:
-        return list(self._training.trainer.callbacks)
+        callbacks = self._training.trainer.callbacks
+        hooks = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+        return [getattr(callback, name) for callback in callbacks for name in hooks]
 
     def before_replay(self) -> None:
         if self.has_zero_grad:  # DeepSpeed's windows may start elsewhere than Lightning's

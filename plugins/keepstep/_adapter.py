@@ -45,7 +45,7 @@ from keepstep._report import say, warn
 from keepstep._step import NO_BATCH, Branch, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
 from keepstep._step.batches import mapped, tensors
 from keepstep._step.closures import Closure
-from keepstep._step.kept_batch import KeptBatch
+from keepstep._step.kept_batch import OuterState
 from keepstep._step.late_changes import noting_late_changes
 from keepstep._tensors import is_capturing
 from keepstep._tree import unwrapped, watching_registrations
@@ -55,7 +55,7 @@ __all__ = ["NO_BATCH", "Branch", "FusedStep", "Guard", "Host", "Logged", "Microb
 __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "Lockstep", "Padding", "Zero"]
 __all__ += ["Closure", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
 __all__ += ["LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
-__all__ += ["Bookmark", "ExactResume", "Fetching", "KeptBatch", "Step", "TrainMode"]
+__all__ += ["Bookmark", "ExactResume", "Fetching", "OuterState", "Step", "TrainMode"]
 
 GuardT = TypeVar("GuardT", bound=Guard)
 

@@ -16,8 +16,8 @@ from keepstep._adapter import (
     Fetching,
     Guard,
     Host,
-    KeptBatch,
     Logged,
+    OuterState,
     Session,
     Step,
     Zero,
@@ -71,22 +71,13 @@ class _Evaluation(Step):
     def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
         return None, self.closure.call(batch)
 
-    def keep_variables(self, kept: KeptBatch) -> None:
-        self.closure.keep(kept)
-
-    def reaches(self) -> list[object]:
-        return self.closure.reaches()
+    def outer_state(self) -> OuterState:
+        return self.closure.save(self.batch)
 
 
 class _Training(_Evaluation):
-    earlier: WeakSet[Closure]  # those that may still run again, and that no later one has followed
-
-    def keep_variables(self, kept: KeptBatch) -> None:
-        super().keep_variables(kept)
-        for closure in list(filter(self.closure.has_code_of, self.earlier)):
-            closure.give_way_to(self.closure)
-            self.earlier.remove(closure)
-        self.earlier.add(self.closure)
+    def reaches(self) -> list[object]:
+        return self.closure.reaches()
 
     @contextmanager
     def around_pass(self) -> Iterator[list[Logged]]:
@@ -110,7 +101,7 @@ class Guarded:
             raise ConfigurationError(f"Guarded takes the wrapped model, not a {type(model).__name__}.")
         self._model, self._optimizer, self._options = model, optimizer, KeepStepOptions(**options)
         self._session: Session | None = None
-        self._kept_closures: WeakSet[Closure] = WeakSet()
+        self._kept_closures: WeakSet[Closure] = WeakSet()  # the last of each code, if it may run again
         self._cleanup, self._is_in_batch = ExitStack(), False
 
     def __enter__(self) -> "Guarded":
@@ -144,7 +135,11 @@ class Guarded:
         step = _Training(self._entered(), compute_loss, batch)
         step.closes_window, step.skips_sync = not accumulate, accumulate
         self._end_batch()  # only now is the last batch's optimizer step sure to be over
-        step.earlier = self._kept_closures
+        for closure in list(self._kept_closures):
+            closure.give_way_to(step.closure)
+            if closure.has_code_of(step.closure):
+                self._kept_closures.remove(closure)
+        self._kept_closures.add(step.closure)
         self._host.batches, self._is_in_batch = self._host.batches + 1, True
         return step.session.train(step).loss
 

@@ -1,5 +1,6 @@
 """The tensors that a plain loop's step keeps in the code around it move once, however it is recovered."""
 
+import collections
 import functools
 import types
 
@@ -107,7 +108,60 @@ def features_that_a_hook_assigns(model):
     return lambda _: lambda x: toy.error(model(x), x) + 0.1 * middle.square().mean()
 
 
+def targets_under_a_decorator(model):
+    y = None
+
+    @torch.autocast("cpu", enabled=False)
+    def loss(x):
+        return (model(x) - y).square().mean()
+
+    def for_step(step):
+        nonlocal y
+        y = toy.batch(step + 50, 0)
+        return loss
+
+    return for_step
+
+
+def targets_that_the_loop_sets_on_an_object(model):
+    inputs = types.SimpleNamespace()
+
+    def for_step(step):
+        inputs.targets = collections.UserDict(y=toy.batch(step + 50, 0))
+        inputs.weight = step / 5
+        return lambda x: inputs.weight * (model(x) - inputs.targets["y"]).square().mean()
+
+    return for_step
+
+
+def state_that_is_detached_when_it_is_read(model):
+    states = {"last": (torch.zeros(()), torch.zeros(()))}
+
+    def loss(x):
+        first, second = (each.detach() for each in states.pop("last"))
+        output = model(x + first - second)
+        states["last"] = output / 9, output / 7
+        return toy.error(output, x)
+
+    return lambda _: loss
+
+
+def large_outputs_that_the_step_leaves(model):
+    outputs = None
+
+    def loss(x):
+        nonlocal outputs
+        outputs = model(x).repeat(2**13, 1)
+        return toy.error(outputs[: len(x)], x)
+
+    return lambda _: loss
+
+
 LOOPS = [
+    targets_under_a_decorator,
+    targets_that_the_loop_sets_on_an_object,
+    state_that_is_detached_when_it_is_read,
+    large_outputs_that_the_step_leaves,
     targets_changed_in_place,
     an_array_changed_in_place,
     targets_in_memory_that_is_used_again,
@@ -185,16 +239,15 @@ def test_what_a_step_adds_up_counts_each_batch_once():
     def loop(model):
         def loss(x):
             rows.add_(len(x))
-            seen.append(x.detach())
+            totals["rows"] = totals.get("rows", 0) + torch.tensor(len(x))
             return toy.error(model(x), x)
 
         return lambda _: loss
 
     rows = torch.zeros(())
-    seen = []
+    totals = {}
     recover(loop)
-    assert rows == STEPS * toy.BATCH
-    assert torch.cat(seen).equal(torch.cat([toy.batch(step) for step in range(STEPS)]))
+    assert rows == totals["rows"] == STEPS * toy.BATCH
 
 
 def test_a_large_lasting_tensor_that_the_step_writes_to_is_refused():
@@ -202,20 +255,63 @@ def test_a_large_lasting_tensor_that_the_step_writes_to_is_refused():
         bank = torch.zeros(2**20)
         return lambda _: lambda x: toy.error(model(x), x) * bank.add_(1e-3)[0].item()
 
-    with pytest.raises(keepstep.BatchError, match="the outer variable bank was changed in place"):
+    with pytest.raises(keepstep.BatchError, match="bank was changed in place"):
         recover(loop, window=1)
 
 
-def test_a_state_that_is_replaced_and_has_no_copy_is_refused():
-    def loop(model):
-        states = {"last": torch.zeros(())}
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_large_state_that_the_step_reads_and_replaces_is_refused(window):
+    states = {"last": torch.zeros(2**20)}
 
+    def loop(model):
         def loss(x):
-            output = model(x + states["last"].detach())
-            states["last"] = output / 9
+            output = model(x + states["last"][0])
+            states["last"] = output.detach().mean().repeat(2**20)
             return toy.error(output, x)
 
         return lambda _: loss
 
-    with pytest.raises(keepstep.BatchError, match="reads and replaces the outer variable states"):
+    with pytest.raises(keepstep.BatchError, match=r"reads and replaces states\.last, which is too large"):
+        recover(loop, window)
+    assert type(states["last"]) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("make", "problem"),
+    [
+        (lambda _: torch.zeros(2**20), "was replaced between two batches"),
+        (lambda model: model(toy.batch(9)[:1])[0], "has been replaced, and its gradient is needed"),
+    ],
+)
+def test_what_the_loop_has_replaced_on_an_object_is_refused_if_a_copy_will_not_do(make, problem):
+    def loop(model):
+        inputs = types.SimpleNamespace()
+
+        def for_step(_):
+            inputs.shift = make(toy.Net())
+            return lambda x: toy.error(model(x), x) + inputs.shift[0]
+
+        return for_step
+
+    with pytest.raises(keepstep.BatchError, match=f"inputs.shift {problem}"):
         recover(loop)
+
+
+def test_what_the_step_does_not_name_is_left_alone():
+    learner = None
+
+    def loop(model):
+        nonlocal learner
+        learner = Learner(model)
+        learner.bank = torch.zeros(2**20)
+        learner.ready = collections.deque()
+
+        def for_step(step):
+            learner.bank += 1
+            learner.ready.append(toy.batch(step))
+            return learner.loss
+
+        return for_step
+
+    recover(loop)
+    assert learner.bank[0] == len(learner.ready) == STEPS

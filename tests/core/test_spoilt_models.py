@@ -1,5 +1,6 @@
 """What a NaN has reached is mended or named, and is never saved."""
 
+import collections
 import itertools
 import random
 import warnings
@@ -210,6 +211,9 @@ class Schedule:
         self.calls = 0
         self.history = {"weights": []}
         self.total = torch.zeros(())
+        self.kinds = collections.Counter()
+        self.norm = nn.BatchNorm1d(1)
+        self.unused = iter(range(9))
 
     def weight(self):
         global CALLS
@@ -219,7 +223,9 @@ class Schedule:
         self.total += 1
         self.history["weights"].append(self.calls)
         counts = CALLS, Schedule.instances_calls, self.calls, self.total.item(), len(self.history["weights"])
-        return sum(counts) / 20
+        self.kinds["any"] += 1
+        self.norm(torch.rand(2, 1))
+        return (sum(counts) + self.kinds["any"] + self.norm.num_batches_tracked.item()) / 28
 
 
 def after_a_drop(weigh):
@@ -263,4 +269,6 @@ def test_there_is_no_such_search_if_the_step_may_take_from_an_iterator():
 
     weights, warnings = zip(*ranks.run(case), strict=True)
     toy.assert_same(weights, without_the_third_update())
-    assert all("rank 1      batch 2: the loss is nan" in each for each in warnings)
+    assert all(
+        "rank 1      batch 2: the loss is nan" in each and "not run again" in each for each in warnings
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import types
 import weakref
 
 import pytest
@@ -141,7 +142,26 @@ def in_a_teachers_output(model, run):
         run(index, lambda x: error(model, x, y), x)  # noqa: B023
 
 
+def in_an_output_of_any_class(model, run):
+    holder = types.SimpleNamespace()
+
+    def loss(x):
+        holder.output = torch.distributions.Normal(model(x), 1.0, validate_args=False)
+        return toy.error(holder.output.loc, x)
+
+    for index, x, _ in pairs():
+        run(index, loss, x)
+
+
+def in_two_functions_by_turns(model, run):
+    for index, x, y in pairs():
+        losses = [lambda x: error(model, x, y), lambda x: error(model, -x, y)]  # noqa: B023
+        run(index, losses[index % 2], x)
+
+
 LOOPS = [
+    in_two_functions_by_turns,
+    in_an_output_of_any_class,
     in_a_teachers_output,
     in_a_variable_that_the_step_changes,
     in_a_variable_that_the_step_replaces,

@@ -48,7 +48,7 @@ class TrainingStep(Step):
         self.trainer.backward(loss)
 
     def reaches(self):
-        return [self.trainer]
+        return [self.trainer.forward, self.trainer.backward]
 
     @contextmanager
     def around_pass(self):

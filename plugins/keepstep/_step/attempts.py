@@ -77,10 +77,7 @@ class Attempts:
 
     def _keep(self, step: Step) -> KeptBatch:
         copies = self.may_redo or self._window.keeps_latest
-        kept = KeptBatch(step.batch, copies)
-        if copies:
-            step.keep_variables(kept)
-        return kept
+        return KeptBatch(step.batch, copies, step.outer_state() if self.may_redo else None)
 
     def _replay(self, effects: SideEffects) -> list[Outcome]:
         """Runs the whole window. Returns the outcomes of its last batch."""

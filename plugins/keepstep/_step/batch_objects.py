@@ -1,9 +1,8 @@
 """Reaches the tensors in an object of a class that keepstep does not know, such as a graph or a cache."""
 
-import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,8 +14,7 @@ _SCALARS = (str, int, float, type(None))
 _DEPTH = 8
 _PARTS = 4096
 
-# An array with more is too large to be one batch's own, as the features of a whole graph are.
-HUGE_BYTES = 2**28
+_HUGE_BYTES = 2**28
 
 
 class _Link(NamedTuple):
@@ -53,15 +51,19 @@ def size_in_bytes(array: Any) -> int:
     return int(array.nbytes)
 
 
+def is_huge(array: Any) -> bool:
+    """Too large to be one batch's own, as the features of a whole graph are."""
+    return size_in_bytes(array) > _HUGE_BYTES
+
+
 class TakenApart:
     """An object as it is now. What holds no array is kept by reference, such as an image or a tokenizer."""
 
-    def __init__(self, root: object, keep: Callable[[Any], object | None], limit: int = _PARTS) -> None:
+    def __init__(self, root: object, keep: Callable[[Any], object | None]) -> None:
         """`keep` gives what stands for a tensor or an array, or None to keep that by reference too."""
-        self.is_original = True  # until `release`
-        self._limit = limit
+        self._is_original = True  # until `release`
         self._kept: dict[int, object] = {}
-        found = _explore(root, limit)
+        found = _explore(root)
         for key, array in found.arrays.items():
             if (stand_in := keep(array)) is not None:
                 self._kept[key] = stand_in
@@ -95,11 +97,11 @@ class TakenApart:
 
     def _notice_new_arrays(self) -> None:
         """A cache or a recurrent state may be empty until the first pass fills it."""
-        if self.is_original:
+        if self._is_original:
             changed = [
                 key for key, items in self._idle.items() if not is_unchanged(self._objects[key], items)
             ]
-            self._take_charge_of(key for key in changed if _explore(self._objects[key], self._limit).arrays)
+            self._take_charge_of(key for key in changed if _explore(self._objects[key]).arrays)
 
     @property
     def holds_arrays(self) -> bool:
@@ -114,7 +116,7 @@ class TakenApart:
     def release(self) -> None:
         """From now on the object itself is left alone, and `put_together` makes another."""
         self._notice_new_arrays()
-        self.is_original = False
+        self._is_original = False
         self._objects = {key: self._objects[key] for key in self._idle}
 
     def put_together(self, array_for: Callable[[Any], object]) -> Any:
@@ -143,40 +145,7 @@ class TakenApart:
         return made[value.key]
 
 
-class LastingObject(TakenApart):
-    """Other code may reach it too, as a forward hook does the dict that it fills.
-
-    So a replay is lent the user's own holders in their earlier state, and gets no copies of them.
-    """
-
-    def __init__(self, root: object, keep: Callable[[Any], object | None], limit: int) -> None:
-        super().__init__(root, keep, limit)
-        self.holders = dict(self._objects)  # the user's own, by id
-        self._aside: list[tuple[Any, dict[Any, Any]]] = []
-
-    def arrays_now(self) -> Iterable[Any]:
-        return _explore(self.current(), self._limit).arrays.values()
-
-    def let_go_of_all_but(self, keys: Container[int]) -> None:
-        """After `release`. A holder that was only for this batch would keep its arrays alive."""
-        self.holders = {key: each for key, each in self.holders.items() if key in keys or key in self._idle}
-
-    def put_together(self, array_for: Callable[[Any], object]) -> Any:
-        if not (self.is_original or self._aside):
-            lent = {key: each for key, each in self.holders.items() if key not in self._idle}
-            lent = {key: each for key, each in lent.items() if not is_tuple(type(each))}
-            self._aside = [(each, contents_of(each, math.inf) or {}) for each in lent.values()]
-            self._objects |= lent
-        return super().put_together(array_for)
-
-    def release(self) -> None:
-        super().release()
-        for holder, contents in self._aside:
-            fill(holder, contents)
-        self._aside = []
-
-
-def _explore(root: object, limit: int) -> _Found:
+def _explore(root: object) -> _Found:
     """It finds nothing in an object that goes past the limits."""
     found = _Found({}, {}, {})
     level = {id(root): root}
@@ -186,14 +155,14 @@ def _explore(root: object, limit: int) -> _Found:
         for key, value in level.items():
             if is_array(value):
                 found.arrays[key] = value
-            elif (contents := contents_of(value, limit)) is not None:
+            elif (contents := contents_of(value, _PARTS)) is not None:
                 found.holders[key] = value
                 found.contents[key] = contents
                 for each in contents.values():
                     if not isinstance(each, _SCALARS) and id(each) not in seen:
                         seen.add(id(each))
                         below[id(each)] = each
-            if len(seen) > limit:
+            if len(seen) > _PARTS:
                 return _Found({}, {}, {})
         if not below:
             return found

@@ -1,89 +1,47 @@
 """A plain loop's loss function, with what it reads from the code around it."""
 
 import functools
-from collections.abc import Callable, Container, Iterable
+import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from types import CellType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from keepstep._step.batch_objects import LastingObject
-from keepstep._step.kept_batch import KeptBatch
-from keepstep._step.variables import UNSET, Variable, variables_of
-
-
-class _Outer:
-    """A variable, with the value that it has for one batch."""
-
-    def __init__(self, variable: Variable, is_direct: bool = True) -> None:
-        """One that is not direct is named only by a function that the loss function calls."""
-        self.variable = variable
-        self._is_direct = is_direct
-        # In a list, the value is put back like any that an object holds.
-        self._box: list[Any] | LastingObject = [variable.get()]
-
-    @property
-    def box(self) -> list[Any]:
-        box: list[Any] = self._box.current() if isinstance(self._box, LastingObject) else self._box
-        return box
-
-    @property
-    def holds_arrays(self) -> bool:
-        return isinstance(self._box, LastingObject) and self._box.holds_arrays
-
-    @property
-    def holders(self) -> dict[int, Any]:
-        return self._box.holders if isinstance(self._box, LastingObject) else {}
-
-    def keep(self, kept: KeptBatch) -> None:
-        self._box = kept.keep_variable(self.variable.name, self.box)
-
-    def let_go_of_all_but(self, holders: Container[int]) -> None:
-        if isinstance(self._box, LastingObject):
-            self._box.let_go_of_all_but(holders)
-
-    def set_for_call(self, after_call: ExitStack) -> None:
-        """A flag or a count that the step assigns is its own note, and keeps its newest value."""
-        variable = self.variable
-        is_followed = self.holds_arrays or (self._is_direct and not variable.is_assigned)
-        if is_followed and variable.get() is not self.box[0]:
-            after_call.callback(self._put_back, variable.get(), self.box[0])
-            variable.set(self.box[0])
-        elif is_followed and self._is_replay():
-            after_call.callback(variable.set, variable.get())
-        # The step may replace the value, and then the box must not keep it alive.
-        self.box[0] = None
-        after_call.callback(self._note_value)
-
-    def _is_replay(self) -> bool:
-        return isinstance(self._box, LastingObject) and not self._box.is_original
-
-    def _note_value(self) -> None:
-        self.box[0] = self.variable.get()
-
-    def _put_back(self, found: object, given: object) -> None:
-        """What is assigned in the batch's own turn stays, also if a hook has done it."""
-        if self._is_replay() or (self.variable.get() is given and not self.variable.is_assigned):
-            self.variable.set(found)
+from keepstep._step.batch_objects import TakenApart
+from keepstep._step.batches import tensors
+from keepstep._step.host_copies import HostCopy
+from keepstep._step.named_values import NamedValues
+from keepstep._step.variables import UNSET, Variable, attributes_named_by, variables_of
+from keepstep._tensors import is_plain
 
 
-def _bound(name: str, value: object) -> _Outer:
-    """A default or a bound argument. Its cell is empty between calls, so that it keeps nothing alive."""
-    outer = _Outer(Variable(name, CellType(value)))
-    outer.variable.set(UNSET)
-    return outer
+class _HostTensor(NamedTuple):
+    copy: HostCopy
+    device: torch.device
 
 
-def _values(outers: dict[str, _Outer]) -> dict[str, Any]:
-    return {name: each.variable.get() for name, each in outers.items()}
+def _on_device(value: object) -> object:
+    """A variable's earlier value. Its tensors live only as long as the pass needs them."""
+    if not isinstance(value, TakenApart):
+        return value
+    whole = value.put_together(lambda each: each.copy.values.to(each.device, copy=True))
+    value.release()
+    return whole
+
+
+def _own(name: str, value: object) -> Variable:
+    return Variable(name, CellType(value))
+
+
+def _values(variables: dict[str, Variable]) -> dict[str, Any]:
+    return {name: _on_device(each.get()) for name, each in variables.items()}
 
 
 class Closure:
-    """Each call sees the function's outer variables, such as a loop's, as they are now.
-
-    It does not hold the function itself, whose defaults and arguments would keep device memory alive.
-    """
+    """Each call sees the outer variables that the function only reads, such as a loop's, as they are now."""
 
     def __init__(self, compute: Callable[[Any], Any]) -> None:
         function: Any = compute
@@ -96,83 +54,128 @@ class Closure:
         if isinstance(function, MethodType):
             arguments.insert(0, function.__self__)
             function = function.__func__
-        self._arguments = [_bound(f"in argument {place}", each) for place, each in enumerate(arguments, 1)]
-        self._keywords = {name: _bound(name, each) for name, each in keywords.items()}
-        self._outers = [*self._arguments, *self._keywords.values()]
-        self._function: Callable[..., Any] | CodeType = function
-        self._scope: dict[str, Any] = {}
-        self._cells: list[_Outer] = []
-        self._defaults: dict[str, _Outer] = {}
-        self._keyword_defaults: dict[str, _Outer] = {}
-        if isinstance(function, FunctionType):
-            self._read(function)
-        values = [function, *(each.box[0] for each in self._outers)]
+        self._function: Any = function
+        # A decorator, such as autocast or torch.compile, hides the function that has the variables.
+        inner = inspect.unwrap(function) if isinstance(function, FunctionType) else function
+        self._code = inner.__code__ if isinstance(inner, FunctionType) else None
+        self._is_decorated = inner is not function
+        names = self._code.co_varnames if self._code else ()
+        names += ("an argument",) * len(arguments)
+        self._arguments = list(map(_own, names, arguments))
+        self._keywords = {name: _own(name, each) for name, each in keywords.items()}
+        self._names: frozenset[str] = frozenset()  # of the attributes that the code uses
+        self._read: dict[Variable, Variable] = {}  # for each outer variable that it only reads, the value
+        self._others: list[Variable] = []  # those that it assigns, and those of the functions that it calls
+        self._cells: list[Variable] = []
+        self._defaults: dict[str, Variable] = {}
+        self._keyword_defaults: dict[str, Variable] = {}
+        self._named: NamedValues | None = None
+        if isinstance(inner, FunctionType):
+            self._look_into(inner)
+        else:
+            self._others.append(_own("compute_loss", function))
+        values = [function, *(each.get() for each in self._given())]
         self.modules = [each for each in values if isinstance(each, nn.Module)]
-        self._add_helpers(values[1:])
 
-    def _read(self, function: FunctionType) -> None:
-        code = self._function = function.__code__
+    def _look_into(self, function: FunctionType) -> None:
+        code = function.__code__
         self._scope = function.__globals__
-        named = [_Outer(each) for each in variables_of(function)]
-        self._cells = named[: len(code.co_freevars)]
-        defaults = function.__defaults__ or ()
-        names = code.co_varnames[: code.co_argcount][-len(defaults) :]
-        self._defaults = {name: _bound(name, each) for name, each in zip(names, defaults, strict=False)}
-        self._keyword_defaults = {k: _bound(k, each) for k, each in (function.__kwdefaults__ or {}).items()}
-        self._outers += [*named, *self._defaults.values(), *self._keyword_defaults.values()]
+        direct = list(variables_of(function))
+        self._cells = direct[: len(code.co_freevars)]
+        names = code.co_varnames[: code.co_argcount][::-1]
+        defaults = zip(names, (function.__defaults__ or ())[::-1], strict=False)
+        self._defaults = {name: _own(name, each) for name, each in reversed(list(defaults))}
+        self._keyword_defaults = {k: _own(k, each) for k, each in (function.__kwdefaults__ or {}).items()}
+        known = self._with_helpers(function, direct)
+        self._read = {each: _own(each.name, each.get()) for each in direct if not each.is_assigned}
+        self._others = [each for each in known if each not in self._read]
 
-    def _add_helpers(self, values: Iterable[Any]) -> None:
-        """The variables of the functions that it names from its own file, and so on."""
-        known = {each.variable.key: each for each in self._outers}
-        pending = list(values)
-        while pending:
-            helper = pending.pop()
-            if not (isinstance(helper, FunctionType) and helper.__globals__ is self._scope):
+    def _with_helpers(self, function: FunctionType, direct: list[Variable]) -> list[Variable]:
+        """Adds the variables of the functions that it names from its own file, and so on."""
+        self._names = attributes_named_by(function)
+        known = {each.key: each for each in direct}
+        pending = [each.get() for each in (*direct, *self._given())]
+        for value in pending:
+            helper = inspect.unwrap(value) if type(value) is FunctionType else None
+            if type(helper) is not FunctionType or helper.__globals__ is not function.__globals__:
                 continue
+            self._names |= attributes_named_by(helper)
             for variable in variables_of(helper):
                 if variable.key not in known:
-                    known[variable.key] = _Outer(variable, is_direct=False)
+                    known[variable.key] = variable
                     pending.append(variable.get())
-                known[variable.key].variable.is_assigned |= variable.is_assigned
-        self._outers = list(known.values())
+                known[variable.key].is_assigned |= variable.is_assigned
+        return list(known.values())
 
-    def keep(self, kept: KeptBatch) -> None:
-        """From now on the variables' tensors are copied, put back and released with the batch's own."""
-        for each in self._outers:
-            each.keep(kept)
+    def _given(self) -> list[Variable]:
+        """The values that every call gets."""
+        named = (self._keywords, self._defaults, self._keyword_defaults, self._read)
+        return [*self._arguments, *(each for variables in named for each in variables.values())]
+
+    def save(self, batch: Any) -> NamedValues:
+        cut_from = {id(each._base) for _, each in tensors(batch)}
+        self._named = NamedValues([*self._given(), *self._others], self._names, cut_from)
+        return self._named
+
+    def _to_host(self, value: object) -> _HostTensor | None:
+        if not (isinstance(value, Tensor) and is_plain(value)) or value.requires_grad:
+            return None
+        # The step may have written to it since this copy was made.
+        if self._named and (copy := self._named.copy_of(value)):
+            return _HostTensor(copy, value.device)
+        if value.is_cpu:
+            return None
+        return _HostTensor(HostCopy(value), value.device)
 
     def has_code_of(self, other: "Closure") -> bool:
-        return self._function is other._function
+        return self._code is other._code and len(self._given()) == len(other._given())
 
     def give_way_to(self, following: "Closure") -> None:
-        """Lets go of the objects and the variables in whose place the same code now has others."""
-        holders = {key for each in following._outers for key in each.holders}
-        for each in self._outers:
-            each.let_go_of_all_but(holders)
-        for own, other in zip(self._cells, following._cells, strict=True):
-            if own.holds_arrays and own.variable.home is not other.variable.home:
-                own.variable.home = CellType()
+        """Moves to the host each value in whose place there is another one for the following batch."""
+        is_same_code = self.has_code_of(following)
+        pairs = [(own, variable) for variable, own in self._read.items()]
+        if is_same_code:
+            pairs = list(zip(self._given(), following._given(), strict=True))
+        for own, other in pairs:
+            if own.get() is other.get() or type(own.get()) is TakenApart:
+                continue
+            parts = TakenApart(own.get(), self._to_host)
+            if not parts.holds_arrays:
+                continue
+            parts.release()
+            if self._named:
+                self._named.forget(own)
+            own.set(parts)
+            if self._code and not self._is_decorated:
+                self._function = None
+        if self._function is None and is_same_code:
+            for own, other in zip(self._cells, following._cells, strict=True):
+                if own in self._read and own.home is not other.home:
+                    # It is a variable of an earlier call, and still holds the value.
+                    own.home = CellType()
 
     def reaches(self) -> list[object]:
         """What a replay would find of the user's own, besides the model."""
-        found: list[object] = [self._function]
-        for each in self._outers:
-            found += [each.variable, *each.holders.values()]
-        return found
+        return [self._rebuilt(), *self._given()]
 
-    def _rebuilt(self) -> Callable[..., Any]:
-        if not isinstance(self._function, CodeType):
+    def _rebuilt(self) -> Any:
+        if self._function is not None:
             return self._function
-        cells: Any = tuple(each.variable.home for each in self._cells)
-        function = FunctionType(
-            self._function, self._scope, None, tuple(_values(self._defaults).values()), cells
-        )
+        assert self._code is not None
+        cells: Any = tuple(each.home for each in self._cells)
+        function = FunctionType(self._code, self._scope, None, tuple(_values(self._defaults).values()), cells)
         function.__kwdefaults__ = _values(self._keyword_defaults)
         return function
 
     def call(self, batch: Any) -> Any:
-        with ExitStack() as after_call:
-            for each in self._outers:
-                each.set_for_call(after_call)
-            arguments = [each.variable.get() for each in self._arguments]
+        with ExitStack() as undo:
+            if self._named:
+                self._named.forbid_reading_what_is_gone(undo)
+            for variable, own in self._read.items():
+                value = _on_device(own.get())
+                # One that is as it was is left alone, since a hook may assign it.
+                if value is not UNSET and variable.get() is not value:
+                    undo.callback(variable.set, variable.get())
+                    variable.set(value)
+            arguments = [_on_device(each.get()) for each in self._arguments]
             return self._rebuilt()(*arguments, batch, **_values(self._keywords))

@@ -2,19 +2,19 @@
 
 import functools
 import operator
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-# A batch or a variable may refer to an object of these packages, but its state is theirs to keep.
-_MACHINERY = frozenset(
-    {"accelerate", "composer", "deepspeed", "keepstep", "lightning", "pytorch_lightning", "torch"}
-    | {"asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading", "unittest"}
-)
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import Dataset
+
+# A batch may refer to these, but they are no part of it.
+_SHARED = (nn.Module, Optimizer, Dataset)
 _DICTS = (dict, OrderedDict, defaultdict)
-_SEQUENCES = (list, deque)
 
 
 @functools.lru_cache(maxsize=256)
@@ -22,8 +22,7 @@ def _slots(kind: type) -> tuple[MemberDescriptorType, ...] | None:
     """None unless its slots and its dict are all there is to an instance."""
     if kind is SimpleNamespace:
         return ()
-    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
-    if not packages.isdisjoint(_MACHINERY) or hasattr(kind, "__del__"):
+    if issubclass(kind, _SHARED) or hasattr(kind, "__del__"):
         return None
     try:
         # This refuses a class that has a base in C.
@@ -36,6 +35,12 @@ def _slots(kind: type) -> tuple[MemberDescriptorType, ...] | None:
     return tuple(each for each in members if each.__objclass__ in kind.__mro__)
 
 
+def is_plain_object(value: object) -> bool:
+    """Whether it is written in Python, and has a dict of attributes."""
+    kind: type = type(value)
+    return _slots(kind) is not None and bool(kind.__dictoffset__)
+
+
 def is_tuple(kind: type) -> bool:
     return kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
 
@@ -46,13 +51,13 @@ def _dict_of(value: object) -> dict[Any, Any]:
     return {}
 
 
-def contents_of(value: Any, limit: float) -> dict[Any, Any] | None:
+def contents_of(value: Any, limit: int) -> dict[Any, Any] | None:
     """By key, index, name or slot. None for a container with more items, and for what cannot be read."""
     kind: type = type(value)
     if kind in _DICTS:
         return dict(value) if len(value) <= limit else None
-    if kind in _SEQUENCES or is_tuple(kind):
-        return dict(enumerate(tuple(value))) if len(value) <= limit else None
+    if kind is list or is_tuple(kind):
+        return dict(enumerate(value)) if len(value) <= limit else None
     slots = _slots(kind)
     if slots is None:
         return None
@@ -72,9 +77,8 @@ def is_unchanged(holder: object, contents: dict[Any, Any]) -> bool:
 
 def fill(holder: Any, contents: dict[Any, Any]) -> None:
     kind: type = type(holder)
-    if kind in _SEQUENCES:
-        holder.clear()
-        holder.extend(contents.values())
+    if kind is list:
+        holder[:] = contents.values()
         return
     contents = dict(contents)
     for slot in _slots(kind) or ():
@@ -93,8 +97,6 @@ def maker_of(like: Any) -> Callable[[], Any]:
     kind: type = type(like)
     if kind is defaultdict:
         return functools.partial(defaultdict, like.default_factory)
-    if kind is deque:
-        return functools.partial(deque, maxlen=like.maxlen)
     if kind in (*_DICTS, list, SimpleNamespace):
         return functools.partial(kind)
     return functools.partial(object.__new__, kind)

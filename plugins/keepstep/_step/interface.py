@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from keepstep._step.kept_batch import KeptBatch
+from keepstep._step.kept_batch import OuterState
 
 NO_BATCH: Any = object()  # the batch of a rank that has run out of data
 
@@ -166,11 +166,12 @@ class Step:
         """Around forward and backward. Gives the list that collects what the pass logs."""
         return nullcontext([])
 
-    def keep_variables(self, kept: KeptBatch) -> None:
-        """Before the first pass, adds to the kept batch what the step reads from the code around it."""
+    def outer_state(self) -> OuterState | None:
+        """Before the first pass, saves what the step reads from the code around it."""
+        return None
 
     def reaches(self) -> Sequence[object]:
-        """The user's own functions and objects that a pass may run or change, besides the model."""
+        """The user's own functions that a pass may run besides the model's, with what they are given."""
         return ()
 
     def release(self) -> None:

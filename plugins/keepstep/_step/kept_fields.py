@@ -1,13 +1,12 @@
 """One tensor or array as it was when its batch arrived."""
 
 import weakref
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from keepstep._errors import BatchError
 from keepstep._step.batches import is_numpy
 from keepstep._step.host_copies import HostCopy
 from keepstep._tensors import folded, is_plain, version
@@ -33,11 +32,6 @@ class Field:
     def __init__(self, value: Any) -> None:
         self.value = value
         self._version = version(value) if isinstance(value, Tensor) else -1
-
-    @property
-    def stand_in(self) -> Any:
-        """`alias` makes of it what a step gets."""
-        return self.value
 
     def is_lost(self) -> bool:
         return isinstance(self.value, Tensor) and version(self.value) != self._version
@@ -70,44 +64,6 @@ class _Summed(Field):
 
     def is_lost(self) -> bool:
         return super().is_lost() or not self._known.equals(self._sum())
-
-
-class _Gone(Tensor):
-    """Stands where a tensor was that has no copy. A step may replace it, but not read it."""
-
-    problem: str
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        raise BatchError(cls.problem)
-
-
-class Passing(Field):
-    """For what a step has left behind, such as activations. The next one may replace it, which frees it."""
-
-    def __init__(self, value: Tensor, place: str) -> None:
-        super().__init__(value)
-        self.value = None
-        self._tensor = weakref.ref(value)
-        self._place = place
-
-    @property
-    def stand_in(self) -> Any:
-        return self
-
-    def is_lost(self) -> bool:
-        tensor = self._tensor()
-        return tensor is not None and version(tensor) != self._version
-
-    def tensor(self) -> Tensor:
-        tensor = self._tensor()
-        if tensor is not None:
-            return tensor
-        problem = (
-            f"Cannot redo the step: it reads and replaces {self._place}, which has no copy, since it is "
-            "large or not detached. Keep it in an attribute of the model, and detach it."
-        )
-        return torch.empty(0, device="cpu").as_subclass(type("Gone", (_Gone,), {"problem": problem}))
 
 
 class _Array(Field):
@@ -196,14 +152,12 @@ class _OnDevice(_Dense):
 
 def alias(value: Any) -> Any:
     """Another tensor around the same memory, since a step may change the shape of the one that it gets."""
-    if isinstance(value, Passing):
-        return value.tensor()
     if isinstance(value, Tensor) and not value.requires_grad:
         return value.detach()
     return value
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     """A subclass that only marks a tensor, as those of torchvision do, is as dense as any."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
@@ -217,23 +171,15 @@ def copied(value: Any) -> Field:
     """With a copy on the host, if one can be made."""
     if is_numpy(value) and hasattr(value, "flags"):
         return _Array(value)
-    if not (isinstance(value, Tensor) and _is_dense(value)):
+    if not (isinstance(value, Tensor) and is_dense(value)):
         return Field(value)
-    if value.is_cpu or value.requires_grad:
+    if value.is_cpu or value.requires_grad or value.is_inference():
         return _Dense(alias(value))
-    if not value.is_inference():
-        return _OnDevice(alias(value))
-    if torch.is_inference_mode_enabled() or type(value) is not Tensor:
-        return _Dense(alias(value))
-    # Torch would not let its alias be emptied, but an ordinary tensor may share its memory.
-    ordinary = torch.empty(0, dtype=value.dtype, device=value.device)
-    return _OnDevice(
-        ordinary.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
-    )
+    return _OnDevice(alias(value))
 
 
 def watched(value: Any) -> Field:
     """With no copy, for a tensor that batches share. A change is noticed by whatever means it is made."""
-    if isinstance(value, Tensor) and _is_dense(value):
+    if isinstance(value, Tensor) and is_dense(value):
         return _Summed(value)
     return Field(value)

@@ -14,7 +14,7 @@ from keepstep._step.batches import fields
 from keepstep._tree import read_all
 
 _COLLECTIONS = frozenset({list, dict, defaultdict})
-REGISTRIES = ("_parameters", "_buffers", "_modules")
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
 Mark = dict[str, dict[Any, Any]]  # the value of each sum, and the length of each list
 
 
@@ -24,7 +24,7 @@ def _collections_of(keepers: Sequence[object]) -> dict[str, Any]:
         f"{type(keeper).__name__}.{name}" if place else name: value
         for place, keeper in enumerate(keepers)
         for name, value in vars(keeper).items()
-        if type(value) in _COLLECTIONS and name[:2] != "__" and name not in REGISTRIES
+        if type(value) in _COLLECTIONS and name[:2] != "__" and name not in _REGISTRIES
     }
     inner = {f"{n}[{k!r}]": v for n, each in own.items() if type(each) is not list for k, v in each.items()}
     return own | {name: value for name, value in inner.items() if type(value) is list}

@@ -1,6 +1,6 @@
 """What the user's own code keeps outside the model, such as a count in a global, saved around a replay.
 
-It reads all that this code can reach, so it is only for what follows a fault.
+It follows all that this code names, which is slow, so it is only for what comes after a fault.
 """
 
 import functools
@@ -8,25 +8,24 @@ import io
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from threading import Thread
-from types import FunctionType, MethodType
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
-from torch.utils.data import Dataset
 
-from keepstep._step.attributes import is_engines
-from keepstep._step.batch_objects import HUGE_BYTES, is_array, size_in_bytes
-from keepstep._step.holders import contents_of, fill, is_tuple, is_unchanged
+from keepstep._step.attributes import is_metric
+from keepstep._step.batch_objects import is_array, size_in_bytes
 from keepstep._step.kept_fields import Field, copied
-from keepstep._step.side_effects import REGISTRIES
-from keepstep._step.variables import Variable, variables_of
+from keepstep._step.variables import Variable, attributes_named_by, variables_of
 
-# A longer container is taken for a data set. It is put back, but its items are not looked into.
-_ITEMS = 4096
-_PARTS = 2**18
-_CONTAINERS = ("builtins", "collections", "types", "argparse")
+_ITEMS = 4096  # A longer container is taken for a data set. It is put back, but not looked into.
+_COPIED_BYTES = 2**28
+_CONTAINERS = (dict, list, set, deque)
+# How the names of the methods end that a trainer calls during a pass.
+_IN_A_PASS = ("training_step", "loss", "loss_metrics", "forward", "backward", "zero_grad")
+_NAMESPACES = ("types", "argparse")
 
 
 @functools.cache
@@ -39,40 +38,46 @@ def _is_users(module: str) -> bool:
     return bool(path) and not str(path).startswith(installed) and not module.startswith("keepstep")
 
 
-class UsersState:
-    def __init__(self, keepers: Iterable[object], others: Iterable[object]) -> None:
-        """The attributes of the `keepers` are looked into, but are the caller's to put back."""
-        self.has_iterator = False  # which a replay may take from, and which cannot be put back
-        self._variables: list[tuple[Variable, Any]] = []
-        self._holders: list[tuple[Any, dict[Any, Any]]] = []
-        self._sets: list[tuple[set[Any], set[Any]]] = []
-        self._class_attributes: list[tuple[type, str, Any]] = []
-        self._arrays: list[Field] = []
-        self._room = HUGE_BYTES
-        pending = list(others)
-        for keeper in keepers:
-            pending += self._in_keeper(keeper)
-        seen: dict[int, object] = {}
-        for value in pending:
-            if id(value) not in seen and len(seen) < _PARTS and not isinstance(value, str | int | float):
-                seen[id(value)] = value
-                pending += self._save(value)
+def _items(container: Any) -> list[object]:
+    if isinstance(container, dict):
+        return [*container.keys(), *container.values()]
+    return list(container)
 
-    def _in_keeper(self, keeper: object) -> Iterator[object]:
-        """Of a library's object it reads only what can be called. The rest is that library's own state."""
-        is_users = _is_users(type(keeper).__module__)
-        for name, value in vars(keeper).items():
-            if name.startswith("_") and name.endswith("_hooks") and isinstance(value, dict):
-                yield from value.values()
-            elif (is_users or callable(value)) and not (is_engines(name) or name in REGISTRIES):
-                yield value
-        yield type(keeper)
 
-    def _save(self, value: Any) -> Iterable[object]:
-        """Returns what the value leads to."""
+def _refill(container: Any, saved: Any) -> None:
+    if list(map(id, _items(container))) == list(map(id, _items(saved))):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in saved.items():
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(saved)
+    else:
+        container.extend(saved)
+
+
+class _Reach:
+    """Finds what some code can get at. Of an object it takes only the attributes that the code names."""
+
+    def __init__(self, keepers: Sequence[object], others: Sequence[object]) -> None:
+        self._keepers = set(map(id, keepers))
+        self._names = {"__call__", "__enter__", "__exit__", "__getitem__", "__setitem__", "forward"}
+        count = 0
+        # A function that is found late may name more of an object that was found early.
+        while count < len(self._names):
+            count = len(self._names)
+            self.found: dict[object, Any] = {}
+            pending = [*keepers, *others]
+            for value in pending:
+                key = value.key if type(value) is Variable else id(value)
+                if key not in self.found and not issubclass(type(value), str | int | float):
+                    self.found[key] = value
+                    pending += self._next_to(value)
+
+    def _next_to(self, value: Any) -> Iterable[object]:
         kind = type(value)
         if kind is Variable:
-            self._variables.append((value, value.get()))
             return [value.get()]
         if kind is FunctionType:
             return self._in_function(value)
@@ -84,48 +89,88 @@ class UsersState:
             return [value.__func__]
         if kind is property:
             return [value.fget]
+        if kind is ModuleType:
+            return self._named_in(value) if _is_users(value.__name__) else ()
         if issubclass(kind, type):
             return self._in_class(value)
-        if issubclass(kind, nn.Module):
-            return [*self._in_keeper(value), *value.children()]
-        if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
-            self.has_iterator = True
-        elif is_array(value):
-            self._save_array(value)
-        elif kind is set:
-            self._sets.append((value, set(value)))
-        elif kind.__module__ in _CONTAINERS:
-            return self._in_holder(value)
-        elif _is_users(kind.__module__) and not issubclass(kind, Dataset | Thread):
-            return [kind, getattr(value, "__dict__", None), *self._in_holder(value)]
+        if issubclass(kind, (*_CONTAINERS, tuple)):
+            return _items(value) if len(value) <= _ITEMS else ()
+        if issubclass(kind, nn.Module) or id(value) in self._keepers:
+            return self._in_module(value)
+        if _is_users(kind.__module__) or kind.__module__ in _NAMESPACES:
+            return [kind, *self._named_in(value)]
         return ()
+
+    def _named_in(self, holder: object) -> list[Variable]:
+        attributes = getattr(holder, "__dict__", {})
+        return [Variable(name, attributes) for name in self._names & attributes.keys()]
 
     def _in_function(self, function: FunctionType) -> Iterator[object]:
         yield getattr(function, "__wrapped__", None)
         if _is_users(function.__globals__.get("__name__", "")):
+            self._names |= attributes_named_by(function)
             yield from variables_of(function)
             yield from function.__defaults__ or ()
 
     def _in_class(self, kind: type) -> Iterator[object]:
         if _is_users(kind.__module__):
-            self._class_attributes += [(kind, name, each) for name, each in vars(kind).items()]
-            yield from (each for name, each in vars(kind).items() if name != "__init__")
+            yield from (value for name, value in vars(kind).items() if name in self._names)
             yield from kind.__bases__
 
-    def _in_holder(self, holder: Any) -> Iterable[object]:
-        contents = contents_of(holder, sys.maxsize)
-        if contents is None:
-            return ()
-        if not is_tuple(type(holder)):
-            self._holders.append((holder, contents))
-        if len(contents) > _ITEMS:
-            return ()
-        return contents.values()
+    def _in_module(self, module: Any) -> Iterator[object]:
+        """Or in a trainer. A library may call what the user has overridden, or has given it to call."""
+        kind = type(module)
+        if _is_users(kind.__module__):
+            self._names.update(name for name in dir(kind) if name.endswith(_IN_A_PASS))
+        yield kind
+        yield from self._named_in(module)
+        for name, value in vars(module).items():
+            if name.endswith("_hooks") and isinstance(value, dict):
+                yield from value.values()
+            elif name.endswith("loss_func"):
+                yield value
+        if isinstance(module, nn.Module) and id(module) not in self._keepers:
+            yield from module.children()
+            yield from (Variable(name, module._buffers) for name in module._buffers)
 
-    def _save_array(self, array: Any) -> None:
-        if size_in_bytes(array) <= self._room and not getattr(array, "requires_grad", False):
-            self._room -= size_in_bytes(array)
-            self._arrays.append(copied(array))
+    def class_attributes(self) -> list[tuple[type, str, object]]:
+        classes = (each for each in self.found.values() if issubclass(type(each), type))
+        return [
+            (kind, name, vars(kind)[name])
+            for kind in classes
+            if _is_users(kind.__module__)
+            for name in self._names & vars(kind).keys()
+        ]
+
+
+class UsersState:
+    def __init__(self, keepers: Sequence[object], others: Sequence[object]) -> None:
+        """The `keepers` are the model's modules and the like, whose buffers are the caller's to put back."""
+        self.has_iterator = False  # which a replay may take from, and which cannot be put back
+        self.metrics: list[nn.Module] = []  # which are the caller's to put back too
+        self._variables: list[tuple[Variable, Any]] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._arrays: list[Field] = []
+        reach = _Reach(keepers, others)
+        self._class_attributes = reach.class_attributes()
+        arrays = []
+        for value in reach.found.values():
+            kind = type(value)
+            if kind is Variable:
+                self._variables.append((value, value.get()))
+            elif issubclass(kind, _CONTAINERS):
+                self._containers.append((value, dict(value) if issubclass(kind, dict) else list(value)))
+            elif is_array(value) and not getattr(value, "requires_grad", False):
+                arrays.append(value)
+            elif issubclass(kind, nn.Module) and is_metric(value):
+                self.metrics.append(value)
+            elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
+                self.has_iterator = True
+        room = _COPIED_BYTES
+        for array in sorted(arrays, key=size_in_bytes):
+            room -= size_in_bytes(array)
+            if room >= 0:
+                self._arrays.append(copied(array))
 
     def restore(self) -> None:
         for variable, value in self._variables:
@@ -134,10 +179,7 @@ class UsersState:
         for kind, name, value in self._class_attributes:
             if vars(kind).get(name) is not value:
                 setattr(kind, name, value)
-        for holder, contents in self._holders:
-            if not is_unchanged(holder, contents):
-                fill(holder, contents)
-        for items, saved in self._sets:
-            items ^= items ^ saved
+        for container, saved in self._containers:
+            _refill(container, saved)
         for array in self._arrays:
             array.restore()

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 UNSET: Any = object()  # the value of a variable that has none
 
 
 @dataclass(eq=False)
 class Variable:
-    name: str
-    home: CellType | dict[str, Any]  # a closure's cell, or a module's globals
+    name: Any  # or the key in a dict
+    home: CellType | dict[Any, Any]  # a closure's cell, a module's globals, or any other dict
     is_assigned: bool = False  # whether the function gives it new values
 
     @property
-    def key(self) -> tuple[int, str]:
+    def key(self) -> tuple[int, Any]:
         """The same for all functions that share the variable."""
         return id(self.home), self.name
 
@@ -40,21 +40,34 @@ class Variable:
                 del self.home.cell_contents
 
 
+class _Names(NamedTuple):
+    of_globals: list[str]
+    assigned: set[str]  # outer variables
+    of_attributes: frozenset[str]
+
+
 @functools.lru_cache(maxsize=1024)
-def _names(code: CodeType) -> tuple[list[str], set[str]]:
-    """The globals that the code names, and the outer variables that it assigns."""
+def _names(code: CodeType) -> _Names:
     codes = [code]
     for each in codes:
         codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
     found = [(i.opname, i.argval) for each in codes for i in dis.get_instructions(each)]
-    named = {name for operation, name in found if operation in ("LOAD_GLOBAL", "STORE_GLOBAL")}
-    assigned = {name for operation, name in found if operation in ("STORE_GLOBAL", "STORE_DEREF")}
-    return sorted(named), assigned
+    # A string may name an attribute too, through `getattr`.
+    texts = {constant for each in codes for constant in each.co_consts if isinstance(constant, str)}
+    return _Names(
+        sorted({name for operation, name in found if operation in ("LOAD_GLOBAL", "STORE_GLOBAL")}),
+        {name for operation, name in found if operation in ("STORE_GLOBAL", "STORE_DEREF")},
+        frozenset(texts | {name for operation, name in found if operation.endswith(("_ATTR", "_METHOD"))}),
+    )
+
+
+def attributes_named_by(function: FunctionType) -> frozenset[str]:
+    return _names(function.__code__).of_attributes
 
 
 def variables_of(function: FunctionType) -> Iterator[Variable]:
     """Its cells come first, in their order."""
-    named, assigned = _names(function.__code__)
+    named, assigned, _ = _names(function.__code__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Variable(name, cell, name in assigned)
     for name in named:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.catching_up import Rereading, Start, has_arrived
-from keepstep._guards.exact_resume.digests import OPENING, Prefix, size_of
+from keepstep._guards.exact_resume.digests import OPENING, Prefix
 from keepstep._guards.exact_resume.reading import Reading
-from keepstep._step.batch_objects import HUGE_BYTES, TakenApart, size_in_bytes
+from keepstep._step.batch_objects import TakenApart, is_huge
 from keepstep._step.batches import is_numpy, with_leaves
 
 # The batches wait in memory until it is known whether they are dropped, as far as these limits allow.
@@ -22,7 +22,7 @@ def _copy_of(value: Any) -> Any:
         return value.clone()
     if is_numpy(value):
         return value.copy()
-    parts = TakenApart(value, lambda array: None if size_in_bytes(array) > HUGE_BYTES else _copy_of(array))
+    parts = TakenApart(value, lambda array: None if is_huge(array) else _copy_of(array))
     if not parts.holds_arrays:
         return value
     parts.release()
@@ -38,7 +38,6 @@ class Comparison:
         self._saved = saved
         self._reading = reading
         self._start = start
-        self._held_bytes = 0.0
 
     @cached_property
     def rereading(self) -> Rereading:
@@ -79,8 +78,7 @@ class Comparison:
                 continue
             # A loader may use its memory again, and each tensor from a worker holds a file open.
             self.held.append(with_leaves(batch, _copy_of))
-            self._held_bytes += size_of(batch)
-            is_full = self._held_bytes > _HELD_BYTES or len(self.held) > _HELD_BATCHES
+            is_full = self._reading.digests.size > _HELD_BYTES or len(self.held) > _HELD_BATCHES
             if is_full and must_hold:
                 return
             if is_full and len(self.held) > OPENING:

@@ -90,14 +90,6 @@ class Digest:
         )
 
 
-def size_of(batch: object) -> float:
-    """In bytes. It is infinite for a batch that cannot be pickled, whose size is not known."""
-    try:
-        return Digest(batch).size
-    except Exception:
-        return math.inf
-
-
 class Prefix(NamedTuple):
     """What is known of an epoch's first batches."""
 
@@ -128,6 +120,12 @@ class EpochDigest:
         self._lag = lag
         self._read = Prefix()
         self._unread: deque[Digest] = deque()
+        self._size = 0
+
+    @property
+    def size(self) -> float:
+        """Of all the batches so far, in bytes. It is infinite if it is not known."""
+        return self._size if self.is_open else math.inf
 
     def add(self, batch: object) -> None:
         try:
@@ -136,6 +134,7 @@ class EpochDigest:
             # Such a batch must not fail a healthy run. It only cannot be known again.
             self.is_open = False
             return
+        self._size += self._unread[-1].size
         if len(self._unread) > self._lag:
             self._read = self._read.plus(self._unread.popleft().read())
 

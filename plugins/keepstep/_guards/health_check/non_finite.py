@@ -24,6 +24,11 @@ _OVERFLOWS = 100
 # So many updates in a row may the engine drop, and so many in all are traced and told of.
 _DROPS = 10
 
+_NOT_SEARCHED = (
+    "The step was not run again to find the module, because that could not be undone, as when it takes "
+    "from an iterator, moves weights or trains a second model."
+)
+
 
 class _Finding(NamedTuple):
     """One rank's, of one optimizer step."""
@@ -174,9 +179,7 @@ class NonFinite:
         return any(self._runner.coordinator.gather(bool(self._state.spoilt())))
 
     def _can_replay(self, past: PastStep) -> bool:
-        """Collective."""
-        is_kept = all(each.kept and not each.kept.lost() for each in past.batches)
-        return all(self._runner.coordinator.gather(bool(past.batches) and is_kept))
+        return bool(past.batches) and all(each.kept for each in past.batches)
 
     def _tell_of_drop(self, past: PastStep, rows: dict[int, str]) -> None:
         if self._drops_told == _DROPS:
@@ -185,11 +188,15 @@ class NonFinite:
         problem = f"The gradient at step {past.count} is not finite."
         if self._is_spoilt():
             self._stop_at(past, _Finding(problem, (), "", is_lasting=False), rows)
+        traced: dict[int, str] | None = {}
         if self._can_replay(past):
-            rows |= trace_and_undo(past, self._host, self._runner)
+            traced = trace_and_undo(past, self._host, self._runner)
+        rows |= traced or {}
         lines = [f"{problem} DeepSpeed has dropped the update, and the run goes on."]
         if rows:
             lines.append(rank_table(rows))
+        if traced is None:
+            lines.append(_NOT_SEARCHED)
         if self._drops_told == _DROPS:
             lines.append("Later drops are not told of.")
         warn("\n".join(lines))

@@ -62,7 +62,7 @@ def _replay(past: PastStep, runner: Runner, origins: Origins) -> dict[int, str]:
     for batch in past.batches:
         assert batch.kept is not None and batch.random is not None
         try:
-            batch.step.batch = batch.kept.take()
+            batch.step.batch = batch.kept.take(must_be_exact=False)
             inputs = [
                 path for path, each in tensors(batch.kept.batch) if not is_finite(each, masks_count=True)
             ]
@@ -76,16 +76,19 @@ def _replay(past: PastStep, runner: Runner, origins: Origins) -> dict[int, str]:
     return {}
 
 
-def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]:
-    """Like `trace`, for a run that goes on. Call it while no gradient waits. Collective."""
+def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str] | None:
+    """Like `trace`, for a run that goes on. Call it while no gradient waits. Collective.
+
+    None if the step does what could not be undone.
+    """
     window = runner.window
     saver = window.saver
     reached = [each for batch in past.batches for each in batch.step.reaches()]
     users = UsersState(saver.with_attributes, reached)
     if any(map(any, runner.coordinator.distinct([users.has_iterator or not _can_undo(runner)]))):
-        return {}
+        return None
     state = saver.save(attributes_of=saver.with_attributes)
-    effects = saver.side_effects(past.batches[-1].step.metrics)
+    effects = saver.side_effects([*past.batches[-1].step.metrics, *users.metrics])
     collections = Collections(saver.keepers)
 
     with own_generators_put_back():

@@ -1,0 +1,196 @@
+"""What a loss function names outside its batch and the model, such as `self.center` or `self.epoch`.
+
+Values are known by their paths. Tensors are held only weakly, so that the user can free them.
+"""
+
+import functools
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor
+
+from keepstep._step.batch_objects import size_in_bytes
+from keepstep._step.holders import is_plain_object
+from keepstep._step.host_copies import HostCopy
+from keepstep._step.saved_values import MOST_ITEMS, SavedValue, arrays_in, refuse
+from keepstep._step.variables import UNSET, Variable, attributes_named_by
+
+_COPIED_BYTES = 2**20  # for each batch
+_DEPTH = 4
+
+_Scalar = int | float | str | None
+# A variable, and the keys and the attributes' names that lead on from it.
+_Path = tuple[Any, ...]
+
+
+@functools.lru_cache(maxsize=256)
+def _with_methods(kind: type, names: frozenset[str]) -> frozenset[str]:
+    """With the names that the named methods of the class use in their turn."""
+    found = set(names)
+    pending = [*names, "__call__", "__getattr__", "__getitem__"]
+    for name in pending:
+        method = getattr(kind, name, None)
+        method = getattr(method, "fget", method)
+        method = getattr(method, "__wrapped__", method)
+        if type(method) is FunctionType:
+            pending += attributes_named_by(method) - found
+            found.update(pending)
+    return frozenset(found)
+
+
+def _dict_in(value: Any) -> dict[Any, Any] | None:
+    if type(value) in (dict, OrderedDict, defaultdict):
+        items: dict[Any, Any] = value
+        return items if len(items) <= MOST_ITEMS else None
+    if is_plain_object(value):
+        items = vars(value)
+        return items
+    return None
+
+
+def _places(path: _Path, place: Variable, names: frozenset[str]) -> Iterator[tuple[_Path, Variable]]:
+    """The place itself, and those in its value: a dict's items, and an object's named attributes."""
+    yield path, place
+    value = place.get()
+    items = _dict_in(value)
+    if items is None or len(path) > _DEPTH:
+        return
+    keys = list(items)
+    if items is not value:
+        kind: type = type(value)
+        names = _with_methods(kind, names)
+        keys = [key for key in keys if key in names]
+    for key in keys:
+        yield from _places((*path, key), Variable(key, items), names)
+
+
+def _label(path: _Path) -> str:
+    return ".".join(map(str, [path[0].name, *path[1:]]))
+
+
+def _take_back(place: Variable, given: object, found: object) -> None:
+    if place.get() is given:
+        place.set(found)
+
+
+class NamedValues:
+    def __init__(self, variables: Iterable[Variable], names: frozenset[str], cut_from: set[int]) -> None:
+        """`cut_from` has the ids of the tensors of which the batch holds views, and so shares the version."""
+        self._variables = list(variables)
+        self._names = names
+        self._is_own_turn = True
+        self._saved: dict[_Path, SavedValue] = {}
+        self._aside: list[tuple[Variable, Any, SavedValue]] | None = None
+        self._replaced: set[_Path] = set()  # by the step itself. They are known when its turn is over.
+        self._is_verified = False
+        self._is_at_start = False  # whether no pass has run since `restore`
+        values = {path: place.get() for path, place in self._places().items()}
+        self._paths = {path for path, value in values.items() if value is not UNSET}
+        self._scalars = {path: value for path, value in values.items() if issubclass(type(value), _Scalar)}
+        sizes = {path: sum(map(size_in_bytes, arrays_in(value))) for path, value in values.items()}
+        room = _COPIED_BYTES
+        for path in sorted(filter(sizes.get, values), key=sizes.__getitem__):
+            room -= sizes[path]
+            if room >= 0 or id(values[path]) not in cut_from:
+                self._saved[path] = SavedValue(values[path], room >= 0, _label(path))
+
+    def _places(self) -> dict[_Path, Variable]:
+        """As they are now, with the saved ones that have since been deleted from their holders."""
+        places: dict[_Path, Variable] = {}
+        for variable in self._variables:
+            places.update(_places((variable,), variable, self._names))
+        for path in self._saved.keys() - places.keys():
+            if path[:-1] in places and (items := _dict_in(places[path[:-1]].get())) is not None:
+                places[path] = Variable(path[-1], items)
+        return places
+
+    def _uncopied(self) -> dict[_Path, SavedValue]:
+        return {path: saved for path, saved in self._saved.items() if not saved.has_copies}
+
+    def copy_of(self, tensor: Tensor) -> HostCopy | None:
+        """From before the first pass."""
+        return next(filter(None, (saved.copy_of(tensor) for saved in self._saved.values())), None)
+
+    def forget(self, variable: Variable) -> None:
+        """Its value is kept by other means from now on. Only a write with no copy still stops a replay."""
+        self._variables.remove(variable)
+        for path, saved in list(self._saved.items()):
+            saved.note_writes()
+            if path[0] is variable and (saved.has_copies or not saved.has_been_written_to()):
+                del self._saved[path]
+
+    def verify(self) -> None:
+        places = self._places()
+        for path, saved in self._uncopied().items():
+            if saved.has_been_written_to():
+                refuse(f"{saved.label} was changed in place, and is too large to be copied")
+            is_there = path in places and saved.is_in(places[path].get())
+            if not (self._is_own_turn or path in self._replaced or is_there):
+                refuse(f"{saved.label} was replaced between two batches, and is too large to be copied")
+        self._is_verified = True
+
+    def restore(self) -> None:
+        """A flag or a count that the step sets is its own note, and keeps its newest value."""
+        places = self._places()
+        if not self._is_own_turn and self._aside is None:
+            self._aside = []
+            for path, place in places.items():
+                copies = path in self._saved and self._saved[path].has_copies
+                if path in self._saved or arrays_in(place.get()) or self._is_setting(path):
+                    self._aside.append((place, place.get(), SavedValue(place.get(), copies, _label(path))))
+        for path, place in places.items():
+            if path in self._saved:
+                if self._saved[path].has_copies:
+                    self._saved[path].restore(place)
+            elif path in self._scalars:
+                if arrays_in(place.get()) or self._is_setting(path):
+                    place.set(self._scalars[path])
+            elif arrays_in(place.get()) and self._is_new(path):
+                place.set(UNSET)
+        self._is_at_start = True
+
+    def _is_setting(self, path: _Path) -> bool:
+        """Whether it is a number that the loop may have changed since the batch's turn."""
+        if self._is_own_turn or path not in self._scalars or path in self._replaced:
+            return False
+        # A flag mostly notes that something has been done once, perhaps by a later step.
+        return type(self._scalars[path]) is not bool and not (len(path) == 1 and path[0].is_assigned)
+
+    def _is_new(self, path: _Path) -> bool:
+        """Whether its holder was there without it."""
+        holder = path[:-1]
+        return path not in self._paths and (not holder or holder in self._paths - self._scalars.keys())
+
+    def forbid_reading_what_is_gone(self, after_call: ExitStack) -> None:
+        """A step may overwrite its last logits, but must not take a later recurrent state for its own."""
+        if not (self._is_verified and self._is_at_start):
+            return
+        self._is_at_start = False
+        places = self._places()
+        for path, saved in self._uncopied().items():
+            if path in places and not saved.is_in(places[path].get()):
+                unreadable = saved.unreadable()
+                after_call.callback(_take_back, places[path], unreadable, places[path].get())
+                places[path].set(unreadable)
+
+    def _note_what_the_step_has_done(self) -> None:
+        values = {path: place.get() for path, place in self._places().items()}
+        for path, saved in self._uncopied().items():
+            saved.note_writes()
+            if not saved.is_in(values.get(path)):
+                self._replaced.add(path)
+        self._replaced.update(path for path, each in self._scalars.items() if values.get(path) is not each)
+
+    def release(self) -> None:
+        if self._is_own_turn:
+            self._note_what_the_step_has_done()
+        for place, value, saved in self._aside or ():
+            place.set(value)
+            if arrays_in(value) and saved.has_copies:
+                saved.restore(place)
+        self._aside = None
+        self._is_own_turn = False
+        self._is_verified = False

@@ -1,0 +1,134 @@
+"""The tensors or arrays of one variable as they were, held only weakly."""
+
+import weakref
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from keepstep._errors import BatchError
+from keepstep._step.batch_objects import is_array
+from keepstep._step.host_copies import HostCopy
+from keepstep._step.kept_fields import is_dense
+from keepstep._step.variables import Variable
+from keepstep._tensors import version
+
+MOST_ITEMS = 32  # A longer container is a data set or a log.
+
+
+def refuse(problem: str, *_: object) -> NoReturn:
+    raise BatchError(
+        f"Cannot redo the step: {problem}. Pass what the step needs in the batch, or keep it in the model."
+    )
+
+
+def arrays_in(value: Any) -> list[Any]:
+    """Of a value that is an array, or a short tuple or list of them, as an LSTM's state is."""
+    items = [value]
+    if type(value) in (tuple, list) and len(value) <= MOST_ITEMS:
+        items = list(value)
+    if all(is_array(each) and not issubclass(type(each), nn.UninitializedBuffer) for each in items):
+        return items
+    return []
+
+
+class _Gone(Tensor):
+    """Stands where a tensor was that has no copy. A step may replace it, but not read it."""
+
+    label: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        refuse(f"it reads and replaces {cls.label}, which is too large to be copied")
+
+
+class _SavedArray:
+    """Without a copy, it can only notice a change."""
+
+    def __init__(self, array: Any, copies: bool) -> None:
+        self.original = weakref.ref(array)
+        self.copy: Any = None
+        if isinstance(array, Tensor):
+            self._device = array.device
+            self._version = version(array)
+            self._had_graph = array.requires_grad
+            if copies and is_dense(array):
+                self.copy = HostCopy(array.as_subclass(Tensor))
+        elif copies:
+            self.copy = array.copy()
+
+    def has_been_written_to(self) -> bool:
+        array = self.original()
+        return isinstance(array, Tensor) and version(array) != self._version
+
+    def _equals(self, array: Any) -> bool:
+        if isinstance(array, Tensor):
+            return bool(self.copy.equals(array.as_subclass(Tensor)))
+        return bool(array.shape == self.copy.shape and array.tobytes() == self.copy.tobytes())
+
+    def _made_anew(self, label: str) -> Any:
+        if not isinstance(self.copy, HostCopy):
+            return self.copy.copy()
+        tensor = self.copy.values.to(self._device, copy=True)
+        if not self._had_graph:
+            return tensor
+        # A gradient would end here, and not reach the weights that it did before.
+        problem = f"{label} has been replaced, and its gradient is needed"
+        tensor.requires_grad_().register_hook(partial(refuse, problem))
+        return tensor.clone()
+
+    def restored(self, present: list[Any], label: str) -> Any:
+        """It writes to the original only if that is still among the `present` arrays of its variable."""
+        array = self.original()
+        if array is not None and self._equals(array):
+            return array
+        if array is None or array.shape != self.copy.shape or all(each is not array for each in present):
+            return self._made_anew(label)
+        if isinstance(array, Tensor):
+            self.copy.write_to(array)
+        else:
+            array[...] = self.copy
+        return array
+
+
+class SavedValue:
+    def __init__(self, value: Any, copies: bool, label: str) -> None:
+        self.label = label
+        self._arrays = [_SavedArray(each, copies) for each in arrays_in(value)]
+        self._kind: type = type(value)
+        self.has_copies = all(each.copy is not None for each in self._arrays)
+        self._was_written_to = False
+
+    def copy_of(self, tensor: Tensor) -> HostCopy | None:
+        return next((each.copy for each in self._arrays if each.original() is tensor), None)
+
+    def is_in(self, value: Any) -> bool:
+        return list(map(id, arrays_in(value))) == [id(each.original()) for each in self._arrays]
+
+    def has_been_written_to(self) -> bool:
+        return self._was_written_to or any(each.has_been_written_to() for each in self._arrays)
+
+    def note_writes(self) -> None:
+        """Before the tensors may be freed."""
+        self._was_written_to = self.has_been_written_to()
+
+    def _of_its_kind(self, arrays: list[Any]) -> Any:
+        if self._kind in (tuple, list):
+            return self._kind(arrays)
+        return arrays[0]
+
+    def restore(self, place: Variable) -> None:
+        value = place.get()
+        arrays = [each.restored(arrays_in(value), self.label) for each in self._arrays]
+        if self._kind is list and type(value) is list:
+            value[:] = arrays
+        else:
+            place.set(self._of_its_kind(arrays))
+
+    def unreadable(self) -> Any:
+        """For a value with no copies. What has been freed raises BatchError if it is read."""
+        gone: Tensor = torch.empty(0, device="cpu").as_subclass(type("Gone", (_Gone,), {"label": self.label}))
+        return self._of_its_kind(
+            [gone if each.original() is None else each.original() for each in self._arrays]
+        )
