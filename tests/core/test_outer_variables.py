@@ -157,7 +157,20 @@ def large_outputs_that_the_step_leaves(model):
     return lambda _: loss
 
 
+def state_in_a_dict_that_the_first_step_makes(model):
+    state = None
+
+    def loss(x):
+        nonlocal state
+        output = model(x if state is None else x + state["last"])
+        state = {"last": output.detach() / 9}
+        return toy.error(output, x)
+
+    return lambda _: loss
+
+
 LOOPS = [
+    state_in_a_dict_that_the_first_step_makes,
     targets_under_a_decorator,
     targets_that_the_loop_sets_on_an_object,
     state_that_is_detached_when_it_is_read,

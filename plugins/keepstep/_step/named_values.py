@@ -8,7 +8,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -41,14 +41,17 @@ def _with_methods(kind: type, names: frozenset[str]) -> frozenset[str]:
     return frozenset(found)
 
 
-def _dict_in(value: Any) -> dict[Any, Any] | None:
+def _dict_in(value: object) -> dict[Any, Any] | None:
     if type(value) in (dict, OrderedDict, defaultdict):
-        items: dict[Any, Any] = value
+        items = cast(dict[Any, Any], value)
         return items if len(items) <= MOST_ITEMS else None
     if is_plain_object(value):
-        items = vars(value)
-        return items
+        return vars(value)
     return None
+
+
+def _may_be_state(value: object) -> bool:
+    return bool(arrays_in(value)) or _dict_in(value) is not None
 
 
 def _places(path: _Path, place: Variable, names: frozenset[str]) -> Iterator[tuple[_Path, Variable]]:
@@ -89,6 +92,7 @@ class NamedValues:
         self._is_at_start = False  # whether no pass has run since `restore`
         values = {path: place.get() for path, place in self._places().items()}
         self._paths = {path for path, value in values.items() if value is not UNSET}
+        self._holders = {path for path, value in values.items() if _dict_in(value) is not None}
         self._scalars = {path: value for path, value in values.items() if issubclass(type(value), _Scalar)}
         sizes = {path: sum(map(size_in_bytes, arrays_in(value))) for path, value in values.items()}
         room = _COPIED_BYTES
@@ -136,21 +140,25 @@ class NamedValues:
         """A flag or a count that the step sets is its own note, and keeps its newest value."""
         places = self._places()
         if not self._is_own_turn and self._aside is None:
-            self._aside = []
-            for path, place in places.items():
-                copies = path in self._saved and self._saved[path].has_copies
-                if path in self._saved or arrays_in(place.get()) or self._is_setting(path):
-                    self._aside.append((place, place.get(), SavedValue(place.get(), copies, _label(path))))
+            self._set_aside(places)
         for path, place in places.items():
             if path in self._saved:
                 if self._saved[path].has_copies:
                     self._saved[path].restore(place)
             elif path in self._scalars:
-                if arrays_in(place.get()) or self._is_setting(path):
+                if _may_be_state(place.get()) or self._is_setting(path):
                     place.set(self._scalars[path])
             elif arrays_in(place.get()) and self._is_new(path):
                 place.set(UNSET)
         self._is_at_start = True
+
+    def _set_aside(self, places: dict[_Path, Variable]) -> None:
+        """Before the replay of an earlier batch. `release` brings it back."""
+        self._aside = []
+        for path, place in places.items():
+            copies = path in self._saved and self._saved[path].has_copies
+            if path in self._saved or _may_be_state(place.get()) or self._is_setting(path):
+                self._aside.append((place, place.get(), SavedValue(place.get(), copies, _label(path))))
 
     def _is_setting(self, path: _Path) -> bool:
         """Whether it is a number that the loop may have changed since the batch's turn."""
@@ -162,7 +170,7 @@ class NamedValues:
     def _is_new(self, path: _Path) -> bool:
         """Whether its holder was there without it."""
         holder = path[:-1]
-        return path not in self._paths and (not holder or holder in self._paths - self._scalars.keys())
+        return path not in self._paths and (not holder or holder in self._holders)
 
     def forbid_reading_what_is_gone(self, after_call: ExitStack) -> None:
         """A step may overwrite its last logits, but must not take a later recurrent state for its own."""
