@@ -169,7 +169,59 @@ def state_in_a_dict_that_the_first_step_makes(model):
     return lambda _: loss
 
 
+def features_in_a_list(model, copies=1, clears_first=False):
+    features = []
+    blocks = getattr(model, "module", model).blocks
+    blocks[0].register_forward_hook(lambda *call, into=features: into.append(call[2].repeat(copies, 1)))
+
+    def loss(x):
+        if clears_first:
+            features.clear()
+        return toy.error(model(x), x) + 0.1 * sum(each.double().square().mean() for each in features)
+
+    def for_step(_):
+        if not clears_first:
+            features.clear()
+        return loss
+
+    return for_step
+
+
+def large_features_in_a_list(model):
+    return features_in_a_list(model, 2**13, clears_first=True)
+
+
+def a_table_with_the_key_that_it_was_made_for(model):
+    cache = types.SimpleNamespace(key=None, table=None, step=0)
+
+    def loss(x):
+        if cache.key != (cache.step, x.dtype):
+            cache.key = cache.step, x.dtype
+            cache.table = torch.full((toy.WIDTH,), cache.step / 9)
+        return toy.error(model(x) + cache.table, x)
+
+    def for_step(step):
+        cache.step = step
+        return loss
+
+    return for_step
+
+
+def a_history_that_grows_long(model):
+    history = [torch.zeros(()) for _ in range(28)]
+
+    def for_step(step):
+        history.append(torch.tensor(step / 9))
+        return lambda x: toy.error(model(x), x) * len(history) / 40
+
+    return for_step
+
+
 LOOPS = [
+    features_in_a_list,
+    large_features_in_a_list,
+    a_table_with_the_key_that_it_was_made_for,
+    a_history_that_grows_long,
     state_in_a_dict_that_the_first_step_makes,
     targets_under_a_decorator,
     targets_that_the_loop_sets_on_an_object,

@@ -213,7 +213,7 @@ class Schedule:
         self.total = torch.zeros(())
         self.kinds = collections.Counter()
         self.norm = nn.BatchNorm1d(1)
-        self.unused = iter(range(9))
+        self.data = iter(range(9))  # The step names an attribute of this name, but not this one.
 
     def weight(self):
         global CALLS
@@ -222,7 +222,13 @@ class Schedule:
         self.calls += 1
         self.total += 1
         self.history["weights"].append(self.calls)
-        counts = CALLS, Schedule.instances_calls, self.calls, self.total.item(), len(self.history["weights"])
+        counts = (
+            CALLS,
+            Schedule.instances_calls,
+            self.calls,
+            self.total.data.item(),
+            len(self.history["weights"]),
+        )
         self.kinds["any"] += 1
         self.norm(torch.rand(2, 1))
         return (sum(counts) + self.kinds["any"] + self.norm.num_batches_tracked.item()) / 28
@@ -270,5 +276,5 @@ def test_there_is_no_such_search_if_the_step_may_take_from_an_iterator():
     weights, warnings = zip(*ranks.run(case), strict=True)
     toy.assert_same(weights, without_the_third_update())
     assert all(
-        "rank 1      batch 2: the loss is nan" in each and "not run again" in each for each in warnings
+        "rank 1      batch 2: the loss is nan" in each and "not be run again" in each for each in warnings
     )

@@ -159,7 +159,15 @@ def in_two_functions_by_turns(model, run):
         run(index, losses[index % 2], x)
 
 
+def in_an_object_with_a_shared_expanded_mask(model, run):
+    mask = torch.ones(ROWS, 1, device="cuda").expand(ROWS, 2**10)
+    for index, x, y in pairs():
+        batch = types.SimpleNamespace(x=x, y=y, mask=mask)
+        run(index, lambda batch: error(model, batch.x * batch.mask[:, :1], batch.y), batch)
+
+
 LOOPS = [
+    in_an_object_with_a_shared_expanded_mask,
     in_two_functions_by_turns,
     in_an_output_of_any_class,
     in_a_teachers_output,

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 # A batch may refer to these, but they are no part of it.
 _SHARED = (nn.Module, Optimizer, Dataset)
-_DICTS = (dict, OrderedDict, defaultdict)
+DICTS = (dict, OrderedDict, defaultdict)
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,7 +54,7 @@ def _dict_of(value: object) -> dict[Any, Any]:
 def contents_of(value: Any, limit: int) -> dict[Any, Any] | None:
     """By key, index, name or slot. None for a container with more items, and for what cannot be read."""
     kind: type = type(value)
-    if kind in _DICTS:
+    if kind in DICTS:
         return dict(value) if len(value) <= limit else None
     if kind is list or is_tuple(kind):
         return dict(enumerate(value)) if len(value) <= limit else None
@@ -87,7 +87,7 @@ def fill(holder: Any, contents: dict[Any, Any]) -> None:
         else:
             with suppress(AttributeError):
                 slot.__delete__(holder)
-    items = holder if kind in _DICTS else _dict_of(holder)
+    items = holder if kind in DICTS else _dict_of(holder)
     items.clear()
     items.update(contents)
 
@@ -97,6 +97,6 @@ def maker_of(like: Any) -> Callable[[], Any]:
     kind: type = type(like)
     if kind is defaultdict:
         return functools.partial(defaultdict, like.default_factory)
-    if kind in (*_DICTS, list, SimpleNamespace):
+    if kind in (*DICTS, list, SimpleNamespace):
         return functools.partial(kind)
     return functools.partial(object.__new__, kind)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from keepstep._step.batch_objects import is_huge
 from keepstep._step.batches import is_numpy
 from keepstep._step.host_copies import HostCopy
 from keepstep._tensors import folded, is_plain, version
@@ -24,6 +25,12 @@ def _distinct(tensor: Tensor) -> Tensor:
         min(size, 1) if step == 0 else size for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ]
     return tensor.as_strided(sizes, tensor.stride())
+
+
+def _span(tensor: Tensor) -> Tensor:
+    """All the memory from its first entry to its last. Torch would copy the entries to line them up."""
+    length = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_subclass(Tensor).as_strided([length], [1])
 
 
 class Field:
@@ -60,7 +67,7 @@ class _Summed(Field):
         self._known: HostCopy = known[1]
 
     def _sum(self) -> Tensor:
-        return folded(self.value.as_subclass(Tensor))
+        return folded(_span(self.value))
 
     def is_lost(self) -> bool:
         return super().is_lost() or not self._known.equals(self._sum())
@@ -180,6 +187,6 @@ def copied(value: Any) -> Field:
 
 def watched(value: Any) -> Field:
     """With no copy, for a tensor that batches share. A change is noticed by whatever means it is made."""
-    if isinstance(value, Tensor) and is_dense(value):
+    if isinstance(value, Tensor) and is_dense(value) and not is_huge(_span(value)):
         return _Summed(value)
     return Field(value)

@@ -4,24 +4,24 @@ Values are known by their paths. Tensors are held only weakly, so that the user 
 """
 
 import functools
-from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from types import FunctionType
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from keepstep._step.batch_objects import size_in_bytes
-from keepstep._step.holders import is_plain_object
+from keepstep._step.holders import DICTS, is_plain_object
 from keepstep._step.host_copies import HostCopy
-from keepstep._step.saved_values import MOST_ITEMS, SavedValue, arrays_in, refuse
+from keepstep._step.saved_values import MOST_ITEMS, Aside, SavedValue, arrays_in, refuse
 from keepstep._step.variables import UNSET, Variable, attributes_named_by
 
 _COPIED_BYTES = 2**20  # for each batch
 _DEPTH = 4
 
-_Scalar = int | float | str | None
+_Scalar = int | float | str | torch.Size | torch.dtype | torch.device | None
 # A variable, and the keys and the attributes' names that lead on from it.
 _Path = tuple[Any, ...]
 
@@ -42,7 +42,7 @@ def _with_methods(kind: type, names: frozenset[str]) -> frozenset[str]:
 
 
 def _dict_in(value: object) -> dict[Any, Any] | None:
-    if type(value) in (dict, OrderedDict, defaultdict):
+    if type(value) in DICTS:
         items = cast(dict[Any, Any], value)
         return items if len(items) <= MOST_ITEMS else None
     if is_plain_object(value):
@@ -74,9 +74,16 @@ def _label(path: _Path) -> str:
     return ".".join(map(str, [path[0].name, *path[1:]]))
 
 
-def _take_back(place: Variable, given: object, found: object) -> None:
-    if place.get() is given:
-        place.set(found)
+def _is_scalar(value: object) -> bool:
+    """Or a key that is made of them, such as a shape."""
+    if type(value) is tuple and len(value) <= MOST_ITEMS:
+        return all(map(_is_scalar, value))
+    return issubclass(type(value), _Scalar)
+
+
+def _group(path: _Path) -> object:
+    """Values that may belong together: all that lie in one variable, or all that are variables themselves."""
+    return path[0] if len(path) > 1 else None
 
 
 class NamedValues:
@@ -86,17 +93,19 @@ class NamedValues:
         self._names = names
         self._is_own_turn = True
         self._saved: dict[_Path, SavedValue] = {}
-        self._aside: list[tuple[Variable, Any, SavedValue]] | None = None
+        self._aside: dict[_Path, Aside] = {}
         self._replaced: set[_Path] = set()  # by the step itself. They are known when its turn is over.
         self._is_verified = False
         self._is_at_start = False  # whether no pass has run since `restore`
         values = {path: place.get() for path, place in self._places().items()}
         self._paths = {path for path, value in values.items() if value is not UNSET}
         self._holders = {path for path, value in values.items() if _dict_in(value) is not None}
-        self._scalars = {path: value for path, value in values.items() if issubclass(type(value), _Scalar)}
+        self._scalars = {path: value for path, value in values.items() if _is_scalar(value)}
         sizes = {path: sum(map(size_in_bytes, arrays_in(value))) for path, value in values.items()}
         room = _COPIED_BYTES
-        for path in sorted(filter(sizes.get, values), key=sizes.__getitem__):
+        # An empty list is saved too, as a hook may fill it.
+        kept = [path for path, value in values.items() if sizes[path] or (type(value) is list and not value)]
+        for path in sorted(kept, key=sizes.__getitem__):
             room -= sizes[path]
             if room >= 0 or id(values[path]) not in cut_from:
                 self._saved[path] = SavedValue(values[path], room >= 0, _label(path))
@@ -137,28 +146,36 @@ class NamedValues:
         self._is_verified = True
 
     def restore(self) -> None:
-        """A flag or a count that the step sets is its own note, and keeps its newest value."""
         places = self._places()
-        if not self._is_own_turn and self._aside is None:
-            self._set_aside(places)
+        moved = {path for path, place in places.items() if self._has_state_moved(path, place.get())}
+        # A flag or a count that the step sets is its own note, and keeps its newest value. But one that
+        # lies beside a tensor may say what that holds, such as a table's length, and must go back with it.
+        groups = set(map(_group, moved))
         for path, place in places.items():
-            if path in self._saved:
-                if self._saved[path].has_copies:
-                    self._saved[path].restore(place)
-            elif path in self._scalars:
-                if _may_be_state(place.get()) or self._is_setting(path):
-                    place.set(self._scalars[path])
-            elif arrays_in(place.get()) and self._is_new(path):
-                place.set(UNSET)
+            is_known = path in self._scalars or (self._is_new(path) and _is_scalar(place.get()))
+            if is_known and (_group(path) in groups or self._is_setting(path)):
+                moved.add(path)
+        if not self._is_own_turn:
+            self._set_aside(places, moved)
+        for path, place in places.items():
+            if path in moved and path not in self._saved:
+                place.set(self._scalars.get(path, UNSET))
+            elif path in moved and self._saved[path].has_copies:
+                self._saved[path].restore(place)
         self._is_at_start = True
 
-    def _set_aside(self, places: dict[_Path, Variable]) -> None:
+    def _has_state_moved(self, path: _Path, value: object) -> bool:
+        if path in self._saved:
+            return self._saved[path].has_changed(value)
+        if path in self._scalars:
+            return _may_be_state(value)
+        return self._is_new(path) and bool(arrays_in(value))
+
+    def _set_aside(self, places: dict[_Path, Variable], moved: set[_Path]) -> None:
         """Before the replay of an earlier batch. `release` brings it back."""
-        self._aside = []
         for path, place in places.items():
-            copies = path in self._saved and self._saved[path].has_copies
-            if path in self._saved or _may_be_state(place.get()) or self._is_setting(path):
-                self._aside.append((place, place.get(), SavedValue(place.get(), copies, _label(path))))
+            if path not in self._aside and (path in moved or path in self._saved):
+                self._aside[path] = Aside(place, copies=path in self._saved and self._saved[path].has_copies)
 
     def _is_setting(self, path: _Path) -> bool:
         """Whether it is a number that the loop may have changed since the batch's turn."""
@@ -180,9 +197,7 @@ class NamedValues:
         places = self._places()
         for path, saved in self._uncopied().items():
             if path in places and not saved.is_in(places[path].get()):
-                unreadable = saved.unreadable()
-                after_call.callback(_take_back, places[path], unreadable, places[path].get())
-                places[path].set(unreadable)
+                saved.forbid_reading(places[path], after_call)
 
     def _note_what_the_step_has_done(self) -> None:
         values = {path: place.get() for path, place in self._places().items()}
@@ -195,10 +210,8 @@ class NamedValues:
     def release(self) -> None:
         if self._is_own_turn:
             self._note_what_the_step_has_done()
-        for place, value, saved in self._aside or ():
-            place.set(value)
-            if arrays_in(value) and saved.has_copies:
-                saved.restore(place)
-        self._aside = None
+        for aside in reversed(self._aside.values()):
+            aside.put_back()
+        self._aside = {}
         self._is_own_turn = False
         self._is_verified = False

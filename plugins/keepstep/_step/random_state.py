@@ -2,8 +2,9 @@
 
 import importlib
 import random
+import struct
 import sys
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,17 @@ def _accelerator_states(own: torch.device) -> dict[torch.device, Tensor]:
     module = torch.get_device_module(kind)
     devices = [torch.device(kind, index) for index in range(module.device_count())]
     return {device: module.get_rng_state(device) for device in devices}
+
+
+def _as_text(words: Sequence[int]) -> str:
+    return struct.pack(f"<{len(words)}I", *words).hex()
+
+
+def _as_words(stored: str | Sequence[int]) -> tuple[int, ...]:
+    """Older bookmarks have the numbers themselves."""
+    if isinstance(stored, str):
+        return struct.unpack(f"<{len(stored) // 8}I", bytes.fromhex(stored))
+    return tuple(stored)
 
 
 class RandomState:
@@ -67,14 +79,18 @@ class RandomState:
 
         The job's own device stands apart from the list of all, since a resumed rank may get another index.
         """
-        numpy = self._numpy and (self._numpy[0], self._numpy[1].tolist(), *self._numpy[2:])
+        # Torch saves and loads one text far faster than hundreds of numbers.
+        python = self._python[0], _as_text(self._python[1]), self._python[2]
+        numpy = self._numpy and (self._numpy[0], _as_text(self._numpy[1].tolist()), *self._numpy[2:])
         own = self._accelerators.get(self._own_accelerator())
-        return [self._python, self._torch, numpy, own, *self._accelerators.values()]
+        return [python, self._torch, numpy, own, *self._accelerators.values()]
 
     @classmethod
     def from_plain(cls, values: list[Any], device: torch.device) -> "RandomState":
         state = cls(device)
-        state._python, state._torch, state._numpy, own, *everyones = values
+        python, state._torch, numpy, own, *everyones = values
+        state._python = python[0], _as_words(python[1]), python[2]
+        state._numpy = numpy and (numpy[0], _as_words(numpy[1]), *numpy[2:])
         state._accelerators = dict(zip(state._accelerators, everyones, strict=False))
         if own is not None:
             state._accelerators[state._own_accelerator()] = own

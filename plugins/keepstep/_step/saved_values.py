@@ -1,6 +1,7 @@
 """The tensors or arrays of one variable as they were, held only weakly."""
 
 import weakref
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn
 
@@ -62,7 +63,10 @@ class _SavedArray:
         array = self.original()
         return isinstance(array, Tensor) and version(array) != self._version
 
-    def _equals(self, array: Any) -> bool:
+    def is_as_it_was(self) -> bool:
+        array = self.original()
+        if array is None:
+            return False
         if isinstance(array, Tensor):
             return bool(self.copy.equals(array.as_subclass(Tensor)))
         return bool(array.shape == self.copy.shape and array.tobytes() == self.copy.tobytes())
@@ -81,7 +85,7 @@ class _SavedArray:
     def restored(self, present: list[Any], label: str) -> Any:
         """It writes to the original only if that is still among the `present` arrays of its variable."""
         array = self.original()
-        if array is not None and self._equals(array):
+        if self.is_as_it_was():
             return array
         if array is None or array.shape != self.copy.shape or all(each is not array for each in present):
             return self._made_anew(label)
@@ -113,22 +117,51 @@ class SavedValue:
         """Before the tensors may be freed."""
         self._was_written_to = self.has_been_written_to()
 
-    def _of_its_kind(self, arrays: list[Any]) -> Any:
-        if self._kind in (tuple, list):
-            return self._kind(arrays)
-        return arrays[0]
+    def has_changed(self, value: Any) -> bool:
+        if not self.is_in(value):
+            return True
+        return self.has_copies and not all(each.is_as_it_was() for each in self._arrays)
 
-    def restore(self, place: Variable) -> None:
+    def _put(self, place: Variable, arrays: list[Any]) -> None:
+        """A list stays the same list, since a hook may hold it too."""
         value = place.get()
-        arrays = [each.restored(arrays_in(value), self.label) for each in self._arrays]
         if self._kind is list and type(value) is list:
             value[:] = arrays
+        elif self._kind in (tuple, list):
+            place.set(self._kind(arrays))
         else:
-            place.set(self._of_its_kind(arrays))
+            place.set(arrays[0])
 
-    def unreadable(self) -> Any:
-        """For a value with no copies. What has been freed raises BatchError if it is read."""
+    def restore(self, place: Variable) -> None:
+        present = arrays_in(place.get())
+        if self._arrays or present:
+            self._put(place, [each.restored(present, self.label) for each in self._arrays])
+
+    def forbid_reading(self, place: Variable, after_call: ExitStack) -> None:
+        """For a value with no copies. What has been freed raises BatchError if the call reads it."""
         gone: Tensor = torch.empty(0, device="cpu").as_subclass(type("Gone", (_Gone,), {"label": self.label}))
-        return self._of_its_kind(
-            [gone if each.original() is None else each.original() for each in self._arrays]
-        )
+        found = Aside(place)
+
+        def take_back() -> None:
+            if any(each is gone for each in arrays_in(place.get())):
+                found.put_back()
+
+        after_call.callback(take_back)
+        self._put(place, [gone if each.original() is None else each.original() for each in self._arrays])
+
+
+class Aside:
+    """What a variable holds now, while a replay puts something else there."""
+
+    def __init__(self, place: Variable, copies: bool = False) -> None:
+        self._place = place
+        self._value = place.get()
+        self._items = list(self._value) if type(self._value) is list else None
+        self._saved = SavedValue(self._value, True, "") if copies and arrays_in(self._value) else None
+
+    def put_back(self) -> None:
+        self._place.set(self._value)
+        if self._items is not None:
+            self._value[:] = self._items
+        if self._saved and self._saved.has_copies:
+            self._saved.restore(self._place)

@@ -8,20 +8,23 @@ import io
 import site
 import sys
 import sysconfig
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
 
+from keepstep._errors import UnsupportedError
 from keepstep._step.attributes import is_metric
 from keepstep._step.batch_objects import is_array, size_in_bytes
 from keepstep._step.kept_fields import Field, copied
 from keepstep._step.variables import Variable, attributes_named_by, variables_of
 
 _ITEMS = 4096  # A longer container is taken for a data set. It is put back, but not looked into.
-_COPIED_BYTES = 2**28
+_ARRAY_BYTES = 2**28
 _CONTAINERS = (dict, list, set, deque)
 # How the names of the methods end that a trainer calls during a pass.
 _IN_A_PASS = ("training_step", "loss", "loss_metrics", "forward", "backward", "zero_grad")
@@ -57,12 +60,36 @@ def _refill(container: Any, saved: Any) -> None:
         container.extend(saved)
 
 
+def _is_iterator(value: object) -> bool:
+    return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+
+
+class _Withheld:
+    """Stands for an iterator. An item that a replay took would be lost, so the replay ends instead."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+        self._replaying = threading.current_thread()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+    def __iter__(self) -> "_Withheld":
+        return self
+
+    def __next__(self) -> Any:
+        if threading.current_thread() is self._replaying:
+            raise UnsupportedError("The step takes from an iterator.")
+        return next(self._iterator)
+
+
 class _Reach:
     """Finds what some code can get at. Of an object it takes only the attributes that the code names."""
 
     def __init__(self, keepers: Sequence[object], others: Sequence[object]) -> None:
         self._keepers = set(map(id, keepers))
         self._names = {"__call__", "__enter__", "__exit__", "__getitem__", "__setitem__", "forward"}
+        self.has_bare_iterator = False  # one that is in no variable or attribute
         count = 0
         # A function that is found late may name more of an object that was found early.
         while count < len(self._names):
@@ -73,7 +100,10 @@ class _Reach:
                 key = value.key if type(value) is Variable else id(value)
                 if key not in self.found and not issubclass(type(value), str | int | float):
                     self.found[key] = value
-                    pending += self._next_to(value)
+                    further = list(self._next_to(value))
+                    if type(value) is not Variable:
+                        self.has_bare_iterator |= any(map(_is_iterator, further))
+                    pending += further
 
     def _next_to(self, value: Any) -> Iterable[object]:
         kind = type(value)
@@ -146,13 +176,13 @@ class _Reach:
 class UsersState:
     def __init__(self, keepers: Sequence[object], others: Sequence[object]) -> None:
         """The `keepers` are the model's modules and the like, whose buffers are the caller's to put back."""
-        self.has_iterator = False  # which a replay may take from, and which cannot be put back
         self.metrics: list[nn.Module] = []  # which are the caller's to put back too
         self._variables: list[tuple[Variable, Any]] = []
         self._containers: list[tuple[Any, Any]] = []
         self._arrays: list[Field] = []
         reach = _Reach(keepers, others)
         self._class_attributes = reach.class_attributes()
+        self.is_whole = not reach.has_bare_iterator  # whether a replay can be undone
         arrays = []
         for value in reach.found.values():
             kind = type(value)
@@ -164,15 +194,24 @@ class UsersState:
                 arrays.append(value)
             elif issubclass(kind, nn.Module) and is_metric(value):
                 self.metrics.append(value)
-            elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
-                self.has_iterator = True
-        room = _COPIED_BYTES
+        room = _ARRAY_BYTES
         for array in sorted(arrays, key=size_in_bytes):
             room -= size_in_bytes(array)
             if room >= 0:
                 self._arrays.append(copied(array))
 
-    def restore(self) -> None:
+    @contextmanager
+    def put_back(self) -> Iterator[None]:
+        """Around the replay."""
+        for variable, value in self._variables:
+            if _is_iterator(value):
+                variable.set(_Withheld(value))
+        try:
+            yield
+        finally:
+            self._restore()
+
+    def _restore(self) -> None:
         for variable, value in self._variables:
             if variable.get() is not value:
                 variable.set(value)

@@ -52,8 +52,9 @@ def _names(code: CodeType) -> _Names:
     for each in codes:
         codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
     found = [(i.opname, i.argval) for each in codes for i in dis.get_instructions(each)]
-    # A string may name an attribute too, through `getattr`.
-    texts = {constant for each in codes for constant in each.co_consts if isinstance(constant, str)}
+    texts = set()
+    if any("getattr" in each.co_names for each in codes):
+        texts = {constant for each in codes for constant in each.co_consts if isinstance(constant, str)}
     return _Names(
         sorted({name for operation, name in found if operation in ("LOAD_GLOBAL", "STORE_GLOBAL")}),
         {name for operation, name in found if operation in ("STORE_GLOBAL", "STORE_DEREF")},

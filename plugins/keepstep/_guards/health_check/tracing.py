@@ -79,20 +79,20 @@ def _replay(past: PastStep, runner: Runner, origins: Origins) -> dict[int, str]:
 def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str] | None:
     """Like `trace`, for a run that goes on. Call it while no gradient waits. Collective.
 
-    None if the step does what could not be undone.
+    None if the step does what could not be undone, or if its replay fails.
     """
     window = runner.window
     saver = window.saver
     reached = [each for batch in past.batches for each in batch.step.reaches()]
     users = UsersState(saver.with_attributes, reached)
-    if any(map(any, runner.coordinator.distinct([users.has_iterator or not _can_undo(runner)]))):
+    if any(map(any, runner.coordinator.distinct([not (users.is_whole and _can_undo(runner))]))):
         return None
     state = saver.save(attributes_of=saver.with_attributes)
     effects = saver.side_effects([*past.batches[-1].step.metrics, *users.metrics])
     collections = Collections(saver.keepers)
 
-    with own_generators_put_back():
-        found = trace(past, host, runner) or {}
+    with own_generators_put_back(), users.put_back():
+        found = trace(past, host, runner)
 
     window.discard()
     runner.passes.abandon()
@@ -102,7 +102,6 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     state.attributes.restore(state.attributes.changed(WITH_FLAGS))
     effects.restore()
     collections.restore()
-    users.restore()
     return found
 
 
