@@ -71,7 +71,9 @@ def _places(path: _Path, place: Variable, names: frozenset[str]) -> Iterator[tup
 
 
 def _label(path: _Path) -> str:
-    return ".".join(map(str, [path[0].name, *path[1:]]))
+    """A key may be a parameter, whose text would sync the device."""
+    keys = (str(key) if isinstance(key, str | int) else type(key).__name__ for key in path[1:])
+    return ".".join([path[0].name, *keys])
 
 
 def _is_scalar(value: object) -> bool:

@@ -83,10 +83,14 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     """
     window = runner.window
     saver = window.saver
-    reached = [each for batch in past.batches for each in batch.step.reaches()]
-    users = UsersState(saver.with_attributes, reached)
-    if any(map(any, runner.coordinator.distinct([not (users.is_whole and _can_undo(runner))]))):
+    users = None
+    with suppress(Exception):  # an object that cannot be read must not end a run that would go on
+        reached = [each for batch in past.batches for each in batch.step.reaches()]
+        users = UsersState(saver.with_attributes, reached)
+    can_undo = users is not None and users.is_whole and _can_undo(runner)
+    if any(map(any, runner.coordinator.distinct([not can_undo]))):
         return None
+    assert users is not None
     state = saver.save(attributes_of=saver.with_attributes)
     effects = saver.side_effects([*past.batches[-1].step.metrics, *users.metrics])
     collections = Collections(saver.keepers)
