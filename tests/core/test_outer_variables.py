@@ -217,7 +217,27 @@ def a_history_that_grows_long(model):
     return for_step
 
 
+def a_table_whose_key_is_kept_elsewhere(model):
+    tables = {"shift": torch.zeros(toy.WIDTH)}
+    settings = types.SimpleNamespace(epoch=0)
+    key = None
+
+    def loss(x):
+        nonlocal key
+        if key != settings.epoch:
+            key = settings.epoch
+            tables["shift"] = torch.full((toy.WIDTH,), settings.epoch / 3)
+        return toy.error(model(x) + tables["shift"], x)
+
+    def for_step(step):
+        settings.epoch = step // 3
+        return loss
+
+    return for_step
+
+
 LOOPS = [
+    a_table_whose_key_is_kept_elsewhere,
     features_in_a_list,
     large_features_in_a_list,
     a_table_with_the_key_that_it_was_made_for,

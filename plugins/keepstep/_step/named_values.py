@@ -83,11 +83,6 @@ def _is_scalar(value: object) -> bool:
     return issubclass(type(value), _Scalar)
 
 
-def _group(path: _Path) -> object:
-    """Values that may belong together: all that lie in one variable, or all that are variables themselves."""
-    return path[0] if len(path) > 1 else None
-
-
 class NamedValues:
     def __init__(self, variables: Iterable[Variable], names: frozenset[str], cut_from: set[int]) -> None:
         """`cut_from` has the ids of the tensors of which the batch holds views, and so shares the version."""
@@ -150,12 +145,12 @@ class NamedValues:
     def restore(self) -> None:
         places = self._places()
         moved = {path for path, place in places.items() if self._has_state_moved(path, place.get())}
-        # A flag or a count that the step sets is its own note, and keeps its newest value. But one that
-        # lies beside a tensor may say what that holds, such as a table's length, and must go back with it.
-        groups = set(map(_group, moved))
+        # A flag or a count that the step sets is its own note, and keeps its newest value. But any of them
+        # may say what a tensor holds, such as a table's length, so all go back if a tensor does.
+        has_moved = bool(moved)
         for path, place in places.items():
             is_known = path in self._scalars or (self._is_new(path) and _is_scalar(place.get()))
-            if is_known and (_group(path) in groups or self._is_setting(path)):
+            if is_known and (has_moved or self._is_setting(path)):
                 moved.add(path)
         if not self._is_own_turn:
             self._set_aside(places, moved)
