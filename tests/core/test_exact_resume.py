@@ -139,8 +139,38 @@ def test_batches_that_were_too_large_to_hold_are_loaded_once_more(kind):
 @pytest.mark.usefixtures("little_room")
 def test_and_stop_the_run_if_they_cannot_come_back():
     state = state_after(12, placed_data.Queue(range(30)))
-    with pytest.raises(CheckpointError, match="differed by batch 12, and does not start over"):
+    with pytest.raises(CheckpointError, match=r"another batch.* up to batch 12.* does not start over"):
         rest_after(state, placed_data.Queue(placed_data.changed_late(12)))
+
+
+@pytest.mark.usefixtures("little_room")
+def test_equal_passes_that_were_too_large_to_hold_lose_no_batch_either():
+    rows = placed_data.passes(3)
+    state = state_after(12, placed_data.Stream(rows))
+    assert rest_after(state, placed_data.Stream(rows[12:])) == rows[12:]
+    with pytest.raises(CheckpointError, match=r"do not show whether.*same_data"):
+        rest_after(state, iter(rows[12:]))
+
+
+class Restarting:
+    """An iterator that begins anew after its end."""
+
+    def __init__(self):
+        self.count = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.count = (self.count + 1) % 4
+        if not self.count:
+            raise StopIteration
+        return self.count
+
+
+@pytest.mark.parametrize(("done", "rest"), [(2, [3]), (3, [])])
+def test_a_look_at_the_next_batch_takes_neither_it_nor_the_epochs_end(done, rest):
+    assert rest_after(state_after(done, Restarting()), Restarting()) == rest
 
 
 @pytest.mark.parametrize("kind", ["tensor", "array", "object"])

@@ -238,6 +238,18 @@ def test_a_resume_loses_no_row_that_lightning_alone_trains_on(kind, done):
     assert bare and rows_seen(build, [KeepStep()], saver.paths[done - 1]) == bare
 
 
+@pytest.mark.parametrize("last", [[], [50, 51]])
+def test_nor_does_a_stream_that_is_placed_at_the_second_of_two_equal_passes(last):
+    rows = placed_data.passes(2) + last
+
+    def build(start):
+        return DataLoader(placed_data.Stream(rows[start:]))
+
+    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=13)
+    bare = rows_seen(build, [], saver.paths[11])
+    assert bare and rows_seen(build, [KeepStep()], saver.paths[11]) == bare
+
+
 def test_a_run_on_new_data_can_itself_be_resumed_exactly():
     def stream(first):
         return lambda _: DataLoader(placed_data.Stream(range(first, first + 30)))

@@ -16,6 +16,17 @@ class Stream(IterableDataset):
         return iter(self.rows)
 
 
+class SizedStream(Stream):
+    """Its length is that of the whole epoch, wherever it starts."""
+
+    def __init__(self, rows, start):
+        super().__init__(rows[start:])
+        self.length = len(rows)
+
+    def __len__(self):
+        return self.length
+
+
 class Queue(IterableDataset):
     """Hands each row out once, to whichever process asks, as a broker does that keeps the offset itself."""
 
@@ -65,6 +76,10 @@ def changed_in_between(start):
     return [100 if start and row == 3 else row for row in range(ROWS)]
 
 
+def passes(count):
+    return [*range(12)] * count
+
+
 # Each takes the number of rows that have been trained on.
 LOADERS = {
     "placed stream": lambda start: DataLoader(Stream(range(start, ROWS))),
@@ -80,5 +95,8 @@ LOADERS = {
     "queue that changes late": lambda start: DataLoader(Queue(changed_late(start))),
     "queue behind an index": lambda start: DataLoader(IndexedQueue(range(start, start + ROWS))),
     "placed rows that repeat": lambda start: DataLoader(Stream(([1, 2] * ROWS)[start:])),
+    "equal passes": lambda start: DataLoader(Stream(passes(3)[start:])),
+    "equal passes with a length": lambda start: DataLoader(SizedStream(passes(3), start)),
+    "two equal passes with a length": lambda start: DataLoader(SizedStream(passes(2), start)),
     "equal rows": lambda start: DataLoader(Stream([7] * (ROWS - start))),
 }

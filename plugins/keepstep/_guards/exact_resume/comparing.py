@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import Bookmark
-from keepstep._guards.exact_resume.catching_up import Rereading, Start, has_arrived
+from keepstep._guards.exact_resume.catching_up import Rereading, Start, has_arrived, restore_random
 from keepstep._guards.exact_resume.digests import OPENING, Prefix
 from keepstep._guards.exact_resume.reading import Reading
 from keepstep._step.batch_objects import TakenApart, is_huge
@@ -69,7 +70,22 @@ class Comparison:
             self._fetch_until(done, must_hold=not is_indexed)
             return has_arrived(self._saved, self._reading)
         self._fetch_until(done)
-        return self._reading.digests.prefix(done) == Prefix(*self._saved.prefix)
+        return self._reading.digests.prefix(done).digest == Prefix(*self._saved.prefix).digest
+
+    def may_be_placed(self) -> bool:
+        """After `goes_on_alike`. A loader that was placed at a second, equal pass has come this far too."""
+        saved = self._saved
+        reading = self._reading
+        if saved.is_exhausted or saved.looks_ahead:
+            # The bookmark knows what came next, and `can_tell` has heeded that.
+            return False
+        restore_random(saved.random, reading.device)
+        following = reading.peek(self.rereading.batches)
+        if self.holds_all:
+            self.held += following
+        if following:
+            return reading.comes_round_after(saved.done, following)
+        return all((about.length(loader) or 0) > saved.done for loader in reading.loaders)
 
     def _fetch_until(self, last: int, must_hold: bool = False) -> None:
         """With `must_hold`, it stops where it would have to let go of batches."""

@@ -6,7 +6,8 @@ import pickle
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -97,7 +98,7 @@ class Prefix(NamedTuple):
     digest: int = 0  # of them all
     opening: int = 0  # the digest of the first `OPENING` of them
     first: int = 0  # the digest of the very first
-    period: int = 0  # after how many batches the first one has come again, if it has
+    period: int = 0  # after how many batches the first one comes again, if that is known
 
     def plus(self, batch: int) -> "Prefix":
         digest = fingerprint((self.digest, batch))
@@ -145,3 +146,11 @@ class EpochDigest:
             if prefix.length < length:
                 prefix = prefix.plus(each.read())
         return prefix
+
+    def comes_round_after(self, length: int, ahead: Sequence[object]) -> bool:
+        """Whether the batch after so many is the first one again. `ahead` follow those that were added."""
+        later = list(self._unread)[length - self._read.length :]
+        if ahead:
+            with suppress(Exception):  # the first one could be pickled, so this is another
+                later.append(Digest(ahead[0]))
+        return bool(later) and later[0].read() == self.prefix(length).first

@@ -22,10 +22,10 @@ _MANY_BATCHES = 1000
 
 _OTHER_BATCH = "the loader has given another batch than before at the same place"
 _UNKNOWN = "the batches do not show whether the loader starts where it did before"
-_NONE_SKIPPED = (
-    "No batch is skipped: the loader is read from where it starts. If it gives the saved epoch's samples "
-    f"from the first one on, declare that with {with_argument('exact_resume', 'same_data', 'True')}"
+_DECLARE = "If it gives the saved epoch's samples from the first one on, declare that with " + with_argument(
+    "exact_resume", "same_data", "True"
 )
+_NONE_SKIPPED = f"No batch is skipped: the loader is read from where it starts. {_DECLARE}"
 
 
 class Rest(NamedTuple):
@@ -81,11 +81,13 @@ class Placing:
         if not self._on_all_ranks(comparison.can_tell(is_indexed)):
             return self._anew(start, _UNKNOWN)
         if not self._on_all_ranks(comparison.opens_alike()):
-            return self._give_back(start, comparison, is_indexed)
+            return self._give_back(start, comparison, is_indexed, _OTHER_BATCH)
         self._tell_of_wait()
-        if self._on_all_ranks(comparison.goes_on_alike(is_indexed)):
+        if not self._on_all_ranks(comparison.goes_on_alike(is_indexed)):
+            return self._give_back(start, comparison, is_indexed, _OTHER_BATCH)
+        if is_indexed or self._on_all_ranks(not comparison.may_be_placed()):
             return Rest(comparison.rereading.batches)
-        return self._give_back(start, comparison, is_indexed)
+        return self._give_back(start, comparison, is_indexed, _UNKNOWN)
 
     def _anew(self, start: Start, cause: str) -> Rest:
         """Opens the loaders as the trainer alone would."""
@@ -93,20 +95,20 @@ class Placing:
         self._reading.begin()
         return Rest(start(), [], f"{cause}. {_NONE_SKIPPED}")
 
-    def _give_back(self, start: Start, comparison: Comparison, is_indexed: bool) -> Rest:
+    def _give_back(self, start: Start, comparison: Comparison, is_indexed: bool, cause: str) -> Rest:
         """The trainer gets all the batches that were loaded to be compared."""
         # The saved order begins with the samples that are done. Without keepstep it is drawn anew.
         is_shuffled = any(map(about.draws_its_order, self._reading.loaders))
         can_hand_over = self._on_all_ranks(comparison.holds_all and not (is_indexed and is_shuffled))
         if is_indexed and not can_hand_over:
-            return self._anew(start, _OTHER_BATCH)
+            return self._anew(start, cause)
         if not can_hand_over:
             comparison = Comparison(self._saved, self._reading, start)
             if not self._on_all_ranks(comparison.opens_alike()):
                 raise CheckpointError(
-                    "ExactResume cannot find the checkpoint's place in the data. The loader began with the "
-                    f"saved epoch's batches, differed by batch {self._saved.done}, and does not start over "
-                    "when it is opened again. Resume with the saved data, or pass exact_resume=False."
+                    f"ExactResume cannot find the checkpoint's place in the data, because {cause}. It has "
+                    f"read up to batch {self._saved.done} to compare them, and the loader does not start "
+                    f"over when it is opened again. {_DECLARE}. Otherwise pass exact_resume=False."
                 )
         self._reading.rewind()
-        return Rest(comparison.rereading.batches, comparison.held, f"{_OTHER_BATCH}. {_NONE_SKIPPED}")
+        return Rest(comparison.rereading.batches, comparison.held, f"{cause}. {_NONE_SKIPPED}")

@@ -7,6 +7,7 @@ are to be compared on a resume also need it wherever something else has drawn in
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,12 @@ class _Fetch(NamedTuple):
     batch: Excerpt
 
 
+class _Peek(NamedTuple):
+    batches: list[Any]  # the one that was taken, or none at the epoch's end
+    after: RandomState
+    drawn: set[str]  # the generators that it has moved
+
+
 class Reading:
     """Make it just before `iter`. Data that `is_declared` to be the same on a resume needs no digests."""
 
@@ -64,6 +71,7 @@ class Reading:
         """The batches that have been fetched so far will come once more."""
         self.count = 0
         self.is_exhausted = False
+        self._peek: _Peek | None = None
         # By a loader's length, the latest fetch at which it began anew, as the shorter of two does.
         self._restarts: dict[int, tuple[int, RandomState]] = {}
         self.digests = EpochDigest(self._takes_digests, lag=self._fetching.span + 2)
@@ -74,7 +82,7 @@ class Reading:
         # After a skip, it is the first fetch that draws the order, whatever its number.
         self._first.setdefault(1, before)
         try:
-            batch = next(batches)
+            batch = self._next(batches)
         except StopIteration:
             self.is_exhausted = True
             raise
@@ -88,6 +96,33 @@ class Reading:
         self._recent.append(_Fetch(self.count, before, excerpt_of(batch)))
         return batch
 
+    def peek(self, batches: Iterator[Any]) -> list[Any]:
+        """The next batch, if there is one. The next `fetch` gives it, and draws what this has drawn."""
+        before = RandomState(self.device)
+        found = []
+        with suppress(StopIteration):
+            found.append(next(batches))
+        after = RandomState(self.device)
+        self._peek = _Peek(found, after, set(before.differences(after)))
+        return found
+
+    def _next(self, batches: Iterator[Any]) -> Any:
+        peek = self._peek
+        if peek is None:
+            return next(batches)
+        self._peek = None
+        peek.after.restore(peek.drawn)
+        return next(iter(peek.batches))
+
+    def _data_of(self, batch: Any) -> Any:
+        if self._fetching.is_numbered:
+            return batch[0]
+        return batch
+
+    def comes_round_after(self, done: int, ahead: Sequence[Any]) -> bool:
+        """Whether the next batch is known to be the epoch's first one again."""
+        return self.digests.comes_round_after(done, list(map(self._data_of, ahead)))
+
     def _add_to_digests(self, batch: Any, before: RandomState) -> None:
         if self._after:
             self._drawn_by_others |= before.differences(self._after)
@@ -98,7 +133,7 @@ class Reading:
                 return
             self._noted[self.count] = before
             self._drawn_by_others.clear()
-        self.digests.add(batch[0] if self._fetching.is_numbered else batch)
+        self.digests.add(self._data_of(batch))
 
     def following(self, batches: Iterator[Any]) -> Iterator[Any]:
         return map(self.fetch, iter(lambda: batches, None))
@@ -119,6 +154,8 @@ class Reading:
         prefix = self.digests.prefix(done)
         if prefix.length == done:
             drawing |= self._noted
+        if done and prefix.length == done and self.comes_round_after(done, ahead):
+            prefix = prefix._replace(period=done)
         before = drawing | {each.number: each.before for each in self._recent}
         if done:
             random = before.get(done + 1) or RandomState(self.device)
