@@ -400,3 +400,34 @@ def test_what_the_step_does_not_name_is_left_alone():
 
     recover(loop)
     assert learner.bank[0] == len(learner.ready) == STEPS
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_cache_that_would_go_back_without_its_key_is_refused(window):
+    def loop(model):
+        tables = {"shift": torch.zeros(toy.WIDTH)}
+        made_for = set()
+
+        def loss(x, step):
+            if step not in made_for:
+                made_for.add(step)
+                tables["shift"] = torch.full((toy.WIDTH,), step / 9)
+            return toy.error(model(x) + tables["shift"], x)
+
+        return lambda step: functools.partial(loss, step=step)
+
+    with pytest.raises(keepstep.BatchError, match=r"from changing tables\.shift as it did at first"):
+        recover(loop, window)
+
+
+def test_a_dict_whose_keys_are_parameters():
+    def loop(model):
+        anchors = {each: each.detach().clone() for each in model.head.parameters()}
+
+        def loss(x):
+            pull = sum((each - anchors[each]).square().sum() for each in anchors)
+            return toy.error(model(x), x) + pull
+
+        return lambda _: loss
+
+    test_in_one_process(loop, "backward", 4, 3)

@@ -114,6 +114,7 @@ class Attempts:
                         outcomes.append(Outcome.of(self._passes.run(window, step, each), each))
                     else:
                         self._repeat(record, each._replace(batch=kept.alias(each.batch), factor=0.0))
+        kept.verify_redone()
         return outcomes
 
     def _repeat(self, record: Record, microbatch: Microbatch) -> None:

@@ -36,6 +36,9 @@ class OuterState(Protocol):
 
     def restore(self) -> None: ...
 
+    def verify_redone(self) -> None:
+        """After the batch's passes. Raises BatchError if they have not done again what was put back."""
+
     def release(self) -> None: ...
 
 
@@ -110,15 +113,21 @@ class KeptBatch:
         if self._outer:
             self._outer.verify()
 
+    def verify_redone(self) -> None:
+        if self._outer:
+            self._outer.verify_redone()
+
     def take(self, must_be_exact: bool = True) -> Any:
         """The batch, for a step to use up."""
         if self._unused:
             return self._unused.pop()
         if must_be_exact:
             self._verify()
-        batch = self.batch
-        self.restore()
-        return self.alias(batch)
+        if self._is_released:
+            self._bring_back()
+        else:
+            self.restore()
+        return self.alias(self.batch)
 
     def restore(self) -> None:
         """In its own turn the step gets the user's very objects again, since it may leave state in them."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keepstep._step.attributes import WITH_FLAGS, Attributes, Key
 from keepstep._step.saved_state import StateSaver
-from keepstep._step.side_effects import Collections
+from keepstep._step.side_effects import KEPT_ITEMS, Collections
 from keepstep._tensors import version
 
 
@@ -15,7 +15,7 @@ from keepstep._tensors import version
 def noting_late_changes(saver: StateSaver) -> Iterator[None]:
     """From then on a retry undoes them, and no batch is split. It reads no tensor's values."""
     attributes, versions = Attributes(saver.keepers, copies=False), _versions(saver)
-    collections = Collections(saver.keepers, largest=64)
+    collections = Collections(saver.keepers, largest=KEPT_ITEMS)
     try:
         yield
     finally:

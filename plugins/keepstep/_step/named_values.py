@@ -92,6 +92,8 @@ class NamedValues:
         self._saved: dict[_Path, SavedValue] = {}
         self._aside: dict[_Path, Aside] = {}
         self._replaced: set[_Path] = set()  # by the step itself. They are known when its turn is over.
+        self._has_run = False
+        self._due: dict[_Path, SavedValue | None] = {}  # with what `restore` has put there, until `release`
         self._is_verified = False
         self._is_at_start = False  # whether no pass has run since `restore`
         values = {path: place.get() for path, place in self._places().items()}
@@ -144,6 +146,7 @@ class NamedValues:
 
     def restore(self) -> None:
         places = self._places()
+        self._note_renewals(places)
         moved = {path for path, place in places.items() if self._has_state_moved(path, place.get())}
         # A flag or a count that the step sets is its own note, and keeps its newest value. But any of them
         # may say what a tensor holds, such as a table's length, so all go back if a tensor does.
@@ -159,7 +162,27 @@ class NamedValues:
                 place.set(self._scalars.get(path, UNSET))
             elif path in moved and self._saved[path].has_copies:
                 self._saved[path].restore(place)
+        self._due = {path: SavedValue(places[path].get(), False, _label(path)) for path in self._due}
         self._is_at_start = True
+
+    def _note_renewals(self, places: dict[_Path, Variable]) -> None:
+        """What the step's first run has renewed is due, until a later pass has renewed it too."""
+        values = {path: place.get() for path, place in places.items()}
+        if not self._has_run:
+            self._has_run = True
+            copied = (path for path, saved in self._saved.items() if saved.has_copies)
+            self._due = {path: None for path in copied if self._saved[path].is_renewed_in(values.get(path))}
+        for path, restored in list(self._due.items()):
+            if path not in values or (restored and restored.is_touched_in(values[path])):
+                del self._due[path]
+
+    def verify_redone(self) -> None:
+        """A cache that has gone back without its key is not made again, and so is stale."""
+        if self._is_at_start or not self._due:
+            return
+        self._note_renewals(self._places())
+        for path in self._due:
+            refuse(f"state that cannot be put back keeps it from changing {_label(path)} as it did at first")
 
     def _has_state_moved(self, path: _Path, value: object) -> bool:
         if path in self._saved:
@@ -188,16 +211,19 @@ class NamedValues:
 
     def forbid_reading_what_is_gone(self, after_call: ExitStack) -> None:
         """A step may overwrite its last logits, but must not take a later recurrent state for its own."""
-        if not (self._is_verified and self._is_at_start):
-            return
+        is_at_start = self._is_at_start
         self._is_at_start = False
+        if not (self._is_verified and is_at_start):
+            return
         places = self._places()
         for path, saved in self._uncopied().items():
             if path in places and not saved.is_in(places[path].get()):
                 saved.forbid_reading(places[path], after_call)
 
     def _note_what_the_step_has_done(self) -> None:
-        values = {path: place.get() for path, place in self._places().items()}
+        places = self._places()
+        self._note_renewals(places)
+        values = {path: place.get() for path, place in places.items()}
         for path, saved in self._uncopied().items():
             saved.note_writes()
             if not saved.is_in(values.get(path)):
@@ -210,5 +236,6 @@ class NamedValues:
         for aside in reversed(self._aside.values()):
             aside.put_back()
         self._aside = {}
+        self._due = dict.fromkeys(self._due)
         self._is_own_turn = False
         self._is_verified = False

@@ -52,5 +52,10 @@ def with_unlike_row_values(batch: Any) -> Any:
     return mapped(batch, lambda each: nudge(each) if _is_row_value(each) else each)
 
 
+def with_halved_floats(batch: Any) -> Any:
+    """Another batch of the same shapes. A probability stays one, and an index stays in its range."""
+    return mapped(batch, lambda each: each.detach() / 2 if each.is_floating_point() else each)
+
+
 def _is_row_value(values: Tensor) -> bool:
     return values.ndim == 1 and values.is_floating_point()

@@ -16,11 +16,11 @@ from keepstep._step.attributes import Attributes, Key
 from keepstep._step.batches import mapped
 from keepstep._step.interface import Microbatch, Step
 from keepstep._step.noiseless import Noiseless
-from keepstep._step.nudging import nudged
+from keepstep._step.nudging import nudged, with_halved_floats
 from keepstep._step.passes import PassRunner
 from keepstep._step.random_state import RandomState
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_result
-from keepstep._step.side_effects import Collections
+from keepstep._step.side_effects import KEPT_ITEMS, Collections
 from keepstep._step.window import Window
 
 _FAR_AHEAD = 1_000_001  # odd, for a step that alternates
@@ -161,6 +161,39 @@ class Probes:
         for key in strays:
             self.saver.totals.pop(key, None)
         return next((f"the attribute {self._attributes.label(key)}" for key in strays), "")
+
+    def examine_after_another(self, batch: Any, other: Any = None) -> Habits:
+        """Shows state that is left from the last batch alone, and so is the same after each pass of one.
+
+        With no `other` batch of the same shapes, it makes one up, and nudges the model for that.
+        """
+        expected = self.read(batch)
+        if self._is_as_expected_after(other, batch, expected):
+            return Habits()
+        self.saver.carried |= {key: self._attributes.modules[key[0]] for key in expected.attributes}
+        for key in expected.attributes:
+            self.saver.totals.pop(key, None)
+        self.saver.carries_collections = True
+        if self._is_as_expected_after(other, batch, expected):
+            return Habits(moved="an attribute, a list or a dict that it reads")
+        return Habits(has_hidden_state=True)
+
+    def _is_as_expected_after(self, other: Any, batch: Any, expected: Reading) -> bool:
+        """In between, it puts back only what a retry would."""
+        collections = Collections(self.saver.keepers, KEPT_ITEMS)
+        if other is None:
+            with replaced(self, "nudges", True):
+                self._announce(with_halved_floats(batch))
+        else:
+            self._announce(other)
+        self._state.restore()
+        self._effects.restore()
+        self._attributes.restore(self.saver.carried)
+        if self.saver.carries_collections:
+            collections.restore()
+        if self._kept:
+            self._kept.restore()
+        return _are_alike(expected.loss, self.read(batch).loss, self.rounding(expected))
 
     def examine(self, batch: Any) -> tuple[Habits, Reading]:
         """Runs a batch twice in a row, to see if the first pass steers the second. Tells the saver too."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._errors import BatchError
-from keepstep._step.batch_objects import is_array
+from keepstep._step.batch_objects import is_array, size_in_bytes
 from keepstep._step.host_copies import HostCopy
 from keepstep._step.kept_fields import is_dense
 from keepstep._step.variables import Variable
@@ -49,6 +49,7 @@ class _SavedArray:
 
     def __init__(self, array: Any, copies: bool) -> None:
         self.original = weakref.ref(array)
+        self.size = size_in_bytes(array)
         self.copy: Any = None
         if isinstance(array, Tensor):
             self._device = array.device
@@ -116,6 +117,15 @@ class SavedValue:
     def note_writes(self) -> None:
         """Before the tensors may be freed."""
         self._was_written_to = self.has_been_written_to()
+
+    def is_touched_in(self, value: Any) -> bool:
+        """Whether it has been written to or replaced. It reads no values, and so does not sync."""
+        return self.has_been_written_to() or not self.is_in(value)
+
+    def is_renewed_in(self, value: Any) -> bool:
+        """Only at the same size. A cache for another size is rightly left as it is by a part."""
+        sizes = list(map(size_in_bytes, arrays_in(value)))
+        return sizes == [each.size for each in self._arrays] and self.is_touched_in(value)
 
     def has_changed(self, value: Any) -> bool:
         if not self.is_in(value):

@@ -15,6 +15,7 @@ from keepstep._tree import read_all
 
 _COLLECTIONS = frozenset({list, dict, defaultdict})
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+KEPT_ITEMS = 64  # Of a longer list a retry takes back only what was appended, and of a longer dict nothing.
 Mark = dict[str, dict[Any, Any]]  # the value of each sum, and the length of each list
 
 

@@ -28,8 +28,8 @@ _OPT_IN = with_argument("auto_microbatch", "allow_inexact_split", "True")
 _OWN_BACKWARD = "the module has a backward method of its own, which would run for each part"
 _HIDDEN_STATE = (
     "Out of memory, and the step cannot be redone: it gives another loss each time, from state that keepstep "
-    "cannot put back, such as a global counter or a random generator of its own. Keep that state in a "
-    f"buffer, or accept another result with {_OPT_IN}."
+    "cannot put back, such as a global counter, a random generator of its own or what it has kept of the "
+    f"last batch. Keep that state in a buffer, or accept another result with {_OPT_IN}."
 )
 _PACKED = 2**31  # a proposal is a size times this, plus the samples of its batch
 _FIRST_GAP, _LONGEST_GAP = 16, 1024  # batches between two proofs

@@ -163,6 +163,8 @@ class Proof:
         if any(map(any, self._ranks.distinct([bool(strays)]))):
             # If the step fails on their old values, they stay as they are.
             probes.run(partial(trial.examine_strays, strays))
+        # A step that fails on the other batch shows nothing by that.
+        probes.run(trial.examine_after_another)
         findings.is_examined = True
         findings.has_hidden_state = any(map(any, self._ranks.distinct([trial.habits.has_hidden_state])))
         self._refuse_moving(trial)

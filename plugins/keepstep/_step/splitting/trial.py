@@ -39,6 +39,8 @@ class Trial:
         self._tight = self._loose = _TOLERANCE[is_training]
         self._pairs: list[tuple[int, int]] = []  # that have been exchanged
         self._examined: Term | None = None  # the first of them, if that probe can serve twice
+        self._batch = probes.batch  # that has been examined
+        self._other: Any = None  # a batch of the same shapes
         self._by_samples: dict[int, Reading] = {}  # the first of two sizes
 
     def _read(self, piece: Piece) -> Term:
@@ -62,6 +64,9 @@ class Trial:
         self.counts = possible_counts(cutter.whole.batch, bool(self._weight))
         pair = self._telling_pair(cutter) if isinstance(cutter, RowCutter) and units == 2 else None
         piece = cutter.take(pair) if isinstance(cutter, RowCutter) and pair else cutter.first(units)
+        self._batch = piece.batch
+        if isinstance(cutter, RowCutter) and pair:
+            self._other = cutter.take([pair[0], pair[0]]).batch
         self.habits, reading = self._probes.examine(piece.batch)
         has_sums = reading.attributes or any(path[0] in ("sums", "extremes") for path in reading.values)
         self._examined = None if has_sums else self._term(piece, reading)
@@ -70,6 +75,12 @@ class Trial:
         if strays and not self.habits.has_hidden_state:
             moved = self._probes.examine_strays(self._probes.filler, strays)
             self.habits = self.habits._replace(moved=self.habits.moved or moved)
+
+    def examine_after_another(self) -> None:
+        if not self.habits.has_hidden_state:
+            found = self._probes.examine_after_another(self._batch, self._other)
+            moved = self.habits.moved or found.moved
+            self.habits = self.habits._replace(moved=moved, has_hidden_state=found.has_hidden_state)
 
     def exchange_a_pair(self) -> None:
         if isinstance(cutter := self.cutter, RowCutter) and (pair := self._telling_pair(cutter)):
