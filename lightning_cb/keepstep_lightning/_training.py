@@ -89,9 +89,11 @@ class _TrainingStep(_logs.HoldingStep):
             self._closure._zero_grad_fn()
 
     def reaches(self) -> list[object]:
-        callbacks = self._training.trainer.callbacks
+        trainer = self._training.trainer
         hooks = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
-        return [getattr(callback, name) for callback in callbacks for name in hooks]
+        found = [getattr(callback, name) for callback in trainer.callbacks for name in hooks]
+        # A step gets its schedulers from a method of Lightning's, and so names no place that holds them.
+        return found + [each.scheduler for each in trainer.lr_scheduler_configs]
 
     def before_replay(self) -> None:
         if self.has_zero_grad:  # DeepSpeed's windows may start elsewhere than Lightning's

@@ -89,6 +89,20 @@ def test_a_redo_that_would_lose_a_gradient_is_refused(driver, engine):
         assert error.startswith("OutOfMemoryError") and "it would lose gradients" in error, error
 
 
+@contract("ddp", "zero2", every=True)
+def test_a_weight_of_the_loss_with_an_optimizer_of_its_own_gets_each_gradient_once(driver, engine):
+    def case(fault, options):
+        scale = torch.ones((), device=devices.own(), requires_grad=True)
+        optimizer = toy.sgd([scale])
+        job = failing(engine, fault, options=options, loss=lambda output, x: toy.error(output * scale, x))
+        job.after_batch = lambda _: (optimizer.step(), optimizer.zero_grad())
+        return driver.fit(job).weights, scale.detach().cpu()
+
+    for bare, guarded in ranks.run(lambda: [case(toy.Fault(), None), case(toy.Fault("backward", 2), {})]):
+        assert bare[1] != 1
+        torch.testing.assert_close(guarded, bare)
+
+
 @contract("fsdp2", every=True)
 def test_a_failed_evaluation_counts_each_sample_once(driver, engine):
     def case():

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import queue
 import random
 import warnings
 
@@ -14,6 +15,7 @@ from torch import nn
 import keepstep
 from keepstep._distributed import late
 from keepstep._guards.health_check import model_state
+from keepstep._step import users_state
 from keepstep.loop import Guarded
 from support import engines, ranks, toy
 
@@ -260,20 +262,87 @@ def without_the_third_update():
     return dict(model.named_parameters())
 
 
+def by_a_schedule(_):
+    return Schedule().weight
+
+
+def by_installed_code(monkeypatch):
+    monkeypatch.setattr(users_state, "_is_installed", lambda _: True)
+    return Schedule().weight
+
+
+def by_a_scheduler(_):
+    optimizer = torch.optim.SGD([torch.zeros(())], lr=1)
+    optimizer.step()
+    scheduler = torch.optim.lr_scheduler.MultiplicativeLR(optimizer, lambda epoch: (epoch + 1) / epoch)
+
+    def weigh():
+        (rate,) = scheduler.get_last_lr()
+        scheduler.step()
+        return rate / 4
+
+    return weigh
+
+
 @pytest.mark.current
-def test_the_search_for_a_dropped_updates_module_leaves_the_steps_counts_as_they_were():
-    weights, warnings = zip(*ranks.run(lambda: after_a_drop(Schedule().weight)), strict=True)
+@pytest.mark.parametrize("weighing", [by_a_schedule, by_installed_code, by_a_scheduler])
+def test_the_search_for_a_dropped_updates_module_leaves_the_steps_counts_as_they_were(weighing, monkeypatch):
+    weights, warnings = zip(*ranks.run(lambda: after_a_drop(weighing(monkeypatch))), strict=True)
     toy.assert_same(weights, without_the_third_update())
     assert all("rank 1      batch 2" in each and "blocks.0.up" in each for each in warnings)
 
 
-@pytest.mark.current
-def test_there_is_no_such_search_if_the_step_may_take_from_an_iterator():
-    def case():
-        numbers = itertools.count(1)
-        return after_a_drop(lambda: next(numbers) / 4)
+def from_an_iterator(_):
+    numbers = itertools.count(1)
+    return lambda: next(numbers) / 4
 
-    weights, warnings = zip(*ranks.run(case), strict=True)
+
+def from_a_queue(_):
+    numbers = queue.Queue()
+    for number in range(1, 9):
+        numbers.put(number)
+    return lambda: numbers.get() / 4
+
+
+def from_a_tensor_that_is_too_large(monkeypatch):
+    monkeypatch.setattr(users_state, "_ARRAY_BYTES", 2)
+    count = torch.zeros(())
+    return lambda: count.add_(1).item() / 4
+
+
+def from_an_object_that_cannot_be_read(_):
+    class Counts(list):
+        def __iter__(self):
+            raise RuntimeError("It has changed size.")
+
+    counts = Counts()
+    return lambda: counts.append(0) or len(counts) / 4
+
+
+def from_a_weight_that_another_optimizer_has(_):
+    optimizer = toy.sgd([nn.Parameter(torch.ones(()))])
+    steps = []
+
+    def weigh():
+        steps.append(optimizer.param_groups[0]["params"][0])
+        return len(steps) / 4 * steps[-1]
+
+    return weigh
+
+
+@pytest.mark.current
+@pytest.mark.parametrize(
+    "weighing",
+    [
+        from_an_iterator,
+        from_a_queue,
+        from_a_tensor_that_is_too_large,
+        from_an_object_that_cannot_be_read,
+        from_a_weight_that_another_optimizer_has,
+    ],
+)
+def test_there_is_no_such_search_if_it_could_not_be_undone(weighing, monkeypatch):
+    weights, warnings = zip(*ranks.run(lambda: after_a_drop(weighing(monkeypatch))), strict=True)
     toy.assert_same(weights, without_the_third_update())
     assert all(
         "rank 1      batch 2: the loss is nan" in each and "not be run again" in each for each in warnings

@@ -15,13 +15,14 @@ from contextlib import contextmanager
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from keepstep._errors import UnsupportedError
 from keepstep._step.attributes import is_metric
 from keepstep._step.batch_objects import is_array, size_in_bytes
 from keepstep._step.kept_fields import Field, copied
 from keepstep._step.variables import Variable, attributes_named_by, variables_of
+from keepstep._tensors import version
 
 _ITEMS = 4096  # A longer container is taken for a data set. It is put back, but not looked into.
 _ARRAY_BYTES = 2**28
@@ -29,16 +30,32 @@ _CONTAINERS = (dict, list, set, deque)
 # How the names of the methods end that a trainer calls during a pass.
 _IN_A_PASS = ("training_step", "loss", "loss_metrics", "forward", "backward", "zero_grad")
 _NAMESPACES = ("types", "argparse")
+# What these keep is for the adapters and the engines to put back.
+_FRAMEWORKS = {
+    *("torch", "deepspeed", "accelerate", "torchmetrics", "composer"),
+    *("lightning", "lightning_fabric", "pytorch_lightning"),
+    *("transformers", "peft", "trl", "sentence_transformers"),
+}
 
 
 @functools.cache
-def _is_users(module: str) -> bool:
-    """Whether it lies outside the folders of installed packages, whose threads may be at work."""
+def _is_installed(module: str) -> bool:
     if module == "__main__":
-        return True
+        return False
     installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
     path = getattr(sys.modules.get(module), "__file__", None)
-    return bool(path) and not str(path).startswith(installed) and not module.startswith("keepstep")
+    return not path or str(path).startswith(installed) or module.startswith("keepstep")
+
+
+def _package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _own_packages(parts: Iterable[object]) -> set[str]:
+    """Those that define the job's parts, such as its model and its step, wherever they are installed."""
+    definitions = (each if type(each) in (FunctionType, MethodType) else type(each) for each in parts)
+    packages = {_package_of(each.__module__) for each in definitions} - _FRAMEWORKS - sys.stdlib_module_names
+    return {each for each in packages if not each.startswith("keepstep")}
 
 
 def _items(container: Any) -> list[object]:
@@ -62,6 +79,18 @@ def _refill(container: Any, saved: Any) -> None:
 
 def _is_iterator(value: object) -> bool:
     return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+
+
+def _is_queue(value: object) -> bool:
+    return hasattr(type(value), "get_nowait")
+
+
+def _in_stateful(value: Any) -> list[object]:
+    """An object that a checkpoint would keep, such as a scheduler. Of an optimizer it takes the settings."""
+    if hasattr(value, "param_groups"):
+        return [value.param_groups]
+    attributes = getattr(value, "__dict__", {})
+    return [Variable(name, attributes) for name in attributes]
 
 
 class _Withheld:
@@ -88,6 +117,7 @@ class _Reach:
 
     def __init__(self, keepers: Sequence[object], others: Sequence[object]) -> None:
         self._keepers = set(map(id, keepers))
+        self._own_packages = _own_packages([*keepers, *others])
         self._names = {"__call__", "__enter__", "__exit__", "__getitem__", "__setitem__", "forward"}
         self.has_bare_iterator = False  # one that is in no variable or attribute
         count = 0
@@ -105,6 +135,10 @@ class _Reach:
                         self.has_bare_iterator |= any(map(_is_iterator, further))
                     pending += further
 
+    def _is_users(self, module: str) -> bool:
+        """Any other package is not looked into, because its threads may be at work."""
+        return _package_of(module) in self._own_packages or not _is_installed(module)
+
     def _next_to(self, value: Any) -> Iterable[object]:
         kind = type(value)
         if kind is Variable:
@@ -120,15 +154,17 @@ class _Reach:
         if kind is property:
             return [value.fget]
         if kind is ModuleType:
-            return self._named_in(value) if _is_users(value.__name__) else ()
+            return self._named_in(value) if self._is_users(value.__name__) else ()
         if issubclass(kind, type):
             return self._in_class(value)
         if issubclass(kind, (*_CONTAINERS, tuple)):
             return _items(value) if len(value) <= _ITEMS else ()
         if issubclass(kind, nn.Module) or id(value) in self._keepers:
             return self._in_module(value)
-        if _is_users(kind.__module__) or kind.__module__ in _NAMESPACES:
+        if self._is_users(kind.__module__) or kind.__module__ in _NAMESPACES:
             return [kind, *self._named_in(value)]
+        if hasattr(kind, "load_state_dict"):
+            return _in_stateful(value)
         return ()
 
     def _named_in(self, holder: object) -> list[Variable]:
@@ -137,20 +173,20 @@ class _Reach:
 
     def _in_function(self, function: FunctionType) -> Iterator[object]:
         yield getattr(function, "__wrapped__", None)
-        if _is_users(function.__globals__.get("__name__", "")):
+        if self._is_users(function.__globals__.get("__name__", "")):
             self._names |= attributes_named_by(function)
             yield from variables_of(function)
             yield from function.__defaults__ or ()
 
     def _in_class(self, kind: type) -> Iterator[object]:
-        if _is_users(kind.__module__):
+        if self._is_users(kind.__module__):
             yield from (value for name, value in vars(kind).items() if name in self._names)
             yield from kind.__bases__
 
     def _in_module(self, module: Any) -> Iterator[object]:
         """Or in a trainer. A library may call what the user has overridden, or has given it to call."""
         kind = type(module)
-        if _is_users(kind.__module__):
+        if self._is_users(kind.__module__):
             self._names.update(name for name in dir(kind) if name.endswith(_IN_A_PASS))
         yield kind
         yield from self._named_in(module)
@@ -168,7 +204,7 @@ class _Reach:
         return [
             (kind, name, vars(kind)[name])
             for kind in classes
-            if _is_users(kind.__module__)
+            if self._is_users(kind.__module__)
             for name in self._names & vars(kind).keys()
         ]
 
@@ -182,7 +218,8 @@ class UsersState:
         self._arrays: list[Field] = []
         reach = _Reach(keepers, others)
         self._class_attributes = reach.class_attributes()
-        self.is_whole = not reach.has_bare_iterator  # whether a replay can be undone
+        # Whether a replay can be undone.
+        self.is_whole = not (reach.has_bare_iterator or any(map(_is_queue, reach.found.values())))
         arrays = []
         for value in reach.found.values():
             kind = type(value)
@@ -199,6 +236,9 @@ class UsersState:
             room -= size_in_bytes(array)
             if room >= 0:
                 self._arrays.append(copied(array))
+            elif isinstance(array, Tensor) and version(array) > 0:
+                # Something writes to it, and that may be the step.
+                self.is_whole = False
 
     @contextmanager
     def put_back(self) -> Iterator[None]:

@@ -18,8 +18,9 @@ from keepstep._step.attributes import SMALL, WITH_FLAGS, Key
 from keepstep._step.buffers import Check
 from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.kept_batch import KeptBatch
+from keepstep._step.outside_gradients import OutsideGradients
 from keepstep._step.saved_state import SavedState, StateSaver
-from keepstep._step.side_effects import Collections
+from keepstep._step.side_effects import KEPT_ITEMS, Collections
 
 # How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
 nodes_made: Any = getattr(torch.autograd, "_get_sequence_nr", object)
@@ -50,6 +51,7 @@ class Window:
         self.is_closed = True  # whether the optimizer steps after the latest batch
         self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
         self._host, self._topology, self.engine = host, topology, topology.engine
+        self.outside = OutsideGradients(host, topology)
         self.count = 0  # of the windows that have been opened
         self._batches, self._stamp, self._problem = 0, object(), ""
         # Gradients that no replay brings back, if any item is true. Read only after a failure: it syncs.
@@ -69,6 +71,8 @@ class Window:
         elif not opens and self._stamp != self.engine.gradient_stamp(self.parameters()):
             self._foreign = [True]
             self.saver.weights.close_window()  # the optimizer may have stepped unannounced
+        if self.is_training:
+            self.outside.before_batch(opens)
         self.records.append(Record(step))
         return opens
 
@@ -84,7 +88,7 @@ class Window:
                 self.saver.weights.open_window()
             elif self.is_training:
                 self.saver.weights.look(by_value=True)
-            record.collections = Collections(self.saver.keepers, largest=64)
+            record.collections = Collections(self.saver.keepers, largest=KEPT_ITEMS)
             modules = self.saver.with_attributes if self._batches == 1 else self.saver.likely_stateful()
             record.start = self.saver.save(self._check_of_buffers(), modules)
             if self.is_training:
@@ -120,6 +124,7 @@ class Window:
             self.saver.stateful |= {i: start.attributes.modules[i] for i, _ in start.attributes.changed()}
 
     def end_batch(self, keeps_batches: bool) -> None:
+        self.outside.after_passes()
         self.release_batches(self.records)
         if self.keeps_latest:
             self.latest = self.records[-1]
@@ -155,6 +160,7 @@ class Window:
         self._problem = self._topology.reset(self.is_training, ranks)
         if self.is_training:
             self.engine.drop_gradients(self.parameters())
+            self._problem = self._problem or self.outside.drop()
 
     def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
         """Of the evaluation's window. Finding the other engines is slow, and only a failure needs it."""

@@ -25,8 +25,8 @@ _OVERFLOWS = 100
 _DROPS = 10
 
 _NOT_SEARCHED = (
-    "The step could not be run again to find the module, as when it takes from an iterator, moves weights "
-    "or trains a second model."
+    "The step could not be run again to find the module, as when it uses an iterator or a queue, moves "
+    "weights or trains a second model."
 )
 
 

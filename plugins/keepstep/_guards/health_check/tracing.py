@@ -114,7 +114,8 @@ def _can_undo(runner: Runner) -> bool:
         runner.window.engine.check_reset(training=True)
     except UnsupportedError:
         return False
-    return not (runner.topology.has_trained_others or runner.window.saver.weights.any_moves)
+    has_trained_others = runner.topology.has_trained_others or runner.window.outside.has_added
+    return not (has_trained_others or runner.window.saver.weights.any_moves)
 
 
 def _describe(batch: PastBatch, inputs: list[str], finding: str) -> str:

@@ -1,0 +1,127 @@
+"""Gradients that a step adds for another optimizer, such as that of a loss with weights of its own."""
+
+import gc
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from keepstep._engines.base import optimized_parameters
+from keepstep._engines.topology import Topology
+from keepstep._errors import OutOfMemoryError
+from keepstep._step.interface import Host
+from keepstep._tensors import local, version
+
+_Stamp = tuple[int, int] | None  # changes whenever a gradient does
+
+
+def _stamp_of(parameter: Tensor) -> _Stamp:
+    if parameter.grad is None:
+        return None
+    return id(parameter.grad), version(local(parameter.grad))
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """A wrapper has no groups of its own, and the optimizer inside it is found too."""
+    return [each for group in vars(optimizer).get("param_groups", ()) for each in group["params"]]
+
+
+class OutsideGradients:
+    """Of parameters that belong to no engine, and to no optimizer of the trainer's. It reads no values."""
+
+    def __init__(self, host: Host, topology: Topology) -> None:
+        self._host = host
+        self._topology = topology
+        self._has_searched = False
+        # For each such optimizer, the ids of those of its parameters that are not outside.
+        self._optimizers: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
+        self._stamps: dict[int, _Stamp] = {}
+        # For each parameter that the window's batches have added to, whether it had no gradient before.
+        self._had_none: dict[int, bool] = {}
+        self._problem = ""
+        self._spoilt = WeakIdKeyDictionary()  # the gradients from which an attempt could not be taken back
+        self._hooks: WeakKeyDictionary[Optimizer, RemovableHandle] = WeakKeyDictionary()
+
+    @property
+    def has_added(self) -> bool:
+        """Whether a batch of the latest window has."""
+        return bool(self._had_none)
+
+    def _search(self) -> None:
+        """No trainer tells of these optimizers, so this looks at all objects. It is slow."""
+        self._has_searched = True
+        engines = [self._topology.engine, *self._topology.trained_beside]
+        optimizers: list[Any] = list(self._host.optimizers())
+        optimizers += [each for engine in engines for each in engine.stepping(self._host.optimizers())]
+        models = (engine.model.parameters() for engine in engines)
+        inside = set(map(id, chain(optimized_parameters(optimizers), *models)))
+        for each in gc.get_objects():
+            if issubclass(type(each), Optimizer) and each not in self._optimizers:
+                own = set(map(id, _parameters_of(each)))
+                if not own <= inside:
+                    self._optimizers[each] = own & inside
+
+    def _parameters(self) -> Iterator[tuple[Tensor, Optimizer]]:
+        for optimizer, inside in self._optimizers.items():
+            for parameter in _parameters_of(optimizer):
+                if id(parameter) not in inside:
+                    yield parameter, optimizer
+
+    def before_batch(self, opens_window: bool) -> None:
+        if not self._has_searched:
+            self._search()
+        if opens_window:
+            self._had_none.clear()
+            self._problem = ""
+        stamps = {}
+        for parameter, optimizer in self._parameters():
+            key = id(parameter)
+            stamps[key] = _stamp_of(parameter)
+            if key in self._had_none and stamps[key] != self._stamps.get(key):
+                self._problem = (
+                    f"it adds to the gradients of another optimizer ({type(optimizer).__name__}), which have "
+                    "been used or cleared between two batches of this accumulation window."
+                )
+        self._stamps = stamps
+
+    def after_passes(self) -> None:
+        for parameter, _ in self._parameters():
+            key = id(parameter)
+            stamp = _stamp_of(parameter)
+            if stamp != self._stamps.get(key):
+                # One that has only just been found may have had a gradient too.
+                self._had_none.setdefault(key, self._stamps.get(key, stamp) is None)
+                self._stamps[key] = stamp
+
+    def drop(self) -> str:
+        """Takes back what the window has added. Returns why a redo would not be exact, if it would not."""
+        self._search()
+        self.after_passes()
+        for parameter, optimizer in self._parameters():
+            key = id(parameter)
+            if self._had_none.get(key):
+                parameter.grad = None
+                self._stamps[key] = None
+            elif key in self._had_none and parameter.grad is not None:
+                # It may never be used, as what a generator's loss adds to its discriminator is not.
+                self._spoilt[parameter.grad] = True
+                if optimizer not in self._hooks:
+                    self._hooks[optimizer] = optimizer.register_step_pre_hook(self._refuse_what_is_spoilt)
+        return self._problem
+
+    def _refuse_what_is_spoilt(self, optimizer: Optimizer, *_: object) -> None:
+        if any(each.grad is not None and each.grad in self._spoilt for each in _parameters_of(optimizer)):
+            raise OutOfMemoryError(
+                f"{type(optimizer).__name__} cannot step: an attempt that was abandoned has added to "
+                "gradients that it may have had already. Make it before the first batch, and call its "
+                "zero_grad(set_to_none=True) before each accumulation window."
+            )
+
+    def close(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()

@@ -1,0 +1,119 @@
+"""Weights outside the model, with an optimizer of their own, get each batch's gradient once."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+import keepstep
+from keepstep.loop import Guarded
+from support import engines, ranks, toy
+
+STEPS = 6
+
+
+def new_head():
+    torch.manual_seed(1)
+    head = nn.Linear(toy.WIDTH, toy.WIDTH)
+    return head, toy.sgd(head.parameters())
+
+
+def train(engine, fault, window=1, head_window=None, set_to_none=True, is_late=False):
+    model = toy.Net(fault)
+    optimizer = toy.sgd(model.parameters())
+    if engine:
+        model, optimizer = engines.wrap(engine, model)
+    with Guarded(model, optimizer) as guarded:
+        if is_late:
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(0))
+            guarded.step()
+        head, other = new_head()
+        for fault.now in range(STEPS):
+            accumulate = (fault.now + 1) % window > 0
+            guarded.backward(
+                lambda x: toy.error(head(model(x)), x), toy.batch(fault.now), accumulate=accumulate
+            )
+            if not accumulate:
+                guarded.step()
+            if (fault.now + 1) % (head_window or window) == 0:
+                other.step()
+                other.zero_grad(set_to_none)
+    assert fault.fired == (ranks.rank() in fault.ranks)
+    return engines.full_weights(model), head.weight.detach()
+
+
+def reference(window, world):
+    """Each rank has a head of its own."""
+    model = toy.Net()
+    heads, optimizers = zip(*(new_head() for _ in range(world)), strict=True)
+    optimizers += (toy.sgd(model.parameters()),)
+    for step in range(STEPS):
+        for rank, head in enumerate(heads):
+            x = toy.batch(step, rank)
+            toy.error(head(model(x)), x).backward()
+        if (step + 1) % window == 0:
+            for parameter in model.parameters():
+                parameter.grad /= world
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    return [(dict(model.named_parameters()), head.weight) for head in heads]
+
+
+@pytest.mark.parametrize("place", ["forward", "backward"])
+@pytest.mark.parametrize(("step", "window"), [(0, 1), (3, 1), (2, 3), (4, 3)])
+def test_in_one_process(place, step, window):
+    found = train(None, toy.Fault(place, step, ranks=(0,)), window)
+    torch.testing.assert_close([found], reference(window, 1))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_on_two_ranks(engine):
+    found = ranks.run(lambda: train(engine, toy.Fault("backward", 4), 3))
+    torch.testing.assert_close(found, reference(3, 2))
+
+
+def test_gradients_that_were_used_inside_the_window_are_not_made_again():
+    with pytest.raises(keepstep.OutOfMemoryError, match=r"another optimizer \(SGD\), which have been used"):
+        train(None, toy.Fault("backward", 4, ranks=(0,)), window=3, head_window=1)
+
+
+@pytest.mark.parametrize("job", [{"head_window": 3}, {"set_to_none": False}, {"is_late": True}])
+def test_no_step_is_taken_on_gradients_that_have_an_attempt_too_many(job):
+    with pytest.raises(keepstep.OutOfMemoryError, match="SGD cannot step: an attempt that was abandoned"):
+        train(None, toy.Fault("backward", 4, ranks=(0,)), **job)
+
+
+def test_a_discriminator_that_clears_what_the_generators_loss_has_added():
+    def adversarial(fault, is_guarded):
+        model = toy.Net(fault)
+        optimizer = toy.sgd(model.parameters())
+        critic, other = new_head()
+        with Guarded(model, optimizer) if is_guarded else nullcontext() as guarded:
+            for fault.now in range(STEPS):
+                batch = toy.batch(fault.now)
+                other.zero_grad()
+                toy.error(critic(batch), batch).backward()
+                other.step()
+                if guarded:
+                    guarded.backward(lambda x: toy.error(critic(model(x)), x), batch)
+                    guarded.step()
+                else:
+                    toy.error(critic(model(batch)), batch).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+        assert not other._optimizer_step_pre_hooks
+        return model.state_dict(), critic.state_dict()
+
+    fault = toy.Fault("backward", 3, ranks=(0,))
+    torch.testing.assert_close(adversarial(fault, True), adversarial(toy.Fault(), False))
+    assert fault.fired
+
+
+def test_a_model_that_the_step_does_not_train_keeps_its_gradients():
+    head, optimizer = new_head()
+    head(toy.batch(0)).sum().backward()
+    before = head.weight.grad.clone()
+    train(None, toy.Fault("backward", 4, ranks=(0,)), 3)
+    assert optimizer.param_groups[0]["params"][0].grad.equal(before)
