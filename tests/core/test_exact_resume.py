@@ -173,6 +173,31 @@ def test_a_look_at_the_next_batch_takes_neither_it_nor_the_epochs_end(done, rest
     assert rest_after(state_after(done, Restarting()), Restarting()) == rest
 
 
+def test_a_stream_that_ends_before_its_length_is_not_read_again():
+    stream = placed_data.SizedStream(range(15), 3)
+    assert rest_after(state_after(12, stream), stream) == []
+
+
+class ShuffledLate:
+    """It draws for the first time after its first shard."""
+
+    def __iter__(self):
+        yield from range(4)
+        yield from (torch.randperm(4) + 4).tolist()
+
+
+@pytest.mark.parametrize("draws_in_between", [False, True])
+def test_a_look_at_the_next_batch_draws_as_its_fetch_would(draws_in_between, caplog):
+    state = state_after(4, ShuffledLate())
+    expected = list(ShuffledLate())[4:], torch.rand(()).item()
+    with Guarded(toy.Net()) as guarded:
+        guarded.load_state_dict(state)
+        epoch = guarded.batches(ShuffledLate())
+        torch.rand(int(draws_in_between))
+        assert (list(epoch), torch.rand(()).item()) == expected
+    assert ("may differ" in caplog.text) == draws_in_between
+
+
 @pytest.mark.parametrize("kind", ["tensor", "array", "object"])
 def test_one_value_of_a_large_batch_shows_that_the_data_has_changed(kind):
     def large(is_changed):

@@ -110,6 +110,21 @@ def test_where_a_retry_does(place, rows):
     toy.assert_same([train_alone(place, rows)], expected)
 
 
+@pytest.mark.parametrize("row", [0, -1])
+def test_one_row_of_the_last_batch(row):
+    fault = toy.Fault("backward", 3, ranks=(0,))
+    model = toy.Net(fault)
+    slot = in_a_deque_of_the_model(model)
+
+    def loss(x):
+        output = model(x) + slot.get()
+        slot.set(x[row])
+        return toy.error(output, x)
+
+    with pytest.raises(keepstep.OutOfMemoryError, match="last batch"):
+        train(model, toy.sgd(model.parameters()), fault, loss)
+
+
 def test_features_of_one_sample_of_tokens():
     fault = toy.Fault("backward", 1, ranks=(0,))
     model = nn.Sequential(nn.Embedding(9, toy.WIDTH), toy.Net(fault))

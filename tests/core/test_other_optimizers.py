@@ -85,7 +85,8 @@ def test_no_step_is_taken_on_gradients_that_have_an_attempt_too_many(job):
         train(None, toy.Fault("backward", 4, ranks=(0,)), **job)
 
 
-def test_a_discriminator_that_clears_what_the_generators_loss_has_added():
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_discriminator_that_clears_what_the_generators_loss_has_added(set_to_none):
     def adversarial(fault, is_guarded):
         model = toy.Net(fault)
         optimizer = toy.sgd(model.parameters())
@@ -93,7 +94,7 @@ def test_a_discriminator_that_clears_what_the_generators_loss_has_added():
         with Guarded(model, optimizer) if is_guarded else nullcontext() as guarded:
             for fault.now in range(STEPS):
                 batch = toy.batch(fault.now)
-                other.zero_grad()
+                other.zero_grad(set_to_none)
                 toy.error(critic(batch), batch).backward()
                 other.step()
                 if guarded:
@@ -103,7 +104,7 @@ def test_a_discriminator_that_clears_what_the_generators_loss_has_added():
                     toy.error(critic(model(batch)), batch).backward()
                     optimizer.step()
                     optimizer.zero_grad()
-        assert not other._optimizer_step_pre_hooks
+        assert not (other._optimizer_step_pre_hooks or critic.weight._backward_hooks)
         return model.state_dict(), critic.state_dict()
 
     fault = toy.Fault("backward", 3, ranks=(0,))
@@ -113,6 +114,7 @@ def test_a_discriminator_that_clears_what_the_generators_loss_has_added():
 
 def test_a_model_that_the_step_does_not_train_keeps_its_gradients():
     head, optimizer = new_head()
+    optimizer.__class__ = type("Unhashable", (torch.optim.SGD,), {"__hash__": None})
     head(toy.batch(0)).sum().backward()
     before = head.weight.grad.clone()
     train(None, toy.Fault("backward", 4, ranks=(0,)), 3)

@@ -236,7 +236,22 @@ def a_table_whose_key_is_kept_elsewhere(model):
     return for_step
 
 
+def a_preview_that_is_taken_once_in_each_step(model):
+    previews = {"latest": torch.zeros(toy.WIDTH)}
+    taken = set()
+
+    def loss(x, step):
+        output = model(x)
+        if step not in taken:
+            taken.add(step)
+            previews["latest"] = output[0].detach()
+        return toy.error(output, x)
+
+    return lambda step: functools.partial(loss, step=step)
+
+
 LOOPS = [
+    a_preview_that_is_taken_once_in_each_step,
     a_table_whose_key_is_kept_elsewhere,
     features_in_a_list,
     large_features_in_a_list,
@@ -416,7 +431,7 @@ def test_a_cache_that_would_go_back_without_its_key_is_refused(window):
 
         return lambda step: functools.partial(loss, step=step)
 
-    with pytest.raises(keepstep.BatchError, match=r"from changing tables\.shift as it did at first"):
+    with pytest.raises(keepstep.BatchError, match=r"from making tables\.shift anew"):
         recover(loop, window)
 
 

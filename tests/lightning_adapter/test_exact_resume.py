@@ -250,6 +250,24 @@ def test_nor_does_a_stream_that_is_placed_at_the_second_of_two_equal_passes(last
     assert bare and rows_seen(build, [KeepStep()], saver.paths[11]) == bare
 
 
+def test_a_stream_with_a_length_and_random_transforms_that_is_saved_before_a_validation():
+    class Noisy(placed_data.SizedStream):
+        def __iter__(self):
+            return (row + torch.randn(toy.WIDTH) for row in self.rows)
+
+    def weights(callbacks, resume=None):
+        module = Module()
+        noisy_data.seed(100 * bool(resume))
+        trainer = lightning_runs.trainer("single", callbacks, max_epochs=1, val_check_interval=4)
+        trainer.fit(
+            module, DataLoader(Noisy(toy.batch(0, size=24), 0), 2), DataLoader(toy.batch(9)), ckpt_path=resume
+        )
+        return module.weights
+
+    unbroken = weights([saver := Saver(HOOKS[:1]), KeepStep()])
+    toy.assert_same([weights([KeepStep()], saver.paths[3])], unbroken, tolerance=0)
+
+
 def test_a_run_on_new_data_can_itself_be_resumed_exactly():
     def stream(first):
         return lambda _: DataLoader(placed_data.Stream(range(first, first + 30)))

@@ -97,6 +97,5 @@ LOADERS = {
     "placed rows that repeat": lambda start: DataLoader(Stream(([1, 2] * ROWS)[start:])),
     "equal passes": lambda start: DataLoader(Stream(passes(3)[start:])),
     "equal passes with a length": lambda start: DataLoader(SizedStream(passes(3), start)),
-    "two equal passes with a length": lambda start: DataLoader(SizedStream(passes(2), start)),
     "equal rows": lambda start: DataLoader(Stream([7] * (ROWS - start))),
 }

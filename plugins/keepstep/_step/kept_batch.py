@@ -37,7 +37,7 @@ class OuterState(Protocol):
     def restore(self) -> None: ...
 
     def verify_redone(self) -> None:
-        """After the batch's passes. Raises BatchError if they have not done again what was put back."""
+        """After the batch's passes. Raises Redo if they may have read a value that was put back wrongly."""
 
     def release(self) -> None: ...
 

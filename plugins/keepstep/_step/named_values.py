@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from keepstep._distributed import Redo
 from keepstep._step.batch_objects import size_in_bytes
 from keepstep._step.holders import DICTS, is_plain_object
 from keepstep._step.host_copies import HostCopy
@@ -94,6 +95,7 @@ class NamedValues:
         self._replaced: set[_Path] = set()  # by the step itself. They are known when its turn is over.
         self._has_run = False
         self._due: dict[_Path, SavedValue | None] = {}  # with what `restore` has put there, until `release`
+        self._stale: set[_Path] = set()  # those that a retry has not renewed
         self._is_verified = False
         self._is_at_start = False  # whether no pass has run since `restore`
         values = {path: place.get() for path, place in self._places().items()}
@@ -177,12 +179,17 @@ class NamedValues:
                 del self._due[path]
 
     def verify_redone(self) -> None:
-        """A cache that has gone back without its key is not made again, and so is stale."""
+        """A cache that has gone back without its key is not made again, and so is stale.
+
+        That does no harm to a value that the step only writes, so one more attempt shows whether it is read.
+        """
         if self._is_at_start or not self._due:
             return
         self._note_renewals(self._places())
-        for path in self._due:
-            refuse(f"state that cannot be put back keeps it from changing {_label(path)} as it did at first")
+        if self._due:
+            self._stale.update(self._due)
+            self._due = {}
+            raise Redo
 
     def _has_state_moved(self, path: _Path, value: object) -> bool:
         if path in self._saved:
@@ -211,14 +218,16 @@ class NamedValues:
 
     def forbid_reading_what_is_gone(self, after_call: ExitStack) -> None:
         """A step may overwrite its last logits, but must not take a later recurrent state for its own."""
-        is_at_start = self._is_at_start
+        forbidden = self._stale & self._saved.keys()
+        if self._is_verified and self._is_at_start:
+            forbidden |= self._uncopied().keys()
         self._is_at_start = False
-        if not (self._is_verified and is_at_start):
+        if not forbidden:
             return
         places = self._places()
-        for path, saved in self._uncopied().items():
-            if path in places and not saved.is_in(places[path].get()):
-                saved.forbid_reading(places[path], after_call)
+        for path in forbidden & places.keys():
+            if path in self._stale or not self._saved[path].is_in(places[path].get()):
+                self._saved[path].forbid_reading(places[path], after_call)
 
     def _note_what_the_step_has_done(self) -> None:
         places = self._places()

@@ -2,20 +2,20 @@
 
 import gc
 from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from keepstep._engines.base import optimized_parameters
 from keepstep._engines.topology import Topology
 from keepstep._errors import OutOfMemoryError
 from keepstep._step.interface import Host
-from keepstep._tensors import local, version
+from keepstep._tensors import dense_values, local, version
 
 _Stamp = tuple[int, int] | None  # changes whenever a gradient does
 
@@ -39,13 +39,14 @@ class OutsideGradients:
         self._topology = topology
         self._has_searched = False
         # For each such optimizer, the ids of those of its parameters that are not outside.
-        self._optimizers: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
+        self._optimizers = WeakIdKeyDictionary()
         self._stamps: dict[int, _Stamp] = {}
         # For each parameter that the window's batches have added to, whether it had no gradient before.
         self._had_none: dict[int, bool] = {}
         self._problem = ""
-        self._spoilt = WeakIdKeyDictionary()  # the gradients from which an attempt could not be taken back
-        self._hooks: WeakKeyDictionary[Optimizer, RemovableHandle] = WeakKeyDictionary()
+        # By id, whether a parameter's gradient still has an attempt that could not be taken back.
+        self._is_spoilt: dict[int, bool] = {}
+        self._hooks = ExitStack()
 
     @property
     def has_added(self) -> bool:
@@ -107,15 +108,28 @@ class OutsideGradients:
             if self._had_none.get(key):
                 parameter.grad = None
                 self._stamps[key] = None
-            elif key in self._had_none and parameter.grad is not None:
-                # It may never be used, as what a generator's loss adds to its discriminator is not.
-                self._spoilt[parameter.grad] = True
-                if optimizer not in self._hooks:
-                    self._hooks[optimizer] = optimizer.register_step_pre_hook(self._refuse_what_is_spoilt)
+            elif key in self._had_none:
+                self._spoil(parameter, optimizer)
         return self._problem
 
-    def _refuse_what_is_spoilt(self, optimizer: Optimizer, *_: object) -> None:
-        if any(each.grad is not None and each.grad in self._spoilt for each in _parameters_of(optimizer)):
+    def _spoil(self, parameter: Tensor, optimizer: Optimizer) -> None:
+        """The gradient may never be used, as what a generator's loss adds to its discriminator is not."""
+        if id(parameter) not in self._is_spoilt:
+            self._hooks.enter_context(optimizer.register_step_pre_hook(partial(self._before_step, parameter)))
+            if parameter.requires_grad:
+                self._hooks.enter_context(parameter.register_hook(partial(self._notice_clearing, parameter)))
+        self._is_spoilt[id(parameter)] = True
+
+    def _notice_clearing(self, parameter: Tensor, *_: object) -> None:
+        """Before anything is added to the gradient. It syncs the device while that is spoilt."""
+        if self._is_spoilt[id(parameter)]:
+            self._is_spoilt[id(parameter)] = parameter.grad is not None and bool(
+                dense_values(parameter.grad).any()
+            )
+
+    def _before_step(self, parameter: Tensor, optimizer: Optimizer, *_: object) -> None:
+        self._notice_clearing(parameter)
+        if self._is_spoilt[id(parameter)]:
             raise OutOfMemoryError(
                 f"{type(optimizer).__name__} cannot step: an attempt that was abandoned has added to "
                 "gradients that it may have had already. Make it before the first batch, and call its "
@@ -123,5 +137,4 @@ class OutsideGradients:
             )
 
     def close(self) -> None:
-        for hook in self._hooks.values():
-            hook.remove()
+        self._hooks.close()

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -162,29 +162,33 @@ class Probes:
             self.saver.totals.pop(key, None)
         return next((f"the attribute {self._attributes.label(key)}" for key in strays), "")
 
-    def examine_after_another(self, batch: Any, other: Any = None) -> Habits:
+    def examine_after_another(self, batch: Any, others: Sequence[Any]) -> Habits:
         """Shows state that is left from the last batch alone, and so is the same after each pass of one.
 
-        With no `other` batch of the same shapes, it makes one up, and nudges the model for that.
+        With no `others` of the same shapes, it makes one up, and nudges the model for that.
         """
         expected = self.read(batch)
-        if self._is_as_expected_after(other, batch, expected):
+        nudges = self.nudges or not others
+        others = others or [with_halved_floats(batch)]
+
+        def is_as_expected() -> bool:
+            losses = (self._loss_after(other, nudges, batch) for other in others)
+            return all(_are_alike(expected.loss, loss, self.rounding(expected)) for loss in losses)
+
+        if is_as_expected():
             return Habits()
         self.saver.carried |= {key: self._attributes.modules[key[0]] for key in expected.attributes}
         for key in expected.attributes:
             self.saver.totals.pop(key, None)
         self.saver.carries_collections = True
-        if self._is_as_expected_after(other, batch, expected):
+        if is_as_expected():
             return Habits(moved="an attribute, a list or a dict that it reads")
         return Habits(has_hidden_state=True)
 
-    def _is_as_expected_after(self, other: Any, batch: Any, expected: Reading) -> bool:
-        """In between, it puts back only what a retry would."""
+    def _loss_after(self, other: Any, nudges: bool, batch: Any) -> float | None:
+        """Of the batch, after a pass of the other one. In between, it puts back only what a retry would."""
         collections = Collections(self.saver.keepers, KEPT_ITEMS)
-        if other is None:
-            with replaced(self, "nudges", True):
-                self._announce(with_halved_floats(batch))
-        else:
+        with replaced(self, "nudges", nudges):
             self._announce(other)
         self._state.restore()
         self._effects.restore()
@@ -193,7 +197,7 @@ class Probes:
             collections.restore()
         if self._kept:
             self._kept.restore()
-        return _are_alike(expected.loss, self.read(batch).loss, self.rounding(expected))
+        return self.read(batch).loss
 
     def examine(self, batch: Any) -> tuple[Habits, Reading]:
         """Runs a batch twice in a row, to see if the first pass steers the second. Tells the saver too."""

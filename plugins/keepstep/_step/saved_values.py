@@ -35,13 +35,13 @@ def arrays_in(value: Any) -> list[Any]:
 
 
 class _Gone(Tensor):
-    """Stands where a tensor was that has no copy. A step may replace it, but not read it."""
+    """Stands where a tensor was that cannot be put back. A step may replace it, but not read it."""
 
-    label: str
+    problem: str
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        refuse(f"it reads and replaces {cls.label}, which is too large to be copied")
+        refuse(cls.problem)
 
 
 class _SavedArray:
@@ -148,8 +148,13 @@ class SavedValue:
             self._put(place, [each.restored(present, self.label) for each in self._arrays])
 
     def forbid_reading(self, place: Variable, after_call: ExitStack) -> None:
-        """For a value with no copies. What has been freed raises BatchError if the call reads it."""
-        gone: Tensor = torch.empty(0, device="cpu").as_subclass(type("Gone", (_Gone,), {"label": self.label}))
+        """Raises BatchError if the call reads what has been freed, or any of a value that has copies."""
+        problem = f"it reads and replaces {self.label}, which is too large to be copied"
+        if self.has_copies:
+            problem = (
+                f"state that cannot be put back keeps it from making {self.label} anew, as it did at first"
+            )
+        gone: Tensor = torch.empty(0, device="cpu").as_subclass(type("Gone", (_Gone,), {"problem": problem}))
         found = Aside(place)
 
         def take_back() -> None:
@@ -157,7 +162,8 @@ class SavedValue:
                 found.put_back()
 
         after_call.callback(take_back)
-        self._put(place, [gone if each.original() is None else each.original() for each in self._arrays])
+        left = [None if self.has_copies else each.original() for each in self._arrays]
+        self._put(place, [gone if each is None else each for each in left])
 
 
 class Aside:

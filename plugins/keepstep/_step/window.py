@@ -160,7 +160,7 @@ class Window:
         self._problem = self._topology.reset(self.is_training, ranks)
         if self.is_training:
             self.engine.drop_gradients(self.parameters())
-            self._problem = self._problem or self.outside.drop()
+            self._problem = self.outside.drop() or self._problem
 
     def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
         """Of the evaluation's window. Finding the other engines is slow, and only a failure needs it."""

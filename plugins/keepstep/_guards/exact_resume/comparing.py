@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.catching_up import Rereading, Start, has_arrived, restore_random
 from keepstep._guards.exact_resume.digests import OPENING, Prefix
@@ -77,15 +76,16 @@ class Comparison:
         saved = self._saved
         reading = self._reading
         if saved.is_exhausted or saved.looks_ahead:
-            # The bookmark knows what came next, and `can_tell` has heeded that.
+            # What came next was known at the save.
+            return False
+        if reading.has_drawn:
+            # The first batch would come again with other random numbers, and so would not be known.
             return False
         restore_random(saved.random, reading.device)
         following = reading.peek(self.rereading.batches)
         if self.holds_all:
             self.held += following
-        if following:
-            return reading.comes_round_after(saved.done, following)
-        return all((about.length(loader) or 0) > saved.done for loader in reading.loaders)
+        return reading.comes_round_after(saved.done, following)
 
     def _fetch_until(self, last: int, must_hold: bool = False) -> None:
         """With `must_hold`, it stops where it would have to let go of batches."""

@@ -22,9 +22,8 @@ _MANY_BATCHES = 1000
 
 _OTHER_BATCH = "the loader has given another batch than before at the same place"
 _UNKNOWN = "the batches do not show whether the loader starts where it did before"
-_DECLARE = "If it gives the saved epoch's samples from the first one on, declare that with " + with_argument(
-    "exact_resume", "same_data", "True"
-)
+_SAME_DATA = with_argument("exact_resume", "same_data", "True")
+_DECLARE = f"If it gives the saved epoch's samples from the first one on, declare that with {_SAME_DATA}"
 _NONE_SKIPPED = f"No batch is skipped: the loader is read from where it starts. {_DECLARE}"
 
 

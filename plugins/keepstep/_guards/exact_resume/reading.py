@@ -16,6 +16,7 @@ from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
 from keepstep._guards.exact_resume.digests import EpochDigest, excerpt_of
 from keepstep._guards.exact_resume.stored_batches import stored
+from keepstep._report import say
 from keepstep._step.excerpts import Excerpt
 from keepstep._step.random_state import RandomState
 
@@ -40,8 +41,8 @@ class _Fetch(NamedTuple):
 
 class _Peek(NamedTuple):
     batches: list[Any]  # the one that was taken, or none at the epoch's end
+    before: RandomState
     after: RandomState
-    drawn: set[str]  # the generators that it has moved
 
 
 class Reading:
@@ -65,6 +66,7 @@ class Reading:
         self._noted: dict[int, RandomState] = {}
         self._after: RandomState | None = None  # the latest fetch
         self._drawn_by_others: set[str] = set()  # the generators, since the last state was noted
+        self.has_drawn = False  # whether a batch in the digest was made with a global generator
         self.rewind()
 
     def rewind(self) -> None:
@@ -82,7 +84,7 @@ class Reading:
         # After a skip, it is the first fetch that draws the order, whatever its number.
         self._first.setdefault(1, before)
         try:
-            batch = self._next(batches)
+            batch = self._next(batches, before)
         except StopIteration:
             self.is_exhausted = True
             raise
@@ -103,15 +105,18 @@ class Reading:
         with suppress(StopIteration):
             found.append(next(batches))
         after = RandomState(self.device)
-        self._peek = _Peek(found, after, set(before.differences(after)))
+        self._peek = _Peek(found, before, after)
         return found
 
-    def _next(self, batches: Iterator[Any]) -> Any:
+    def _next(self, batches: Iterator[Any], now: RandomState) -> Any:
         peek = self._peek
         if peek is None:
             return next(batches)
         self._peek = None
-        peek.after.restore(peek.drawn)
+        drawn = peek.after.differences(peek.before)
+        if drawn & now.differences(peek.before):
+            say("ExactResume: this run may differ from an unbroken one, because a batch was loaded early.")
+        peek.after.restore(drawn)
         return next(iter(peek.batches))
 
     def _data_of(self, batch: Any) -> Any:
@@ -127,7 +132,9 @@ class Reading:
         if self._after:
             self._drawn_by_others |= before.differences(self._after)
         self._after = RandomState(self.device)
-        if self._drawn_by_others & before.differences(self._after):
+        drawn = before.differences(self._after)
+        self.has_drawn |= bool(drawn)
+        if self._drawn_by_others & drawn:
             if len(self._noted) == _NOTED_STATES:
                 self.digests.is_open = False
                 return

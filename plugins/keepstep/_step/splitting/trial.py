@@ -40,7 +40,7 @@ class Trial:
         self._pairs: list[tuple[int, int]] = []  # that have been exchanged
         self._examined: Term | None = None  # the first of them, if that probe can serve twice
         self._batch = probes.batch  # that has been examined
-        self._other: Any = None  # a batch of the same shapes
+        self._others: list[Any] = []  # batches of the same shapes
         self._by_samples: dict[int, Reading] = {}  # the first of two sizes
 
     def _read(self, piece: Piece) -> Term:
@@ -66,7 +66,7 @@ class Trial:
         piece = cutter.take(pair) if isinstance(cutter, RowCutter) and pair else cutter.first(units)
         self._batch = piece.batch
         if isinstance(cutter, RowCutter) and pair:
-            self._other = cutter.take([pair[0], pair[0]]).batch
+            self._others = [cutter.take([unit, unit]).batch for unit in pair]
         self.habits, reading = self._probes.examine(piece.batch)
         has_sums = reading.attributes or any(path[0] in ("sums", "extremes") for path in reading.values)
         self._examined = None if has_sums else self._term(piece, reading)
@@ -78,7 +78,7 @@ class Trial:
 
     def examine_after_another(self) -> None:
         if not self.habits.has_hidden_state:
-            found = self._probes.examine_after_another(self._batch, self._other)
+            found = self._probes.examine_after_another(self._batch, self._others)
             moved = self.habits.moved or found.moved
             self.habits = self.habits._replace(moved=moved, has_hidden_state=found.has_hidden_state)
 
