@@ -119,3 +119,27 @@ def test_a_model_that_the_step_does_not_train_keeps_its_gradients():
     before = head.weight.grad.clone()
     train(None, toy.Fault("backward", 4, ranks=(0,)), 3)
     assert optimizer.param_groups[0]["params"][0].grad.equal(before)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("cleared", ["optimizer", "model", "other"])
+def test_a_step_that_calls_zero_grad_keeps_the_gradient_of_the_whole_batch(engine, cleared):
+    def case():
+        fault = toy.Fault("backward", 2)
+        model, optimizer = engines.wrap(engine, toy.Net(fault))
+        head, other = new_head()
+
+        def loss(x):
+            {"optimizer": optimizer, "model": model, "other": other}[cleared].zero_grad()
+            return toy.error(head(model(x)), x)
+
+        with Guarded(model, optimizer) as guarded:
+            for fault.now in range(STEPS):
+                guarded.backward(loss, toy.batch(fault.now))
+                guarded.step()
+                other.step()
+                other.zero_grad()
+        assert fault.fired == (ranks.rank() == 1)
+        return engines.full_weights(model), head.weight.detach()
+
+    torch.testing.assert_close(ranks.run(case), reference(1, 2))

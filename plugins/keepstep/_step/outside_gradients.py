@@ -32,7 +32,7 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 class OutsideGradients:
-    """Of parameters that belong to no engine, and to no optimizer of the trainer's. It reads no values."""
+    """Of parameters that belong to no engine, and to no optimizer of the trainer's."""
 
     def __init__(self, host: Host, topology: Topology) -> None:
         self._host = host
@@ -123,9 +123,8 @@ class OutsideGradients:
     def _notice_clearing(self, parameter: Tensor, *_: object) -> None:
         """Before anything is added to the gradient. It syncs the device while that is spoilt."""
         if self._is_spoilt[id(parameter)]:
-            self._is_spoilt[id(parameter)] = parameter.grad is not None and bool(
-                dense_values(parameter.grad).any()
-            )
+            gradient = parameter.grad
+            self._is_spoilt[id(parameter)] = gradient is not None and bool(dense_values(gradient).any())
 
     def _before_step(self, parameter: Tensor, optimizer: Optimizer, *_: object) -> None:
         self._notice_clearing(parameter)

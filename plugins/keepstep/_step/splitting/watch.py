@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from keepstep._patching import wrapped
 from keepstep._step.interface import Microbatch, Result, Step
@@ -34,6 +34,7 @@ class Watch:
         """`is_proven`: whether the latest proof was made on this very batch."""
         self._window, self._findings, self._is_proven = window, findings, is_proven
         self._acts_after_backward, self._microbatch = acts_after_backward, Microbatch(None)
+        self._is_in_later_forward = False  # that of any part but the first
 
     @contextmanager
     def installed(self, passes: PassRunner) -> Iterator[None]:
@@ -44,6 +45,8 @@ class Watch:
             if self._window.is_training:
                 patches.enter_context(wrapped(passes, "backward_target", self._before_backward))
                 patches.enter_context(wrapped(passes, "backward_ended", self._after_backward))
+                for kind in (torch.optim.Optimizer, nn.Module):
+                    patches.enter_context(wrapped(kind, "zero_grad", self._on_zero_grad))
                 for hooks in filter(None, (p._backward_hooks for p in self._window.parameters())):
                     patches.callback(_unwrap, hooks, dict(hooks))
                     hooks.update({key: partial(self._on_gradient, hook) for key, hook in hooks.items()})
@@ -57,6 +60,7 @@ class Watch:
             window.saver.weights.look()
             self._state, self._edits, self._has_loss = window.saver.save(), list[Any](), set[bool]()
             self._graphs, self._values = list[Graph](), list[Term]()
+        self._is_in_later_forward = not part.is_first
         result = run(window, step, microbatch)
         if self._gradients:
             self._edits.append(_differ(self._gradients, self._read_gradients()))
@@ -67,6 +71,7 @@ class Watch:
         return result
 
     def _before_backward(self, target: Callable[..., Any], loss: Tensor | None, *args: Any) -> Any:
+        self._is_in_later_forward = False
         if self._microbatch.part:
             self._has_loss.add(has_loss := loss is not None and loss.requires_grad)
             if len(self._has_loss) > 1:
@@ -89,6 +94,11 @@ class Watch:
             for norm in (torch._foreach_norm(dense) if dense else ())
         ]
         return list(map(version, found)), torch.stack(norms).nan_to_num() if norms else torch.zeros(0)
+
+    def _on_zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._is_in_later_forward:
+            raise Unproven("the step calls zero_grad, which would clear the earlier parts' gradients", True)
+        zero_grad(*args, **kwargs)
 
     def _on_gradient(self, hook: Callable[[Tensor], Any], gradient: Tensor) -> Any:
         before, result = version(gradient), hook(gradient)
