@@ -25,6 +25,9 @@ from keepstep._step.window import Window
 
 _FAR_AHEAD = 1_000_001  # odd, for a step that alternates
 
+# A batch is made only for its own pass, because memory may hold no second one.
+MakeBatch = Callable[[], Any]
+
 
 class Reading(NamedTuple):
     values: dict[Path, Digest]
@@ -162,14 +165,14 @@ class Probes:
             self.saver.totals.pop(key, None)
         return next((f"the attribute {self._attributes.label(key)}" for key in strays), "")
 
-    def examine_after_another(self, batch: Any, others: Sequence[Any]) -> Habits:
+    def examine_after_another(self, batch: MakeBatch, others: Sequence[MakeBatch]) -> Habits:
         """Shows state that is left from the last batch alone, and so is the same after each pass of one.
 
         With no `others` of the same shapes, it makes one up, and nudges the model for that.
         """
-        expected = self.read(batch)
+        expected = self.read(batch())
         nudges = self.nudges or not others
-        others = others or [with_halved_floats(batch)]
+        others = others or [lambda: with_halved_floats(batch())]
 
         def is_as_expected() -> bool:
             losses = (self._loss_after(other, nudges, batch) for other in others)
@@ -185,11 +188,11 @@ class Probes:
             return Habits(moved="an attribute, a list or a dict that it reads")
         return Habits(has_hidden_state=True)
 
-    def _loss_after(self, other: Any, nudges: bool, batch: Any) -> float | None:
+    def _loss_after(self, other: MakeBatch, nudges: bool, batch: MakeBatch) -> float | None:
         """Of the batch, after a pass of the other one. In between, it puts back only what a retry would."""
         collections = Collections(self.saver.keepers, KEPT_ITEMS)
         with replaced(self, "nudges", nudges):
-            self._announce(other)
+            self._announce(other())
         self._state.restore()
         self._effects.restore()
         self._attributes.restore(self.saver.carried)
@@ -197,7 +200,7 @@ class Probes:
             collections.restore()
         if self._kept:
             self._kept.restore()
-        return self.read(batch).loss
+        return self.read(batch()).loss
 
     def examine(self, batch: Any) -> tuple[Habits, Reading]:
         """Runs a batch twice in a row, to see if the first pass steers the second. Tells the saver too."""

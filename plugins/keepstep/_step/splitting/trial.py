@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from keepstep._step.attributes import Key
-from keepstep._step.probes import Habits, Probes, Reading
+from keepstep._step.probes import Habits, MakeBatch, Probes, Reading
 from keepstep._step.readings import LOSS, Digest, Path
 from keepstep._step.rules import Rule, Tally, possible_rules
 from keepstep._step.splitting.counts import by_row, possible_counts, tallies
@@ -17,6 +18,10 @@ _PAIRS = 3  # the most that are tried
 _NEIGHBOURS = 16  # the pairs to choose from, if a `split` function cuts them
 # Of one sum in float32. A value that is only reported may be a little further off.
 _TOLERANCE = {True: 1e-6, False: 1e-5}
+
+
+def _doubled(cutter: RowCutter, unit: int) -> Any:
+    return cutter.take([unit, unit]).batch
 
 
 class Trial:
@@ -39,8 +44,8 @@ class Trial:
         self._tight = self._loose = _TOLERANCE[is_training]
         self._pairs: list[tuple[int, int]] = []  # that have been exchanged
         self._examined: Term | None = None  # the first of them, if that probe can serve twice
-        self._batch = probes.batch  # that has been examined
-        self._others: list[Any] = []  # batches of the same shapes
+        self._cut_examined: MakeBatch = lambda: probes.batch
+        self._cut_others: list[MakeBatch] = []  # batches of the same shapes
         self._by_samples: dict[int, Reading] = {}  # the first of two sizes
 
     def _read(self, piece: Piece) -> Term:
@@ -63,10 +68,12 @@ class Trial:
             return
         self.counts = possible_counts(cutter.whole.batch, bool(self._weight))
         pair = self._telling_pair(cutter) if isinstance(cutter, RowCutter) and units == 2 else None
-        piece = cutter.take(pair) if isinstance(cutter, RowCutter) and pair else cutter.first(units)
-        self._batch = piece.batch
+        cut = partial(cutter.first, units)
         if isinstance(cutter, RowCutter) and pair:
-            self._others = [cutter.take([unit, unit]).batch for unit in pair]
+            cut = partial(cutter.take, pair)
+            self._cut_others = [partial(_doubled, cutter, unit) for unit in pair]
+        self._cut_examined = lambda: cut().batch
+        piece = cut()
         self.habits, reading = self._probes.examine(piece.batch)
         has_sums = reading.attributes or any(path[0] in ("sums", "extremes") for path in reading.values)
         self._examined = None if has_sums else self._term(piece, reading)
@@ -78,7 +85,7 @@ class Trial:
 
     def examine_after_another(self) -> None:
         if not self.habits.has_hidden_state:
-            found = self._probes.examine_after_another(self._batch, self._others)
+            found = self._probes.examine_after_another(self._cut_examined, self._cut_others)
             moved = self.habits.moved or found.moved
             self.habits = self.habits._replace(moved=moved, has_hidden_state=found.has_hidden_state)
 
