@@ -40,14 +40,14 @@ class Drift:
     def _ask(self) -> None:
         device = self._coordinator.device
         replicas = self._replicas()
-        values = LateValues(torch.empty(0, device="cpu"))
+        values: LateValues | None = None
         shards = 0
         with unless_out_of_memory():  # then this rank is left out
             if sums := [checksum(replica.values).to(device, non_blocking=True) for replica in replicas]:
                 values = LateValues(torch.stack(sums))
             # Ranks are compared if they hold the same shard of everything.
             shards = fingerprint([(replica.name, replica.shard) for replica in replicas])
-        self._votes.ask(self._host.step_count(), lambda: (shards, fingerprint(values.read())))
+        self._votes.ask(self._host.step_count(), lambda: (shards, fingerprint(values and values.read())))
 
     def _judge(self, waits: bool) -> None:
         for step, tally in self._votes.heard(waits):
