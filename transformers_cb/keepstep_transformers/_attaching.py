@@ -1,6 +1,5 @@
 """How a callback finds its trainer. No event is handed the trainer, and `add_callback` fires none."""
 
-import gc
 import sys
 import traceback
 import weakref
@@ -13,6 +12,7 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_callback import CallbackHandler
 
+from keepstep._adapter import instances_of
 from keepstep._patching import wrapped
 from keepstep_transformers._entry_points import EntryPoints, cut_cycles
 
@@ -61,4 +61,4 @@ def _trainer_with(attribute: str, value: object) -> Any:
 def _objects() -> Iterator[object]:
     """The trainer is on the stack, unless the user has called its `callback_handler` directly."""
     yield from (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-    yield from gc.get_objects()
+    yield from instances_of(Trainer)

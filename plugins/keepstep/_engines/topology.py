@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from keepstep._engines import FSDP2, find_engine, is_unit
 from keepstep._engines.base import Engine
 from keepstep._errors import UnsupportedError
+from keepstep._heap import instances_of
 from keepstep._patching import ModuleHook, before_forward
 from keepstep._tree import ModuleTree
 
@@ -51,9 +52,10 @@ class Topology:
 
     def other_engines(self) -> list[Engine]:
         """No trainer tells of a teacher or a reference model, so this searches all objects. It is slow."""
-        objects, own = gc.get_objects() if dist.is_initialized() else [], set(self.engine.model.parameters())
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module)}
-        units = [each for each in objects if type(each) in kinds and is_unit(each)]
+        if not dist.is_initialized():
+            return []
+        own = set(self.engine.model.parameters())
+        units = list(filter(is_unit, instances_of(nn.Module)))
         inner = {id(module) for unit in units for module in unit.modules() if module is not unit}
         inner |= set(map(id, self.engine.model.modules()))
         found = []

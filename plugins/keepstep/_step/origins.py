@@ -1,6 +1,5 @@
 """Finds where a NaN or an infinity first appears in this rank's passes. Slow, so only for a replay."""
 
-import gc
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from keepstep._heap import instances_of
 from keepstep._patching import EagerHook, after_forward, before_forward
 from keepstep._step.batches import tensors
 from keepstep._tensors import dense_values
@@ -86,5 +86,4 @@ def is_finite(tensor: Tensor, masks_count: bool = False) -> bool:
 
 def loss_scalers() -> list[Any]:
     """No trainer tells of a scaler in the user's own code, so this searches all objects. It is slow."""
-    scalers = (each for each in gc.get_objects() if issubclass(type(each), torch.amp.GradScaler))
-    return [each for each in scalers if each.is_enabled()]
+    return [each for each in instances_of(torch.amp.GradScaler) if each.is_enabled()]

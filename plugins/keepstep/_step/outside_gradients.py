@@ -1,6 +1,5 @@
 """Gradients that a step adds for another optimizer, such as that of a loss with weights of its own."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -14,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from keepstep._engines.base import optimized_parameters
 from keepstep._engines.topology import Topology
 from keepstep._errors import OutOfMemoryError
+from keepstep._heap import instances_of
 from keepstep._step.interface import Host
 from keepstep._tensors import dense_values, local, version
 
@@ -61,8 +61,8 @@ class OutsideGradients:
         optimizers += [each for engine in engines for each in engine.stepping(self._host.optimizers())]
         models = (engine.model.parameters() for engine in engines)
         inside = set(map(id, chain(optimized_parameters(optimizers), *models)))
-        for each in gc.get_objects():
-            if issubclass(type(each), Optimizer) and each not in self._optimizers:
+        for each in instances_of(Optimizer):
+            if each not in self._optimizers:
                 own = set(map(id, _parameters_of(each)))
                 if not own <= inside:
                     self._optimizers[each] = own & inside

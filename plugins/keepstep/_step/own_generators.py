@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from keepstep._heap import all_but_tuples
+
 
 def _kinds() -> tuple[type, ...]:
     kinds: tuple[type, ...] = (torch.Generator, random.Random)
@@ -27,17 +29,21 @@ def _restorer(generator: Any) -> Callable[[], object]:
     return partial(setattr, generator, "state", generator.state)
 
 
+def _is_unlisted_holder(value: object) -> bool:
+    """The collector lists neither a generator of torch's, nor a dict that holds only such things."""
+    return type(value) is tuple or (type(value) is dict and not gc.is_tracked(value))
+
+
 @contextmanager
 def own_generators_put_back() -> Iterator[None]:
     """It looks at every object of the process, so it is only for what follows a fault."""
     kinds = _kinds()
     generators: dict[int, Any] = {}
-    # The collector lists neither a generator of torch's, nor a dict or a tuple that holds only such things.
-    holders = gc.get_objects()
+    holders = all_but_tuples()
     while holders:
         held = gc.get_referents(*holders)
         generators |= {id(each): each for each in held if issubclass(type(each), kinds)}
-        holders = [each for each in held if type(each) in (dict, tuple) and not gc.is_tracked(each)]
+        holders = list({id(each): each for each in held if _is_unlisted_holder(each)}.values())
     del held
     restorers = [_restorer(each) for each in generators.values() if not isinstance(each, random.SystemRandom)]
     try:
