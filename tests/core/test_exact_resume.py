@@ -148,8 +148,20 @@ def test_equal_passes_that_were_too_large_to_hold_lose_no_batch_either():
     rows = placed_data.passes(3)
     state = state_after(12, placed_data.Stream(rows))
     assert rest_after(state, placed_data.Stream(rows[12:])) == rows[12:]
-    with pytest.raises(CheckpointError, match=r"do not show whether.*same_data"):
-        rest_after(state, iter(rows[12:]))
+
+
+def test_a_cycle_that_is_saved_where_it_comes_round_after_more_than_memory_holds():
+    state = state_after(5000, itertools.cycle(range(5000)))
+    with Guarded(toy.Net()) as guarded:
+        guarded.load_state_dict(state)
+        rest = guarded.batches(itertools.cycle(range(5000)))
+        assert list(itertools.islice(rest, 5002)) == [*range(5000), 0, 1]
+
+
+@pytest.mark.usefixtures("little_room")
+@pytest.mark.parametrize("wrap", [iter, enumerate, lambda rows: itertools.islice(rows, 20)])
+def test_an_iterator_goes_on_at_its_place_after_more_than_memory_holds(wrap):
+    assert rest_after(state_after(12, wrap(range(30))), wrap(range(30))) == list(wrap(range(30)))[12:]
 
 
 class Restarting:
@@ -257,10 +269,11 @@ def test_starting_persistent_workers_takes_nothing_from_a_queue(kind):
     assert rest_after(state, loader()) == list(range(9))
 
 
-def test_a_bookmark_with_no_digests_drops_only_what_can_come_back(little_room):
+def test_a_bookmark_with_no_digests_drops_only_what_can_come_back(little_room, caplog):
     state = state_after(12, placed_data.Stream(range(30)))
     state["bookmarks"] = [Bookmark.decode(state["bookmarks"][0])._replace(prefix=None).encode()]
     assert rest_after(state, placed_data.Queue(range(12, 30))) == list(range(12, 30))
+    assert "too many to hold" in caplog.text and "another batch" not in caplog.text
 
 
 def test_a_bookmark_that_inflates_is_refused_before_it_is_unpacked(caplog):

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from keepstep._guards.exact_resume import comparing
 from keepstep_lightning import ExactResume, KeepStep
 from support import engines, lightning_runs, noisy_data, placed_data, ranks, toy
 
@@ -248,6 +249,25 @@ def test_nor_does_a_stream_that_is_placed_at_the_second_of_two_equal_passes(last
     rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=13)
     bare = rows_seen(build, [], saver.paths[11])
     assert bare and rows_seen(build, [KeepStep()], saver.paths[11]) == bare
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("start", [0, 5], ids=["from its start", "placed"])
+@pytest.mark.in_ci(engine=["ddp"])
+def test_a_generator_that_is_too_long_to_hold_ends_on_the_weights_of_one_process(engine, start, monkeypatch):
+    monkeypatch.setattr(comparing, "_HELD_BATCHES", 2)
+
+    def weights(first, callbacks, resume=None):
+        module = lightning_runs.Module()
+        batches = placed_data.Stream(toy.batch(step) for step in range(first, 8))
+        lightning_runs.trainer(engine, callbacks).fit(module, DataLoader(batches, None), ckpt_path=resume)
+        return module.weights
+
+    def case():
+        weights(0, [saver := Saver(HOOKS[:1]), KeepStep()])
+        return weights(start, [KeepStep()], saver.paths[4])
+
+    toy.assert_same(ranks.run(case), toy.reference(8), prefix="net.")
 
 
 def test_a_stream_with_a_length_and_random_transforms_that_is_saved_before_a_validation():

@@ -35,6 +35,7 @@ class Comparison:
     def __init__(self, saved: Bookmark, reading: Reading, start: Start) -> None:
         self.held: list[Any] = []
         self.holds_all = True
+        self.is_cut_short = False  # whether it has stopped before the saved place, for lack of room
         self._saved = saved
         self._reading = reading
         self._start = start
@@ -61,22 +62,25 @@ class Comparison:
         self._fetch_until(length)
         return self._reading.digests.prefix(length).opening == Prefix(*self._saved.prefix).opening
 
-    def goes_on_alike(self, is_indexed: bool) -> bool:
-        """After `opens_alike`. Unless they differ, the loaders are then at the saved place."""
+    def read_on(self, is_indexed: bool) -> None:
+        """After `opens_alike`, up to the saved place."""
+        # If the bookmark knows only its last batch, nothing has shown that a stream gives any one twice.
+        must_hold = self._saved.prefix is None and not is_indexed
+        self._fetch_until(self._saved.done, must_hold)
+
+    def has_gone_on_alike(self) -> bool:
+        """After `read_on`."""
         done = self._saved.done
         if self._saved.prefix is None:
-            # The bookmark knows only its last batch. Nothing has shown that a stream gives any one twice.
-            self._fetch_until(done, must_hold=not is_indexed)
             return has_arrived(self._saved, self._reading)
-        self._fetch_until(done)
         return self._reading.digests.prefix(done).digest == Prefix(*self._saved.prefix).digest
 
     def may_be_placed(self) -> bool:
-        """After `goes_on_alike`. A loader that was placed at a second, equal pass has come this far too."""
+        """A loader that was placed at a second, equal pass has given the saved batches too."""
         saved = self._saved
         reading = self._reading
         if saved.is_exhausted or saved.looks_ahead:
-            # What came next was known at the save.
+            # What came next was known at the save, and `can_tell` has judged it if the bookmark has digests.
             return False
         if reading.has_drawn:
             # The first batch would come again with other random numbers, and so would not be known.
@@ -96,6 +100,7 @@ class Comparison:
             self.held.append(with_leaves(batch, _copy_of))
             is_full = self._reading.digests.size > _HELD_BYTES or len(self.held) > _HELD_BATCHES
             if is_full and must_hold:
+                self.is_cut_short = self._reading.count < last
                 return
             if is_full and len(self.held) > OPENING:
                 self.holds_all = False

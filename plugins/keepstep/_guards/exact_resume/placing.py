@@ -22,6 +22,7 @@ _MANY_BATCHES = 1000
 
 _OTHER_BATCH = "the loader has given another batch than before at the same place"
 _UNKNOWN = "the batches do not show whether the loader starts where it did before"
+_TOO_MANY = "the batches that are done are too many to hold while they are compared"
 _SAME_DATA = with_argument("exact_resume", "same_data", "True")
 _DECLARE = f"If it gives the saved epoch's samples from the first one on, declare that with {_SAME_DATA}"
 _NONE_SKIPPED = f"No batch is skipped: the loader is read from where it starts. {_DECLARE}"
@@ -82,11 +83,23 @@ class Placing:
         if not self._on_all_ranks(comparison.opens_alike()):
             return self._give_back(start, comparison, is_indexed, _OTHER_BATCH)
         self._tell_of_wait()
-        if not self._on_all_ranks(comparison.goes_on_alike(is_indexed)):
+        comparison.read_on(is_indexed)
+        if not self._on_all_ranks(not comparison.is_cut_short):
+            return self._give_back(start, comparison, is_indexed, _TOO_MANY)
+        if not self._on_all_ranks(comparison.has_gone_on_alike()):
             return self._give_back(start, comparison, is_indexed, _OTHER_BATCH)
-        if is_indexed or self._on_all_ranks(not comparison.may_be_placed()):
+        # Each batch so far has been trained on. What is left to ask is whether the loader repeats them.
+        if is_indexed or not self._can_give_back(comparison):
+            return Rest(comparison.rereading.batches)
+        if self._on_all_ranks(not comparison.may_be_placed()):
             return Rest(comparison.rereading.batches)
         return self._give_back(start, comparison, is_indexed, _UNKNOWN)
+
+    def _can_give_back(self, comparison: Comparison) -> bool:
+        """An iterator goes on where it was, if it is opened again."""
+        if self._on_all_ranks(comparison.holds_all):
+            return True
+        return self._on_all_ranks(not any(isinstance(each, Iterator) for each in self._reading.loaders))
 
     def _anew(self, start: Start, cause: str) -> Rest:
         """Opens the loaders as the trainer alone would."""
