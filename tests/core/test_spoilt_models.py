@@ -310,6 +310,12 @@ def from_a_tensor_that_is_too_large(monkeypatch):
     return lambda: count.add_(1).item() / 4
 
 
+def from_an_array_that_is_too_large(monkeypatch):
+    monkeypatch.setattr(users_state, "_ARRAY_BYTES", 2)
+    count = np.zeros(())
+    return lambda: np.add(count, 1, out=count).item() / 4
+
+
 def from_an_object_that_cannot_be_read(_):
     class Counts(list):
         def __iter__(self):
@@ -337,6 +343,7 @@ def from_a_weight_that_another_optimizer_has(_):
         from_an_iterator,
         from_a_queue,
         from_a_tensor_that_is_too_large,
+        from_an_array_that_is_too_large,
         from_an_object_that_cannot_be_read,
         from_a_weight_that_another_optimizer_has,
     ],

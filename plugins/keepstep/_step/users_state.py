@@ -85,6 +85,13 @@ def _is_queue(value: object) -> bool:
     return hasattr(type(value), "get_nowait")
 
 
+def _may_be_written_to(array: Any) -> bool:
+    """Torch counts the writes to a tensor. NumPy can only forbid them."""
+    if isinstance(array, Tensor):
+        return version(array) > 0
+    return bool(array.flags.writeable)
+
+
 def _in_stateful(value: Any) -> list[object]:
     """An object that a checkpoint would keep, such as a scheduler. Of an optimizer it takes the settings."""
     if hasattr(value, "param_groups"):
@@ -236,8 +243,7 @@ class UsersState:
             room -= size_in_bytes(array)
             if room >= 0:
                 self._arrays.append(copied(array))
-            elif isinstance(array, Tensor) and version(array) > 0:
-                # Something writes to it, and that may be the step.
+            elif _may_be_written_to(array):
                 self.is_whole = False
 
     @contextmanager
