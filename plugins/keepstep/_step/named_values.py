@@ -71,6 +71,10 @@ def _places(path: _Path, place: Variable, names: frozenset[str]) -> Iterator[tup
         yield from _places((*path, key), Variable(key, items), names)
 
 
+def _values_in(places: dict[_Path, Variable]) -> dict[_Path, Any]:
+    return {path: place.get() for path, place in places.items()}
+
+
 def _label(path: _Path) -> str:
     """A key may be a parameter, whose text would sync the device."""
     keys = (str(key) if isinstance(key, str | int) else type(key).__name__ for key in path[1:])
@@ -98,7 +102,7 @@ class NamedValues:
         self._stale: set[_Path] = set()  # those that a retry has not renewed
         self._is_verified = False
         self._is_at_start = False  # whether no pass has run since `restore`
-        values = {path: place.get() for path, place in self._places().items()}
+        values = _values_in(self._places())
         self._paths = {path for path, value in values.items() if value is not UNSET}
         self._holders = {path for path, value in values.items() if _dict_in(value) is not None}
         self._scalars = {path: value for path, value in values.items() if _is_scalar(value)}
@@ -148,13 +152,14 @@ class NamedValues:
 
     def restore(self) -> None:
         places = self._places()
-        self._note_renewals(places)
-        moved = {path for path, place in places.items() if self._has_state_moved(path, place.get())}
+        values = _values_in(places)
+        self._note_renewals(values)
+        moved = {path for path, value in values.items() if self._has_state_moved(path, value)}
         # A flag or a count that the step sets is its own note, and keeps its newest value. But any of them
         # may say what a tensor holds, such as a table's length, so all go back if a tensor does.
         has_moved = bool(moved)
-        for path, place in places.items():
-            is_known = path in self._scalars or (self._is_new(path) and _is_scalar(place.get()))
+        for path, value in values.items():
+            is_known = path in self._scalars or (self._is_new(path) and _is_scalar(value))
             if is_known and (has_moved or self._is_setting(path)):
                 moved.add(path)
         if not self._is_own_turn:
@@ -167,9 +172,8 @@ class NamedValues:
         self._due = {path: SavedValue(places[path].get(), False, _label(path)) for path in self._due}
         self._is_at_start = True
 
-    def _note_renewals(self, places: dict[_Path, Variable]) -> None:
+    def _note_renewals(self, values: dict[_Path, Any]) -> None:
         """What the step's first run has renewed is due, until a later pass has renewed it too."""
-        values = {path: place.get() for path, place in places.items()}
         if not self._has_run:
             self._has_run = True
             copied = (path for path, saved in self._saved.items() if saved.has_copies)
@@ -185,7 +189,7 @@ class NamedValues:
         """
         if self._is_at_start or not self._due:
             return
-        self._note_renewals(self._places())
+        self._note_renewals(_values_in(self._places()))
         if self._due:
             self._stale.update(self._due)
             self._due = {}
@@ -230,9 +234,8 @@ class NamedValues:
                 self._saved[path].forbid_reading(places[path], after_call)
 
     def _note_what_the_step_has_done(self) -> None:
-        places = self._places()
-        self._note_renewals(places)
-        values = {path: place.get() for path, place in places.items()}
+        values = _values_in(self._places())
+        self._note_renewals(values)
         for path, saved in self._uncopied().items():
             saved.note_writes()
             if not saved.is_in(values.get(path)):
