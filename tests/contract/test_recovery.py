@@ -175,3 +175,21 @@ def test_a_resume_goes_on_at_the_size_that_was_found(driver, engine):
     for (guarded, sizes), (bare, bare_sizes) in ranks.run(lambda: [second_epoch({}), second_epoch(None)]):
         toy.assert_same([guarded, bare], expected)
         assert (sizes, bare_sizes) == ({4}, {8})
+
+
+@contract("ddp", "fsdp2", "zero2", every=True)
+@pytest.mark.parametrize("stepping_ranks", [(0, 1), (0,)], ids=["all", "one"])
+def test_a_step_that_advances_a_scheduler_is_not_redone(driver, engine, stepping_ranks):
+    def case():
+        scheduler = torch.optim.lr_scheduler.StepLR(toy.sgd(toy.Net().parameters()), 100)
+        scheduler.optimizer.step()
+
+        def loss(output, x):
+            if ranks.rank() in stepping_ranks:
+                scheduler.step()
+            return toy.error(output, x)
+
+        driver.fit(failing(engine, toy.Fault("backward", 2), loss=loss))
+
+    for error in ranks.errors(case):
+        assert re.match(r"OutOfMemoryError: .*Cannot redo .* advances a scheduler \(StepLR\)", error), error

@@ -9,6 +9,7 @@ import torch
 
 from keepstep._distributed import Redo, drop_queued_backward, unless_out_of_memory
 from keepstep._distributed.coordinator import Coordinator, FailedAttempt
+from keepstep._errors import OutOfMemoryError
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.ladder import Ladder
@@ -44,11 +45,26 @@ class Attempts:
         self._engine.prepare(window.is_training)
         while (failure := self._coordinator.attempt(self._attempt, self._release)) or self._needs_probes:
             self._recover(failure)
+            if window.is_training:
+                window.schedulers.before_recovery()
             self._probe()
+        self._check_schedulers()
         self._ladder.succeeded(self.remedies, current.step, self._pass_count)
         with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
             window.note_changes()
         return self._result
+
+    def _check_schedulers(self) -> None:
+        """Collective."""
+        schedulers = self._window.schedulers
+        schedulers.after_batch()
+        has_repeated = self._is_redo or self._has_probed or self._pass_count > 1
+        if has_repeated and (name := schedulers.overrun(self._coordinator)):
+            error = OutOfMemoryError(
+                f"Cannot redo or split the step: it advances a scheduler ({name}), and has now done so more "
+                "than once for one optimizer step. Advance it after that, outside the training step."
+            )
+            self._give_up(error)
 
     def _attempt(self) -> None:
         window, current = self._window, self._current

@@ -20,6 +20,7 @@ from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.outside_gradients import OutsideGradients
 from keepstep._step.saved_state import SavedState, StateSaver
+from keepstep._step.schedulers import Schedulers
 from keepstep._step.side_effects import KEPT_ITEMS, Collections
 
 # How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
@@ -52,6 +53,7 @@ class Window:
         self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
         self._host, self._topology, self.engine = host, topology, topology.engine
         self.outside = OutsideGradients(host, topology)
+        self.schedulers = Schedulers()
         self.count = 0  # of the windows that have been opened
         self._batches, self._stamp, self._problem = 0, object(), ""
         # Gradients that no replay brings back, if any item is true. Read only after a failure: it syncs.
@@ -73,6 +75,7 @@ class Window:
             self.saver.weights.close_window()  # the optimizer may have stepped unannounced
         if self.is_training:
             self.outside.before_batch(opens)
+            self.schedulers.before_batch(opens)
         self.records.append(Record(step))
         return opens
 
