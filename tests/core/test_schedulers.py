@@ -82,6 +82,21 @@ def test_one_that_the_step_sets_to_its_count_is_recovered(place):
     assert fault.fired
 
 
+def test_one_that_follows_a_metric_is_found_too():
+    model = toy.Net(toy.Fault("backward", 0, ranks=(0,), now=0))
+    optimizer = toy.sgd(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+
+    def loss(x):
+        value = toy.error(model(x), x)
+        scheduler.step(value.item())
+        return value
+
+    refusal = pytest.raises(keepstep.OutOfMemoryError, match=r"advances a scheduler \(ReduceLROnPlateau\)")
+    with refusal, Guarded(model, optimizer) as guarded:
+        guarded.backward(loss, toy.batch(0))
+
+
 def test_one_that_was_found_is_not_kept_alive():
     fault = toy.Fault("forward", 0, ranks=(0,), now=0)
     model = toy.Net(fault)

@@ -44,9 +44,8 @@ class Attempts:
         window.saver.refresh()
         self._engine.prepare(window.is_training)
         while (failure := self._coordinator.attempt(self._attempt, self._release)) or self._needs_probes:
+            window.schedulers.has_recovered = window.is_training
             self._recover(failure)
-            if window.is_training:
-                window.schedulers.before_recovery()
             self._probe()
         self._check_schedulers()
         self._ladder.succeeded(self.remedies, current.step, self._pass_count)

@@ -1,6 +1,6 @@
 """Gradients that a step adds for another optimizer, such as that of a loss with weights of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -13,7 +13,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from keepstep._engines.base import optimized_parameters
 from keepstep._engines.topology import Topology
 from keepstep._errors import OutOfMemoryError
-from keepstep._heap import instances_of
 from keepstep._step.interface import Host
 from keepstep._tensors import dense_values, local, version
 
@@ -37,7 +36,6 @@ class OutsideGradients:
     def __init__(self, host: Host, topology: Topology) -> None:
         self._host = host
         self._topology = topology
-        self._has_searched = False
         # For each such optimizer, the ids of those of its parameters that are not outside.
         self._optimizers = WeakIdKeyDictionary()
         self._stamps: dict[int, _Stamp] = {}
@@ -53,15 +51,14 @@ class OutsideGradients:
         """Whether a batch of the latest window has."""
         return bool(self._had_none)
 
-    def _search(self) -> None:
-        """No trainer tells of these optimizers, so this looks at all objects. It is slow."""
-        self._has_searched = True
+    def follow(self, candidates: Iterable[Optimizer]) -> None:
+        """Those of them that have parameters outside."""
         engines = [self._topology.engine, *self._topology.trained_beside]
         optimizers: list[Any] = list(self._host.optimizers())
         optimizers += [each for engine in engines for each in engine.stepping(self._host.optimizers())]
         models = (engine.model.parameters() for engine in engines)
         inside = set(map(id, chain(optimized_parameters(optimizers), *models)))
-        for each in instances_of(Optimizer):
+        for each in candidates:
             if each not in self._optimizers:
                 own = set(map(id, _parameters_of(each)))
                 if not own <= inside:
@@ -74,8 +71,6 @@ class OutsideGradients:
                     yield parameter, optimizer
 
     def before_batch(self, opens_window: bool) -> None:
-        if not self._has_searched:
-            self._search()
         if opens_window:
             self._had_none.clear()
             self._problem = ""
@@ -101,7 +96,6 @@ class OutsideGradients:
 
     def drop(self) -> str:
         """Takes back what the window has added. Returns why a redo would not be exact, if it would not."""
-        self._search()
         self.after_passes()
         for parameter, optimizer in self._parameters():
             key = id(parameter)

@@ -4,8 +4,10 @@ Nothing takes such an advance back. One in an accumulation window is what the st
 when it sets the scheduler to the step count, or advances it only after the backward pass that had failed.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -28,26 +30,22 @@ class _Progress:
 class Schedulers:
     def __init__(self) -> None:
         self._progress = WeakIdKeyDictionary()  # of each scheduler
-        self._has_searched = False
-        self._has_recovered = False
+        # Set on all ranks at the first retry or probe. Until then, only the trainer has repeated the step.
+        self.has_recovered = False
 
-    def _search(self) -> None:
-        self._has_searched = True
+    def follow_those_of(self, optimizers: Iterable[Optimizer]) -> None:
+        # The search is slow. A scheduler notes the initial rate in its optimizer, unless it follows a metric.
+        groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+        if not (self.has_recovered or any("initial_lr" in group for group in groups)):
+            return
         for scheduler in instances_of(LRScheduler):
             self._progress.setdefault(scheduler, _Progress(_position_of(scheduler)))
 
     def before_batch(self, opens_window: bool) -> None:
-        if not self._has_searched:
-            self._search()
         for scheduler, progress in self._progress.items():
             progress.before_batch = _position_of(scheduler)
             if opens_window:
                 progress.in_window = 0
-
-    def before_recovery(self) -> None:
-        """On all ranks, before a retry or a probe. Until then, only the trainer has repeated the step."""
-        self._has_recovered = True
-        self._search()
 
     def after_batch(self) -> None:
         for scheduler, progress in self._progress.items():
@@ -55,7 +53,7 @@ class Schedulers:
 
     def overrun(self, ranks: Coordinator) -> str:
         """After a batch, the class of one that the window has advanced more than once. Collective."""
-        if not self._has_recovered:
+        if not self.has_recovered:
             return ""
         own = [type(each).__name__ for each, known in self._progress.items() if known.in_window > 1]
         everyones: list[str] = ranks.gather(max(own, default=""))

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from keepstep._distributed import as_final, is_out_of_memory, unless_out_of_memory, wait_for_device
 from keepstep._engines import DDP
 from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
+from keepstep._heap import instances_of
 from keepstep._report import listing
 from keepstep._step.attributes import SMALL, WITH_FLAGS, Key
 from keepstep._step.buffers import Check
@@ -74,10 +76,18 @@ class Window:
             self._foreign = [True]
             self.saver.weights.close_window()  # the optimizer may have stepped unannounced
         if self.is_training:
+            if self._batches == 1:
+                self._search()
             self.outside.before_batch(opens)
             self.schedulers.before_batch(opens)
         self.records.append(Record(step))
         return opens
+
+    def _search(self) -> None:
+        """No trainer tells of all optimizers and schedulers, so this looks at all objects. It is slow."""
+        optimizers = instances_of(Optimizer)
+        self.outside.follow(optimizers)
+        self.schedulers.follow_those_of(optimizers)
 
     def parameters(self) -> Iterator[Tensor]:
         groups = [g["params"] for each in self._host.optimizers() for g in getattr(each, "param_groups", ())]
@@ -163,6 +173,7 @@ class Window:
         self._problem = self._topology.reset(self.is_training, ranks)
         if self.is_training:
             self.engine.drop_gradients(self.parameters())
+            self._search()
             self._problem = self.outside.drop() or self._problem
 
     def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
