@@ -148,14 +148,20 @@ def test_equal_passes_that_were_too_large_to_hold_lose_no_batch_either():
     rows = placed_data.passes(3)
     state = state_after(12, placed_data.Stream(rows))
     assert rest_after(state, placed_data.Stream(rows[12:])) == rows[12:]
+    with pytest.raises(CheckpointError, match=r"do not show whether.*same_data"):
+        rest_after(state, iter(rows[12:]))
 
 
-def test_a_cycle_that_is_saved_where_it_comes_round_after_more_than_memory_holds():
+def test_a_cycle_that_is_saved_where_it_comes_round_after_more_than_memory_holds_must_be_declared():
+    def resumed(**options):
+        with Guarded(toy.Net(), **options) as guarded:
+            guarded.load_state_dict(state)
+            return list(itertools.islice(guarded.batches(itertools.cycle(range(5000))), 5002))
+
     state = state_after(5000, itertools.cycle(range(5000)))
-    with Guarded(toy.Net()) as guarded:
-        guarded.load_state_dict(state)
-        rest = guarded.batches(itertools.cycle(range(5000)))
-        assert list(itertools.islice(rest, 5002)) == [*range(5000), 0, 1]
+    with pytest.raises(CheckpointError, match=r"do not show whether.*same_data"):
+        resumed()
+    assert resumed(exact_resume={"same_data": True}) == [*range(5000), 0, 1]
 
 
 @pytest.mark.usefixtures("little_room")

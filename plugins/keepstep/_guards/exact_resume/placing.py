@@ -88,18 +88,9 @@ class Placing:
             return self._give_back(start, comparison, is_indexed, _TOO_MANY)
         if not self._on_all_ranks(comparison.has_gone_on_alike()):
             return self._give_back(start, comparison, is_indexed, _OTHER_BATCH)
-        # Each batch so far has been trained on. What is left to ask is whether the loader repeats them.
-        if is_indexed or not self._can_give_back(comparison):
-            return Rest(comparison.rereading.batches)
-        if self._on_all_ranks(not comparison.may_be_placed()):
+        if is_indexed or self._on_all_ranks(not comparison.may_be_placed()):
             return Rest(comparison.rereading.batches)
         return self._give_back(start, comparison, is_indexed, _UNKNOWN)
-
-    def _can_give_back(self, comparison: Comparison) -> bool:
-        """An iterator goes on where it was, if it is opened again."""
-        if self._on_all_ranks(comparison.holds_all):
-            return True
-        return self._on_all_ranks(not any(isinstance(each, Iterator) for each in self._reading.loaders))
 
     def _anew(self, start: Start, cause: str) -> Rest:
         """Opens the loaders as the trainer alone would."""
