@@ -171,3 +171,25 @@ def test_under_auto_a_size_that_an_algorithm_has_halved_is_no_reference():
 
     ((weights, expected),) = ranks.run(lambda: (run([Halving(), KeepStep()]), run([])), 1)
     toy.assert_same([weights], expected)
+
+
+class Decaying(Callback):
+    def before_forward(self, state, logger):
+        state.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+
+@pytest.mark.parametrize("size", [2, toy.BATCH])
+def test_a_rate_that_a_hook_lowers_falls_once_for_each_of_composers_own_microbatches(size):
+    def run(fault, callbacks):
+        options = {"device_train_microbatch_size": size, "schedulers": []}
+        trainer = composer_runs.trainer("ddp", [Decaying(), *callbacks], Model(fault), 3, **options)
+        trainer.fit()
+        trainer.close()
+        return composer_runs.weights(trainer)
+
+    def case():
+        fault = toy.Fault("backward", 1) if size == toy.BATCH else toy.Fault()
+        return run(fault, [KeepStep()]), run(toy.Fault(), [])
+
+    for weights, expected in ranks.run(case):
+        toy.assert_same([weights], expected)

@@ -1,5 +1,6 @@
 """A recovery is exact, and what cannot be recovered stops every rank with its cause."""
 
+import itertools
 import re
 import time
 
@@ -177,19 +178,55 @@ def test_a_resume_goes_on_at_the_size_that_was_found(driver, engine):
         assert (sizes, bare_sizes) == ({4}, {8})
 
 
+class Scheduled:
+    """Makes an optimizer, and has the loss advance a scheduler of it."""
+
+    def optimizer(self, parameters):
+        optimizer = toy.sgd(parameters)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda count: 1 / (1 + count))
+        return optimizer
+
+    def loss(self, output, x):
+        self.scheduler.step()
+        return toy.error(output, x)
+
+
 @contract("ddp", "fsdp2", "zero2", every=True)
-@pytest.mark.parametrize("stepping_ranks", [(0, 1), (0,)], ids=["all", "one"])
-def test_a_step_that_advances_a_scheduler_is_not_redone(driver, engine, stepping_ranks):
+@pytest.mark.filterwarnings("ignore:Detected call of", "ignore:Seems like")
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_a_scheduler_that_the_step_advances_goes_on_once_for_each_batch(driver, engine, place):
     def case():
-        scheduler = torch.optim.lr_scheduler.StepLR(toy.sgd(toy.Net().parameters()), 100)
-        scheduler.optimizer.step()
+        job = Scheduled()
+        fault = toy.Fault(place, 1)
+        weights = driver.fit(failing(engine, fault, loss=job.loss, optimizer=job.optimizer)).weights
+        assert fault.fired == (ranks.rank() == 1)
+        return weights
+
+    unsharded = Scheduled()
+
+    def loss(model, x):
+        # The reference calls it for each of the two ranks.
+        if next(of_rank) == 0:
+            unsharded.scheduler.step()
+        return toy.error(model(x), x)
+
+    of_rank = itertools.cycle(range(2))
+    toy.assert_same(ranks.run(case), toy.reference(4, loss=loss, optimizer=unsharded.optimizer))
+
+
+@contract("ddp", "fsdp2", "zero2", every=True)
+@pytest.mark.parametrize("setting_ranks", [(0, 1), (0,)], ids=["all", "one"])
+def test_a_step_that_sets_another_rate_each_time_is_not_redone(driver, engine, setting_ranks):
+    def case():
+        job = Scheduled()
+        calls = itertools.count(1)
 
         def loss(output, x):
-            if ranks.rank() in stepping_ranks:
-                scheduler.step()
+            if ranks.rank() in setting_ranks:
+                job.scheduler.optimizer.param_groups[0]["lr"] = 0.05 / next(calls)
             return toy.error(output, x)
 
-        driver.fit(failing(engine, toy.Fault("backward", 2), loss=loss))
+        driver.fit(failing(engine, toy.Fault("backward", 2), loss=loss, optimizer=job.optimizer))
 
     for error in ranks.errors(case):
-        assert re.match(r"OutOfMemoryError: .*Cannot redo .* advances a scheduler \(StepLR\)", error), error
+        assert re.match(r"OutOfMemoryError: .*Cannot redo .* sets 'lr' .*not to the same value", error), error

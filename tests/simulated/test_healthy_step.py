@@ -137,3 +137,27 @@ def test_a_healthy_step_adds_no_sync_and_no_device_memory(run, engine):
         assert sum(guarded[1].values()) <= sum(bare[1].values()), (guarded[1], bare[1])
         for guarded_peak, bare_peak in zip(guarded[0], bare[0], strict=True):
             assert guarded_peak <= bare_peak + SLACK
+
+
+def test_a_rate_on_the_device_adds_no_sync_and_is_put_back_after_a_failure():
+    def case():
+        fault = toy.Fault("backward", 3, ranks=(0,))
+        model = toy.Net(fault).to(devices.own())
+        optimizer = toy.sgd(model.parameters())
+        rate = optimizer.param_groups[0]["lr"] = torch.ones((), device=devices.own())
+        batch = toy.batch(0).to(devices.own())
+
+        def loss(x):
+            rate.mul_(0.5)
+            return toy.error(model(x), x)
+
+        with Guarded(model, optimizer) as guarded:
+            syncs = []
+            for fault.now in range(4):
+                with simcuda.counting_syncs(depth=3) as counted:
+                    guarded.backward(loss, batch)
+                syncs.append([key for key in counted if key[0] != "event"])
+                guarded.step()
+        return syncs[2], fault.fired, rate.item()
+
+    assert ranks.run(case, world=1) == [([], True, 0.5**4)]

@@ -9,7 +9,6 @@ import torch
 
 from keepstep._distributed import Redo, drop_queued_backward, unless_out_of_memory
 from keepstep._distributed.coordinator import Coordinator, FailedAttempt
-from keepstep._errors import OutOfMemoryError
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.ladder import Ladder
@@ -19,6 +18,13 @@ from keepstep._step.probes import Probes
 from keepstep._step.remedies import NeedsProbes, Shortage
 from keepstep._step.side_effects import SideEffects
 from keepstep._step.window import Record, Window
+
+
+def _reruns_step(step: Step, previous: Microbatch, microbatch: Microbatch) -> bool:
+    """False where the trainer alone would begin another pass too, for a microbatch of its own."""
+    if not (step.microbatch_size and previous.counts):
+        return True
+    return microbatch.part is not None and not microbatch.part.is_first
 
 
 class Attempts:
@@ -44,26 +50,12 @@ class Attempts:
         window.saver.refresh()
         self._engine.prepare(window.is_training)
         while (failure := self._coordinator.attempt(self._attempt, self._release)) or self._needs_probes:
-            window.schedulers.has_recovered = window.is_training
             self._recover(failure)
             self._probe()
-        self._check_schedulers()
         self._ladder.succeeded(self.remedies, current.step, self._pass_count)
         with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
             window.note_changes()
         return self._result
-
-    def _check_schedulers(self) -> None:
-        """Collective."""
-        schedulers = self._window.schedulers
-        schedulers.after_batch()
-        has_repeated = self._is_redo or self._has_probed or self._pass_count > 1
-        if has_repeated and (name := schedulers.overrun(self._coordinator)):
-            error = OutOfMemoryError(
-                f"Cannot redo or split the step: it advances a scheduler ({name}), and has now done so more "
-                "than once for one optimizer step. Advance it after that, outside the training step."
-            )
-            self._give_up(error)
 
     def _attempt(self) -> None:
         window, current = self._window, self._current
@@ -118,10 +110,15 @@ class Attempts:
         for remedy in self.remedies:
             microbatches = remedy.microbatches(step, microbatches, self._coordinator)
         self._pass_count = len(microbatches)
+        schedules = window.saver.schedules
+        if self._is_redo:
+            schedules.restore(record.schedule)
         with ExitStack() as around:
             for remedy in self.remedies:
                 around.enter_context(remedy.around_passes(step, window, self._passes))
             for number, each in enumerate(microbatches, 1):
+                if number > 1 and _reruns_step(step, microbatches[number - 2], each):
+                    schedules.take_back(record.schedule)
                 is_last = record is self._current and number == len(microbatches)
                 each = self._microbatch = each._replace(is_first=number == 1, is_last=is_last)
                 with self._engine.accumulating() if window.is_training and not is_last else nullcontext():
@@ -130,6 +127,9 @@ class Attempts:
                     else:
                         self._repeat(record, each._replace(batch=kept.alias(each.batch), factor=0.0))
         kept.verify_redone()
+        if record is self._current:
+            # What the replay of an earlier batch leaves gives way to the next batch's start.
+            schedules.verify(record.schedule)
         return outcomes
 
     def _repeat(self, record: Record, microbatch: Microbatch) -> None:
@@ -167,6 +167,8 @@ class Attempts:
         if window.is_training:
             self._passes.open_window()
         window.reset_engines(self._coordinator.size)
+        if window.running is self._current:
+            window.saver.schedules.take_back(self._current.schedule)
         window.rewind()
         self._release()
 

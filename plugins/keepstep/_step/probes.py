@@ -57,6 +57,7 @@ class Probes:
         self.ranks, self.saver, self.windows = ranks, window.saver, window.count
         self._step: Step = window.running.step
         self._kept = window.running.kept
+        self._schedule = window.running.schedule
         self.batch = self._kept.batch if self._kept else self._step.batch
         self.filler = self.batch  # what this rank runs while its peers have more to probe
         self.with_grad = False  # for a step that differentiates in forward
@@ -112,9 +113,11 @@ class Probes:
 
     def _read(self, batch: Any, by_value: bool = False) -> Reading:
         batch = mapped(batch, Tensor.clone, lambda array: array.copy())  # the step may write to it
+        self.saver.schedules.restore(self._schedule)
         before = self._effects.mark()
         with self._as_a_probe() as noise:
             result = self._passes.run(self._evaluation, self._step, Microbatch(batch, is_last=False))
+        self.saver.schedules.take_back(self._schedule)
         values = dict(digests(of_result(result) | self._effects.added_since(before)))
         moved, random = self._state.moved(by_value), RandomState(self.saver.device)
         return Reading(values, moved, self._attributes.changed(), random, noise)
@@ -139,6 +142,7 @@ class Probes:
         self._effects.restore()
         self._attributes.restore(self._attributes.changed())
         self._collections.restore()
+        self.saver.schedules.restore(self._schedule)
         if self._kept:
             self._kept.restore()  # a probe gets copies of the batch's tensors, but not of its objects
 

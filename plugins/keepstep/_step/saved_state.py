@@ -13,6 +13,7 @@ from keepstep._step.buffers import BufferCopier, Check, SavedBuffer
 from keepstep._step.host_copies import HostCopy
 from keepstep._step.random_state import GENERATORS, RandomState
 from keepstep._step.replaced_tensors import ReplacedTensors
+from keepstep._step.schedules import Schedules
 from keepstep._step.side_effects import SideEffects
 from keepstep._step.weights import MovingWeights
 from keepstep._tree import ModuleTree
@@ -75,6 +76,7 @@ class StateSaver:
         self.device, self._model, self._others, self._holders = device, model, list(others), holders
         self.keepers = [model, *holders]  # whose lists and dicts are put back too
         self.weights = MovingWeights()
+        self.schedules = Schedules()
         # The attributes that a pass sets. A carried one steers the next pass, and a total is only added to.
         self.carried: dict[Key, nn.Module] = {}
         self.totals: dict[Key, nn.Module] = {}

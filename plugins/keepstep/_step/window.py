@@ -22,7 +22,7 @@ from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.outside_gradients import OutsideGradients
 from keepstep._step.saved_state import SavedState, StateSaver
-from keepstep._step.schedulers import Schedulers
+from keepstep._step.schedules import BatchSchedule, Values, changes
 from keepstep._step.side_effects import KEPT_ITEMS, Collections
 
 # How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
@@ -34,12 +34,14 @@ class Record:
     """A batch, with all that it takes to run it again."""
 
     step: Step
+    schedule: BatchSchedule
     kept: KeptBatch | None = None
     start: SavedState | None = None
     end: SavedState | None = None
     collections: Collections | None = None
     has_zeroed: bool = False
     around_zero_grad: tuple[SavedState, SavedState] | None = None
+    schedule_around_zero_grad: tuple[Values, Values] | None = None
 
 
 class Window:
@@ -55,7 +57,6 @@ class Window:
         self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
         self._host, self._topology, self.engine = host, topology, topology.engine
         self.outside = OutsideGradients(host, topology)
-        self.schedulers = Schedulers()
         self.count = 0  # of the windows that have been opened
         self._batches, self._stamp, self._problem = 0, object(), ""
         # Gradients that no replay brings back, if any item is true. Read only after a failure: it syncs.
@@ -77,17 +78,16 @@ class Window:
             self.saver.weights.close_window()  # the optimizer may have stepped unannounced
         if self.is_training:
             if self._batches == 1:
-                self._search()
+                self._search(is_thorough=False)
             self.outside.before_batch(opens)
-            self.schedulers.before_batch(opens)
-        self.records.append(Record(step))
+        self.records.append(Record(step, BatchSchedule(self.saver.schedules.read())))
         return opens
 
-    def _search(self) -> None:
+    def _search(self, is_thorough: bool) -> None:
         """No trainer tells of all optimizers and schedulers, so this looks at all objects. It is slow."""
         optimizers = instances_of(Optimizer)
         self.outside.follow(optimizers)
-        self.schedulers.follow_those_of(optimizers)
+        self.saver.schedules.follow(optimizers, is_thorough)
 
     def parameters(self) -> Iterator[Tensor]:
         groups = [g["params"] for each in self._host.optimizers() for g in getattr(each, "param_groups", ())]
@@ -119,15 +119,29 @@ class Window:
         return Check.NONE
 
     def after_forward(self, microbatch: Microbatch) -> None:
-        """The trainer's `zero_grad` runs once. What its hooks did to the buffers is redone in a retry."""
+        """The trainer's `zero_grad` runs once. What its hooks have changed is changed again in a retry."""
         record = self.running
-        if record and record.around_zero_grad and microbatch.is_first:
+        if record is None:
+            return
+        if record.around_zero_grad and microbatch.is_first:
             record.around_zero_grad[1].restore(unless_equal_to=record.around_zero_grad[0])
-        if record and record.step.has_zero_grad and not record.has_zeroed:
-            before = self.saver.save() if record.step.zero_grad_runs_user_code else None
-            record.step.zero_grad()
-            record.has_zeroed, record.around_zero_grad = True, before and (before, self.saver.save())
+        if record.schedule_around_zero_grad:
+            self.saver.schedules.write(changes(*record.schedule_around_zero_grad))
+        if record.step.has_zero_grad and not record.has_zeroed:
+            self._zero_grad(record)
             self.save_start()
+
+    def _zero_grad(self, record: Record) -> None:
+        if not record.step.zero_grad_runs_user_code:
+            record.step.zero_grad()
+            record.has_zeroed = True
+            return
+        state = self.saver.save()
+        schedule = self.saver.schedules.read()
+        record.step.zero_grad()
+        record.schedule_around_zero_grad = schedule, self.saver.schedules.read()
+        record.around_zero_grad = state, self.saver.save()
+        record.has_zeroed = True
 
     def note_changes(self) -> None:
         """After a batch's passes, learns which weights and attributes its step changes."""
@@ -173,7 +187,7 @@ class Window:
         self._problem = self._topology.reset(self.is_training, ranks)
         if self.is_training:
             self.engine.drop_gradients(self.parameters())
-            self._search()
+            self._search(is_thorough=True)
             self._problem = self.outside.drop() or self._problem
 
     def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
@@ -213,7 +227,8 @@ class Window:
         self.engine.skip_step()
 
     def rewind(self) -> None:
-        """Puts back the saved state of the window's start."""
+        """Puts back the saved state of the window's start. The learning rate stays at its latest batch's."""
+        self.saver.schedules.restore(self.records[-1].schedule)
         for earlier, later in reversed(list(pairwise(self.records))):
             if earlier.end and later.start:
                 earlier.end.attributes.redo(later.start.attributes)
