@@ -148,20 +148,47 @@ def test_equal_passes_that_were_too_large_to_hold_lose_no_batch_either():
     rows = placed_data.passes(3)
     state = state_after(12, placed_data.Stream(rows))
     assert rest_after(state, placed_data.Stream(rows[12:])) == rows[12:]
-    with pytest.raises(CheckpointError, match=r"do not show whether.*same_data"):
+    with pytest.raises(CheckpointError, match=r"whether the epoch is over.*same_data"):
         rest_after(state, iter(rows[12:]))
+    with pytest.raises(CheckpointError, match=r"do not show whether.*does not start over"):
+        rest_after(state, placed_data.Queue(rows[12:]))
 
 
-def test_a_cycle_that_is_saved_where_it_comes_round_after_more_than_memory_holds_must_be_declared():
-    def resumed(**options):
-        with Guarded(toy.Net(), **options) as guarded:
-            guarded.load_state_dict(state)
-            return list(itertools.islice(guarded.batches(itertools.cycle(range(5000))), 5002))
+@pytest.mark.parametrize("done", [5000, 5001, 7000, 10000])
+def test_a_cycle_goes_on_at_its_place_after_more_than_memory_holds(done):
+    state = state_after(done, itertools.cycle(range(5000)))
+    with Guarded(toy.Net()) as guarded:
+        guarded.load_state_dict(state)
+        resumed = itertools.islice(guarded.batches(itertools.cycle(range(5000))), 6000)
+        assert list(resumed) == [row % 5000 for row in range(done, done + 6000)]
 
-    state = state_after(5000, itertools.cycle(range(5000)))
-    with pytest.raises(CheckpointError, match=r"do not show whether.*same_data"):
-        resumed()
-    assert resumed(exact_resume={"same_data": True}) == [*range(5000), 0, 1]
+
+@pytest.mark.parametrize("done", [13, 14, 17, 23, 25, 29])
+def test_equal_passes_that_are_placed_at_the_start_of_the_saved_one_go_on_inside_it(done, caplog):
+    rows = placed_data.passes(3)
+    state = state_after(done, placed_data.Stream(rows))
+    assert rest_after(state, placed_data.Stream(rows[done - done % 12 :])) == rows[done:]
+    assert "only those of its latest pass are skipped" in caplog.text
+
+
+def test_equal_passes_that_start_over_are_exact_if_that_is_declared():
+    stream = placed_data.Stream(rows := placed_data.passes(3))
+    state = state_after(17, stream)
+    assert rest_after(state, stream) == rows[5:]
+    with Guarded(toy.Net(), exact_resume={"same_data": True}) as guarded:
+        guarded.load_state_dict(state)
+        assert list(guarded.batches(stream)) == rows[17:]
+
+
+def test_a_first_batch_that_comes_again_by_chance_begins_no_pass(caplog):
+    stream = placed_data.Stream([*range(10), 0, *range(10, 20)])
+    assert rest_after(state_after(15, stream), stream) == stream.rows[15:]
+    assert not caplog.text
+
+
+def test_a_loader_that_reads_equal_passes_by_index_skips_them_all():
+    loader = DataLoader(rows := placed_data.passes(3))
+    assert rest_after(state_after(17, loader), loader) == rows[17:]
 
 
 @pytest.mark.usefixtures("little_room")

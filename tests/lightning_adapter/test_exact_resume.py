@@ -1,6 +1,7 @@
 """A resumed run ends with the weights of an unbroken one, dropout and random transforms included."""
 
 import contextlib
+import itertools
 import random
 import signal
 
@@ -249,6 +250,32 @@ def test_nor_does_a_stream_that_is_placed_at_the_second_of_two_equal_passes(last
     rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=13)
     bare = rows_seen(build, [], saver.paths[11])
     assert bare and rows_seen(build, [KeepStep()], saver.paths[11]) == bare
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("kind", ["placed at its pass", "with a length", "endless"])
+@pytest.mark.in_ci(engine=["ddp"])
+def test_a_stream_that_is_saved_inside_its_second_pass_ends_on_the_weights_of_one_process(engine, kind):
+    def data(step, rank):
+        return toy.batch(step % 4, rank)
+
+    def weights(first, callbacks, resume=None):
+        batches = [data(step, ranks.rank()) for step in range(12)]
+        streams = {
+            "placed at its pass": placed_data.Stream(batches[first:]),
+            "with a length": placed_data.SizedStream(batches, 0),
+            "endless": placed_data.Stream(itertools.cycle(batches)),
+        }
+        module = lightning_runs.Module()
+        trainer = lightning_runs.trainer(engine, callbacks, max_steps=12 if kind == "endless" else -1)
+        trainer.fit(module, DataLoader(streams[kind], None), ckpt_path=resume)
+        return module.weights
+
+    def case():
+        weights(0, [saver := Saver(HOOKS[:1]), KeepStep()])
+        return weights(4, [KeepStep()], saver.paths[5])
+
+    toy.assert_same(ranks.run(case), toy.reference(12, data=data), prefix="net.")
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])

@@ -32,53 +32,72 @@ def _copy_of(value: Any) -> Any:
 class Comparison:
     """One rank's. The loaders are opened at the first fetch."""
 
-    def __init__(self, saved: Bookmark, reading: Reading, start: Start) -> None:
+    def __init__(self, saved: Bookmark, reading: Reading, start: Start, is_indexed: bool) -> None:
+        """Loaders that are read by index start over whenever they are opened, so nobody can place them."""
         self.held: list[Any] = []
         self.holds_all = True
-        self.is_cut_short = False  # whether it has stopped before the saved place, for lack of room
+        self.has_left_out_passes = False  # whether it has stopped at the saved place within the first pass
+        self.is_indexed = is_indexed
         self._saved = saved
         self._reading = reading
         self._start = start
+        self._known = None if saved.prefix is None else Prefix(*saved.prefix)
+        # A stream that repeats gives the same batches from the start of any pass. It may have been placed at
+        # one, so no whole pass is dropped. If it has no end, the batches that follow are the same anyway.
+        self._in_latest_pass = saved.done
+        if self._known and self._known.period and not is_indexed:
+            self._in_latest_pass %= self._known.period
 
     @cached_property
     def rereading(self) -> Rereading:
         return Rereading(self._saved, self._reading, self._start)
 
-    def can_tell(self, is_indexed: bool) -> bool:
-        """Whether equal batches would show that nobody has placed the loaders."""
-        done = self._saved.done
-        if self._saved.prefix is None:
-            return is_indexed or self._saved.digest is not None
-        known = Prefix(*self._saved.prefix)
-        if known.length < done:
-            return False
-        # Data that repeats gives the same batches from the saved place as from its start.
-        return is_indexed or not known.period or done % known.period != 0
+    def anew(self) -> "Comparison":
+        return Comparison(self._saved, self._reading, self._start, self.is_indexed)
+
+    def can_tell(self) -> bool:
+        """Whether equal batches would show that there are any to drop."""
+        if self._known is None:
+            return self.is_indexed or self._saved.digest is not None
+        return self._known.length >= self._saved.done and self._in_latest_pass > 0
 
     def opens_alike(self) -> bool:
-        if self._saved.prefix is None:
+        if self._known is None:
             return True
-        length = min(self._saved.done, OPENING)
+        length = min(self._in_latest_pass or self._saved.done, OPENING)
         self._fetch_until(length)
-        return self._reading.digests.prefix(length).opening == Prefix(*self._saved.prefix).opening
+        found = self._reading.digests.prefix(length)
+        if length == 1:
+            return found.first == self._known.first
+        return found.opening == self._known.opening
 
-    def read_on(self, is_indexed: bool) -> None:
-        """After `opens_alike`, up to the saved place."""
-        # If the bookmark knows only its last batch, nothing has shown that a stream gives any one twice.
-        must_hold = self._saved.prefix is None and not is_indexed
-        self._fetch_until(self._saved.done, must_hold)
+    def read_on(self) -> bool:
+        """After `opens_alike`, up to the saved place. False if it has stopped before, for lack of room."""
+        done = self._saved.done
+        if self._known is None:
+            # The bookmark knows only its last batch, so nothing has shown that a stream gives any one twice.
+            return self._fetch_until(done, must_hold=not self.is_indexed)
+        if self._in_latest_pass < done:
+            self._fetch_until(self._in_latest_pass)
+            # If they differ, the first batch has come again by chance.
+            found = self._reading.digests.prefix(self._in_latest_pass)
+            self.has_left_out_passes = found.digest == self._known.latest_pass
+        return self.has_left_out_passes or self._fetch_until(done)
 
     def has_gone_on_alike(self) -> bool:
         """After `read_on`."""
-        done = self._saved.done
-        if self._saved.prefix is None:
+        if self._known is None:
             return has_arrived(self._saved, self._reading)
-        return self._reading.digests.prefix(done).digest == Prefix(*self._saved.prefix).digest
+        if self.has_left_out_passes:
+            return True
+        return self._reading.digests.prefix(self._saved.done).digest == self._known.digest
 
     def may_be_placed(self) -> bool:
         """A loader that was placed at a second, equal pass has given the saved batches too."""
         saved = self._saved
         reading = self._reading
+        if self.is_indexed or self.has_left_out_passes:
+            return False
         if saved.is_exhausted or saved.looks_ahead:
             # What came next was known at the save, and `can_tell` has judged it if the bookmark has digests.
             return False
@@ -91,8 +110,8 @@ class Comparison:
             self.held += following
         return reading.comes_round_after(saved.done, following)
 
-    def _fetch_until(self, last: int, must_hold: bool = False) -> None:
-        """With `must_hold`, it stops where it would have to let go of batches."""
+    def _fetch_until(self, last: int, must_hold: bool = False) -> bool:
+        """With `must_hold`, it stops where it would have to let go of batches, and returns False."""
         for batch in self.rereading.fetch_until(last):
             if not self.holds_all:
                 continue
@@ -100,8 +119,8 @@ class Comparison:
             self.held.append(with_leaves(batch, _copy_of))
             is_full = self._reading.digests.size > _HELD_BYTES or len(self.held) > _HELD_BATCHES
             if is_full and must_hold:
-                self.is_cut_short = self._reading.count < last
-                return
+                return self._reading.count == last
             if is_full and len(self.held) > OPENING:
                 self.holds_all = False
                 self.held.clear()
+        return True

@@ -99,17 +99,20 @@ class Prefix(NamedTuple):
     opening: int = 0  # the digest of the first `OPENING` of them
     first: int = 0  # the digest of the very first
     period: int = 0  # after how many batches the first one comes again, if that is known
+    latest_pass: int = 0  # the digest of those after the last whole period, as if they were the first
 
     def plus(self, batch: int) -> "Prefix":
-        digest = fingerprint((self.digest, batch))
-        longer = self._replace(length=self.length + 1, digest=digest)
-        if longer.length <= OPENING:
-            longer = longer._replace(opening=digest)
+        first = self.first
+        period = self.period
         if not self.length:
-            return longer._replace(first=batch)
-        if batch == self.first and not self.period:
-            return longer._replace(period=self.length)
-        return longer
+            first = batch
+        elif batch == first and not period:
+            period = self.length
+        digest = fingerprint((self.digest, batch))
+        opening = digest if self.length < OPENING else self.opening
+        begins_pass = bool(period) and self.length % period == 0
+        latest_pass = fingerprint((0 if begins_pass else self.latest_pass, batch))
+        return Prefix(self.length + 1, digest, opening, first, period, latest_pass)
 
 
 class EpochDigest:

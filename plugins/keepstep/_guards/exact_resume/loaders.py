@@ -1,5 +1,6 @@
 """What a data loader keeps from one epoch to the next, besides its dataset."""
 
+import inspect
 import itertools
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
@@ -76,6 +77,11 @@ def can_be_read_again(loader: Any) -> bool:
     if is_stream(loader):
         return False
     return all(type(each).__module__.partition(".")[0] in _STOCK_PACKAGES for each in _with_samplers(loader))
+
+
+def is_one_shot(loader: Any) -> bool:
+    """Whether it is a built-in iterator, such as a generator. One written in Python may start over."""
+    return isinstance(loader, Iterator) and not inspect.isfunction(type(loader).__iter__)
 
 
 def draws_its_order(loader: Any) -> bool:

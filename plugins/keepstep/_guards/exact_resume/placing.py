@@ -26,6 +26,10 @@ _TOO_MANY = "the batches that are done are too many to hold while they are compa
 _SAME_DATA = with_argument("exact_resume", "same_data", "True")
 _DECLARE = f"If it gives the saved epoch's samples from the first one on, declare that with {_SAME_DATA}"
 _NONE_SKIPPED = f"No batch is skipped: the loader is read from where it starts. {_DECLARE}"
+_ONE_PASS_SKIPPED = (
+    f"the loader repeats its batches, so only those of its latest pass are skipped. {_DECLARE}"
+)
+_WAYS_ON = f"{_DECLARE}. Otherwise pass exact_resume=False."
 
 
 class Rest(NamedTuple):
@@ -77,20 +81,34 @@ class Placing:
     def if_it_is_the_same_epoch(self, start: Start) -> Rest:
         """For a trainer that would read the loaders from where they start."""
         is_indexed = self._on_all_ranks(all(map(about.can_be_read_again, self._reading.loaders)))
-        comparison = Comparison(self._saved, self._reading, start)
-        if not self._on_all_ranks(comparison.can_tell(is_indexed)):
+        comparison = Comparison(self._saved, self._reading, start, is_indexed)
+        if not self._on_all_ranks(comparison.can_tell()):
             return self._anew(start, _UNKNOWN)
         if not self._on_all_ranks(comparison.opens_alike()):
-            return self._give_back(start, comparison, is_indexed, _OTHER_BATCH)
+            return self._give_back(start, comparison, _OTHER_BATCH)
         self._tell_of_wait()
-        comparison.read_on(is_indexed)
-        if not self._on_all_ranks(not comparison.is_cut_short):
-            return self._give_back(start, comparison, is_indexed, _TOO_MANY)
+        if not self._on_all_ranks(comparison.read_on()):
+            return self._give_back(start, comparison, _TOO_MANY)
         if not self._on_all_ranks(comparison.has_gone_on_alike()):
-            return self._give_back(start, comparison, is_indexed, _OTHER_BATCH)
-        if is_indexed or self._on_all_ranks(not comparison.may_be_placed()):
-            return Rest(comparison.rereading.batches)
-        return self._give_back(start, comparison, is_indexed, _UNKNOWN)
+            return self._give_back(start, comparison, _OTHER_BATCH)
+        if not self._on_all_ranks(not comparison.may_be_placed()):
+            return self._after_an_equal_pass(start, comparison)
+        if not self._on_all_ranks(not comparison.has_left_out_passes):
+            return Rest(comparison.rereading.batches, problem=_ONE_PASS_SKIPPED)
+        return Rest(comparison.rereading.batches)
+
+    def _after_an_equal_pass(self, start: Start, comparison: Comparison) -> Rest:
+        """The stream has come round just at the saved place, so the pass that was compared may be due."""
+        is_one_shot = self._on_all_ranks(all(map(about.is_one_shot, self._reading.loaders)))
+        if not is_one_shot or self._on_all_ranks(comparison.holds_all):
+            return self._give_back(start, comparison, _UNKNOWN)
+        # The pass cannot come back. The next one is the same, so it is missed only if the stream has an end.
+        self._reading.error_at_end = (
+            f"ExactResume cannot tell whether the epoch is over. The resume has skipped {self._saved.done} "
+            f"batches, after which the iterator gave them again, so {_UNKNOWN}. It cannot be read twice. "
+            f"{_WAYS_ON}"
+        )
+        return Rest(comparison.rereading.batches)
 
     def _anew(self, start: Start, cause: str) -> Rest:
         """Opens the loaders as the trainer alone would."""
@@ -98,20 +116,21 @@ class Placing:
         self._reading.begin()
         return Rest(start(), [], f"{cause}. {_NONE_SKIPPED}")
 
-    def _give_back(self, start: Start, comparison: Comparison, is_indexed: bool, cause: str) -> Rest:
+    def _give_back(self, start: Start, comparison: Comparison, cause: str) -> Rest:
         """The trainer gets all the batches that were loaded to be compared."""
+        is_indexed = comparison.is_indexed
         # The saved order begins with the samples that are done. Without keepstep it is drawn anew.
         is_shuffled = any(map(about.draws_its_order, self._reading.loaders))
         can_hand_over = self._on_all_ranks(comparison.holds_all and not (is_indexed and is_shuffled))
         if is_indexed and not can_hand_over:
             return self._anew(start, cause)
         if not can_hand_over:
-            comparison = Comparison(self._saved, self._reading, start)
+            comparison = comparison.anew()
             if not self._on_all_ranks(comparison.opens_alike()):
                 raise CheckpointError(
                     f"ExactResume cannot find the checkpoint's place in the data, because {cause}. It has "
                     f"read up to batch {self._saved.done} to compare them, and the loader does not start "
-                    f"over when it is opened again. {_DECLARE}. Otherwise pass exact_resume=False."
+                    f"over when it is opened again. {_WAYS_ON}"
                 )
         self._reading.rewind()
         return Rest(comparison.rereading.batches, comparison.held, f"{cause}. {_NONE_SKIPPED}")

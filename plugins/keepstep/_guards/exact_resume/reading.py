@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from keepstep._errors import CheckpointError
 from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
 from keepstep._guards.exact_resume.digests import EpochDigest, excerpt_of
@@ -53,6 +54,7 @@ class Reading:
     ) -> None:
         self.loaders = list(loaders)
         self.device = device
+        self.error_at_end = ""  # the message, if the loaders' end would mean that samples may be lost
         self._fetching = fetching
         self._is_stateful = all(map(about.is_stateful, loaders))
         self._lengths = set(filter(None, map(about.length, loaders)))
@@ -87,6 +89,8 @@ class Reading:
             batch = self._next(batches, before)
         except StopIteration:
             self.is_exhausted = True
+            if self.error_at_end:
+                raise CheckpointError(self.error_at_end) from None
             raise
         given = self.count + self._fetching.looks_ahead
         self.count += 1
