@@ -229,4 +229,4 @@ def test_a_step_that_sets_another_rate_each_time_is_not_redone(driver, engine, s
         driver.fit(failing(engine, toy.Fault("backward", 2), loss=loss, optimizer=job.optimizer))
 
     for error in ranks.errors(case):
-        assert re.match(r"OutOfMemoryError: .*Cannot redo .* sets 'lr' .*not to the same value", error), error
+        assert re.match(r"OutOfMemoryError: .*Cannot redo .* has left SGD's 'lr' .*another at", error), error

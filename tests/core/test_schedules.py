@@ -61,6 +61,17 @@ def warming_up_by_hand(optimizer):
     return lambda index, x: optimizer.param_groups[0].update(lr=0.01 * index, weight_decay=0.1 * index)
 
 
+def decaying_by_the_rows(optimizer):
+    def decay(index, x):
+        optimizer.param_groups[0]["lr"] -= 1e-4 * len(x)
+
+    return decay
+
+
+def scaling_with_the_rows(optimizer):
+    return lambda index, x: optimizer.param_groups[0].update(lr=0.005 * len(x))
+
+
 def train(fault, make_change, window=1, is_inside=True):
     model = toy.Net(fault)
     optimizer = toy.sgd(model.parameters())
@@ -110,6 +121,8 @@ def reference(make_change, window=1):
         decaying_by_hand,
         decaying_a_tensor,
         warming_up_by_hand,
+        decaying_by_the_rows,
+        scaling_with_the_rows,
     ],
 )
 def test_a_change_that_the_step_makes_is_made_once(change, window, place):
@@ -128,13 +141,6 @@ def test_so_is_one_that_the_loop_makes(window):
 def by_its_own_count(optimizer):
     calls = iter(range(1, 1000))
     return lambda index, x: optimizer.param_groups[0].update(lr=0.05 / next(calls))
-
-
-def by_the_rows(optimizer):
-    def decay(index, x):
-        optimizer.param_groups[0]["lr"] -= 1e-4 * len(x)
-
-    return decay
 
 
 def once_by_a_flag(optimizer):
@@ -165,19 +171,19 @@ def advancing_one_that_is_made_late(optimizer):
 
 
 UNREPEATABLE = {
-    by_its_own_count: r"'lr'.*\(SGD\)",
-    by_the_rows: r"'lr'.*\(SGD\)",
-    once_by_a_flag: r"'lr'.*\(SGD\)",
-    following_a_metric: r"\(ReduceLROnPlateau\)",
-    advancing_one_that_is_made_late: r"\(StepLR\)",
+    by_its_own_count: "SGD's 'lr'",
+    once_by_a_flag: "SGD's 'lr'",
+    following_a_metric: "ReduceLROnPlateau's",
+    advancing_one_that_is_made_late: "StepLR's",
 }
 
 
+@pytest.mark.parametrize("place", ["forward", "backward"])
 @pytest.mark.parametrize("change", UNREPEATABLE)
-def test_a_change_that_cannot_be_repeated_stops_the_recovery_and_no_healthy_run(change):
+def test_a_change_that_cannot_be_repeated_stops_the_recovery_and_no_healthy_run(change, place):
     toy.assert_same([train(toy.Fault(), change)], reference(change))
-    with pytest.raises(keepstep.OutOfMemoryError, match=f"{UNREPEATABLE[change]}, and not to the same value"):
-        train(toy.Fault("backward", 2, ranks=(0,)), change)
+    with pytest.raises(keepstep.OutOfMemoryError, match=f"has left {UNREPEATABLE[change]} .*and another at"):
+        train(toy.Fault(place, 2, ranks=(0,)), change)
 
 
 def test_an_error_that_the_loop_catches_leaves_the_rate_of_the_earlier_batches():

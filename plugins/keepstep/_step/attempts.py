@@ -118,7 +118,7 @@ class Attempts:
                 around.enter_context(remedy.around_passes(step, window, self._passes))
             for number, each in enumerate(microbatches, 1):
                 if number > 1 and _reruns_step(step, microbatches[number - 2], each):
-                    schedules.take_back(record.schedule)
+                    schedules.between_parts(record.schedule)
                 is_last = record is self._current and number == len(microbatches)
                 each = self._microbatch = each._replace(is_first=number == 1, is_last=is_last)
                 with self._engine.accumulating() if window.is_training and not is_last else nullcontext():
@@ -168,7 +168,7 @@ class Attempts:
             self._passes.open_window()
         window.reset_engines(self._coordinator.size)
         if window.running is self._current:
-            window.saver.schedules.take_back(self._current.schedule)
+            window.saver.schedules.after_failure(self._current.schedule)
         window.rewind()
         self._release()
 

@@ -20,6 +20,7 @@ from keepstep._step.nudging import nudged, with_halved_floats
 from keepstep._step.passes import PassRunner
 from keepstep._step.random_state import RandomState
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_result
+from keepstep._step.schedules import Values, changes
 from keepstep._step.side_effects import KEPT_ITEMS, Collections
 from keepstep._step.window import Window
 
@@ -35,6 +36,7 @@ class Reading(NamedTuple):
     attributes: dict[Key, Any]  # those that it has set, with their new values
     random: RandomState  # after it
     noise: Noiseless
+    schedule: Values  # after it
 
     @property
     def loss(self) -> float | None:
@@ -58,6 +60,7 @@ class Probes:
         self._step: Step = window.running.step
         self._kept = window.running.kept
         self._schedule = window.running.schedule
+        self._first_schedule: Values | None = None  # as the first probe has left it
         self.batch = self._kept.batch if self._kept else self._step.batch
         self.filler = self.batch  # what this rank runs while its peers have more to probe
         self.with_grad = False  # for a step that differentiates in forward
@@ -117,10 +120,14 @@ class Probes:
         before = self._effects.mark()
         with self._as_a_probe() as noise:
             result = self._passes.run(self._evaluation, self._step, Microbatch(batch, is_last=False))
-        self.saver.schedules.take_back(self._schedule)
         values = dict(digests(of_result(result) | self._effects.added_since(before)))
         moved, random = self._state.moved(by_value), RandomState(self.saver.device)
-        return Reading(values, moved, self._attributes.changed(), random, noise)
+        schedule = self.saver.schedules.read()
+        if self._first_schedule is None:
+            self._first_schedule = schedule
+        elif changes(self._first_schedule, schedule):
+            moved = moved or "the learning rate according to its rows"
+        return Reading(values, moved, self._attributes.changed(), random, noise, schedule)
 
     @contextmanager
     def _as_a_probe(self) -> Iterator[Noiseless]:
@@ -162,7 +169,7 @@ class Probes:
             before = self._announce(batch)
         finally:
             self._attributes.restore(strays)
-        if _are_alike(now.loss, before.loss, self.rounding(now)):
+        if _have_like_effects(now, before, self.rounding(now)):
             return ""
         self.saver.carried |= {key: self._attributes.modules[key[0]] for key in strays}
         for key in strays:
@@ -232,10 +239,13 @@ class Probes:
         owners = {key: self._attributes.modules[key[0]] for key in ahead}
         self.saver.stateful |= {id(module): module for module in owners.values()}
         moved, has_hidden_state = first.moved, False
-        if not _are_alike(first.loss, second.loss, rounding):
+        if not _have_like_effects(first, second, rounding):
             clean, again = self.read(batch), self.read(batch)
             has_hidden_state = not _are_alike(clean.loss, again.loss, rounding)
-            if not (has_hidden_state or _are_alike(clean.loss, second.loss, rounding)):
+            if changes(first.schedule, clean.schedule):
+                # Something that is not put back steers the rate, so the real pass is held to the first probe.
+                self._window.records[-1].schedule.expected.append(first.schedule)
+            if not (has_hidden_state or _have_like_effects(clean, second, rounding)):
                 self.saver.carried |= owners
                 self.saver.carries_collections |= not owners
                 names = [f"the attribute {self._attributes.label(key)}" for key in owners]
@@ -250,6 +260,10 @@ def _are_alike(a: float | None, b: float | None, rounding: float) -> bool:
     if a is None or b is None or not (math.isfinite(a) and math.isfinite(b)):
         return repr(a) == repr(b)
     return math.isclose(a, b, rel_tol=rounding)
+
+
+def _have_like_effects(a: Reading, b: Reading, rounding: float) -> bool:
+    return _are_alike(a.loss, b.loss, rounding) and not changes(a.schedule, b.schedule)
 
 
 def _difference(after: Any, before: Any) -> Tensor | None:

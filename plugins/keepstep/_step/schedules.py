@@ -31,6 +31,9 @@ class _SavedTensor(NamedTuple):
     tensor: Tensor
     copy: HostCopy
 
+    def __str__(self) -> str:
+        return str(self.copy.values.tolist())
+
 
 def _are_equal(a: Any, b: Any) -> bool:
     if isinstance(a, _SavedTensor) and isinstance(b, _SavedTensor):
@@ -46,7 +49,7 @@ def changes(before: Values, after: Values) -> Values:
 @dataclass
 class BatchSchedule:
     start: Values
-    earlier_changes: list[Values] = field(default_factory=list)  # by each attempt, probe or part
+    expected: list[Values] = field(default_factory=list)  # what earlier runs have left, and the last must too
 
 
 class Schedules:
@@ -93,24 +96,29 @@ class Schedules:
     def restore(self, batch: BatchSchedule) -> None:
         self.write(changes(self.read(), batch.start))
 
-    def take_back(self, batch: BatchSchedule) -> None:
-        """After a run of the batch that is not its last. What it has changed is kept for `verify`."""
-        if changed := changes(batch.start, self.read()):
-            batch.earlier_changes.append(changed)
-            self.restore(batch)
+    def after_failure(self, batch: BatchSchedule) -> None:
+        """The attempt may not have come to all of its changes, so only those that it has made are known."""
+        batch.expected.append(changes(batch.start, self.read()))
+
+    def between_parts(self, batch: BatchSchedule) -> None:
+        batch.expected.append(self.read())
+        self.restore(batch)
 
     def verify(self, batch: BatchSchedule) -> None:
-        """After the batch's last run. Raises unless that has made each change that an earlier one made."""
-        for changed in batch.earlier_changes:
-            now = self.read()
-            differing = [key for key in changes(now, changed) if key in now]
-            if differing:
-                number, _, name = differing[0]
-                raise OutOfMemoryError(
-                    f"Cannot redo or split the step: it sets {name!r} of a learning rate scheduler or an "
-                    f"optimizer ({type(self._owners[number]()).__name__}), and not to the same value each "
-                    "time that it runs. Set it after the optimizer's step, outside the training step."
-                )
+        """After the batch's last run. Raises unless that has left what the earlier ones did."""
+        if not any(batch.expected):
+            return
+        now = self.read()
+        for expected in batch.expected:
+            for key, value in expected.items():
+                if key in now and not _are_equal(value, now[key]):
+                    number, _, name = key
+                    owner = type(self._owners[number]()).__name__
+                    raise OutOfMemoryError(
+                        f"Cannot redo or split the step: one run of it has left {owner}'s {name!r} at "
+                        f"{value}, and another at {now[key]}. Change the learning rate after the optimizer's "
+                        "step, outside the training step."
+                    )
 
 
 def _holders_of(owner: Optimizer | LRScheduler) -> Sequence[dict[str, Any]]:
