@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import itertools
+import re
 import tracemalloc
 import types
 import zlib
@@ -88,7 +89,7 @@ def rest_after(state, loader):
 def test_a_loader_that_does_not_give_the_saved_epoch_loses_no_batch(kind, done, caplog):
     build = placed_data.LOADERS[kind]
     assert rest_after(state_after(done, build(0)), build(done)) == list(build(done))
-    assert "No batch is skipped" in caplog.text
+    assert re.search("No batch is skipped|no whole pass of them is skipped", caplog.text)
 
 
 def test_all_ranks_skip_or_none_does():
@@ -168,7 +169,40 @@ def test_equal_passes_that_are_placed_at_the_start_of_the_saved_one_go_on_inside
     rows = placed_data.passes(3)
     state = state_after(done, placed_data.Stream(rows))
     assert rest_after(state, placed_data.Stream(rows[done - done % 12 :])) == rows[done:]
-    assert "only those of its latest pass are skipped" in caplog.text
+    assert "no whole pass of them is skipped" in caplog.text
+
+
+@pytest.mark.parametrize("done", [4, 5, 8, 10, 11])
+def test_endless_shards_of_different_lengths_go_on_at_their_places(done):
+    def case():
+        def shard():
+            return placed_data.Stream(itertools.cycle(range(4 + ranks.rank())))
+
+        model, _ = engines.wrap("ddp", toy.Net())
+        with Guarded(model) as guarded:
+            epoch = guarded.batches(shard())
+            for _ in range(done):
+                next(epoch)
+            guarded.load_state_dict(guarded.state_dict())
+            return list(itertools.islice(guarded.batches(shard()), 12))
+
+    assert ranks.run(case) == [[row % length for row in range(done, done + 12)] for length in (4, 5)]
+
+
+@pytest.mark.parametrize("done", [10, 13, 20])
+def test_a_cycle_of_a_shuffled_loader_keeps_its_order(done):
+    class Cycle:
+        def __iter__(self):
+            return itertools.cycle(DataLoader(range(10), shuffle=True))
+
+    with Guarded(toy.Net()) as guarded:
+        epoch = guarded.batches(Cycle())
+        for _ in range(done):
+            next(epoch)
+        state = guarded.state_dict()
+        unbroken = list(itertools.islice(epoch, 15))
+        guarded.load_state_dict(state)
+        assert list(itertools.islice(guarded.batches(Cycle()), 15)) == unbroken
 
 
 def test_equal_passes_that_start_over_are_exact_if_that_is_declared():

@@ -56,14 +56,15 @@ class Comparison:
         return Comparison(self._saved, self._reading, self._start, self.is_indexed)
 
     def can_tell(self) -> bool:
-        """Whether equal batches would show that there are any to drop."""
+        """Whether equal batches would show that they are the ones that were trained on."""
         if self._known is None:
             return self.is_indexed or self._saved.digest is not None
-        return self._known.length >= self._saved.done and self._in_latest_pass > 0
+        return self._known.length >= self._saved.done
 
     def opens_alike(self) -> bool:
         if self._known is None:
             return True
+        # At the start of a pass they are handed back, but their order is drawn as it was.
         length = min(self._in_latest_pass or self._saved.done, OPENING)
         self._fetch_until(length)
         found = self._reading.digests.prefix(length)
@@ -77,7 +78,9 @@ class Comparison:
         if self._known is None:
             # The bookmark knows only its last batch, so nothing has shown that a stream gives any one twice.
             return self._fetch_until(done, must_hold=not self.is_indexed)
-        if self._in_latest_pass < done:
+        if not self._in_latest_pass:
+            self.has_left_out_passes = True
+        elif self._in_latest_pass < done:
             self._fetch_until(self._in_latest_pass)
             # If they differ, the first batch has come again by chance.
             found = self._reading.digests.prefix(self._in_latest_pass)
@@ -92,14 +95,16 @@ class Comparison:
             return True
         return self._reading.digests.prefix(self._saved.done).digest == self._known.digest
 
-    def may_be_placed(self) -> bool:
-        """A loader that was placed at a second, equal pass has given the saved batches too."""
+    def is_at_start_of_pass(self) -> bool:
+        """After `has_gone_on_alike`, whether the stream's first batch comes again just at the saved place."""
         saved = self._saved
         reading = self._reading
-        if self.is_indexed or self.has_left_out_passes:
+        if self.has_left_out_passes:
+            return not self._in_latest_pass
+        if self.is_indexed:
             return False
         if saved.is_exhausted or saved.looks_ahead:
-            # What came next was known at the save, and `can_tell` has judged it if the bookmark has digests.
+            # What came next was known at the save, and would have given the bookmark its period.
             return False
         if reading.has_drawn:
             # The first batch would come again with other random numbers, and so would not be known.

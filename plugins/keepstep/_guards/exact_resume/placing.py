@@ -26,10 +26,12 @@ _TOO_MANY = "the batches that are done are too many to hold while they are compa
 _SAME_DATA = with_argument("exact_resume", "same_data", "True")
 _DECLARE = f"If it gives the saved epoch's samples from the first one on, declare that with {_SAME_DATA}"
 _NONE_SKIPPED = f"No batch is skipped: the loader is read from where it starts. {_DECLARE}"
-_ONE_PASS_SKIPPED = (
-    f"the loader repeats its batches, so only those of its latest pass are skipped. {_DECLARE}"
-)
+_REPEATS = f"the loader repeats its batches, and no whole pass of them is skipped. {_DECLARE}"
 _WAYS_ON = f"{_DECLARE}. Otherwise pass exact_resume=False."
+_MAY_LACK_A_PASS = (
+    "ExactResume cannot tell whether the epoch is over. The resume has skipped one pass of an iterator that "
+    f"repeats its batches. If you had placed it past that pass yourself, one is now missing. {_WAYS_ON}"
+)
 
 
 class Rest(NamedTuple):
@@ -45,6 +47,9 @@ class Placing:
         self._saved = saved
         self._reading = reading
         self._on_all_ranks = on_all_ranks
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        return not self._on_all_ranks(not flag)
 
     def _with_verdict(self, batches: Iterator[Any]) -> Rest:
         if self._on_all_ranks(has_arrived(self._saved, self._reading)):
@@ -91,24 +96,23 @@ class Placing:
             return self._give_back(start, comparison, _TOO_MANY)
         if not self._on_all_ranks(comparison.has_gone_on_alike()):
             return self._give_back(start, comparison, _OTHER_BATCH)
-        if not self._on_all_ranks(not comparison.may_be_placed()):
-            return self._after_an_equal_pass(start, comparison)
-        if not self._on_all_ranks(not comparison.has_left_out_passes):
-            return Rest(comparison.rereading.batches, problem=_ONE_PASS_SKIPPED)
+        is_at_start = comparison.is_at_start_of_pass()
+        if self._on_any_rank(is_at_start or comparison.has_left_out_passes):
+            return self._within_the_pass(comparison, is_at_start)
         return Rest(comparison.rereading.batches)
 
-    def _after_an_equal_pass(self, start: Start, comparison: Comparison) -> Rest:
-        """The stream has come round just at the saved place, so the pass that was compared may be due."""
-        is_one_shot = self._on_all_ranks(all(map(about.is_one_shot, self._reading.loaders)))
-        if not is_one_shot or self._on_all_ranks(comparison.holds_all):
-            return self._give_back(start, comparison, _UNKNOWN)
-        # The pass cannot come back. The next one is the same, so it is missed only if the stream has an end.
-        self._reading.error_at_end = (
-            f"ExactResume cannot tell whether the epoch is over. The resume has skipped {self._saved.done} "
-            f"batches, after which the iterator gave them again, so {_UNKNOWN}. It cannot be read twice. "
-            f"{_WAYS_ON}"
-        )
-        return Rest(comparison.rereading.batches)
+    def _within_the_pass(self, comparison: Comparison, is_at_start: bool) -> Rest:
+        """For a stream that repeats. A rank at the start of a pass gets back all that it has compared."""
+        is_one_shot = all(map(about.is_one_shot, self._reading.loaders))
+        if is_at_start and is_one_shot and not comparison.holds_all:
+            # The pass cannot come back. The next one takes its place, which fails only if there is a last.
+            self._reading.error_at_end = _MAY_LACK_A_PASS
+            is_at_start = False
+        comparison = self._reopened_if(is_at_start and not comparison.holds_all, comparison, _UNKNOWN)
+        if not is_at_start:
+            return Rest(comparison.rereading.batches, problem=_REPEATS)
+        self._reading.rewind()
+        return Rest(comparison.rereading.batches, comparison.held, _REPEATS)
 
     def _anew(self, start: Start, cause: str) -> Rest:
         """Opens the loaders as the trainer alone would."""
@@ -124,13 +128,20 @@ class Placing:
         can_hand_over = self._on_all_ranks(comparison.holds_all and not (is_indexed and is_shuffled))
         if is_indexed and not can_hand_over:
             return self._anew(start, cause)
-        if not can_hand_over:
-            comparison = comparison.anew()
-            if not self._on_all_ranks(comparison.opens_alike()):
-                raise CheckpointError(
-                    f"ExactResume cannot find the checkpoint's place in the data, because {cause}. It has "
-                    f"read up to batch {self._saved.done} to compare them, and the loader does not start "
-                    f"over when it is opened again. {_WAYS_ON}"
-                )
+        comparison = self._reopened_if(not can_hand_over, comparison, cause)
         self._reading.rewind()
         return Rest(comparison.rereading.batches, comparison.held, f"{cause}. {_NONE_SKIPPED}")
+
+    def _reopened_if(self, must_reopen: bool, comparison: Comparison, cause: str) -> Comparison:
+        """Raises on all ranks unless the loaders start over on each that `must_reopen` them."""
+        starts_over = True
+        if must_reopen:
+            comparison = comparison.anew()
+            starts_over = comparison.opens_alike()
+        if not self._on_all_ranks(starts_over):
+            raise CheckpointError(
+                f"ExactResume cannot find the checkpoint's place in the data, because {cause}. It has read "
+                f"up to batch {self._saved.done} to compare them, and the loader does not start over when it "
+                f"is opened again. {_WAYS_ON}"
+            )
+        return comparison
