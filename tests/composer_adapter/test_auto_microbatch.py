@@ -193,3 +193,16 @@ def test_a_rate_that_a_hook_lowers_falls_once_for_each_of_composers_own_microbat
 
     for weights, expected in ranks.run(case):
         toy.assert_same([weights], expected)
+
+
+def test_such_a_hook_does_not_stop_a_healthy_run_whose_ranks_have_unequally_many_microbatches():
+    def case():
+        loader = composer_runs.local_loader(toy.batch(0, size=14 - 2 * ranks.rank()))
+        options = {"train_dataloader": loader, "device_train_microbatch_size": 2, "schedulers": []}
+        trainer = composer_runs.trainer("ddp", [Decaying(), KeepStep()], Model(), 2, **options)
+        trainer.fit()
+        trainer.close()
+        return trainer.state.optimizers[0].param_groups[0]["lr"]
+
+    # The rank with fewer repeats one, so both make seven passes.
+    assert ranks.run(case) == [pytest.approx(0.05 * 0.9**7)] * 2

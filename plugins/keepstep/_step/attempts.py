@@ -20,11 +20,14 @@ from keepstep._step.side_effects import SideEffects
 from keepstep._step.window import Record, Window
 
 
-def _reruns_step(step: Step, previous: Microbatch, microbatch: Microbatch) -> bool:
-    """False where the trainer alone would begin another pass too, for a microbatch of its own."""
-    if not (step.microbatch_size and previous.counts):
-        return True
+def _is_later_part(microbatch: Microbatch) -> bool:
     return microbatch.part is not None and not microbatch.part.is_first
+
+
+def _is_cut_by_trainer(step: Step, microbatches: list[Microbatch]) -> bool:
+    """Whether the trainer alone would run the step several times too, for microbatches of its own."""
+    own = [each for each in microbatches if each.counts and not _is_later_part(each)]
+    return bool(step.microbatch_size) and len(own) > 1
 
 
 class Attempts:
@@ -110,6 +113,7 @@ class Attempts:
         for remedy in self.remedies:
             microbatches = remedy.microbatches(step, microbatches, self._coordinator)
         self._pass_count = len(microbatches)
+        is_cut_by_trainer = _is_cut_by_trainer(step, microbatches)
         schedules = window.saver.schedules
         if self._is_redo:
             schedules.restore(record.schedule)
@@ -117,7 +121,7 @@ class Attempts:
             for remedy in self.remedies:
                 around.enter_context(remedy.around_passes(step, window, self._passes))
             for number, each in enumerate(microbatches, 1):
-                if number > 1 and _reruns_step(step, microbatches[number - 2], each):
+                if number > 1 and (_is_later_part(each) or not is_cut_by_trainer):
                     schedules.between_parts(record.schedule)
                 is_last = record is self._current and number == len(microbatches)
                 each = self._microbatch = each._replace(is_first=number == 1, is_last=is_last)
