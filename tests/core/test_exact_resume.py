@@ -4,7 +4,6 @@ import base64
 import copy
 import io
 import itertools
-import re
 import tracemalloc
 import types
 import zlib
@@ -89,7 +88,10 @@ def rest_after(state, loader):
 def test_a_loader_that_does_not_give_the_saved_epoch_loses_no_batch(kind, done, caplog):
     build = placed_data.LOADERS[kind]
     assert rest_after(state_after(done, build(0)), build(done)) == list(build(done))
-    assert re.search("No batch is skipped|no whole pass of them is skipped", caplog.text)
+    if kind == "equal rows" or (done == 12 and kind.startswith(("equal passes", "placed rows"))):
+        assert "no whole pass of them is skipped" in caplog.text
+    else:
+        assert "No batch is skipped" in caplog.text
 
 
 def test_all_ranks_skip_or_none_does():
@@ -218,6 +220,21 @@ def test_a_first_batch_that_comes_again_by_chance_begins_no_pass(caplog):
     stream = placed_data.Stream([*range(10), 0, *range(10, 20)])
     assert rest_after(state_after(15, stream), stream) == stream.rows[15:]
     assert not caplog.text
+
+
+@pytest.mark.parametrize("again_at", [1, 3, 6])
+def test_nor_does_it_leave_one_rank_with_more_batches_than_its_peer(again_at):
+    def case():
+        rows = list(range(20))
+        if ranks.rank() == 0:
+            rows[again_at] = rows[0]
+        model, _ = engines.wrap("ddp", toy.Net())
+        with Guarded(model) as guarded:
+            assert len(list(itertools.islice(guarded.batches(placed_data.Stream(rows)), 12))) == 12
+            guarded.load_state_dict(guarded.state_dict())
+            return list(guarded.batches(placed_data.Stream(rows)))
+
+    assert ranks.run(case) == [list(range(12, 20))] * 2
 
 
 def test_a_loader_that_reads_equal_passes_by_index_skips_them_all():

@@ -100,19 +100,25 @@ class Prefix(NamedTuple):
     first: int = 0  # the digest of the very first
     period: int = 0  # after how many batches the first one comes again, if that is known
     latest_pass: int = 0  # the digest of those after the last whole period, as if they were the first
+    first_pass: int = 0  # the digest of the first period
 
     def plus(self, batch: int) -> "Prefix":
         first = self.first
         period = self.period
+        first_pass = self.first_pass
         if not self.length:
             first = batch
         elif batch == first and not period:
             period = self.length
+            first_pass = self.digest
         digest = fingerprint((self.digest, batch))
         opening = digest if self.length < OPENING else self.opening
         begins_pass = bool(period) and self.length % period == 0
         latest_pass = fingerprint((0 if begins_pass else self.latest_pass, batch))
-        return Prefix(self.length + 1, digest, opening, first, period, latest_pass)
+        if period and (self.length + 1) % period == 0 and latest_pass != first_pass:
+            # The first batch has come again by chance.
+            period = 0
+        return Prefix(self.length + 1, digest, opening, first, period, latest_pass, first_pass)
 
 
 class EpochDigest:
