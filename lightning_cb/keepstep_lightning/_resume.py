@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from keepstep._adapter import Bookmark, ExactResume, Fetching, say
 from keepstep._patching import replaced, wrapped
-from keepstep_lightning._host import is_hooked, is_users, module_of
+from keepstep_lightning._host import is_hooked, module_of
 from keepstep_lightning._opening import look_ahead, opening_late, put_back, will_resume
 
 
@@ -109,7 +109,8 @@ class Resume:
         has_trained = self._epoch.batch_progress.total.processed > 0
         if_missing = "the checkpoint has no record of the random state and the place in the epoch"
         saved = self._saved = self.guard.take_saved(self._loaders(), if_missing * has_trained)
-        if saved and not (self._has_loader_states or self._loop._combined_loader_states_to_load):
+        self._has_loader_states |= bool(self._loop._combined_loader_states_to_load)
+        if saved and not self._has_loader_states:
             # The user has taken them out of the checkpoint, as one does to go on with other data.
             saved = self._saved = saved._replace(loader_states=None)
         if self._opens_late and not saved:
@@ -153,7 +154,7 @@ class Resume:
 
     def _place(self, saved: Bookmark, fetcher: Any) -> None:
         if self._has_own_place(saved):
-            say("ExactResume: the place in the epoch is left to the loader and its datamodule.")
+            say("ExactResume: the place in the epoch is left to the loader.")
             look_ahead(fetcher)
             return
         place = saved.done
@@ -166,19 +167,21 @@ class Resume:
             with replaced(fetcher, "prefetch_batches", 0):
                 return iter(fetcher)
 
-        rest = self.guard.reopen(saved, start)
+        rest = self.guard.reopen(saved, start, is_skipped_anyway=self._has_states())
         if rest.batches is not fetcher:  # this rank had run out
             fetcher.iterator = rest.batches
         put_back(fetcher, rest.taken)
         if place > saved.done + len(saved.ahead) + saved.is_exhausted:
             self.guard.tell("the loader's state is past a batch that was not trained on yet")
 
+    def _has_states(self) -> bool:
+        """Lightning itself skips the batches of such loaders, also where their states lack the order."""
+        return all(map(self.guard.has_state, self._loaders()))
+
     def _has_own_place(self, saved: Bookmark) -> bool:
-        loaders = self._loaders()
-        if all(map(self.guard.is_stateful, loaders)):
+        if all(map(self.guard.is_stateful, self._loaders())):
             return saved.loader_states is None
-        loads = getattr(self._trainer.datamodule, "load_state_dict", None)
-        return bool(loads) and is_users(loads) and any(map(self.guard.could_keep_place, loaders))
+        return self._has_states() and not self._has_loader_states
 
     def _what_is_lost(self, saved: Bookmark) -> str:
         notes, trainer = saved.notes, self._trainer

@@ -128,8 +128,9 @@ class HangReportOptions(GuardOptions):
 
 class ExactResumeOptions(GuardOptions):
     def __init__(self, *, same_data: bool = False) -> None:
-        """`same_data`: Declares that a resumed loader gives the saved epoch's samples from the first one on.
-        Its batches are then skipped by their count, also if their random transforms cannot be repeated.
+        """`same_data`: Declares that a resumed loader gives the whole saved epoch from its first sample on.
+        Its batches are then skipped by their count. Lightning and a plain loop need that for a stream, for a
+        sampler of your own, and for random transforms that cannot be repeated.
         """
         self._ask(locals())
 

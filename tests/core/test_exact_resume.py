@@ -8,12 +8,14 @@ import tracemalloc
 import types
 import zlib
 
+import numpy
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import BatchSampler, DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from keepstep import CheckpointError, ConfigurationError
+from keepstep import ConfigurationError
 from keepstep._guards.exact_resume import comparing, reading
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep.loop import Guarded
@@ -31,7 +33,7 @@ def train(kind, resume=None):
         torch.save(states, buffer := io.BytesIO())
         saved.append(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True))
 
-    with Guarded(model, optimizer) as guarded:
+    with Guarded(model, optimizer, exact_resume=noisy_data.declaration(kind)) as guarded:
         first, *states = copy.deepcopy(resume) or [0]
         for owner, state in zip((model, optimizer, guarded), states, strict=False):
             owner.load_state_dict(state)
@@ -77,10 +79,10 @@ def state_after(batches, loader):
         return guarded.state_dict()
 
 
-def rest_after(state, loader):
-    with Guarded(toy.Net()) as guarded:
+def rest_after(state, loader, stop=None, same_data=False):
+    with Guarded(toy.Net(), exact_resume={"same_data": same_data}) as guarded:
         guarded.load_state_dict(state)
-        return list(guarded.batches(loader))
+        return list(itertools.islice(guarded.batches(loader), stop))
 
 
 @pytest.mark.parametrize("kind", placed_data.LOADERS)
@@ -88,20 +90,121 @@ def rest_after(state, loader):
 def test_a_loader_that_does_not_give_the_saved_epoch_loses_no_batch(kind, done, caplog):
     build = placed_data.LOADERS[kind]
     assert rest_after(state_after(done, build(0)), build(done)) == list(build(done))
-    if kind == "equal rows" or (done == 12 and kind.startswith(("equal passes", "placed rows"))):
-        assert "no whole pass of them is skipped" in caplog.text
-    else:
-        assert "No batch is skipped" in caplog.text
+    assert "No batch is skipped" in caplog.text
 
 
-def test_all_ranks_skip_or_none_does():
+class Draws:
+    """Each batch is drawn, so a resume that restores the random state cannot tell where it starts."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return (torch.rand(()).item() for _ in range(self.count))
+
+
+def test_a_stream_of_random_batches_that_is_cut_by_the_step_goes_on_as_an_unbroken_one():
+    with Guarded(toy.Net()) as guarded:
+        epoch = guarded.batches(Draws(24))
+        assert len(list(itertools.islice(epoch, 12))) == 12
+        state = guarded.state_dict()
+        unbroken = list(epoch)
+    assert rest_after(state, Draws(12)) == unbroken
+
+
+class Buckets(BatchSampler):
+    pass
+
+
+STREAMS = {
+    "stream": lambda: DataLoader(placed_data.Stream(range(30))),
+    "stream with a length": lambda: DataLoader(placed_data.SizedStream(range(30), 0)),
+    "stream that ends before its length": lambda: placed_data.SizedStream(range(15), 3),
+    "equal passes": lambda: placed_data.Stream(placed_data.passes(3)),
+    "cycle": lambda: itertools.cycle(range(5)),
+    "generator": lambda: (row for row in range(30)),
+    "enumerated": lambda: enumerate(range(30)),
+    "own sampler": lambda: DataLoader(range(30), sampler=placed_data.Offset(0)),
+    "own batch sampler": lambda: DataLoader(
+        range(30), batch_sampler=Buckets(placed_data.Offset(0), 1, False)
+    ),
+    "combined": lambda: iter(CombinedLoader([placed_data.SizedStream(range(30), 0)])),
+}
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+def test_a_loader_that_could_have_been_placed_is_skipped_only_if_its_data_is_declared(kind, caplog):
+    build = STREAMS[kind]
+    epoch = list(itertools.islice(build(), 60))
+    state = state_after(12, build())
+    assert rest_after(state, build(), 48, same_data=True) == epoch[12:]
+    assert not caplog.text
+    assert rest_after(state, build(), 60) == epoch
+    assert "your code may have placed the loader" in caplog.text and "same_data" in caplog.text
+
+
+class Collating(DataLoader):
+    """It leaves the reading to its base, as the loaders of torch_geometric and MONAI do."""
+
+    def __init__(self, rows):
+        super().__init__(rows, collate_fn=sum)
+
+
+INDEXED = {
+    "list": lambda: list(range(30)),
+    "tensor": lambda: torch.arange(30),
+    "subclass": lambda: Collating(range(30)),
+    "equal passes": lambda: DataLoader(placed_data.passes(3)),
+    "listed batches": lambda: DataLoader(range(30), batch_sampler=[[row] for row in range(30)]),
+    "array of indices": lambda: DataLoader(range(30), sampler=numpy.arange(30)),
+    "subclass of a sampler": lambda: DataLoader(range(30), batch_sampler=Buckets(range(30), 1, False)),
+}
+
+
+@pytest.mark.parametrize("kind", INDEXED)
+def test_a_loader_that_is_read_by_index_needs_no_declaration(kind, caplog):
+    build = INDEXED[kind]
+    assert rest_after(state_after(17, build()), build()) == list(build())[17:]
+    assert not caplog.text
+
+
+def test_a_stream_is_not_read_before_the_loop_asks_for_a_batch():
+    queue = iter(range(12, 30))
+    state = state_after(12, iter(range(30)))
+    assert rest_after(state, queue, 0) == []
+    assert list(queue) == list(range(12, 30))
+
+
+class Counted:
+    pickled = 0
+
+    def __getstate__(self):
+        self.pickled += 1
+
+
+def test_only_batches_that_a_resume_would_compare_are_pickled():
+    batch = Counted()
+    state_after(3, iter([batch] * 5))
+    assert batch.pickled == 0
+    state_after(3, [batch] * 5)
+    assert batch.pickled == 3
+
+
+@pytest.mark.parametrize("is_stream", [False, True], ids=["other data", "a stream"])
+def test_all_ranks_skip_or_none_does(is_stream):
+    def loader(start):
+        rows = range(start, start + 20)
+        if is_stream and ranks.rank():
+            return placed_data.SizedStream(rows, 0)
+        return rows
+
     def case():
         model, _ = engines.wrap("ddp", toy.Net())
         with Guarded(model) as guarded:
-            epoch = guarded.batches(range(20))
+            epoch = guarded.batches(loader(0))
             assert [next(epoch) for _ in range(12)][-1] == 11
             guarded.load_state_dict(guarded.state_dict())
-            return list(guarded.batches(range(ranks.rank(), 20 + ranks.rank())))
+            return list(guarded.batches(loader(ranks.rank())))
 
     assert ranks.run(case) == [list(range(20)), list(range(1, 21))]
 
@@ -109,20 +212,19 @@ def test_all_ranks_skip_or_none_does():
 def test_batches_that_differ_only_where_an_excerpt_does_not_look():
     def padded(start):
         rows = torch.zeros(20, 1, 4096)
-        rows[:, 0, 1] = torch.arange(20)
-        return placed_data.Stream(rows[start:])
+        rows[:, 0, 1] = torch.arange(20) + start
+        return list(rows)
 
-    assert len(rest_after(state_after(5, padded(0)), padded(5))) == 15
+    assert [len(rest_after(state_after(5, padded(0)), padded(start))) for start in (0, 5)] == [15, 20]
 
 
 def test_batches_of_any_class_are_known_again():
     def objects(start):
-        return placed_data.Stream([types.SimpleNamespace(x=torch.tensor(row)) for row in range(start, 20)])
+        return [types.SimpleNamespace(x=torch.tensor(row)) for row in range(start, start + 20)]
 
-    for start in (0, 12):
-        assert [int(each.x) for each in rest_after(state_after(12, objects(0)), objects(start))] == [
-            *range(12, 20)
-        ]
+    state = state_after(12, objects(0))
+    assert [int(each.x) for each in rest_after(state, objects(0))] == list(range(12, 20))
+    assert [int(each.x) for each in rest_after(state, objects(12))] == list(range(12, 32))
 
 
 @pytest.fixture
@@ -131,7 +233,7 @@ def little_room(monkeypatch):
 
 
 @pytest.mark.usefixtures("little_room")
-@pytest.mark.parametrize("kind", ["stream that changes in between", "rows that change in between"])
+@pytest.mark.parametrize("kind", ["rows that change late", "rows that change in between"])
 def test_batches_that_were_too_large_to_hold_are_loaded_once_more(kind):
     build = placed_data.LOADERS[kind]
     state = state_after(12, build(0))
@@ -140,48 +242,19 @@ def test_batches_that_were_too_large_to_hold_are_loaded_once_more(kind):
 
 
 @pytest.mark.usefixtures("little_room")
-def test_and_stop_the_run_if_they_cannot_come_back():
-    state = state_after(12, placed_data.Queue(range(30)))
-    with pytest.raises(CheckpointError, match=r"another batch.* up to batch 12.* does not start over"):
-        rest_after(state, placed_data.Queue(placed_data.changed_late(12)))
-
-
-@pytest.mark.usefixtures("little_room")
-def test_equal_passes_that_were_too_large_to_hold_lose_no_batch_either():
-    rows = placed_data.passes(3)
-    state = state_after(12, placed_data.Stream(rows))
-    assert rest_after(state, placed_data.Stream(rows[12:])) == rows[12:]
-    with pytest.raises(CheckpointError, match=r"whether the epoch is over.*same_data"):
-        rest_after(state, iter(rows[12:]))
-    with pytest.raises(CheckpointError, match=r"do not show whether.*does not start over"):
-        rest_after(state, placed_data.Queue(rows[12:]))
-
-
-@pytest.mark.parametrize("done", [5000, 5001, 7000, 10000])
-def test_a_cycle_goes_on_at_its_place_after_more_than_memory_holds(done):
-    state = state_after(done, itertools.cycle(range(5000)))
-    with Guarded(toy.Net()) as guarded:
-        guarded.load_state_dict(state)
-        resumed = itertools.islice(guarded.batches(itertools.cycle(range(5000))), 6000)
-        assert list(resumed) == [row % 5000 for row in range(done, done + 6000)]
-
-
-@pytest.mark.parametrize("done", [13, 14, 17, 23, 25, 29])
-def test_equal_passes_that_are_placed_at_the_start_of_the_saved_one_go_on_inside_it(done, caplog):
-    rows = placed_data.passes(3)
-    state = state_after(done, placed_data.Stream(rows))
-    assert rest_after(state, placed_data.Stream(rows[done - done % 12 :])) == rows[done:]
-    assert "no whole pass of them is skipped" in caplog.text
+def test_a_queue_that_begins_as_before_loses_no_batch_however_little_room_there_is():
+    rows = placed_data.changed_late(12)
+    assert rest_after(state_after(12, placed_data.Queue(range(30))), placed_data.Queue(rows)) == rows
 
 
 @pytest.mark.parametrize("done", [4, 5, 8, 10, 11])
-def test_endless_shards_of_different_lengths_go_on_at_their_places(done):
+def test_declared_shards_of_different_lengths_go_on_at_their_places(done):
     def case():
         def shard():
             return placed_data.Stream(itertools.cycle(range(4 + ranks.rank())))
 
         model, _ = engines.wrap("ddp", toy.Net())
-        with Guarded(model) as guarded:
+        with Guarded(model, exact_resume={"same_data": True}) as guarded:
             epoch = guarded.batches(shard())
             for _ in range(done):
                 next(epoch)
@@ -192,12 +265,12 @@ def test_endless_shards_of_different_lengths_go_on_at_their_places(done):
 
 
 @pytest.mark.parametrize("done", [10, 13, 20])
-def test_a_cycle_of_a_shuffled_loader_keeps_its_order(done):
+def test_a_declared_cycle_of_a_shuffled_loader_keeps_its_order(done):
     class Cycle:
         def __iter__(self):
             return itertools.cycle(DataLoader(range(10), shuffle=True))
 
-    with Guarded(toy.Net()) as guarded:
+    with Guarded(toy.Net(), exact_resume={"same_data": True}) as guarded:
         epoch = guarded.batches(Cycle())
         for _ in range(done):
             next(epoch)
@@ -207,91 +280,20 @@ def test_a_cycle_of_a_shuffled_loader_keeps_its_order(done):
         assert list(itertools.islice(guarded.batches(Cycle()), 15)) == unbroken
 
 
-def test_equal_passes_that_start_over_are_exact_if_that_is_declared():
-    stream = placed_data.Stream(rows := placed_data.passes(3))
-    state = state_after(17, stream)
-    assert rest_after(state, stream) == rows[5:]
-    with Guarded(toy.Net(), exact_resume={"same_data": True}) as guarded:
-        guarded.load_state_dict(state)
-        assert list(guarded.batches(stream)) == rows[17:]
-
-
-def test_a_first_batch_that_comes_again_by_chance_begins_no_pass(caplog):
-    stream = placed_data.Stream([*range(10), 0, *range(10, 20)])
-    assert rest_after(state_after(15, stream), stream) == stream.rows[15:]
-    assert not caplog.text
-
-
-@pytest.mark.parametrize("again_at", [1, 3, 6])
-def test_nor_does_it_leave_one_rank_with_more_batches_than_its_peer(again_at):
+@pytest.mark.parametrize("again_at", [1, 6, 11, 12])
+@pytest.mark.parametrize("same_data", [False, True])
+def test_a_batch_that_comes_again_on_one_rank_leaves_the_ranks_even(again_at, same_data):
     def case():
         rows = list(range(20))
         if ranks.rank() == 0:
             rows[again_at] = rows[0]
         model, _ = engines.wrap("ddp", toy.Net())
-        with Guarded(model) as guarded:
+        with Guarded(model, exact_resume={"same_data": same_data}) as guarded:
             assert len(list(itertools.islice(guarded.batches(placed_data.Stream(rows)), 12))) == 12
             guarded.load_state_dict(guarded.state_dict())
-            return list(guarded.batches(placed_data.Stream(rows)))
+            assert list(guarded.batches(placed_data.Stream(rows))) == rows[12 * same_data :]
 
-    assert ranks.run(case) == [list(range(12, 20))] * 2
-
-
-def test_a_loader_that_reads_equal_passes_by_index_skips_them_all():
-    loader = DataLoader(rows := placed_data.passes(3))
-    assert rest_after(state_after(17, loader), loader) == rows[17:]
-
-
-@pytest.mark.usefixtures("little_room")
-@pytest.mark.parametrize("wrap", [iter, enumerate, lambda rows: itertools.islice(rows, 20)])
-def test_an_iterator_goes_on_at_its_place_after_more_than_memory_holds(wrap):
-    assert rest_after(state_after(12, wrap(range(30))), wrap(range(30))) == list(wrap(range(30)))[12:]
-
-
-class Restarting:
-    """An iterator that begins anew after its end."""
-
-    def __init__(self):
-        self.count = 0
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        self.count = (self.count + 1) % 4
-        if not self.count:
-            raise StopIteration
-        return self.count
-
-
-@pytest.mark.parametrize(("done", "rest"), [(2, [3]), (3, [])])
-def test_a_look_at_the_next_batch_takes_neither_it_nor_the_epochs_end(done, rest):
-    assert rest_after(state_after(done, Restarting()), Restarting()) == rest
-
-
-def test_a_stream_that_ends_before_its_length_is_not_read_again():
-    stream = placed_data.SizedStream(range(15), 3)
-    assert rest_after(state_after(12, stream), stream) == []
-
-
-class ShuffledLate:
-    """It draws for the first time after its first shard."""
-
-    def __iter__(self):
-        yield from range(4)
-        yield from (torch.randperm(4) + 4).tolist()
-
-
-@pytest.mark.parametrize("draws_in_between", [False, True])
-def test_a_look_at_the_next_batch_draws_as_its_fetch_would(draws_in_between, caplog):
-    state = state_after(4, ShuffledLate())
-    expected = list(ShuffledLate())[4:], torch.rand(()).item()
-    with Guarded(toy.Net()) as guarded:
-        guarded.load_state_dict(state)
-        epoch = guarded.batches(ShuffledLate())
-        torch.rand(int(draws_in_between))
-        assert (list(epoch), torch.rand(()).item()) == expected
-    assert ("may differ" in caplog.text) == draws_in_between
+    ranks.run(case)
 
 
 @pytest.mark.parametrize("kind", ["tensor", "array", "object"])
@@ -314,7 +316,9 @@ class Graph:
 def test_batches_in_memory_that_the_loader_uses_again_come_back_as_they_were():
     def reusing(start):
         memory = torch.zeros(())
-        return (Graph(memory.fill_(row)) for row in placed_data.changed_late(start))
+        return DataLoader(
+            placed_data.changed_late(start), None, collate_fn=lambda row: Graph(memory.fill_(row))
+        )
 
     with Guarded(toy.Net()) as guarded:
         guarded.load_state_dict(state_after(12, reusing(0)))
@@ -353,11 +357,11 @@ def test_starting_persistent_workers_takes_nothing_from_a_queue(kind):
     assert rest_after(state, loader()) == list(range(9))
 
 
-def test_a_bookmark_with_no_digests_drops_only_what_can_come_back(little_room, caplog):
-    state = state_after(12, placed_data.Stream(range(30)))
+def test_a_bookmark_with_no_digests_is_compared_by_its_last_batch():
+    state = state_after(12, DataLoader(range(30)))
     state["bookmarks"] = [Bookmark.decode(state["bookmarks"][0])._replace(prefix=None).encode()]
-    assert rest_after(state, placed_data.Queue(range(12, 30))) == list(range(12, 30))
-    assert "too many to hold" in caplog.text and "another batch" not in caplog.text
+    assert rest_after(state, DataLoader(range(30))) == list(range(12, 30))
+    assert rest_after(state, DataLoader(placed_data.IndexedQueue(range(12, 42)))) == list(range(12, 42))
 
 
 def test_a_bookmark_that_inflates_is_refused_before_it_is_unpacked(caplog):
@@ -392,19 +396,18 @@ def noisy_epoch(rows, state=None, stop=None):
         return batches, guarded.state_dict()
 
 
-@pytest.mark.parametrize("kind", [noisy_data.Rows, noisy_data.Stream])
-def test_every_batch_is_compared_also_if_the_steps_draw_between_those_of_the_loader(kind):
-    rows = torch.arange(30.0)
-    unbroken, _ = noisy_epoch(kind(rows))
-    _, state = noisy_epoch(kind(rows), stop=12)
-    assert noisy_epoch(kind(rows), state)[0] == unbroken[12:]
-    rows[6] = 100
-    assert len(noisy_epoch(kind(rows), state)[0]) == 30
+def test_every_batch_is_compared_also_if_the_steps_draw_between_those_of_the_loader():
+    data = noisy_data.Rows(torch.arange(30.0))
+    unbroken, _ = noisy_epoch(data)
+    _, state = noisy_epoch(data, stop=12)
+    assert noisy_epoch(data, state)[0] == unbroken[12:]
+    data.rows[6] = 100
+    assert len(noisy_epoch(data, state)[0]) == 30
 
 
 def test_an_epoch_that_went_on_with_new_data_is_resumed_in_its_turn():
-    _, state = noisy_epoch(noisy_data.Stream(torch.arange(30.0)), stop=12)
-    new = noisy_data.Stream(torch.arange(100.0, 130.0))
+    _, state = noisy_epoch(noisy_data.Rows(torch.arange(30.0)), stop=12)
+    new = noisy_data.Rows(torch.arange(100.0, 130.0))
     unbroken, _ = noisy_epoch(new, state)
     assert noisy_epoch(new, noisy_epoch(new, state, stop=9)[1])[0] == unbroken[9:]
 

@@ -10,10 +10,9 @@ import numpy
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from keepstep._guards.exact_resume import comparing
 from keepstep_lightning import ExactResume, KeepStep
 from support import engines, lightning_runs, noisy_data, placed_data, ranks, toy
 
@@ -41,6 +40,10 @@ class Saver(lightning.Callback):
             trainer.save_checkpoint(self.paths[-1])
 
 
+def guard_for(kind):
+    return KeepStep(exact_resume=noisy_data.declaration(kind))
+
+
 def fit(engine, kind, callbacks, resume=None, module=Module, validates=True, **options):
     lightning_runs.let_fsdp1_save_on_cpu()
     module, options = module(), {"max_epochs": 3, "num_sanity_val_steps": 1} | options
@@ -58,7 +61,7 @@ def test_from_every_hook_that_saves(kind, interval, caplog):
     def case():
         options = {"validates": bool(interval), "val_check_interval": interval}
         unbroken, _ = fit("ddp", kind, [saver := Saver(HOOKS), KeepStep()], **options)
-        resumed = {path: fit("ddp", kind, [KeepStep()], path, **options)[0] for path in saver.paths}
+        resumed = {path: fit("ddp", kind, [guard_for(kind)], path, **options)[0] for path in saver.paths}
         return noisy_data.differing(resumed, unbroken), caplog.text
 
     for differing, said in ranks.run(case):
@@ -95,7 +98,7 @@ def test_sigterm_at_a_random_moment(engine, moment):
     def unbroken_and_resumed():
         unbroken, _ = fit(engine, kind, [], **options)
         return noisy_data.differing(
-            {kind: fit(engine, kind, [KeepStep()], "last.ckpt", **options)[0]}, unbroken
+            {kind: fit(engine, kind, [guard_for(kind)], "last.ckpt", **options)[0]}, unbroken
         )
 
     ranks.run(preempted, world)
@@ -253,16 +256,16 @@ def test_nor_does_a_stream_that_is_placed_at_the_second_of_two_equal_passes(last
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
-@pytest.mark.parametrize("kind", ["placed at its pass", "with a length", "endless"])
+@pytest.mark.parametrize("kind", ["finite", "with a length", "endless"])
 @pytest.mark.in_ci(engine=["ddp"])
-def test_a_stream_that_is_saved_inside_its_second_pass_ends_on_the_weights_of_one_process(engine, kind):
+def test_a_declared_stream_that_is_saved_in_its_second_pass_ends_on_the_weights_of_one_process(engine, kind):
     def data(step, rank):
         return toy.batch(step % 4, rank)
 
-    def weights(first, callbacks, resume=None):
+    def weights(callbacks, resume=None):
         batches = [data(step, ranks.rank()) for step in range(12)]
         streams = {
-            "placed at its pass": placed_data.Stream(batches[first:]),
+            "finite": placed_data.Stream(batches),
             "with a length": placed_data.SizedStream(batches, 0),
             "endless": placed_data.Stream(itertools.cycle(batches)),
         }
@@ -272,29 +275,35 @@ def test_a_stream_that_is_saved_inside_its_second_pass_ends_on_the_weights_of_on
         return module.weights
 
     def case():
-        weights(0, [saver := Saver(HOOKS[:1]), KeepStep()])
-        return weights(4, [KeepStep()], saver.paths[5])
+        weights([saver := Saver(HOOKS[:1]), KeepStep()])
+        return weights([guard_for("stream")], saver.paths[5])
 
     toy.assert_same(ranks.run(case), toy.reference(12, data=data), prefix="net.")
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
-@pytest.mark.parametrize("start", [0, 5], ids=["from its start", "placed"])
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero3"))
+@pytest.mark.parametrize("kind", ["generator", "cut stream", "cut sampler"])
 @pytest.mark.in_ci(engine=["ddp"])
-def test_a_generator_that_is_too_long_to_hold_ends_on_the_weights_of_one_process(engine, start, monkeypatch):
-    monkeypatch.setattr(comparing, "_HELD_BATCHES", 2)
+def test_a_placed_loader_that_begins_with_the_saved_batches_ends_on_the_weights_of_one_process(engine, kind):
+    def data(step, rank):
+        return toy.batch(step % 4, rank)
 
-    def weights(first, callbacks, resume=None):
+    def weights(start, callbacks, resume=None, **options):
+        batches = [data(step, ranks.rank()) for step in range(placed_data.ROWS)]
+        loaders = {
+            "generator": DataLoader(placed_data.Stream(iter(batches[start:])), None),
+            "cut stream": DataLoader(placed_data.Stream(batches[: len(batches) - start]), None),
+            "cut sampler": DataLoader(batches, None, sampler=placed_data.UntilStep(range(4), start)),
+        }
         module = lightning_runs.Module()
-        batches = placed_data.Stream(toy.batch(step) for step in range(first, 8))
-        lightning_runs.trainer(engine, callbacks).fit(module, DataLoader(batches, None), ckpt_path=resume)
+        lightning_runs.trainer(engine, callbacks, **options).fit(module, loaders[kind], ckpt_path=resume)
         return module.weights
 
     def case():
-        weights(0, [saver := Saver(HOOKS[:1]), KeepStep()])
-        return weights(start, [KeepStep()], saver.paths[4])
+        weights(0, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=9)
+        return weights(8, [KeepStep()], saver.paths[7])
 
-    toy.assert_same(ranks.run(case), toy.reference(8), prefix="net.")
+    toy.assert_same(ranks.run(case), toy.reference(placed_data.ROWS, data=data), prefix="net.")
 
 
 def test_a_stream_with_a_length_and_random_transforms_that_is_saved_before_a_validation():
@@ -312,7 +321,7 @@ def test_a_stream_with_a_length_and_random_transforms_that_is_saved_before_a_val
         return module.weights
 
     unbroken = weights([saver := Saver(HOOKS[:1]), KeepStep()])
-    toy.assert_same([weights([KeepStep()], saver.paths[3])], unbroken, tolerance=0)
+    toy.assert_same([weights([guard_for("stream")], saver.paths[3])], unbroken, tolerance=0)
 
 
 def test_a_run_on_new_data_can_itself_be_resumed_exactly():
@@ -321,7 +330,57 @@ def test_a_run_on_new_data_can_itself_be_resumed_exactly():
 
     rows_seen(stream(0), [first := Saver(HOOKS[:1]), KeepStep()], max_steps=5)
     rows_seen(stream(100), [second := Saver(HOOKS[:1]), KeepStep()], first.paths[3])
-    assert rows_seen(stream(100), [KeepStep()], second.paths[11]) == list(range(112, 130))
+    assert rows_seen(stream(100), [guard_for("stream")], second.paths[11]) == list(range(112, 130))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sampler_may_be_declared_after_a_resume_that_has_skipped_nothing(workers):
+    def build(_):
+        sampler = placed_data.UntilStep(RandomSampler(range(placed_data.ROWS)), 0)
+        return DataLoader(range(placed_data.ROWS), sampler=sampler, num_workers=workers)
+
+    rows_seen(build, [first := Saver(HOOKS[:1]), KeepStep()], max_steps=5)
+    seen = rows_seen(build, [second := Saver(HOOKS[:1]), KeepStep()], first.paths[3])
+    assert len(seen) == 26
+    assert rows_seen(build, [ExactResume(same_data=True)], second.paths[11]) == seen[12:]
+
+
+def test_a_stream_of_random_batches_that_is_cut_by_the_step_goes_on_as_an_unbroken_one():
+    def build(start):
+        return DataLoader(placed_data.Stream(random.random() for _ in range(start, 12)))
+
+    unbroken = rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    assert rows_seen(build, [KeepStep()], saver.paths[4]) == unbroken[5:]
+
+
+def test_another_cause_does_not_hide_that_a_stream_starts_over(caplog):
+    def build(_):
+        return DataLoader(placed_data.Stream(range(9)))
+
+    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    hook = LambdaCallback(on_train_epoch_start=lambda *_: None)
+    assert rows_seen(build, [hook, KeepStep()], saver.paths[4]) == list(range(9))
+    assert caplog.text.count("on_train_epoch_start again") == caplog.text.count("No batch is skipped") == 1
+
+
+def test_a_declaration_holds_under_a_datamodule_that_saves_something_else():
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(placed_data.Stream(range(9)))
+
+        def state_dict(self):
+            return {"vocabulary": 9}
+
+        def load_state_dict(self, state):
+            self.vocabulary = state["vocabulary"]
+
+    def rows(callbacks, resume=None):
+        module = Counting(None)
+        lightning_runs.trainer("single", callbacks).fit(module, datamodule=Data(), ckpt_path=resume)
+        return module.seen
+
+    rows([saver := Saver(HOOKS[:1]), KeepStep()])
+    assert rows([ExactResume(same_data=True)], saver.paths[4]) == [5, 6, 7, 8]
 
 
 def test_a_queue_is_not_opened_before_the_checkpoint_is_read():
@@ -411,7 +470,11 @@ def test_a_rank_that_had_run_out_stays_so(kind):
         for resume in (None, "on_train_batch_end-4-step5"):
             stream = placed_data.Stream if kind is DataLoader else Remembering
             module = Counting(lambda _, stream=stream: kind(stream(range(3 + 5 * ranks.rank()))))
-            callbacks = [KeepStep()] if resume else [Saver(HOOKS[:1]), KeepStep()]
+            callbacks = (
+                [KeepStep(exact_resume={"same_data": kind is DataLoader})]
+                if resume
+                else [Saver(HOOKS[:1]), KeepStep()]
+            )
             lightning_runs.trainer("ddp", callbacks).fit(module, ckpt_path=resume)
             seen.append(module.seen)
         return seen[1]
@@ -517,10 +580,18 @@ def test_loaders_that_cycle_or_are_reloaded(reload_every):
     assert noisy_data.differing(resumed, unbroken) == []
 
 
-def test_a_stateful_loader_whose_sampler_lightning_has_wrapped():
+class Shuffling(RandomSampler):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@pytest.mark.parametrize(
+    "order", [{"shuffle": True}, {"sampler": Shuffling(range(40))}], ids=["stock", "own"]
+)
+def test_a_stateful_loader_whose_sampler_lightning_has_wrapped(order):
     def rows(callbacks, resume=None):
         torch.manual_seed(0)
-        module = Counting(lambda _: StatefulDataLoader(range(40), batch_size=2, shuffle=True))
+        module = Counting(lambda _: StatefulDataLoader(range(40), batch_size=2, **order))
         trainer = lightning_runs.trainer("ddp", callbacks, max_epochs=2, use_distributed_sampler=True)
         trainer.fit(module, ckpt_path=resume)
         return module.seen
@@ -529,5 +600,28 @@ def test_a_stateful_loader_whose_sampler_lightning_has_wrapped():
         unbroken = rows([saver := Saver(HOOKS[:1]), KeepStep()])
         for done in (3, 10, 14):
             assert rows([KeepStep()], saver.paths[done - 1]) == unbroken[2 * done :], done
+
+    ranks.run(case)
+
+
+def test_a_stateful_loader_with_a_wrapped_sampler_whose_state_the_user_has_taken_out_starts_anew():
+    def forget(trainer, module, checkpoint):
+        del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+
+    def rows(callbacks, resume=None):
+        module = Counting(
+            lambda _: StatefulDataLoader(range(40), sampler=Shuffling(range(40), generator=seeded()))
+        )
+        trainer = lightning_runs.trainer("ddp", callbacks, use_distributed_sampler=True)
+        trainer.fit(module, ckpt_path=resume)
+        return module.seen
+
+    def seeded():
+        return torch.Generator().manual_seed(0)
+
+    def case():
+        rows([saver := Saver(HOOKS[:1]), KeepStep()])
+        forgetting = LambdaCallback(on_load_checkpoint=forget)
+        assert rows([forgetting, KeepStep()], saver.paths[4]) == rows([forgetting], saver.paths[4])
 
     ranks.run(case)

@@ -83,6 +83,11 @@ def loader(kind, **options):
     return DataLoader(Rows(own), SIZE, shuffle=True, generator=generator, **options)
 
 
+def declaration(kind):
+    """ExactResume's options under Lightning or in a plain loop, where a stream with no state is declared."""
+    return {"same_data": kind == "stream"}
+
+
 def differing(resumed, unbroken):
     """The names of the resumed runs whose weights are not those of the unbroken one, bit for bit."""
     assert resumed

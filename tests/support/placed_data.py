@@ -1,9 +1,11 @@
 """Loaders of numbered rows that something other than keepstep has put in place, or that cannot go back."""
 
+import itertools
 import multiprocessing
 import queue
 
 from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 ROWS = 30
 
@@ -67,6 +69,36 @@ class Offset(Sampler):
         return iter(range(self.start, ROWS))
 
 
+class UntilStep(Sampler):
+    """Goes through its indices again and again, for the steps that are left. Its length is all the steps."""
+
+    def __init__(self, indices, start):
+        self.indices = indices
+        self.start = start
+
+    def __len__(self):
+        return ROWS
+
+    def __iter__(self):
+        passes = itertools.chain.from_iterable(itertools.repeat(self.indices))
+        return itertools.islice(passes, ROWS - self.start)
+
+
+class CutLoader(DataLoader):
+    def __init__(self, start):
+        super().__init__(range(ROWS))
+        self.start = start
+
+    def __iter__(self):
+        return itertools.islice(super().__iter__(), ROWS - self.start)
+
+
+def with_placed_stock_sampler(start):
+    sampler = StatefulDistributedSampler(rows := [7] * ROWS, 1, 0)
+    sampler.load_state_dict({"yielded": start})
+    return DataLoader(rows, sampler=sampler)
+
+
 def changed_late(start):
     """Other data, which begins as the old did."""
     return [row if row < 3 or not start else 100 + row for row in range(ROWS)]
@@ -97,5 +129,9 @@ LOADERS = {
     "placed rows that repeat": lambda start: DataLoader(Stream(([1, 2] * ROWS)[start:])),
     "equal passes": lambda start: DataLoader(Stream(passes(3)[start:])),
     "equal passes with a length": lambda start: DataLoader(SizedStream(passes(3), start)),
+    "stream that is cut by the step": lambda start: DataLoader(Stream(range(ROWS - start))),
+    "sampler that is cut by the step": lambda start: DataLoader(range(8), sampler=UntilStep(range(8), start)),
+    "loader that is cut by the step": CutLoader,
+    "placed stock sampler": with_placed_stock_sampler,
     "equal rows": lambda start: DataLoader(Stream([7] * (ROWS - start))),
 }

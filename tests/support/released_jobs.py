@@ -86,9 +86,11 @@ def with_noise_under_lightning(kind, resume=None, save=None):
     module.net = noisy_data.net()
     os.environ.pop("PL_GLOBAL_SEED", None)  # with which Lightning would seed the ranks anew
     noisy_data.seed(100 * bool(resume))
-    trainer = lightning_runs.trainer(
-        "ddp", [LambdaCallback(on_train_batch_end=save_once), KeepStep()], max_epochs=3
-    )
+    callbacks = [
+        LambdaCallback(on_train_batch_end=save_once),
+        KeepStep(exact_resume=noisy_data.declaration(kind)),
+    ]
+    trainer = lightning_runs.trainer("ddp", callbacks, max_epochs=3)
     trainer.fit(module, noisy_data.loader(kind), ckpt_path=resume)
     return module.weights
 

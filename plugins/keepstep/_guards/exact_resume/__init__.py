@@ -39,14 +39,13 @@ class ExactResume(Guard):
     saved: Bookmark | None = None  # until the adapter has used it
     is_resuming = False
     problem = ""  # with the checkpoint's bookmarks
-    could_keep_place = staticmethod(about.could_keep_place)
     has_state = staticmethod(about.has_state)
     is_stateful = staticmethod(about.is_stateful)
     after = staticmethod(about.after)
     _coordinator: Coordinator | None = None
     _bookmarks: list[str] | entry.Deferred | None = None
     _resumed: Sequence[Any] = ()  # the loaders that may hold a loaded state
-    _has_told = False
+    _told: frozenset[str] = frozenset()  # the causes that are in the log
 
     def connected(self, coordinator: Any) -> None:
         coordinator.cleanup.enter_context(replaced(self, "_coordinator", coordinator))
@@ -130,15 +129,15 @@ class ExactResume(Guard):
             saved, problem = None, if_missing
         elif saved.layout != self._layout(loaders):
             saved, problem = None, "the loader's length, its batch size or the kind of device has changed"
-        elif len(set(map(about.is_stateful, loaders))) > 1:
+        elif len({(about.has_state(each), about.is_stateful(each)) for each in loaders}) > 1:
             saved, problem = None, "only some of the loaders have a state_dict"
         problems = self._gather(None if saved else problem)
         self.tell(next(filter(None, problems), ""))
         return saved if all(each is None for each in problems) else None
 
     def tell(self, problem: str) -> None:
-        if problem and not self._has_told:
-            self._has_told = True
+        if problem and problem not in self._told:
+            self._told |= {problem}
             say(f"ExactResume: this run may differ from an unbroken one, because {problem}.")
 
     def restore_random(self, state: list[Any]) -> None:
@@ -149,13 +148,14 @@ class ExactResume(Guard):
         catching_up.to_end_of_epoch(saved, loaders, self.host.device())
         self._resumed = loaders
 
-    def reopen(self, saved: Bookmark, start: catching_up.Start) -> Rest:
+    def reopen(self, saved: Bookmark, start: catching_up.Start, is_skipped_anyway: bool = False) -> Rest:
         """The rest of the epoch that `open` was called for, under a trainer that skips nothing. Collective.
 
         `start` is the trainer's `iter`. If the result has `taken` batches, the trainer must get them first.
+        `is_skipped_anyway` says that the loaders' own states would leave out the batches that are done.
         """
         placing = self._placing(saved)
-        if self.options.same_data or all(map(about.is_stateful, self._resumed)):
+        if self.options.same_data or is_skipped_anyway or all(map(about.is_stateful, self._resumed)):
             return self._go_on(saved, placing.by_count(start))
         return self._go_on(saved, placing.if_it_is_the_same_epoch(start))
 

@@ -6,8 +6,7 @@ import pickle
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -97,28 +96,12 @@ class Prefix(NamedTuple):
     length: int = 0
     digest: int = 0  # of them all
     opening: int = 0  # the digest of the first `OPENING` of them
-    first: int = 0  # the digest of the very first
-    period: int = 0  # after how many batches the first one comes again, if that is known
-    latest_pass: int = 0  # the digest of those after the last whole period, as if they were the first
-    first_pass: int = 0  # the digest of the first period
 
     def plus(self, batch: int) -> "Prefix":
-        first = self.first
-        period = self.period
-        first_pass = self.first_pass
-        if not self.length:
-            first = batch
-        elif batch == first and not period:
-            period = self.length
-            first_pass = self.digest
         digest = fingerprint((self.digest, batch))
-        opening = digest if self.length < OPENING else self.opening
-        begins_pass = bool(period) and self.length % period == 0
-        latest_pass = fingerprint((0 if begins_pass else self.latest_pass, batch))
-        if period and (self.length + 1) % period == 0 and latest_pass != first_pass:
-            # The first batch has come again by chance.
-            period = 0
-        return Prefix(self.length + 1, digest, opening, first, period, latest_pass, first_pass)
+        if self.length < OPENING:
+            return Prefix(self.length + 1, digest, digest)
+        return Prefix(self.length + 1, digest, self.opening)
 
 
 class EpochDigest:
@@ -155,11 +138,3 @@ class EpochDigest:
             if prefix.length < length:
                 prefix = prefix.plus(each.read())
         return prefix
-
-    def comes_round_after(self, length: int, ahead: Sequence[object]) -> bool:
-        """Whether the batch after so many is the first one again. `ahead` follow those that were added."""
-        later = list(self._unread)[length - self._read.length :]
-        if ahead:
-            with suppress(Exception):  # the first one could be pickled, so this is another
-                later.append(Digest(ahead[0]))
-        return bool(later) and later[0].read() == self.prefix(length).first

@@ -1,6 +1,5 @@
 """What a data loader keeps from one epoch to the next, besides its dataset."""
 
-import inspect
 import itertools
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +10,18 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from keepstep._patching import replaced
 
-_STOCK_PACKAGES = {"torch", "torchdata", "accelerate", "transformers", "lightning", "pytorch_lightning"}
+# Their loaders, samplers and sequences start over at each `iter`, and give as many items as their length.
+_STOCK_PACKAGES = {
+    "accelerate",
+    "builtins",
+    "lightning",
+    "lightning_fabric",
+    "numpy",
+    "pytorch_lightning",
+    "torch",
+    "torchdata",
+    "transformers",
+}
 
 
 def _bare(loader: Any) -> Any:
@@ -66,22 +76,32 @@ def _with_samplers(loader: Any) -> list[Any]:
     return owners
 
 
-def could_keep_place(loader: Any) -> bool:
-    """Whether other code could have put an ordinary loader at its place, through its dataset or sampler."""
-    parts = [getattr(loader, "dataset", None), *_with_samplers(loader)]
-    return not is_stateful(loader) and (is_stream(loader) or any(map(is_stateful, parts)))
+def _package_of(owner: object, method: str) -> str:
+    """Where the method is defined. A subclass that only adds a collator, say, is read as its base is."""
+    for kind in type(owner).__mro__:
+        if method in vars(kind):
+            return kind.__module__.partition(".")[0]
+    return ""
+
+
+def _starts_over(owner: object) -> bool:
+    if isinstance(owner, Iterator | IterableDataset):
+        return False
+    return {_package_of(owner, "__iter__"), _package_of(owner, "__len__")} <= _STOCK_PACKAGES
 
 
 def can_be_read_again(loader: Any) -> bool:
     """Whether it reads by index, through samplers that are known to start over at each `iter`."""
-    if is_stream(loader):
-        return False
-    return all(type(each).__module__.partition(".")[0] in _STOCK_PACKAGES for each in _with_samplers(loader))
+    return not is_stream(loader) and all(map(_starts_over, [loader, *_with_samplers(loader)]))
 
 
-def is_one_shot(loader: Any) -> bool:
-    """Whether it is a built-in iterator, such as a generator. One written in Python may start over."""
-    return isinstance(loader, Iterator) and not inspect.isfunction(type(loader).__iter__)
+def gives_whole_epochs(loader: Any) -> bool:
+    """Whether it is certain that no other code has moved its start or cut it short.
+
+    The batches cannot show that. A stream or sampler that is cut by the count of steps, or is placed at one
+    of several equal passes, begins with the very batches that it gave before.
+    """
+    return can_be_read_again(loader) and not any(map(has_state, _with_samplers(loader)))
 
 
 def draws_its_order(loader: Any) -> bool:

@@ -7,17 +7,14 @@ are to be compared on a resume also need it wherever something else has drawn in
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
-from keepstep._errors import CheckpointError
 from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
 from keepstep._guards.exact_resume.digests import EpochDigest, excerpt_of
 from keepstep._guards.exact_resume.stored_batches import stored
-from keepstep._report import say
 from keepstep._step.excerpts import Excerpt
 from keepstep._step.random_state import RandomState
 
@@ -40,12 +37,6 @@ class _Fetch(NamedTuple):
     batch: Excerpt
 
 
-class _Peek(NamedTuple):
-    batches: list[Any]  # the one that was taken, or none at the epoch's end
-    before: RandomState
-    after: RandomState
-
-
 class Reading:
     """Make it just before `iter`. Data that `is_declared` to be the same on a resume needs no digests."""
 
@@ -54,11 +45,11 @@ class Reading:
     ) -> None:
         self.loaders = list(loaders)
         self.device = device
-        self.error_at_end = ""  # the message, if the loaders' end would mean that samples may be lost
         self._fetching = fetching
         self._is_stateful = all(map(about.is_stateful, loaders))
         self._lengths = set(filter(None, map(about.length, loaders)))
-        self._takes_digests = not (self._is_stateful or fetching.skips_on_resume or is_declared)
+        is_placed_by_count = fetching.skips_on_resume or is_declared
+        self._takes_digests = not is_placed_by_count and all(map(about.gives_whole_epochs, loaders))
         self.begin()
 
     def begin(self) -> None:
@@ -68,14 +59,12 @@ class Reading:
         self._noted: dict[int, RandomState] = {}
         self._after: RandomState | None = None  # the latest fetch
         self._drawn_by_others: set[str] = set()  # the generators, since the last state was noted
-        self.has_drawn = False  # whether a batch in the digest was made with a global generator
         self.rewind()
 
     def rewind(self) -> None:
         """The batches that have been fetched so far will come once more."""
         self.count = 0
         self.is_exhausted = False
-        self._peek: _Peek | None = None
         # By a loader's length, the latest fetch at which it began anew, as the shorter of two does.
         self._restarts: dict[int, tuple[int, RandomState]] = {}
         self.digests = EpochDigest(self._takes_digests, lag=self._fetching.span + 2)
@@ -86,11 +75,9 @@ class Reading:
         # After a skip, it is the first fetch that draws the order, whatever its number.
         self._first.setdefault(1, before)
         try:
-            batch = self._next(batches, before)
+            batch = next(batches)
         except StopIteration:
             self.is_exhausted = True
-            if self.error_at_end:
-                raise CheckpointError(self.error_at_end) from None
             raise
         given = self.count + self._fetching.looks_ahead
         self.count += 1
@@ -102,42 +89,16 @@ class Reading:
         self._recent.append(_Fetch(self.count, before, excerpt_of(batch)))
         return batch
 
-    def peek(self, batches: Iterator[Any]) -> list[Any]:
-        """The next batch, if there is one. The next `fetch` gives it, and draws what this has drawn."""
-        before = RandomState(self.device)
-        found = []
-        with suppress(StopIteration):
-            found.append(next(batches))
-        after = RandomState(self.device)
-        self._peek = _Peek(found, before, after)
-        return found
-
-    def _next(self, batches: Iterator[Any], now: RandomState) -> Any:
-        peek = self._peek
-        if peek is None:
-            return next(batches)
-        self._peek = None
-        drawn = peek.after.differences(peek.before)
-        if drawn & now.differences(peek.before):
-            say("ExactResume: this run may differ from an unbroken one, because a batch was loaded early.")
-        peek.after.restore(drawn)
-        return next(iter(peek.batches))
-
     def _data_of(self, batch: Any) -> Any:
         if self._fetching.is_numbered:
             return batch[0]
         return batch
-
-    def comes_round_after(self, done: int, ahead: Sequence[Any]) -> bool:
-        """Whether the next batch is known to be the epoch's first one again."""
-        return self.digests.comes_round_after(done, list(map(self._data_of, ahead)))
 
     def _add_to_digests(self, batch: Any, before: RandomState) -> None:
         if self._after:
             self._drawn_by_others |= before.differences(self._after)
         self._after = RandomState(self.device)
         drawn = before.differences(self._after)
-        self.has_drawn |= bool(drawn)
         if self._drawn_by_others & drawn:
             if len(self._noted) == _NOTED_STATES:
                 self.digests.is_open = False
@@ -165,8 +126,6 @@ class Reading:
         prefix = self.digests.prefix(done)
         if prefix.length == done:
             drawing |= self._noted
-        if done and prefix.length == done and self.comes_round_after(done, ahead):
-            prefix = prefix._replace(period=done)
         before = drawing | {each.number: each.before for each in self._recent}
         if done:
             random = before.get(done + 1) or RandomState(self.device)
