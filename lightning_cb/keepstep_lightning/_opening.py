@@ -1,7 +1,7 @@
 """Lightning opens the training loaders before a resumed run knows its place.
 
-A loader that is opened twice may lose samples: its workers and Lightning fetch ahead, and a queue hands each
-row out once. So a resumed run opens a loader only when it first takes a batch.
+A loader that is opened twice may lose samples: its workers and Lightning fetch ahead, a queue hands each
+row out once, and a sampler may draw another order. So a resumed run opens a loader only when it knows how.
 """
 
 import sys
@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from keepstep._adapter import ExactResume
+from keepstep._patching import replaced
 
 
 def will_resume(trainer: Any) -> bool:
@@ -34,15 +35,18 @@ class _Unopened:
 
 @contextmanager
 def opening_late(loaders: list[Any]) -> Iterator[None]:
-    """Around Lightning's `iter`. A stateful loader has to take up the state that Lightning has given it."""
+    """Around Lightning's `iter`."""
     originals = list(loaders)
-    for index, loader in enumerate(originals):
-        if not ExactResume.has_state(loader):
-            loaders[index] = _Unopened(loader)
+    loaders[:] = map(_Unopened, originals)
     try:
         yield
     finally:
         loaders[:] = originals
+
+
+def open_without_fetching(fetcher: Any) -> Any:
+    with replaced(fetcher, "prefetch_batches", 0):
+        return iter(fetcher)
 
 
 def look_ahead(fetcher: Any) -> None:

@@ -1,6 +1,7 @@
 """Lightning resumes its counters, but reads the epoch's first batches again, with new random numbers."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader
 from keepstep._adapter import Bookmark, ExactResume, Fetching, say
 from keepstep._patching import replaced, wrapped
 from keepstep_lightning._host import is_hooked, module_of
-from keepstep_lightning._opening import look_ahead, opening_late, put_back, will_resume
+from keepstep_lightning._opening import look_ahead, open_without_fetching, opening_late, put_back, will_resume
 
 
 class _Fetcher:
@@ -42,6 +43,7 @@ class Resume:
         self._uncounted = 0  # batches of the epoch that were done before the loaders' pass began
         self._opens_late = will_resume(trainer)
         self._has_loader_states = False  # whether Lightning has found any in the checkpoint
+        self._load_states: Callable[[], None] | None = None  # Lightning's own, while it is put off
         patches: ExitStack = guard.cleanup
         self._during_setup = patches.enter_context(ExitStack())
         patches.enter_context(wrapped(self._loop, "setup_data", self._setup_data))
@@ -71,7 +73,10 @@ class Resume:
 
     def _before_first_iter(self, load: Any) -> None:
         self._has_loader_states |= bool(self._loop._combined_loader_states_to_load)
-        load()
+        if self._opens_late and self._has_loader_states:
+            self._load_states = load
+        else:
+            load()
         self.open()
 
     def _make_fetcher(self, make: Any, trainer: Any, *args: Any) -> Any:
@@ -113,6 +118,7 @@ class Resume:
         if saved and not self._has_loader_states:
             # The user has taken them out of the checkpoint, as one does to go on with other data.
             saved = self._saved = saved._replace(loader_states=None)
+        self._give_lightnings_states(saved)
         if self._opens_late and not saved:
             look_ahead(self._loop._data_fetcher)
         self._opens_late = False
@@ -124,6 +130,18 @@ class Resume:
         reset()
         if saved and self._is_past(saved) and self._loop.restarted_mid_epoch:
             self._loop.reset_restart_stage()  # or else the new epoch would begin without its hooks
+
+    def _give_lightnings_states(self, saved: Bookmark | None) -> None:
+        """The loaders take them up as they would alone, unless the bookmark is going to place them."""
+        load = self._load_states
+        self._load_states = None
+        if load is None:
+            return
+        if saved and saved.done and not saved.notes["is_over"] and not self._has_own_place(saved):
+            self._loop._combined_loader_states_to_load = []
+            return
+        load()
+        open_without_fetching(self._loop._data_fetcher)
 
     def _is_past(self, saved: Bookmark) -> bool:
         return bool(self._loop.epoch_progress.current.processed > saved.notes["epoch"])
@@ -164,8 +182,7 @@ class Resume:
         def start() -> Any:
             if place <= saved.done:
                 return iter(fetcher)
-            with replaced(fetcher, "prefetch_batches", 0):
-                return iter(fetcher)
+            return open_without_fetching(fetcher)
 
         rest = self.guard.reopen(saved, start, is_skipped_anyway=self._has_states())
         if rest.batches is not fetcher:  # this rank had run out
@@ -216,7 +233,9 @@ class Resume:
             trainer.training = True
             for loader in self._validation_loaders():
                 if loader.persistent_workers:
-                    iter(loader)
+                    # A training loader that is left to the user may still have to draw its order.
+                    with torch.random.fork_rng(devices=[]):
+                        iter(loader)
 
 
 def _unseen(skip_validation: Any) -> None:

@@ -35,6 +35,7 @@ from keepstep._guards import (
 )
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.reading import Fetching
+from keepstep._guards.exact_resume.second_skip import SecondSkip
 from keepstep._guards.hang_report.roll_call import expect_all_ranks
 from keepstep._guards.lockstep.padding import Padding
 from keepstep._guards.loss_cycle_guard import LossCycleGuard, cut_and_tell
@@ -56,7 +57,16 @@ __all__ = ["NO_BATCH", "Branch", "FusedStep", "Guard", "Host", "Logged", "Microb
 __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "Lockstep", "Padding", "Zero"]
 __all__ += ["Closure", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
 __all__ += ["LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
-__all__ += ["Bookmark", "ExactResume", "Fetching", "OuterState", "Step", "TrainMode", "instances_of"]
+__all__ += [
+    "Bookmark",
+    "ExactResume",
+    "Fetching",
+    "OuterState",
+    "SecondSkip",
+    "Step",
+    "TrainMode",
+    "instances_of",
+]
 
 GuardT = TypeVar("GuardT", bound=Guard)
 

@@ -18,6 +18,7 @@ from keepstep._adapter import (
     Host,
     Logged,
     OuterState,
+    SecondSkip,
     Session,
     Step,
     Zero,
@@ -106,6 +107,7 @@ class Guarded:
 
     def __enter__(self) -> "Guarded":
         self._host = _Loop(self._model, self._optimizer)
+        self._second_skip = SecondSkip(self._host.step_count)
         with ExitStack() as cleanup:
             session = Session(self._host, [self._options])
             cleanup.callback(session.close)
@@ -172,15 +174,19 @@ class Guarded:
         loaders = self._host.loaders = [loader]
         if guard is None:
             return iter(loader)
+        is_mid_epoch = bool(guard.saved and guard.saved.done and not guard.saved.notes["is_over"])
         saved = guard.take_saved(loaders, "the state has no record of the place in the epoch")
-        if saved and (saved.notes["is_over"] or not saved.done):
+        if saved and not is_mid_epoch:
             guard.restore_between_epochs(saved, loaders)
-            saved = None
         reading = guard.open(loaders, Fetching())
-        if saved is None:
-            return reading.following(iter(loader))
-        rest = guard.reopen(saved, lambda: iter(loader))
-        return reading.following(guard.after(rest.taken, rest.batches))
+        if not is_mid_epoch:
+            batches = iter(loader)
+        elif saved is None:
+            batches = guard.open_alone(lambda: iter(loader))
+        else:
+            rest = guard.reopen(saved, lambda: iter(loader))
+            batches = guard.after(rest.taken, rest.batches)
+        return self._second_skip.following(reading.following(batches), skipped=reading.count)
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's random state and place in the epoch. Collective."""
@@ -188,7 +194,9 @@ class Guarded:
         session.before_saving()
         if guard := session.find(ExactResume):
             reading = guard.reading if self._host.loaders and guard.reading else guard.open([], Fetching())
-            state[guard.part] = guard.mark(is_over=reading.is_exhausted)
+            state[guard.part] = guard.mark(
+                is_over=reading.is_exhausted, trains_on_each=self._second_skip.trains_on_each
+            )
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -197,9 +205,14 @@ class Guarded:
         if not (isinstance(state, dict) and isinstance(state.get("batches"), int)):
             raise ConfigurationError(f"load_state_dict takes what state_dict() returned, not {state!r:.80}.")
         self._host.batches = state["batches"]
-        if guard:
-            guard.load(state.get(guard.part), state)
-            guard.restore_random(guard.saved.random) if guard.saved else guard.tell(guard.problem)
+        if guard is None:
+            return
+        guard.load(state.get(guard.part), state)
+        if guard.saved is None:
+            guard.tell(guard.problem)
+            return
+        guard.restore_random_early(guard.saved)
+        self._second_skip.trains_on_each = guard.saved.notes.get("trains_on_each", False)
 
     def _end_batch(self) -> None:
         if self._is_in_batch:

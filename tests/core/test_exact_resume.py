@@ -4,15 +4,18 @@ import base64
 import copy
 import io
 import itertools
+import random
 import tracemalloc
 import types
 import zlib
+from functools import partial
 
 import numpy
 import pytest
 import torch
+from lightning.fabric.wrappers import _FabricDataLoader
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from keepstep import ConfigurationError
@@ -93,23 +96,177 @@ def test_a_loader_that_does_not_give_the_saved_epoch_loses_no_batch(kind, done, 
     assert "No batch is skipped" in caplog.text
 
 
-class Draws:
-    """Each batch is drawn, so a resume that restores the random state cannot tell where it starts."""
+def test_a_stream_of_random_batches_that_is_cut_by_the_step_gives_them_all():
+    def draws(count):
+        return (torch.rand(()).item() for _ in range(count))
 
-    def __init__(self, count):
-        self.count = count
-
-    def __iter__(self):
-        return (torch.rand(()).item() for _ in range(self.count))
+    assert len(rest_after(state_after(12, draws(24)), draws(12))) == 12
 
 
-def test_a_stream_of_random_batches_that_is_cut_by_the_step_goes_on_as_an_unbroken_one():
-    with Guarded(toy.Net()) as guarded:
-        epoch = guarded.batches(Draws(24))
-        assert len(list(itertools.islice(epoch, 12))) == 12
-        state = guarded.state_dict()
-        unbroken = list(epoch)
-    assert rest_after(state, Draws(12)) == unbroken
+def trained_on(build, state=None, stop=None, passes_over=lambda number: False):
+    """A seeded script. Returns each row with a number that its step has drawn, and the last state."""
+    model = toy.Net()
+    noisy_data.seed()
+    seen = []
+    with Guarded(model) as guarded:
+        loader = build()
+        if state:
+            guarded.load_state_dict(state)
+        for number, row in enumerate(itertools.islice(guarded.batches(loader), stop)):
+            if passes_over(number):
+                continue
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(0))
+            seen.append((int(row), torch.rand(()).item()))
+        return seen, guarded.state_dict()
+
+
+@pytest.mark.parametrize("kind", placed_data.SEEDED_LOADERS)
+def test_a_loader_that_is_placed_by_seeding_as_before_draws_the_same_order(kind):
+    build = placed_data.SEEDED_LOADERS[kind]
+    unbroken, _ = trained_on(partial(build, 0))
+    _, state = trained_on(partial(build, 0), stop=5)
+    assert trained_on(partial(build, 5), state)[0] == unbroken[5:]
+
+
+@pytest.mark.current
+def test_so_does_one_that_accelerate_has_skipped_to_another_length():
+    from accelerate import skip_first_batches
+
+    def build(start):
+        return skip_first_batches(DataLoader(range(30), shuffle=True), start)
+
+    unbroken, _ = trained_on(partial(build, 0))
+    _, state = trained_on(partial(build, 0), stop=5)
+    assert trained_on(partial(build, 5), state)[0] == unbroken[5:]
+
+
+def test_and_a_stream_with_a_shuffle_buffer_that_the_loop_passes_over():
+    def build():
+        rows = list(range(30))
+        while rows:
+            yield rows.pop(random.randrange(min(8, len(rows))))
+
+    unbroken, _ = trained_on(build)
+    _, state = trained_on(build, stop=5)
+    resumed, _ = trained_on(build, state, passes_over=lambda number: number < 5)
+    assert sorted(dict(resumed)) == sorted(dict(unbroken[5:]))
+
+
+@pytest.mark.parametrize(("done", "passed_over"), [(2, 2), (12, 12), (20, 10)])
+def test_a_loop_that_skips_a_second_time_is_stopped(done, passed_over):
+    _, state = trained_on(partial(range, 30), stop=done)
+    with pytest.raises(ConfigurationError, match=f"passed over {passed_over} of.* left out the {done} "):
+        trained_on(partial(range, 30), state, passes_over=lambda number: number < done)
+
+
+def test_one_batch_that_is_passed_over_may_be_a_filters_first():
+    _, state = trained_on(partial(range, 30), stop=29)
+    with pytest.warns(Warning, match="passed over 1 of"):
+        assert trained_on(partial(range, 30), state, passes_over=lambda _: True)[0] == []
+
+
+@pytest.mark.filterwarnings("error:keepstep")
+@pytest.mark.parametrize(("before", "after"), [({1}, {0, 1, 2}), (set(), {0, 1}), (set(), {1, 2, 3, 26})])
+def test_a_loop_that_filters_its_batches_goes_on(before, after):
+    _, state = trained_on(partial(range, 30), stop=3, passes_over=before.__contains__)
+    resumed, _ = trained_on(partial(range, 30), state, passes_over=after.__contains__)
+    assert list(dict(resumed)) == [row for row in range(3, 30) if row - 3 not in after]
+
+
+@pytest.mark.parametrize("kind", placed_data.ORDERS_WITHOUT_STATE)
+def test_a_stateful_loader_whose_state_lacks_the_order_is_read_again(kind, caplog):
+    def build():
+        return StatefulDataLoader(range(30), **placed_data.ORDERS_WITHOUT_STATE[kind]())
+
+    unbroken, _ = trained_on(build)
+    _, state = trained_on(build, stop=5)
+    resumed, state = trained_on(build, state, stop=7)
+    assert resumed + trained_on(build, state)[0] == unbroken[5:]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("place", [2, 5, 9])
+def test_a_state_that_the_user_has_loaded_wins(place, caplog):
+    def build(done=0):
+        loader = StatefulDataLoader(range(30), shuffle=True)
+        if done:
+            assert len(list(itertools.islice(loader, done))) == done
+            loader.load_state_dict(loader.state_dict())
+        return loader
+
+    unbroken, _ = trained_on(build)
+    _, state = trained_on(build, stop=5)
+    resumed, state = trained_on(partial(build, place), state, stop=4)
+    assert ("loaded another state" in caplog.text) == (place != 5)
+    resumed += trained_on(build, state)[0]
+    assert list(dict(resumed)) == list(dict(unbroken[place:]))
+
+
+@pytest.mark.parametrize("owner", ["loader", "sampler"])
+def test_a_state_of_the_users_own_is_trusted_whatever_the_transforms_draw(owner):
+    class Keeping:
+        place = 0
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.place = state["place"]
+
+        def __len__(self):
+            return 30
+
+        def __iter__(self):
+            while self.place < 30:
+                self.place += 1
+                random.random()
+                yield self.place - 1
+
+    def build():
+        keeping = Keeping()
+        keeping.sampler = RandomSampler(range(30))
+        if owner == "loader":
+            return keeping
+        return StatefulDataLoader(range(30), sampler=keeping)
+
+    assert list(map(int, rest_after(state_after(5, build()), build()))) == list(range(5, 30))
+
+
+def test_a_stateful_loader_is_not_read_again_if_its_sampler_draws_nothing():
+    class Noting(list):
+        def __getitem__(self, index):
+            loaded.append(index)
+            return index
+
+    def build():
+        return StatefulDataLoader(Noting(range(30)), sampler=placed_data.Offset(0))
+
+    loaded = []
+    _, state = trained_on(build, stop=5)
+    resumed, _ = trained_on(build, state)
+    assert list(dict(resumed)) == list(range(5, 30))
+    assert loaded == list(range(30))
+
+
+def test_no_batch_is_skipped_if_that_order_does_not_come_back(caplog):
+    def build():
+        loader = StatefulDataLoader(range(300), sampler=RandomSampler(range(300)), num_workers=1)
+        # As accelerate does. It opens the loader, whose order is thus drawn before the epoch begins.
+        loader.state_dict()
+        return loader
+
+    torch.manual_seed(1)
+    resumed = rest_after(state_after(5, build()), build())
+    assert sorted(resumed) == list(range(300))
+    assert "may lack its order" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["loader that is cut by the step", "placed stock sampler"])
+def test_fabrics_wrapper_does_not_hide_that_a_loader_may_be_placed(kind):
+    def build(start):
+        return _FabricDataLoader(placed_data.LOADERS[kind](start))
+
+    assert rest_after(state_after(5, build(0)), build(5)) == list(build(5))
 
 
 class Buckets(BatchSampler):
@@ -362,6 +519,13 @@ def test_a_bookmark_with_no_digests_is_compared_by_its_last_batch():
     state["bookmarks"] = [Bookmark.decode(state["bookmarks"][0])._replace(prefix=None).encode()]
     assert rest_after(state, DataLoader(range(30))) == list(range(12, 30))
     assert rest_after(state, DataLoader(placed_data.IndexedQueue(range(12, 42)))) == list(range(12, 42))
+
+
+def test_fields_of_the_digests_that_are_not_known_are_left_aside():
+    state = state_after(12, range(30))
+    bookmark = Bookmark.decode(state["bookmarks"][0])
+    state["bookmarks"] = [bookmark._replace(prefix=(*bookmark.prefix, 0, 0)).encode()]
+    assert rest_after(state, range(30)) == list(range(12, 30))
 
 
 def test_a_bookmark_that_inflates_is_refused_before_it_is_unpacked(caplog):

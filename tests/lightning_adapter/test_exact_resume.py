@@ -345,12 +345,71 @@ def test_a_sampler_may_be_declared_after_a_resume_that_has_skipped_nothing(worke
     assert rows_seen(build, [ExactResume(same_data=True)], second.paths[11]) == seen[12:]
 
 
-def test_a_stream_of_random_batches_that_is_cut_by_the_step_goes_on_as_an_unbroken_one():
+def test_a_stream_of_random_batches_that_is_cut_by_the_step_gives_them_all():
     def build(start):
         return DataLoader(placed_data.Stream(random.random() for _ in range(start, 12)))
 
     unbroken = rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
-    assert rows_seen(build, [KeepStep()], saver.paths[4]) == unbroken[5:]
+    # Lightning makes the first one as it opens the loader, from the random state that the script has set.
+    assert rows_seen(build, [KeepStep()], saver.paths[4])[1:] == unbroken[6:]
+
+
+@pytest.mark.parametrize("engine", ["single", "ddp"])
+@pytest.mark.parametrize("kind", placed_data.SEEDED_LOADERS)
+@pytest.mark.in_ci(engine=["single"])
+def test_a_loader_that_is_placed_by_seeding_as_before_ends_on_the_weights_of_an_unbroken_run(engine, kind):
+    class Placed(Module):
+        def train_dataloader(self):
+            return placed_data.SEEDED_LOADERS[kind](self.trainer.global_step)
+
+        def val_dataloader(self):
+            return DataLoader(toy.batch(9), 4, num_workers=1, persistent_workers=True)
+
+        def training_step(self, row):
+            return super().training_step(toy.batch(int(row)))
+
+    def weights(callbacks, resume=None):
+        module = Placed()
+        noisy_data.seed()
+        trainer = lightning_runs.trainer(engine, callbacks, num_sanity_val_steps=1, max_steps=9)
+        trainer.fit(module, ckpt_path=resume)
+        return module.weights
+
+    def case():
+        unbroken = weights([saver := Saver(HOOKS[:1]), KeepStep()])
+        return noisy_data.differing({kind: weights([KeepStep()], saver.paths[4])}, unbroken)
+
+    assert not any(ranks.run(case, 1 if engine == "single" else 2))
+
+
+@pytest.mark.parametrize("kind", placed_data.ORDERS_WITHOUT_STATE)
+def test_a_stateful_loader_whose_state_lacks_the_order(kind):
+    def build(_):
+        return StatefulDataLoader(range(placed_data.ROWS), **placed_data.ORDERS_WITHOUT_STATE[kind]())
+
+    unbroken = rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_epochs=2)
+    for done in (5, 35):
+        assert rows_seen(build, [KeepStep()], saver.paths[done - 1], max_epochs=2) == unbroken[done:]
+
+
+def test_a_stateful_loaders_sampler_is_asked_for_its_order_no_more_often_than_without_keepstep():
+    def build(_):
+        dice = random.Random(0)
+        sampler = placed_data.Shuffled(lambda: dice.sample(range(placed_data.ROWS), placed_data.ROWS))
+        return StatefulDataLoader(range(placed_data.ROWS), sampler=sampler)
+
+    unbroken = rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    assert (
+        rows_seen(build, [KeepStep()], saver.paths[4]) == rows_seen(build, [], saver.paths[4]) == unbroken[5:]
+    )
+
+
+def test_a_stateful_loader_gets_lightnings_state_from_a_checkpoint_with_no_bookmark():
+    def build(_):
+        return StatefulDataLoader(range(9))
+
+    rows_seen(build, [saver := Saver(HOOKS[:1])])
+    assert rows_seen(build, [KeepStep()], saver.paths[3]) == [4, 5, 6, 7, 8]
 
 
 def test_another_cause_does_not_hide_that_a_stream_starts_over(caplog):

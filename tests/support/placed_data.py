@@ -3,8 +3,10 @@
 import itertools
 import multiprocessing
 import queue
+import random
 
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Sampler
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 ROWS = 30
@@ -99,6 +101,46 @@ def with_placed_stock_sampler(start):
     return DataLoader(rows, sampler=sampler)
 
 
+class Cursor(IndexedQueue):
+    """It can be placed through its state."""
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Shuffled(Sampler):
+    """Draws an order from a global generator, and leaves out the indices before `start`."""
+
+    def __init__(self, draw, start=0):
+        self.draw = draw
+        self.start = start
+
+    def __len__(self):
+        return ROWS
+
+    def __iter__(self):
+        yield from self.draw()[self.start :]
+
+
+class ShuffledStream(IterableDataset):
+    def __init__(self, start):
+        self.start = start
+
+    def __iter__(self):
+        return iter(by_python()[self.start :])
+
+
+def by_torch():
+    return torch.randperm(ROWS).tolist()
+
+
+def by_python():
+    return random.sample(range(ROWS), ROWS)
+
+
 def changed_late(start):
     """Other data, which begins as the old did."""
     return [row if row < 3 or not start else 100 + row for row in range(ROWS)]
@@ -125,6 +167,9 @@ LOADERS = {
     "stream that changes in between": lambda start: DataLoader(Stream(changed_in_between(start))),
     "rows that change in between": lambda start: DataLoader(changed_in_between(start)),
     "queue that changes late": lambda start: DataLoader(Queue(changed_late(start))),
+    "cursor behind a shuffled index": lambda start: DataLoader(
+        Cursor(range(start, start + ROWS)), shuffle=True
+    ),
     "queue behind an index": lambda start: DataLoader(IndexedQueue(range(start, start + ROWS))),
     "placed rows that repeat": lambda start: DataLoader(Stream(([1, 2] * ROWS)[start:])),
     "equal passes": lambda start: DataLoader(Stream(passes(3)[start:])),
@@ -134,4 +179,20 @@ LOADERS = {
     "loader that is cut by the step": CutLoader,
     "placed stock sampler": with_placed_stock_sampler,
     "equal rows": lambda start: DataLoader(Stream([7] * (ROWS - start))),
+}
+
+# These go on at their place only if the script seeds as it did before.
+SEEDED_LOADERS = {
+    "torch's shuffle": lambda start: DataLoader(range(ROWS), sampler=Shuffled(by_torch, start)),
+    "Python's shuffle": lambda start: DataLoader(range(ROWS), sampler=Shuffled(by_python, start)),
+    "stream": lambda start: DataLoader(ShuffledStream(start)),
+    "stream in a worker": lambda start: DataLoader(ShuffledStream(start), num_workers=1),
+}
+
+# Arguments with which a StatefulDataLoader's state has the count of indices, and not their order.
+ORDERS_WITHOUT_STATE = {
+    "torch's sampler": lambda: {"sampler": RandomSampler(range(ROWS))},
+    "own sampler": lambda: {"sampler": Shuffled(by_torch)},
+    "batch sampler": lambda: {"batch_sampler": BatchSampler(Shuffled(by_python), 1, False)},
+    "worker": lambda: {"sampler": RandomSampler(range(ROWS)), "num_workers": 1},
 }

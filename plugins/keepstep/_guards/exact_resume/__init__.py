@@ -13,12 +13,15 @@ from keepstep._guards import entry
 from keepstep._guards.base import Guard
 from keepstep._guards.exact_resume import catching_up
 from keepstep._guards.exact_resume import loaders as about
+from keepstep._guards.exact_resume.aside import Aside
 from keepstep._guards.exact_resume.bookmark import Bookmark, TooLargeError
-from keepstep._guards.exact_resume.placing import Placing, Rest
+from keepstep._guards.exact_resume.catching_up import Rest
+from keepstep._guards.exact_resume.placing import Placing
 from keepstep._guards.exact_resume.reading import Fetching, Reading
 from keepstep._integrations.datasets import forget_loaded_state
 from keepstep._patching import replaced
 from keepstep._report import say, warn
+from keepstep._step.random_state import GENERATORS, RandomState
 
 
 def _warn_of_unsaved(error: Exception) -> None:
@@ -45,6 +48,7 @@ class ExactResume(Guard):
     _coordinator: Coordinator | None = None
     _bookmarks: list[str] | entry.Deferred | None = None
     _resumed: Sequence[Any] = ()  # the loaders that may hold a loaded state
+    _restored_early: tuple[RandomState, RandomState] | None = None  # the states before and after that
     _told: frozenset[str] = frozenset()  # the causes that are in the log
 
     def connected(self, coordinator: Any) -> None:
@@ -143,6 +147,17 @@ class ExactResume(Guard):
     def restore_random(self, state: list[Any]) -> None:
         catching_up.restore_random(state, self.host.device())
 
+    def restore_random_early(self, saved: Bookmark) -> None:
+        """For a loop that may never show its loader. One that does can still open it as it would alone."""
+        before = RandomState(self.host.device())
+        self.restore_random(saved.random)
+        self._restored_early = before, RandomState(self.host.device())
+
+    def open_alone(self, start: catching_up.Start) -> Iterator[Any]:
+        """After `open`, for loaders that do not fit a bookmark whose random state was restored early."""
+        assert self.reading is not None
+        return self.reading.open_aside(start, self._aside())
+
     def restore_between_epochs(self, saved: Bookmark, loaders: Sequence[Any]) -> None:
         """Before `open` for the next epoch. The global generators stay as they are."""
         catching_up.to_end_of_epoch(saved, loaders, self.host.device())
@@ -155,7 +170,9 @@ class ExactResume(Guard):
         `is_skipped_anyway` says that the loaders' own states would leave out the batches that are done.
         """
         placing = self._placing(saved)
-        if self.options.same_data or is_skipped_anyway or all(map(about.is_stateful, self._resumed)):
+        if all(map(about.is_stateful, self._resumed)) and not is_skipped_anyway:
+            return self._go_on(saved, placing.by_own_states(start))
+        if self.options.same_data or is_skipped_anyway:
             return self._go_on(saved, placing.by_count(start))
         return self._go_on(saved, placing.if_it_is_the_same_epoch(start))
 
@@ -166,12 +183,27 @@ class ExactResume(Guard):
         skipping: Callable[[int], Iterator[Any]] | None = None,
     ) -> Iterator[Any]:
         """Like `reopen`, in place of a trainer's own skip. `skipping(n)` is that skip, if it is fast."""
-        return self._go_on(saved, self._placing(saved).by_count(start, skipping)).batches
+        rest = self._go_on(saved, self._placing(saved).by_count(start, skipping))
+        return about.after(rest.taken, rest.batches)
 
     def _placing(self, saved: Bookmark) -> Placing:
         assert self.reading is not None
         self._resumed = self.reading.loaders
-        return Placing(saved, self.reading, lambda flag: all(self._gather(flag)))
+        return Placing(saved, self.reading, self._aside(), self._gather)
+
+    def _aside(self) -> Aside:
+        """It serves until a batch is trained on, since a loop may pass over those that are done."""
+        device = self.host.device()
+        now = RandomState(device)
+        alone = now
+        if self._restored_early:
+            before, after = self._restored_early
+            # A generator that the script has seeded or used since then is as the script wants it.
+            before.restore(set(GENERATORS) - now.differences(after))
+            alone = RandomState(device)
+            now.restore()
+        step = self.host.step_count()
+        return Aside(alone, device, lambda: self.host.step_count() == step)
 
     def _go_on(self, saved: Bookmark, rest: Rest) -> Rest:
         self.restore_random(saved.random)

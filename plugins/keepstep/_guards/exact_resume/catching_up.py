@@ -1,16 +1,26 @@
 """Brings new loaders to the place of a bookmark. No communication, but for the loaders' own."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 
 from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
 from keepstep._guards.exact_resume.reading import Reading
+from keepstep._guards.exact_resume.stored_batches import restored
 from keepstep._step.random_state import RandomState
 
 Start = Callable[[], Iterator[Any]]  # a trainer's `iter` of its loaders
+
+
+class Rest(NamedTuple):
+    """The rest of a resumed epoch."""
+
+    batches: Iterator[Any]
+    taken: Sequence[Any] = ()  # batches that the loaders have given already, which come before the others
+    problem: str = ""
 
 
 def restore_random(state: list[Any], device: torch.device) -> None:
@@ -74,11 +84,13 @@ class Rereading:
         return self.batches
 
 
-def by_states(saved: Bookmark, reading: Reading, start: Start) -> Iterator[Any]:
-    """The rest of the epoch, from stateful loaders."""
+def by_states(saved: Bookmark, reading: Reading, start: Start) -> Rest | None:
+    """The rest of the epoch, from stateful loaders. None if they may have drawn another order."""
     assert saved.loader_states is not None
     place, states = saved.loader_states
     loaders = reading.loaders
+    checks_order = any(map(about.state_may_lack_order, loaders)) and not any(map(about.is_stream, loaders))
+    first: list[Any] = []
 
     def start_from_states() -> Iterator[Any]:
         for loader, state in zip(loaders, states, strict=True):
@@ -86,13 +98,23 @@ def by_states(saved: Bookmark, reading: Reading, start: Start) -> Iterator[Any]:
         with about.seeding_aside(loaders):
             if saved.looks_ahead:  # `start` may make the next batch
                 restore_random(saved.before_fetch[saved.done], reading.device)
-            return start()
+            batches = start()
+            if checks_order:
+                # Some samplers draw only when they are asked for an index.
+                with suppress(StopIteration):
+                    first.append(next(batches))
+            return batches
 
     if saved.is_exhausted or all(about.length(each) == saved.done for each in loaders):
         to_end_of_epoch(saved, loaders, reading.device)
         reading.count = saved.done
-        return iter(())
-    return Rereading(saved, reading, start_from_states, min(place, saved.done)).drop_the_done()
+        return Rest(iter(()))
+    batches = Rereading(saved, reading, start_from_states, min(place, saved.done)).drop_the_done()
+    if not checks_order:
+        return Rest(batches, restored(list(saved.ahead)))
+    if reading.has_drawn():
+        return None
+    return Rest(batches, first)
 
 
 def has_arrived(saved: Bookmark, reading: Reading) -> bool:

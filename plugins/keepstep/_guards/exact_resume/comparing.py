@@ -28,6 +28,12 @@ def _copy_of(value: Any) -> Any:
     return parts.put_together(lambda copy: copy)
 
 
+def _prefix_of(saved: Bookmark) -> Prefix | None:
+    if saved.prefix is None:
+        return None
+    return Prefix(*saved.prefix[: len(Prefix._fields)])
+
+
 class Comparison:
     """One rank's. It opens the loaders. A bookmark without digests knows only the last batch that is done."""
 
@@ -36,20 +42,21 @@ class Comparison:
         self.holds_all = True
         self.rereading = Rereading(saved, reading, start)
         self._saved = saved
+        self._known = _prefix_of(saved)
         self._reading = reading
 
     def opens_alike(self) -> bool:
-        if self._saved.prefix is None:
+        if self._known is None:
             return True
         found = self._read_until(min(self._saved.done, OPENING))
-        return found.opening == Prefix(*self._saved.prefix).opening
+        return found.opening == self._known.opening
 
     def goes_on_alike(self) -> bool:
         """After `opens_alike`, up to the saved place."""
         found = self._read_until(self._saved.done)
-        if self._saved.prefix is None:
+        if self._known is None:
             return has_arrived(self._saved, self._reading)
-        return found.digest == Prefix(*self._saved.prefix).digest
+        return found.digest == self._known.digest
 
     def _read_until(self, last: int) -> Prefix:
         digests = self._reading.digests
@@ -67,4 +74,5 @@ class Comparison:
 
 def can_compare(saved: Bookmark) -> bool:
     """False if the digests have ended before the saved place."""
-    return saved.prefix is None or Prefix(*saved.prefix).length >= saved.done
+    known = _prefix_of(saved)
+    return known is None or known.length >= saved.done

@@ -90,6 +90,14 @@ class Digest:
         )
 
 
+def are_alike(one: object, other: object) -> bool:
+    """False also if they cannot be pickled."""
+    try:
+        return Digest(one).read() == Digest(other).read()
+    except Exception:
+        return False
+
+
 class Prefix(NamedTuple):
     """What is known of an epoch's first batches."""
 

@@ -40,6 +40,11 @@ def is_stateful(loader: Any) -> bool:
     return not any(hasattr(_wrapped_by(sampler), "generator") for sampler in _with_samplers(loader))
 
 
+def loaded_state(loader: Any) -> Any:
+    """The state that a StatefulDataLoader will take up when it is next opened, if any."""
+    return getattr(_bare(loader), "next_iter_state", None)
+
+
 def _wrapped_by(sampler: object) -> object:
     """The user's sampler, from which Lightning's distributed one draws. None for any other."""
     if isinstance(sampler, DistributedSampler):
@@ -92,16 +97,45 @@ def _starts_over(owner: object) -> bool:
 
 def can_be_read_again(loader: Any) -> bool:
     """Whether it reads by index, through samplers that are known to start over at each `iter`."""
-    return not is_stream(loader) and all(map(_starts_over, [loader, *_with_samplers(loader)]))
+    return not is_stream(loader) and all(map(_starts_over, _with_samplers(loader)))
 
 
-def gives_whole_epochs(loader: Any) -> bool:
-    """Whether it is certain that no other code has moved its start or cut it short.
+def why_placeable(loader: Any) -> str:
+    """Why other code could have moved its start or cut it short. Empty if that is certain not to be so.
 
-    The batches cannot show that. A stream or sampler that is cut by the count of steps, or is placed at one
-    of several equal passes, begins with the very batches that it gave before.
+    The batches cannot show it. A stream or sampler that is cut by the count of steps, or is placed at one of
+    several equal passes, begins with the very batches that it gave before.
     """
-    return can_be_read_again(loader) and not any(map(has_state, _with_samplers(loader)))
+    if is_stream(loader):
+        return "it is a stream"
+    inside_fabrics = getattr(loader, "_dataloader", loader)
+    owners = [loader, *_with_samplers(inside_fabrics)]
+    for owner in owners:
+        if not _starts_over(owner):
+            return f"{type(owner).__name__} has an __iter__ or a __len__ of its own"
+    for owner in (*owners, getattr(loader, "dataset", None)):
+        if has_state(owner):
+            return f"{type(owner).__name__} has a state_dict"
+    return ""
+
+
+def state_may_lack_order(loader: Any) -> bool:
+    """Whether it is torchdata's, with a sampler of which it keeps only the count of indices.
+
+    Such a loader starts over once it has taken up a state. One with a stateful part of the user's may not.
+    """
+    if is_stream(loader) or _package_of(_bare(loader), "__iter__") != "torchdata":
+        return False
+    samplers = _with_samplers(loader)[1:]
+    if any(map(has_state, [getattr(loader, "dataset", None), *samplers])):
+        return False
+    return any(map(_may_draw_globally, samplers))
+
+
+def _may_draw_globally(sampler: object) -> bool:
+    if _package_of(sampler, "__iter__") in ("torchdata", "accelerate"):
+        return False
+    return getattr(sampler, "generator", False) is None or not _starts_over(sampler)
 
 
 def draws_its_order(loader: Any) -> bool:

@@ -6,15 +6,17 @@ have placed, or whose data the user has declared to be the same. Comparing the b
 never allows one.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
 
 from keepstep._guards.exact_resume import loaders as about
+from keepstep._guards.exact_resume.aside import Aside
 from keepstep._guards.exact_resume.bookmark import Bookmark
-from keepstep._guards.exact_resume.catching_up import Rereading, Start, by_states, has_arrived, restore_random
+from keepstep._guards.exact_resume.catching_up import Rereading, Rest, Start, by_states, has_arrived
 from keepstep._guards.exact_resume.comparing import Comparison, can_compare
+from keepstep._guards.exact_resume.digests import are_alike
 from keepstep._guards.exact_resume.reading import Reading
-from keepstep._guards.exact_resume.stored_batches import restored
 from keepstep._report import say, with_argument
 
 _REFETCHED = 3  # after a skip. A loader that looks ahead has made the last batch in the fetch before.
@@ -22,29 +24,24 @@ _MANY_BATCHES = 1000
 
 _OTHER_BATCH = "the loader has given another batch than before at the same place"
 _UNKNOWN = "the batches do not show whether the data is the same"
-_MAY_BE_PLACED = (
-    "your code may have placed the loader: it is a stream, has a stateful sampler, or has an __iter__ or a "
-    "sampler of your own"
-)
+_ORDER_IS_LOST = f"the loader's state may lack its order, and {_OTHER_BATCH}. No batch is skipped"
 _NONE_SKIPPED = (
     "No batch is skipped: the loader is read from where it starts. If it gives the whole of the saved epoch "
     f"again, from the first sample on, declare that with {with_argument('exact_resume', 'same_data', 'True')}"
 )
 
 
-class Rest(NamedTuple):
-    """The rest of a resumed epoch."""
-
-    batches: Iterator[Any]
-    taken: Sequence[Any] = ()  # batches that the loaders have given already, which come before the others
-    problem: str = ""
-
-
 class Placing:
-    def __init__(self, saved: Bookmark, reading: Reading, on_all_ranks: Callable[[bool], bool]) -> None:
+    def __init__(
+        self, saved: Bookmark, reading: Reading, aside: Aside, gather: Callable[[Any], list[Any]]
+    ) -> None:
         self._saved = saved
         self._reading = reading
-        self._on_all_ranks = on_all_ranks
+        self._aside = aside
+        self._gather = gather
+
+    def _on_all_ranks(self, flag: bool) -> bool:
+        return all(self._gather(flag))
 
     def _with_verdict(self, batches: Iterator[Any]) -> Rest:
         if self._on_all_ranks(has_arrived(self._saved, self._reading)):
@@ -52,40 +49,73 @@ class Placing:
         return Rest(batches, problem=_OTHER_BATCH)
 
     def _tell_of_wait(self) -> None:
-        if self._saved.done >= _MANY_BATCHES:
-            say(f"ExactResume: loading {self._saved.done} batches again. A StatefulDataLoader would not.")
+        if self._saved.done < _MANY_BATCHES:
+            return
+        advice = "A StatefulDataLoader would not."
+        if all(map(about.has_state, self._reading.loaders)):
+            advice = "The loader's state may lack the order of its sampler."
+        say(f"ExactResume: loading {self._saved.done} batches again. {advice}")
+
+    def _reread(self, start: Start) -> Iterator[Any]:
+        self._tell_of_wait()
+        return Rereading(self._saved, self._reading, start).drop_the_done()
 
     def by_count(self, start: Start, skipping: Callable[[int], Iterator[Any]] | None = None) -> Rest:
-        """For stateful loaders, for a trainer that skips by itself, and for data that is declared the same.
+        """For a trainer that skips by itself, and for data that is declared the same.
 
         `skipping(n)` leaves out the first batches without loading them, which is exact unless workers draw
         random numbers. A stream has to load them in any case.
         """
-        saved = self._saved
         reading = self._reading
-        is_fast = skipping and not (saved.loader_states or any(map(about.is_stream, reading.loaders)))
-        skipped = saved.done - _REFETCHED
+        if all(map(about.is_stateful, reading.loaders)):
+            return self._by_states(start) or self._with_verdict(self._reread(start))
+        is_fast = skipping and not any(map(about.is_stream, reading.loaders))
+        skipped = self._saved.done - _REFETCHED
         if self._on_all_ranks(bool(is_fast) and skipped > 0):
             assert skipping is not None
-            batches = Rereading(saved, reading, lambda: skipping(skipped), skipped).drop_the_done()
+            batches = Rereading(self._saved, reading, lambda: skipping(skipped), skipped).drop_the_done()
             rest = self._with_verdict(batches)
             # A second pass over any other loader could drop further samples.
             if not (rest.problem and all(map(about.can_be_read_again, reading.loaders))):
                 return rest
-        if saved.loader_states:
-            rest = self._with_verdict(by_states(saved, reading, start))
-            return rest._replace(taken=restored(list(saved.ahead)))
-        self._tell_of_wait()
-        return self._with_verdict(Rereading(saved, reading, start).drop_the_done())
+        return self._with_verdict(self._reread(start))
+
+    def _by_states(self, start: Start) -> Rest | None:
+        """None if the state of some rank's loader may lack the order."""
+        if self._saved.loader_states:
+            placed = by_states(self._saved, self._reading, start)
+        else:
+            placed = Rest(self._reread(start))
+        if not self._on_all_ranks(placed is not None):
+            return None
+        assert placed is not None
+        return self._with_verdict(placed.batches)._replace(taken=placed.taken)
+
+    def by_own_states(self, start: Start) -> Rest:
+        """For stateful loaders, under a trainer that would read them from where they start."""
+        loaded = list(map(about.loaded_state, self._reading.loaders))
+        if not self._on_all_ranks(all(state is None for state in loaded)):
+            _, states = self._saved.loader_states or (0, [])
+            if self._on_all_ranks(are_alike(loaded, states)):
+                # The user's own code would have left out the same batches.
+                return self.by_count(start)
+            return self._alone(start, "your code has loaded another state into the loader, which keeps it")
+        if rest := self._by_states(start):
+            return rest
+        rest = self._with_verdict(self._reread(start))
+        if not rest.problem:
+            return rest
+        return self._alone(start, _ORDER_IS_LOST)
 
     def if_it_is_the_same_epoch(self, start: Start) -> Rest:
         """For a trainer that would read the loaders from where they start."""
         saved = self._saved
         reading = self._reading
-        if not self._on_all_ranks(not saved.done or all(map(about.gives_whole_epochs, reading.loaders))):
-            return self._anew(start, _MAY_BE_PLACED)
+        reasons = [about.why_placeable(loader) for loader in reading.loaders if saved.done]
+        if reason := next(filter(None, chain(*self._gather(reasons))), ""):
+            return self._alone(start, f"your code may have placed the loader: {reason}. {_NONE_SKIPPED}")
         if not self._on_all_ranks(can_compare(saved)):
-            return self._anew(start, _UNKNOWN)
+            return self._alone(start, f"{_UNKNOWN}. {_NONE_SKIPPED}")
         comparison = Comparison(saved, reading, start)
         if not self._on_all_ranks(comparison.opens_alike()):
             return self._give_back(start, comparison)
@@ -94,22 +124,16 @@ class Placing:
             return self._give_back(start, comparison)
         return Rest(comparison.rereading.batches)
 
-    def _anew(self, start: Start, cause: str) -> Rest:
+    def _alone(self, start: Start, problem: str) -> Rest:
         """Opens the loaders as the trainer alone would."""
-        saved = self._saved
-        random = saved.random
-        if saved.looks_ahead:
-            # Opening makes a batch. It must not be made from the numbers that the next one will get.
-            random = saved.before_fetch.get(saved.done, random)
-        restore_random(random, self._reading.device)
-        self._reading.begin()
-        return Rest(start(), [], f"{cause}. {_NONE_SKIPPED}")
+        return Rest(self._reading.open_aside(start, self._aside), [], problem)
 
     def _give_back(self, start: Start, comparison: Comparison) -> Rest:
         """The trainer gets the batches that were compared, since a dataset may not give them twice."""
         # The saved order begins with the samples that are done. Without keepstep it is drawn anew.
         is_shuffled = any(map(about.draws_its_order, self._reading.loaders))
+        problem = f"{_OTHER_BATCH}. {_NONE_SKIPPED}"
         if not self._on_all_ranks(comparison.holds_all and not is_shuffled):
-            return self._anew(start, _OTHER_BATCH)
+            return self._alone(start, problem)
         self._reading.rewind()
-        return Rest(comparison.rereading.batches, comparison.held, f"{_OTHER_BATCH}. {_NONE_SKIPPED}")
+        return Rest(comparison.rereading.batches, comparison.held, problem)

@@ -6,12 +6,13 @@ are to be compared on a resume also need it wherever something else has drawn in
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from keepstep._guards.exact_resume import loaders as about
+from keepstep._guards.exact_resume.aside import Aside
 from keepstep._guards.exact_resume.bookmark import ITER, Bookmark
 from keepstep._guards.exact_resume.digests import EpochDigest, excerpt_of
 from keepstep._guards.exact_resume.stored_batches import stored
@@ -46,10 +47,11 @@ class Reading:
         self.loaders = list(loaders)
         self.device = device
         self._fetching = fetching
+        self._aside: Aside | None = None
         self._is_stateful = all(map(about.is_stateful, loaders))
         self._lengths = set(filter(None, map(about.length, loaders)))
         is_placed_by_count = fetching.skips_on_resume or is_declared
-        self._takes_digests = not is_placed_by_count and all(map(about.gives_whole_epochs, loaders))
+        self._takes_digests = not is_placed_by_count and not any(map(about.why_placeable, loaders))
         self.begin()
 
     def begin(self) -> None:
@@ -61,6 +63,10 @@ class Reading:
         self._drawn_by_others: set[str] = set()  # the generators, since the last state was noted
         self.rewind()
 
+    def has_drawn(self) -> bool:
+        """Whether anything has drawn from a global generator since `begin`."""
+        return bool(RandomState(self.device).differences(self._first[ITER]))
+
     def rewind(self) -> None:
         """The batches that have been fetched so far will come once more."""
         self.count = 0
@@ -70,7 +76,21 @@ class Reading:
         self.digests = EpochDigest(self._takes_digests, lag=self._fetching.span + 2)
         self._recent: deque[_Fetch] = deque(maxlen=self._fetching.span + 2)
 
+    def open_aside(self, start: Callable[[], Iterator[Any]], aside: Aside) -> Iterator[Any]:
+        """An order is drawn by the first fetch at the latest. A trainer that looks ahead makes it at once."""
+        if not self._fetching.looks_ahead:
+            self._aside = aside
+        with aside.drawing():
+            self.begin()
+            return start()
+
     def fetch(self, batches: Iterator[Any]) -> Any:
+        if self._aside and self._aside.is_needed():
+            with self._aside.drawing():
+                return self._fetch(batches)
+        return self._fetch(batches)
+
+    def _fetch(self, batches: Iterator[Any]) -> Any:
         before = RandomState(self.device)
         # After a skip, it is the first fetch that draws the order, whatever its number.
         self._first.setdefault(1, before)
