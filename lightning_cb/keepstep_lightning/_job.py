@@ -77,6 +77,10 @@ class Job:
             if self._trainer.received_sigterm and (self.session.runner or self._trainer.world_size == 1):
                 self.exact.mark()
             raise
+        except BaseException:
+            if self.exact.is_before_place():
+                self.exact.mark()
+            raise
         self.exact.mark(is_needed=False)
 
     def _run_trial(self, run: Any) -> Any:

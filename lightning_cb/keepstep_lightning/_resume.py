@@ -1,7 +1,6 @@
 """Lightning resumes its counters, but reads the epoch's first batches again, with new random numbers."""
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -43,7 +42,6 @@ class Resume:
         self._uncounted = 0  # batches of the epoch that were done before the loaders' pass began
         self._opens_late = will_resume(trainer)
         self._has_loader_states = False  # whether Lightning has found any in the checkpoint
-        self._load_states: Callable[[], None] | None = None  # Lightning's own, while it is put off
         patches: ExitStack = guard.cleanup
         self._during_setup = patches.enter_context(ExitStack())
         patches.enter_context(wrapped(self._loop, "setup_data", self._setup_data))
@@ -73,10 +71,7 @@ class Resume:
 
     def _before_first_iter(self, load: Any) -> None:
         self._has_loader_states |= bool(self._loop._combined_loader_states_to_load)
-        if self._opens_late and self._has_loader_states:
-            self._load_states = load
-        else:
-            load()
+        load()
         self.open()
 
     def _make_fetcher(self, make: Any, trainer: Any, *args: Any) -> Any:
@@ -91,8 +86,15 @@ class Resume:
             self.guard.reading = None
         run(_Fetcher(fetcher, self) if self.guard.reading else fetcher)
 
+    def is_before_place(self) -> bool:
+        """Until then a save gets the loaded bookmarks, for which no peer is needed."""
+        return self.guard.is_resuming or self._saved is not None
+
     def mark(self, is_needed: bool = True) -> None:
         """Before a save, and when the loop ends, since a later save cannot count on the peers. Collective."""
+        if self.is_before_place():
+            self.guard.mark_as_loaded()
+            return
         epoch, fetcher = self._epoch, self._loop._data_fetcher
         progress, is_automatic = (
             epoch.batch_progress.current,
@@ -118,7 +120,9 @@ class Resume:
         if saved and not self._has_loader_states:
             # The user has taken them out of the checkpoint, as one does to go on with other data.
             saved = self._saved = saved._replace(loader_states=None)
-        self._give_lightnings_states(saved)
+        if self._opens_late and self._has_loader_states and not self._replaces_states(saved):
+            # A loader takes up the state that Lightning has given it only when it is opened.
+            open_without_fetching(self._loop._data_fetcher)
         if self._opens_late and not saved:
             look_ahead(self._loop._data_fetcher)
         self._opens_late = False
@@ -131,17 +135,8 @@ class Resume:
         if saved and self._is_past(saved) and self._loop.restarted_mid_epoch:
             self._loop.reset_restart_stage()  # or else the new epoch would begin without its hooks
 
-    def _give_lightnings_states(self, saved: Bookmark | None) -> None:
-        """The loaders take them up as they would alone, unless the bookmark is going to place them."""
-        load = self._load_states
-        self._load_states = None
-        if load is None:
-            return
-        if saved and saved.done and not saved.notes["is_over"] and not self._has_own_place(saved):
-            self._loop._combined_loader_states_to_load = []
-            return
-        load()
-        open_without_fetching(self._loop._data_fetcher)
+    def _replaces_states(self, saved: Bookmark | None) -> bool:
+        return bool(saved and saved.loader_states and not saved.notes["is_over"])
 
     def _is_past(self, saved: Bookmark) -> bool:
         return bool(self._loop.epoch_progress.current.processed > saved.notes["epoch"])

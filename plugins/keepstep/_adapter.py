@@ -34,8 +34,8 @@ from keepstep._guards import (
     entry,
 )
 from keepstep._guards.exact_resume.bookmark import Bookmark
+from keepstep._guards.exact_resume.loop_progress import LoopProgress
 from keepstep._guards.exact_resume.reading import Fetching
-from keepstep._guards.exact_resume.second_skip import SecondSkip
 from keepstep._guards.hang_report.roll_call import expect_all_ranks
 from keepstep._guards.lockstep.padding import Padding
 from keepstep._guards.loss_cycle_guard import LossCycleGuard, cut_and_tell
@@ -61,8 +61,8 @@ __all__ += [
     "Bookmark",
     "ExactResume",
     "Fetching",
+    "LoopProgress",
     "OuterState",
-    "SecondSkip",
     "Step",
     "TrainMode",
     "instances_of",

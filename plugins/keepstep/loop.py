@@ -17,8 +17,8 @@ from keepstep._adapter import (
     Guard,
     Host,
     Logged,
+    LoopProgress,
     OuterState,
-    SecondSkip,
     Session,
     Step,
     Zero,
@@ -28,6 +28,9 @@ from keepstep._adapter import (
 from keepstep._config import KeepStepOptions
 
 __all__ = ["Guarded"]
+
+# A loop may have fetched so many batches ahead when it saves, and still be resumed at its place.
+_LEAD = 8
 
 
 class _Loop(Host):
@@ -107,7 +110,7 @@ class Guarded:
 
     def __enter__(self) -> "Guarded":
         self._host = _Loop(self._model, self._optimizer)
-        self._second_skip = SecondSkip(self._host.step_count)
+        self._progress = LoopProgress()
         with ExitStack() as cleanup:
             session = Session(self._host, [self._options])
             cleanup.callback(session.close)
@@ -135,6 +138,7 @@ class Guarded:
         It may run again during a later batch of the step, with the outer variables that it first saw.
         """
         step = _Training(self._entered(), compute_loss, batch)
+        self._progress.before_backward()
         step.closes_window, step.skips_sync = not accumulate, accumulate
         self._end_batch()  # only now is the last batch's optimizer step sure to be over
         for closure in list(self._kept_closures):
@@ -178,7 +182,7 @@ class Guarded:
         saved = guard.take_saved(loaders, "the state has no record of the place in the epoch")
         if saved and not is_mid_epoch:
             guard.restore_between_epochs(saved, loaders)
-        reading = guard.open(loaders, Fetching())
+        reading = guard.open(loaders, Fetching(span=_LEAD))
         if not is_mid_epoch:
             batches = iter(loader)
         elif saved is None:
@@ -186,7 +190,9 @@ class Guarded:
         else:
             rest = guard.reopen(saved, lambda: iter(loader))
             batches = guard.after(rest.taken, rest.batches)
-        return self._second_skip.following(reading.following(batches), skipped=reading.count)
+            if saved.loader_states and saved.loader_states[0] > saved.done:
+                guard.tell("the loader's state is past a batch that was not trained on yet")
+        return self._progress.following(reading.following(batches), skipped=reading.count)
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's random state and place in the epoch. Collective."""
@@ -194,8 +200,15 @@ class Guarded:
         session.before_saving()
         if guard := session.find(ExactResume):
             reading = guard.reading if self._host.loaders and guard.reading else guard.open([], Fetching())
+            done, has_trained_since = self._progress.place()
+            # A loop that has never called `backward` may do its backward passes without keepstep.
+            if reading.is_exhausted or not self._host.batches:
+                done = reading.count
             state[guard.part] = guard.mark(
-                is_over=reading.is_exhausted, trains_on_each=self._second_skip.trains_on_each
+                done,
+                has_trained_since=has_trained_since,
+                is_over=reading.is_exhausted,
+                trains_on_each=self._progress.trains_on_each,
             )
         return state
 
@@ -212,7 +225,7 @@ class Guarded:
             guard.tell(guard.problem)
             return
         guard.restore_random_early(guard.saved)
-        self._second_skip.trains_on_each = guard.saved.notes.get("trains_on_each", False)
+        self._progress.trains_on_each = guard.saved.notes.get("trains_on_each", False)
 
     def _end_batch(self) -> None:
         if self._is_in_batch:

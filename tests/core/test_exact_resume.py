@@ -8,6 +8,7 @@ import random
 import tracemalloc
 import types
 import zlib
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy
@@ -152,17 +153,74 @@ def test_and_a_stream_with_a_shuffle_buffer_that_the_loop_passes_over():
     assert sorted(dict(resumed)) == sorted(dict(unbroken[5:]))
 
 
-@pytest.mark.parametrize(("done", "passed_over"), [(2, 2), (12, 12), (20, 10)])
-def test_a_loop_that_skips_a_second_time_is_stopped(done, passed_over):
+@pytest.mark.parametrize("done", [2, 12, 14])
+def test_a_loop_that_skips_a_second_time_is_stopped(done):
     _, state = trained_on(partial(range, 30), stop=done)
-    with pytest.raises(ConfigurationError, match=f"passed over {passed_over} of.* left out the {done} "):
+    with pytest.raises(ConfigurationError, match=f"passed over {done} of.* left out the {done} "):
         trained_on(partial(range, 30), state, passes_over=lambda number: number < done)
 
 
-def test_one_batch_that_is_passed_over_may_be_a_filters_first():
-    _, state = trained_on(partial(range, 30), stop=29)
-    with pytest.warns(Warning, match="passed over 1 of"):
+def test_a_loop_that_passes_over_the_epochs_last_batches_is_only_warned():
+    _, state = trained_on(partial(range, 30), stop=27)
+    with pytest.warns(Warning, match="passed over 3 of.* left out the 27 "):
         assert trained_on(partial(range, 30), state, passes_over=lambda _: True)[0] == []
+
+
+def ahead_by(lead):
+    def prefetch(batches):
+        waiting = list(itertools.islice(batches, lead))
+        while waiting:
+            waiting += itertools.islice(batches, 1)
+            yield waiting.pop(0)
+
+    return prefetch
+
+
+def ahead_in_a_thread(batches):
+    """Its lead grows after the first step."""
+    with ThreadPoolExecutor(1) as thread:
+        waiting = [thread.submit(next, batches, None)]
+        while (batch := waiting.pop(0).result()) is not None:
+            yield batch
+            while len(waiting) < 4:
+                waiting.append(thread.submit(next, batches, None))
+            wait(waiting)
+
+
+def in_windows(batches):
+    while window := list(itertools.islice(batches, 3)):
+        yield from window
+
+
+def filtered(batches):
+    return (row for row in batches if row % 4 != 1)
+
+
+@pytest.mark.filterwarnings("error:keepstep")
+@pytest.mark.parametrize("through", [iter, ahead_by(1), ahead_by(4), ahead_in_a_thread, in_windows, filtered])
+@pytest.mark.parametrize("saves_first", [False, True], ids=["saves after the step", "saves before it"])
+def test_a_batch_that_was_fetched_and_not_trained_on_comes_again(through, saves_first, caplog):
+    def run(state=None):
+        """Returns each row with a number that its step has drawn, and a state from each step."""
+        model = toy.Net()
+        seen = []
+        states = []
+        with Guarded(model) as guarded:
+            if state:
+                guarded.load_state_dict(state)
+            for row in through(guarded.batches(range(24))):
+                if saves_first:
+                    states.append(guarded.state_dict())
+                guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+                seen.append((row, torch.rand(()).item()))
+                if not saves_first:
+                    states.append(guarded.state_dict())
+        return seen, states
+
+    unbroken, states = run()
+    for index in (1, 2, 5, 6, 11):
+        assert run(states[index])[0] == unbroken[index + 1 - saves_first :], index
+    assert not caplog.text
 
 
 @pytest.mark.filterwarnings("error:keepstep")
@@ -183,6 +241,24 @@ def test_a_stateful_loader_whose_state_lacks_the_order_is_read_again(kind, caplo
     resumed, state = trained_on(build, state, stop=7)
     assert resumed + trained_on(build, state)[0] == unbroken[5:]
     assert not caplog.text
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("is_first_epoch", [False, True])
+def test_accelerates_stateful_loader_that_shuffles_loses_no_row(is_first_epoch):
+    from accelerate.data_loader import prepare_data_loader
+
+    def build():
+        rows = DataLoader(range(300), shuffle=True)
+        return prepare_data_loader(rows, num_processes=1, process_index=0, use_stateful_dataloader=True)
+
+    loader = build()
+    if not is_first_epoch:
+        list(loader)
+    seen, state = trained_on(lambda: loader, stop=5)
+    rest = rest_after(state, build())
+    assert {*dict(seen), *map(int, rest)} == set(range(300))
+    assert len(rest) == 295 + 5 * is_first_epoch
 
 
 @pytest.mark.parametrize("place", [2, 5, 9])
@@ -232,17 +308,23 @@ def test_a_state_of_the_users_own_is_trusted_whatever_the_transforms_draw(owner)
     assert list(map(int, rest_after(state_after(5, build()), build()))) == list(range(5, 30))
 
 
-def test_a_stateful_loader_is_not_read_again_if_its_sampler_draws_nothing():
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_stateful_loader_is_not_read_again_if_its_sampler_draws_nothing(is_batched):
     class Noting(list):
         def __getitem__(self, index):
             loaded.append(index)
-            return index
+            return index + random.random() / 2
 
     def build():
+        if is_batched:
+            return StatefulDataLoader(
+                Noting(range(30)), batch_sampler=Buckets(placed_data.Offset(0), 1, False)
+            )
         return StatefulDataLoader(Noting(range(30)), sampler=placed_data.Offset(0))
 
     loaded = []
     _, state = trained_on(build, stop=5)
+    _, state = trained_on(build, state, stop=0)
     resumed, _ = trained_on(build, state)
     assert list(dict(resumed)) == list(range(5, 30))
     assert loaded == list(range(30))

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 import signal
 
@@ -402,6 +403,61 @@ def test_a_stateful_loaders_sampler_is_asked_for_its_order_no_more_often_than_wi
     assert (
         rows_seen(build, [KeepStep()], saver.paths[4]) == rows_seen(build, [], saver.paths[4]) == unbroken[5:]
     )
+
+
+def test_a_stateful_loader_with_an_endless_sampler_is_not_read_again():
+    class Endless:
+        def __iter__(self):
+            return itertools.count()
+
+    def build(_):
+        return StatefulDataLoader(range(99), sampler=Endless(), collate_fn=collate)
+
+    def collate(rows):
+        loaded.extend(rows)
+        return torch.tensor(rows)
+
+    loaded = []
+    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=6)
+    loaded.clear()
+    assert rows_seen(build, [KeepStep()], saver.paths[4], max_steps=9) == [5, 6, 7, 8]
+    assert min(loaded) > 4
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stream", "stateful", "stateful_stream"])
+@pytest.mark.parametrize("when", ["on_train_start", "after an error there", "after a fit with nothing to do"])
+def test_a_save_before_a_resumed_run_has_come_to_its_place_keeps_that_place(kind, when):
+    def weights(resume=None, callbacks=()):
+        return fit("single", kind, [*callbacks, guard_for(kind)], resume, validates=False)
+
+    def case():
+        unbroken, _ = weights(callbacks=[saver := Saver(HOOKS[:1])])
+        resumed = {}
+        for done in (5, 7):
+            if when == "on_train_start":
+                saving = LambdaCallback(on_train_start=lambda trainer, _: trainer.save_checkpoint("again"))
+                weights(saver.paths[done - 1], [saving])
+            elif when == "after an error there":
+                failing = LambdaCallback(on_train_start=lambda *_: 1 / 0)
+                callbacks = [failing, OnExceptionCheckpoint(".", "failed"), guard_for(kind)]
+                with pytest.raises(ZeroDivisionError):
+                    fit(
+                        "single",
+                        kind,
+                        callbacks,
+                        saver.paths[done - 1],
+                        validates=False,
+                        enable_checkpointing=True,
+                    )
+                os.replace("failed.ckpt", "again")
+            else:
+                trainer = lightning_runs.trainer("single", [guard_for(kind)], max_steps=done)
+                trainer.fit(Module(), noisy_data.loader(kind), ckpt_path=saver.paths[done - 1])
+                trainer.save_checkpoint("again")
+            resumed[done] = weights("again")[0]
+        return noisy_data.differing(resumed, unbroken)
+
+    assert ranks.run(case, 1) == [[]]
 
 
 def test_a_stateful_loader_gets_lightnings_state_from_a_checkpoint_with_no_bookmark():

@@ -47,6 +47,7 @@ class ExactResume(Guard):
     after = staticmethod(about.after)
     _coordinator: Coordinator | None = None
     _bookmarks: list[str] | entry.Deferred | None = None
+    _loaded: list[str] | None = None
     _resumed: Sequence[Any] = ()  # the loaders that may hold a loaded state
     _restored_early: tuple[RandomState, RandomState] | None = None  # the states before and after that
     _told: frozenset[str] = frozenset()  # the causes that are in the log
@@ -72,12 +73,18 @@ class ExactResume(Guard):
         return self.reading
 
     def mark(
-        self, done: int | None = None, ahead: Sequence[Any] = (), is_needed: bool = True, **notes: Any
+        self,
+        done: int | None = None,
+        ahead: Sequence[Any] = (),
+        is_needed: bool = True,
+        has_trained_since: bool = False,
+        **notes: Any,
     ) -> list[str] | None:
         """Takes all ranks' bookmarks, for the next `save`. Collective.
 
         By default all batches are done. `ahead` are those that the trainer has taken, and not yet handed
         over. Without `is_needed` no save may follow, so a failure is not told, and nothing is returned.
+        `has_trained_since` says that a step has run since the first batch that is not done was fetched.
         """
         self._bookmarks = None
         reading = self.reading
@@ -88,6 +95,8 @@ class ExactResume(Guard):
         layout = self._layout(reading.loaders)
         try:
             bookmark = reading.bookmark(self.host.step_count(), layout, done, ahead, notes)
+            if has_trained_since:
+                bookmark = bookmark._replace(random=RandomState(self.host.device()).plain())
             if not is_needed and self.host.world_size == 1:
                 # No peer has to get it now, and a loader's state can be slow to encode.
                 self._bookmarks = entry.Deferred(partial(_encode_alone, bookmark))
@@ -102,6 +111,10 @@ class ExactResume(Guard):
             return self._bookmarks
         return None
 
+    def mark_as_loaded(self) -> None:
+        """In place of `mark`, while a resumed run has not come to its place yet."""
+        self._bookmarks = self._loaded
+
     def save(self, checkpoint: dict[str, Any]) -> list[str] | entry.Deferred | None:
         bookmarks, self._bookmarks = self._bookmarks, None
         return bookmarks
@@ -110,6 +123,7 @@ class ExactResume(Guard):
         return isinstance(state, list) and all(isinstance(each, str) for each in state)
 
     def load(self, state: Any, checkpoint: dict[str, Any]) -> None:
+        self._loaded = state
         self.saved, self.is_resuming, world = None, bool(checkpoint), self.host.world_size
         self.problem = "" if state is None else f"it was saved on {len(state)} ranks, and not {world}"
         if self.is_resuming and len(state or ()) == world:

@@ -1,7 +1,6 @@
 """Brings new loaders to the place of a bookmark. No communication, but for the loaders' own."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -89,8 +88,9 @@ def by_states(saved: Bookmark, reading: Reading, start: Start) -> Rest | None:
     assert saved.loader_states is not None
     place, states = saved.loader_states
     loaders = reading.loaders
-    checks_order = any(map(about.state_may_lack_order, loaders)) and not any(map(about.is_stream, loaders))
-    first: list[Any] = []
+    unordered = []
+    if not saved.looks_ahead:
+        unordered = list(filter(about.state_may_lack_order, loaders))
 
     def start_from_states() -> Iterator[Any]:
         for loader, state in zip(loaders, states, strict=True):
@@ -99,10 +99,8 @@ def by_states(saved: Bookmark, reading: Reading, start: Start) -> Rest | None:
             if saved.looks_ahead:  # `start` may make the next batch
                 restore_random(saved.before_fetch[saved.done], reading.device)
             batches = start()
-            if checks_order:
-                # Some samplers draw only when they are asked for an index.
-                with suppress(StopIteration):
-                    first.append(next(batches))
+            for loader in unordered:
+                about.draw_order_now(loader)
             return batches
 
     if saved.is_exhausted or all(about.length(each) == saved.done for each in loaders):
@@ -110,11 +108,9 @@ def by_states(saved: Bookmark, reading: Reading, start: Start) -> Rest | None:
         reading.count = saved.done
         return Rest(iter(()))
     batches = Rereading(saved, reading, start_from_states, min(place, saved.done)).drop_the_done()
-    if not checks_order:
-        return Rest(batches, restored(list(saved.ahead)))
-    if reading.has_drawn():
+    if unordered and reading.has_drawn():
         return None
-    return Rest(batches, first)
+    return Rest(batches, restored(list(saved.ahead)))
 
 
 def has_arrived(saved: Bookmark, reading: Reading) -> bool:

@@ -124,12 +124,32 @@ def state_may_lack_order(loader: Any) -> bool:
 
     Such a loader starts over once it has taken up a state. One with a stateful part of the user's may not.
     """
-    if is_stream(loader) or _package_of(_bare(loader), "__iter__") != "torchdata":
+    if _package_of(_bare(loader), "__iter__") != "torchdata":
+        return False
+    if is_stream(loader) or length(loader) is None:
         return False
     samplers = _with_samplers(loader)[1:]
     if any(map(has_state, [getattr(loader, "dataset", None), *samplers])):
         return False
     return any(map(_may_draw_globally, samplers))
+
+
+def draw_order_now(loader: Any) -> None:
+    """After `iter` of a StatefulDataLoader that has got a state. No batch is loaded."""
+    bare = _bare(loader)
+    if bare._iterator is None:
+        # accelerate opens it at the first fetch. This opens it now, and the next `iter` takes that up.
+        bare.state_dict()
+    iterator = bare._iterator
+    indices = getattr(iterator, "_sampler_iter", None)
+    if isinstance(indices, itertools.islice):
+        # This is how it skips in a batch sampler, which therefore has not begun yet.
+        iterator._sampler_iter = itertools.chain(list(itertools.islice(indices, 1)), indices)
+
+
+def start_over(loader: Any) -> None:
+    """After `draw_order_now`. The next `iter` does not take up the iterator that is at the saved place."""
+    _bare(loader).load_state_dict({})
 
 
 def _may_draw_globally(sampler: object) -> bool:

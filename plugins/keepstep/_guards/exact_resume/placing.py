@@ -87,6 +87,8 @@ class Placing:
         else:
             placed = Rest(self._reread(start))
         if not self._on_all_ranks(placed is not None):
+            for loader in filter(about.state_may_lack_order, self._reading.loaders):
+                about.start_over(loader)
             return None
         assert placed is not None
         return self._with_verdict(placed.batches)._replace(taken=placed.taken)

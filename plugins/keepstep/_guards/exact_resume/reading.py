@@ -146,9 +146,11 @@ class Reading:
         prefix = self.digests.prefix(done)
         if prefix.length == done:
             drawing |= self._noted
-        before = drawing | {each.number: each.before for each in self._recent}
+        recent = {each.number: each.before for each in self._recent}
+        # A batch that was held and handed over was made before its latest fetch.
+        before = recent | drawing
         if done:
-            random = before.get(done + 1) or RandomState(self.device)
+            random = recent.get(done + 1) or RandomState(self.device)
             at_end = about.surroundings(self.loaders)
         else:
             random = before[ITER]
