@@ -178,7 +178,7 @@ class Guarded:
         loaders = self._host.loaders = [loader]
         if guard is None:
             return iter(loader)
-        is_mid_epoch = bool(guard.saved and guard.saved.done and not guard.saved.notes["is_over"])
+        is_mid_epoch = guard.was_saved_mid_epoch()
         saved = guard.take_saved(loaders, "the state has no record of the place in the epoch")
         if saved and not is_mid_epoch:
             guard.restore_between_epochs(saved, loaders)

@@ -192,12 +192,19 @@ def in_windows(batches):
         yield from window
 
 
+def in_pairs(batches):
+    while pair := list(itertools.islice(batches, 2)):
+        yield sum(pair)
+
+
 def filtered(batches):
     return (row for row in batches if row % 4 != 1)
 
 
 @pytest.mark.filterwarnings("error:keepstep")
-@pytest.mark.parametrize("through", [iter, ahead_by(1), ahead_by(4), ahead_in_a_thread, in_windows, filtered])
+@pytest.mark.parametrize(
+    "through", [iter, ahead_by(1), ahead_by(4), ahead_in_a_thread, in_windows, in_pairs, filtered]
+)
 @pytest.mark.parametrize("saves_first", [False, True], ids=["saves after the step", "saves before it"])
 def test_a_batch_that_was_fetched_and_not_trained_on_comes_again(through, saves_first, caplog):
     def run(state=None):
@@ -218,7 +225,7 @@ def test_a_batch_that_was_fetched_and_not_trained_on_comes_again(through, saves_
         return seen, states
 
     unbroken, states = run()
-    for index in (1, 2, 5, 6, 11):
+    for index in (2, 3, 5, 6, 10):
         assert run(states[index])[0] == unbroken[index + 1 - saves_first :], index
     assert not caplog.text
 
@@ -446,6 +453,21 @@ def test_all_ranks_skip_or_none_does(is_stream):
             return list(guarded.batches(loader(ranks.rank())))
 
     assert ranks.run(case) == [list(range(20)), list(range(1, 21))]
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_rank_that_had_run_out_stays_so_while_its_peer_goes_on(kind):
+    def case():
+        def loader():
+            return kind(range(3 + 5 * ranks.rank()))
+
+        model, _ = engines.wrap("ddp", toy.Net())
+        with Guarded(model) as guarded:
+            list(itertools.islice(guarded.batches(loader()), 5))
+            guarded.load_state_dict(guarded.state_dict())
+            return list(map(int, guarded.batches(loader())))
+
+    assert ranks.run(case) == [[], [5, 6, 7]]
 
 
 def test_batches_that_differ_only_where_an_excerpt_does_not_look():

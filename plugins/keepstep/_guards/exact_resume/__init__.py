@@ -136,6 +136,13 @@ class ExactResume(Guard):
             except Exception:
                 self.problem = "its record of the random state is damaged"
 
+    def was_saved_mid_epoch(self) -> bool:
+        """In a plain loop, before `take_saved`. A rank that had run out waits for its peers. Collective."""
+        if not self.is_resuming:
+            return False
+        saved = self.saved
+        return any(self._gather(bool(saved and saved.done and not saved.notes["is_over"])))
+
     def take_saved(self, loaders: Sequence[Any], if_missing: str = "") -> Bookmark | None:
         """This rank's bookmark, once, if every rank has one that fits. Otherwise says why not. Collective."""
         if not self.is_resuming:

@@ -19,9 +19,10 @@ class LoopProgress:
     def _begin(self, skipped: int) -> None:
         self._fetched = skipped
         self._done = skipped
-        self._lead: int | None = None  # how many batches the loop keeps in hand, known at its first backward
+        self._fetched_at_backward = skipped
+        self._first_intake: int | None = None  # how many batches were fetched before the first backward
+        self._least_intake: int | None = None  # and at the least, between two later ones
         self._is_fetched_in_a_thread = False
-        self._has_trained_behind = False
         # The batches that a resume has left out, until a batch is trained on.
         self._skipped = 0
         if self.trains_on_each:
@@ -33,21 +34,28 @@ class LoopProgress:
 
     def place(self) -> tuple[int, bool]:
         """How many batches are done, and whether the next was fetched before the last was trained on."""
-        return self._done, self._has_trained_behind
+        done = self._done
+        if self._first_intake and self._least_intake and not self._is_fetched_in_a_thread:
+            # A loop that joins several batches for each backward pass does not keep those in hand.
+            in_hand = max(0, self._first_intake - self._least_intake)
+            done = max(done, self._fetched_at_backward - in_hand)
+        return done, done < self._fetched_at_backward
 
     def before_backward(self) -> None:
-        earlier = max(0, self._fetched - self._done - 1)
+        intake = max(1, self._fetched - self._fetched_at_backward)
+        self._fetched_at_backward = self._fetched
         # One batch alone may be the first that a filter has ever rejected.
-        if earlier == self._skipped > 1:
-            raise ConfigurationError(self._second_skip(earlier))
+        if intake - 1 == self._skipped > 1:
+            raise ConfigurationError(self._second_skip(intake - 1))
         self._skipped = 0
-        if self._lead is None:
-            self._lead = earlier
+        if self._first_intake is None:
+            self._first_intake = intake
+        else:
+            self._least_intake = min(intake, self._least_intake or intake)
         self._done = min(self._done + 1, self._fetched)
         if not self._is_fetched_in_a_thread:
-            # A loop does not widen its lead later. It has rejected the further batches.
-            self._done = max(self._done, self._fetched - self._lead)
-        self._has_trained_behind = self._done < self._fetched
+            # A loop keeps no more in hand later than at first. It has rejected the further batches.
+            self._done = max(self._done, self._fetched - self._first_intake + 1)
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
         self._is_fetched_in_a_thread |= threading.get_ident() != self._thread
