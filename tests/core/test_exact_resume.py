@@ -136,9 +136,13 @@ def test_so_does_one_that_accelerate_has_skipped_to_another_length():
     def build(start):
         return skip_first_batches(DataLoader(range(30), shuffle=True), start)
 
-    unbroken, _ = trained_on(partial(build, 0))
-    _, state = trained_on(partial(build, 0), stop=5)
-    assert trained_on(partial(build, 5), state)[0] == unbroken[5:]
+    def case():
+        unbroken, _ = trained_on(partial(build, 0))
+        _, state = trained_on(partial(build, 0), stop=5)
+        assert trained_on(partial(build, 5), state)[0] == unbroken[5:]
+
+    # accelerate keeps its state for the life of the process, and later tests would inherit it.
+    ranks.run(case, 1)
 
 
 def test_and_a_stream_with_a_shuffle_buffer_that_the_loop_passes_over():
@@ -259,13 +263,17 @@ def test_accelerates_stateful_loader_that_shuffles_loses_no_row(is_first_epoch):
         rows = DataLoader(range(300), shuffle=True)
         return prepare_data_loader(rows, num_processes=1, process_index=0, use_stateful_dataloader=True)
 
-    loader = build()
-    if not is_first_epoch:
-        list(loader)
-    seen, state = trained_on(lambda: loader, stop=5)
-    rest = rest_after(state, build())
-    assert {*dict(seen), *map(int, rest)} == set(range(300))
-    assert len(rest) == 295 + 5 * is_first_epoch
+    def case():
+        loader = build()
+        if not is_first_epoch:
+            list(loader)
+        seen, state = trained_on(lambda: loader, stop=5)
+        rest = rest_after(state, build())
+        assert {*dict(seen), *map(int, rest)} == set(range(300))
+        assert len(rest) == 295 + 5 * is_first_epoch
+
+    torch.manual_seed(0)
+    ranks.run(case, 1)
 
 
 @pytest.mark.parametrize("place", [2, 5, 9])
