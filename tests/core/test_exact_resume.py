@@ -234,6 +234,22 @@ def test_a_batch_that_was_fetched_and_not_trained_on_comes_again(through, saves_
     assert not caplog.text
 
 
+@pytest.mark.parametrize("lead", [0, 1, 3])
+def test_also_if_each_batch_has_two_backward_passes(lead):
+    model = toy.Net()
+    with Guarded(model) as guarded:
+        batches = guarded.batches(range(24))
+        if lead:
+            batches = ahead_by(lead)(batches)
+        for row in itertools.islice(batches, 5):
+            for half in toy.batch(row).chunk(2):
+                guarded.backward(lambda x: toy.error(model(x), x), half)
+        state = guarded.state_dict()
+    with Guarded(model) as guarded:
+        guarded.load_state_dict(state)
+        assert next(guarded.batches(range(24))) == 5
+
+
 @pytest.mark.filterwarnings("error:keepstep")
 @pytest.mark.parametrize(("before", "after"), [({1}, {0, 1, 2}), (set(), {0, 1}), (set(), {1, 2, 3, 26})])
 def test_a_loop_that_filters_its_batches_goes_on(before, after):

@@ -21,7 +21,7 @@ class LoopProgress:
         self._done = skipped
         self._fetched_at_backward = skipped
         self._first_intake: int | None = None  # how many batches were fetched before the first backward
-        self._least_intake: int | None = None  # and at the least, between two later ones
+        self._later_intakes: set[int] = set()  # and between any two later ones
         self._is_fetched_in_a_thread = False
         # The batches that a resume has left out, until a batch is trained on.
         self._skipped = 0
@@ -35,23 +35,27 @@ class LoopProgress:
     def place(self) -> tuple[int, bool]:
         """How many batches are done, and whether the next was fetched before the last was trained on."""
         done = self._done
-        if self._first_intake and self._least_intake and not self._is_fetched_in_a_thread:
-            # A loop that joins several batches for each backward pass does not keep those in hand.
-            in_hand = max(0, self._first_intake - self._least_intake)
-            done = max(done, self._fetched_at_backward - in_hand)
+        if self._first_intake and self._later_intakes and not self._is_fetched_in_a_thread:
+            if self._later_intakes - {0} == {1}:
+                # The loop's lead is steady, however many backward passes each batch gets.
+                done = self._fetched_at_backward - (self._first_intake - 1)
+            elif 0 not in self._later_intakes:
+                # A loop that joins several batches for each backward pass does not keep those in hand.
+                in_hand = max(0, self._first_intake - min(self._later_intakes))
+                done = max(done, self._fetched_at_backward - in_hand)
         return done, done < self._fetched_at_backward
 
     def before_backward(self) -> None:
-        intake = max(1, self._fetched - self._fetched_at_backward)
+        intake = self._fetched - self._fetched_at_backward
         self._fetched_at_backward = self._fetched
         # One batch alone may be the first that a filter has ever rejected.
         if intake - 1 == self._skipped > 1:
             raise ConfigurationError(self._second_skip(intake - 1))
         self._skipped = 0
         if self._first_intake is None:
-            self._first_intake = intake
+            self._first_intake = max(1, intake)
         else:
-            self._least_intake = min(intake, self._least_intake or intake)
+            self._later_intakes.add(intake)
         self._done = min(self._done + 1, self._fetched)
         if not self._is_fetched_in_a_thread:
             # A loop keeps no more in hand later than at first. It has rejected the further batches.
