@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from keepstep import ConfigurationError
 from keepstep._adapter import (
+    MAY_HOLD_BATCHES,
     Closure,
     ExactResume,
     Fetching,
@@ -28,9 +29,6 @@ from keepstep._adapter import (
 from keepstep._config import KeepStepOptions
 
 __all__ = ["Guarded"]
-
-# A loop may have fetched so many batches ahead when it saves, and still be resumed at its place.
-_LEAD = 8
 
 
 class _Loop(Host):
@@ -172,17 +170,23 @@ class Guarded:
             session.deliver_signals()
         return outputs
 
-    def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """One epoch of the loader. After `load_state_dict`, the rest of the epoch in which it was saved."""
+    def batches(self, loader: Iterable[Any], *, done_when_saved: bool = False) -> Iterator[Any]:
+        """One epoch of the loader. After `load_state_dict`, the rest of the epoch in which it was saved.
+
+        `done_when_saved` declares that at each `state_dict` the loop is done with all that it has fetched.
+        A loop that calls `backward` for each batch before it fetches the next needs no declaration.
+        """
         guard = self._entered().find(ExactResume)
         loaders = self._host.loaders = [loader]
         if guard is None:
             return iter(loader)
         is_mid_epoch = guard.was_saved_mid_epoch()
+        if guard.saved and guard.saved.notes.get("may_hold_batches") and not done_when_saved:
+            guard.reject_saved(MAY_HOLD_BATCHES)
         saved = guard.take_saved(loaders, "the state has no record of the place in the epoch")
         if saved and not is_mid_epoch:
             guard.restore_between_epochs(saved, loaders)
-        reading = guard.open(loaders, Fetching(span=_LEAD))
+        reading = guard.open(loaders, Fetching())
         if not is_mid_epoch:
             batches = iter(loader)
         elif saved is None:
@@ -190,9 +194,7 @@ class Guarded:
         else:
             rest = guard.reopen(saved, lambda: iter(loader))
             batches = guard.after(rest.taken, rest.batches)
-            if saved.loader_states and saved.loader_states[0] > saved.done:
-                guard.tell("the loader's state is past a batch that was not trained on yet")
-        return self._progress.following(reading.following(batches), skipped=reading.count)
+        return self._progress.following(reading, reading.following(batches), done_when_saved)
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's random state and place in the epoch. Collective."""
@@ -200,16 +202,9 @@ class Guarded:
         session.before_saving()
         if guard := session.find(ExactResume):
             reading = guard.reading if self._host.loaders and guard.reading else guard.open([], Fetching())
-            done, has_trained_since = self._progress.place()
-            # A loop that has never called `backward` may do its backward passes without keepstep.
-            if reading.is_exhausted or not self._host.batches:
-                done = reading.count
-            state[guard.part] = guard.mark(
-                done,
-                has_trained_since=has_trained_since,
-                is_over=reading.is_exhausted,
-                trains_on_each=self._progress.trains_on_each,
-            )
+            done = self._progress.done_of(reading)
+            # An uncertain place is saved too, so that it can still be declared for the resume.
+            state[guard.part] = guard.mark(done, is_over=reading.is_exhausted, may_hold_batches=done is None)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -218,6 +213,7 @@ class Guarded:
         if not (isinstance(state, dict) and isinstance(state.get("batches"), int)):
             raise ConfigurationError(f"load_state_dict takes what state_dict() returned, not {state!r:.80}.")
         self._host.batches = state["batches"]
+        self._progress.has_trained = self._host.batches > 0
         if guard is None:
             return
         guard.load(state.get(guard.part), state)
@@ -225,7 +221,6 @@ class Guarded:
             guard.tell(guard.problem)
             return
         guard.restore_random_early(guard.saved)
-        self._progress.trains_on_each = guard.saved.notes.get("trains_on_each", False)
 
     def _end_batch(self) -> None:
         if self._is_in_batch:

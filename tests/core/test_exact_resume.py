@@ -8,7 +8,6 @@ import random
 import tracemalloc
 import types
 import zlib
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy
@@ -155,107 +154,6 @@ def test_and_a_stream_with_a_shuffle_buffer_that_the_loop_passes_over():
     _, state = trained_on(build, stop=5)
     resumed, _ = trained_on(build, state, passes_over=lambda number: number < 5)
     assert sorted(dict(resumed)) == sorted(dict(unbroken[5:]))
-
-
-@pytest.mark.parametrize("done", [2, 12, 14])
-def test_a_loop_that_skips_a_second_time_is_stopped(done):
-    _, state = trained_on(partial(range, 30), stop=done)
-    with pytest.raises(ConfigurationError, match=f"passed over {done} of.* left out the {done} "):
-        trained_on(partial(range, 30), state, passes_over=lambda number: number < done)
-
-
-def test_a_loop_that_passes_over_the_epochs_last_batches_is_only_warned():
-    _, state = trained_on(partial(range, 30), stop=27)
-    with pytest.warns(Warning, match="passed over 3 of.* left out the 27 "):
-        assert trained_on(partial(range, 30), state, passes_over=lambda _: True)[0] == []
-
-
-def ahead_by(lead):
-    def prefetch(batches):
-        waiting = list(itertools.islice(batches, lead))
-        while waiting:
-            waiting += itertools.islice(batches, 1)
-            yield waiting.pop(0)
-
-    return prefetch
-
-
-def ahead_in_a_thread(batches):
-    """Its lead grows after the first step."""
-    with ThreadPoolExecutor(1) as thread:
-        waiting = [thread.submit(next, batches, None)]
-        while (batch := waiting.pop(0).result()) is not None:
-            yield batch
-            while len(waiting) < 4:
-                waiting.append(thread.submit(next, batches, None))
-            wait(waiting)
-
-
-def in_windows(batches):
-    while window := list(itertools.islice(batches, 3)):
-        yield from window
-
-
-def in_pairs(batches):
-    while pair := list(itertools.islice(batches, 2)):
-        yield sum(pair)
-
-
-def filtered(batches):
-    return (row for row in batches if row % 4 != 1)
-
-
-@pytest.mark.filterwarnings("error:keepstep")
-@pytest.mark.parametrize(
-    "through", [iter, ahead_by(1), ahead_by(4), ahead_in_a_thread, in_windows, in_pairs, filtered]
-)
-@pytest.mark.parametrize("saves_first", [False, True], ids=["saves after the step", "saves before it"])
-def test_a_batch_that_was_fetched_and_not_trained_on_comes_again(through, saves_first, caplog):
-    def run(state=None):
-        """Returns each row with a number that its step has drawn, and a state from each step."""
-        model = toy.Net()
-        seen = []
-        states = []
-        with Guarded(model) as guarded:
-            if state:
-                guarded.load_state_dict(state)
-            for row in through(guarded.batches(range(24))):
-                if saves_first:
-                    states.append(guarded.state_dict())
-                guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
-                seen.append((row, torch.rand(()).item()))
-                if not saves_first:
-                    states.append(guarded.state_dict())
-        return seen, states
-
-    unbroken, states = run()
-    for index in (2, 3, 5, 6, 10):
-        assert run(states[index])[0] == unbroken[index + 1 - saves_first :], index
-    assert not caplog.text
-
-
-@pytest.mark.parametrize("lead", [0, 1, 3])
-def test_also_if_each_batch_has_two_backward_passes(lead):
-    model = toy.Net()
-    with Guarded(model) as guarded:
-        batches = guarded.batches(range(24))
-        if lead:
-            batches = ahead_by(lead)(batches)
-        for row in itertools.islice(batches, 5):
-            for half in toy.batch(row).chunk(2):
-                guarded.backward(lambda x: toy.error(model(x), x), half)
-        state = guarded.state_dict()
-    with Guarded(model) as guarded:
-        guarded.load_state_dict(state)
-        assert next(guarded.batches(range(24))) == 5
-
-
-@pytest.mark.filterwarnings("error:keepstep")
-@pytest.mark.parametrize(("before", "after"), [({1}, {0, 1, 2}), (set(), {0, 1}), (set(), {1, 2, 3, 26})])
-def test_a_loop_that_filters_its_batches_goes_on(before, after):
-    _, state = trained_on(partial(range, 30), stop=3, passes_over=before.__contains__)
-    resumed, _ = trained_on(partial(range, 30), state, passes_over=after.__contains__)
-    assert list(dict(resumed)) == [row for row in range(3, 30) if row - 3 not in after]
 
 
 @pytest.mark.parametrize("kind", placed_data.ORDERS_WITHOUT_STATE)

@@ -77,14 +77,12 @@ class ExactResume(Guard):
         done: int | None = None,
         ahead: Sequence[Any] = (),
         is_needed: bool = True,
-        has_trained_since: bool = False,
         **notes: Any,
     ) -> list[str] | None:
         """Takes all ranks' bookmarks, for the next `save`. Collective.
 
         By default all batches are done. `ahead` are those that the trainer has taken, and not yet handed
         over. Without `is_needed` no save may follow, so a failure is not told, and nothing is returned.
-        `has_trained_since` says that a step has run since the first batch that is not done was fetched.
         """
         self._bookmarks = None
         reading = self.reading
@@ -95,8 +93,6 @@ class ExactResume(Guard):
         layout = self._layout(reading.loaders)
         try:
             bookmark = reading.bookmark(self.host.step_count(), layout, done, ahead, notes)
-            if has_trained_since:
-                bookmark = bookmark._replace(random=RandomState(self.host.device()).plain())
             if not is_needed and self.host.world_size == 1:
                 # No peer has to get it now, and a loader's state can be slow to encode.
                 self._bookmarks = entry.Deferred(partial(_encode_alone, bookmark))
@@ -142,6 +138,11 @@ class ExactResume(Guard):
             return False
         saved = self.saved
         return any(self._gather(bool(saved and saved.done and not saved.notes["is_over"])))
+
+    def reject_saved(self, problem: str) -> None:
+        """Before `take_saved`, which then gives no rank its bookmark."""
+        self.saved = None
+        self.problem = problem
 
     def take_saved(self, loaders: Sequence[Any], if_missing: str = "") -> Bookmark | None:
         """This rank's bookmark, once, if every rank has one that fits. Otherwise says why not. Collective."""

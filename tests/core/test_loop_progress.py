@@ -1,0 +1,229 @@
+"""A plain loop's resume skips only batches that the loop is certainly done with, or is declared to be."""
+
+import copy
+import itertools
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from keepstep import ConfigurationError
+from keepstep.loop import Guarded
+from support import engines, ranks, toy
+
+ROWS = range(12)
+NOT_SKIPPED = "may not have trained on. No batch is skipped"
+
+pytestmark = pytest.mark.filterwarnings("error:keepstep")
+
+
+def ahead_by(lead):
+    def prefetch(batches):
+        waiting = list(itertools.islice(batches, lead))
+        while waiting:
+            waiting += itertools.islice(batches, 1)
+            yield waiting.pop(0)
+
+    return prefetch
+
+
+def ahead_in_a_thread(batches):
+    """Its lead grows after the first step."""
+    with ThreadPoolExecutor(1) as thread:
+        waiting = [thread.submit(next, batches, None)]
+        while (batch := waiting.pop(0).result()) is not None:
+            yield batch
+            while len(waiting) < 4:
+                waiting.append(thread.submit(next, batches, None))
+            wait(waiting)
+
+
+def in_windows(batches):
+    while window := list(itertools.islice(batches, 3)):
+        yield from window
+
+
+def in_reversed_windows(batches):
+    while window := list(itertools.islice(batches, 3)):
+        yield from reversed(window)
+
+
+def in_pairs(batches):
+    while pair := list(itertools.islice(batches, 2)):
+        yield sum(pair)
+
+
+def without(*rejected):
+    return lambda batches: (row for row in batches if row not in rejected)
+
+
+def without_the_first(count):
+    return lambda batches: itertools.islice(batches, count, None)
+
+
+def stateful():
+    return StatefulDataLoader(ROWS, batch_size=None)
+
+
+class Prefetching:
+    def __iter__(self):
+        return ahead_by(2)(iter(ROWS))
+
+
+def run(state=None, through=iter, loader=ROWS, stop=None, passes=1, saves_first=False, **declaration):
+    """Returns the rows that were trained on, and a state from each step."""
+    model = toy.Net()
+    rows = []
+    states = []
+    with Guarded(model) as guarded:
+        if state:
+            guarded.load_state_dict(state)
+        for row in itertools.islice(through(guarded.batches(loader, **declaration)), stop):
+            if saves_first:
+                states.append(guarded.state_dict())
+            for part in toy.batch(row).chunk(passes):
+                guarded.backward(lambda x: toy.error(model(x), x), part)
+            rows.append(row)
+            if not saves_first:
+                states.append(guarded.state_dict())
+    return rows, states
+
+
+def train(engine, through, loader, saved, stop, saves_first, same_data=False, **declaration):
+    """Returns the weights, and a checkpoint from the last step."""
+    model, optimizer = engines.wrap(engine, toy.Net())
+    with Guarded(model, optimizer, exact_resume={"same_data": same_data}) as guarded:
+        owners = [model, optimizer, guarded]
+        for owner, state in zip(owners, saved, strict=False):
+            owner.load_state_dict(state)
+        for row in itertools.islice(through(guarded.batches(loader, **declaration)), stop):
+            if saves_first:
+                saved = copy.deepcopy([owner.state_dict() for owner in owners])
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+            guarded.step()
+            if not saves_first:
+                saved = copy.deepcopy([owner.state_dict() for owner in owners])
+    return engines.full_weights(model), saved
+
+
+def reference(rows):
+    return toy.reference(len(rows), data=lambda step, of_rank: toy.batch(rows[step], of_rank))
+
+
+EXACT = {
+    "saves after its step": {},
+    "saves before its step": {"saves_first": True},
+    "declared filter": {"through": without(0, 2, 3, 7), "done_when_saved": True},
+    "declared windows": {"through": in_reversed_windows, "done_when_saved": True},
+    "declared pairs": {"through": in_pairs, "done_when_saved": True},
+    "prefetcher as the loader": {"loader": Prefetching(), "same_data": True},
+}
+
+
+@pytest.mark.parametrize("kind", EXACT)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.in_ci(engine=["ddp"])
+def test_a_loop_whose_place_is_known_ends_on_the_weights_of_one_unbroken_process(kind, engine, caplog):
+    loop = {"through": iter, "loader": ROWS, "saves_first": False} | EXACT[kind]
+
+    def case():
+        _, saved = train(engine, saved=[], stop=3, **loop)
+        weights, _ = train(engine, saved=saved, stop=None, **loop)
+        assert not caplog.text
+        return weights
+
+    toy.assert_same(ranks.run(case), reference(list(loop["through"](iter(ROWS)))))
+
+
+def test_if_one_rank_fetches_ahead_all_train_on_the_whole_epoch():
+    def case():
+        through = [iter, ahead_by(1)][ranks.rank()]
+        _, saved = train("ddp", through, ROWS, [], stop=3, saves_first=False)
+        return train("ddp", through, ROWS, saved, stop=None, saves_first=False)[0]
+
+    toy.assert_same(ranks.run(case), reference([0, 1, 2, *ROWS]))
+
+
+LOOPS = {
+    "one ahead": ahead_by(1),
+    "four ahead": ahead_by(4),
+    "ahead in a thread": ahead_in_a_thread,
+    "reversed windows": in_reversed_windows,
+    "pairs": in_pairs,
+    "filter": without(0, 5),
+}
+
+
+@pytest.mark.parametrize("kind", LOOPS)
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("build", [lambda: ROWS, stateful], ids=["indexed", "stateful"])
+def test_a_loop_that_may_hold_a_batch_gets_the_whole_epoch_and_is_told(kind, passes, build, caplog):
+    unbroken, states = run(None, LOOPS[kind], build(), passes=passes)
+    for state in states[:4]:
+        caplog.clear()
+        assert run(state, LOOPS[kind], build(), passes=passes)[0] == unbroken
+        assert NOT_SKIPPED in caplog.text and "done_when_saved=True" in caplog.text
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("saves_first", [False, True])
+def test_a_loop_that_trains_on_each_batch_in_turn_goes_on_from_every_step(passes, saves_first, caplog):
+    _, states = run(passes=passes, saves_first=saves_first)
+    for index, state in enumerate(states):
+        assert run(state, passes=passes)[0] == list(ROWS[index + 1 - saves_first :])
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("step", [0, 5])
+def test_a_stateful_loader_that_is_saved_before_the_step_loses_no_batch(step, caplog):
+    _, states = run(loader=stateful(), saves_first=True)
+    assert run(states[step], loader=stateful())[0] == list(ROWS)
+    assert NOT_SKIPPED in caplog.text
+
+
+def test_the_declaration_may_be_added_for_the_resume_alone(caplog):
+    unbroken, states = run(through=in_windows)
+    assert run(states[5], in_windows, done_when_saved=True)[0] == unbroken[6:]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("through", "rest"), [(ahead_by(1), ROWS), (without(11), ROWS[3:])])
+def test_a_lead_lasts_into_the_next_epoch_and_a_dropped_last_batch_does_not(through, rest):
+    model = toy.Net()
+    with Guarded(model) as guarded:
+        epochs = itertools.chain.from_iterable(guarded.batches(ROWS) for _ in range(2))
+        rows = through(epochs)
+        for row in rows:
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+            if row == 2:
+                state = guarded.state_dict()
+    assert run(state)[0] == list(rest)
+
+
+def test_a_state_from_before_any_backward_pass_is_refused_if_batches_were_in_hand():
+    _, states = run(through=ahead_by(1), saves_first=True)
+    with pytest.raises(ConfigurationError, match=r"left out 2 batches.* before any call of backward"):
+        run(states[0], ahead_by(1))
+
+
+@pytest.mark.parametrize(("done", "passed_over"), [(2, 2), (5, 5), (6, 6), (9, 3)])
+def test_a_loop_that_skips_a_second_time_is_stopped(done, passed_over):
+    _, states = run(stop=done)
+    with pytest.raises(ConfigurationError, match=f"passed over {passed_over} of.* left out the {done} "):
+        run(states[-1], without_the_first(done))
+
+
+@pytest.mark.parametrize("done", [1, 11])
+def test_one_batch_may_be_the_first_that_a_filter_rejects(done):
+    _, states = run(stop=done)
+    with pytest.warns(Warning, match=f"passed over 1 of.* left out the {done} "):
+        assert run(states[-1], without(done))[0] == list(ROWS[done + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("rejected", "is_declared"), [({3, 4}, False), ({4, 5, 6}, False), ({3, 4, 5}, True)]
+)
+def test_a_filter_that_first_rejects_after_the_resume_goes_on(rejected, is_declared):
+    _, states = run(stop=3)
+    rows, _ = run(states[-1], without(*rejected), done_when_saved=is_declared)
+    assert rows == [row for row in ROWS[3:] if row not in rejected]
