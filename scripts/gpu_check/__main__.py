@@ -4,7 +4,9 @@ It uses the interpreter that starts it, which needs torch. It installs nothing a
 """
 
 import argparse
+import contextlib
 import importlib
+import importlib.metadata
 import itertools
 import multiprocessing
 import os
@@ -31,7 +33,7 @@ if "--simulated" in sys.argv:
 import torch  # noqa: E402
 
 import jobs  # noqa: E402
-from cases import CASES, first_sentence, verdict  # noqa: E402
+from cases import CASES, case_under, first_sentence, verdict  # noqa: E402
 from loops import LOOPS, train  # noqa: E402
 from placement import Placement  # noqa: E402
 from processes import run_ranks  # noqa: E402
@@ -70,6 +72,8 @@ def versions():
     for name in LIBRARIES:
         if sys.modules.get(name):
             found.append(f"{name} {sys.modules[name].__version__}")
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        found.append(f"DeepSpeed {importlib.metadata.version('deepspeed')}")
     return ", ".join(found)
 
 
@@ -108,7 +112,7 @@ def check(placement, job):
         seen = outcomes[0].value or f"{outcomes[0].status} {first_sentence(outcomes[0].error)}"
         return Result(all(outcome.status == "ok" for outcome in outcomes), seen, outcomes)
 
-    case = CASES[job.case]
+    case = case_under(job.engine, job.case)
     with tempfile.TemporaryDirectory() as folder:
         on_a_rank = partial(train, job.loop, job.engine, case, placement, folder)
         outcomes = run_ranks(on_a_rank, placement.world, seconds_left())

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import processes
+from wrapping import ZERO_STAGES
 
 STEPS = 5
 FAULTY_STEP = 2
@@ -131,6 +132,13 @@ _FOR_THE_PLAIN_LOOP = {
     ),
 }
 CASES |= {name: case._replace(is_for_trainers=False) for name, case in _FOR_THE_PLAIN_LOOP.items()}
+
+
+def case_under(engine, name):
+    case = CASES[name]
+    if case.spoils_gradient and engine in ZERO_STAGES:
+        return case._replace(error=None, logged="DeepSpeed has dropped the update")
+    return case
 
 
 def verdict(case, outcomes):

@@ -80,6 +80,8 @@ class FaultyNet(nn.Module):
     def before_step(self, device):
         if self.step == 0:
             generator_of(device).manual_seed(self.rank)
+            # ZeRO-2 never uses the default group. While NCCL connects one, a rank can only exit, not raise.
+            torch.distributed.all_reduce(torch.zeros(1, device=device))
 
     def after_step(self, device):
         if self.case.after_step and self.step == FAULTY_STEP:

@@ -1,5 +1,6 @@
 """Which rows the table has, and which are skipped and why."""
 
+import importlib.util
 import itertools
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 import loops
 from cases import CASES
+from wrapping import ZERO_STAGES
 
 STEP_TIME = "step-time"
 
@@ -35,6 +37,11 @@ def unusable_loops(names):
 def reason_to_skip(job, placement):
     if job.engine == "fsdp2" and not placement.gpus and torch.__version__ < "2.8":
         return "FSDP2 does not run on gloo before torch 2.8."
+    if job.engine in ZERO_STAGES:
+        if importlib.util.find_spec("deepspeed") is None:
+            return "DeepSpeed is not installed."
+        if not job.is_timing and CASES[job.case].dtype is not torch.float32:
+            return "In 16 bits DeepSpeed casts the weights, which the reference does not."
     if job.loop == "plain":
         return None
     if job.is_timing or not CASES[job.case].is_for_trainers:

@@ -6,14 +6,14 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import _flat_param
 
 import wrapping
 from cases import STEPS_BEFORE_SAVING
 from faulty_net import Block, error, loader, make_optimizer
 from keepstep_lightning import KeepStep
-from on_cpu import FSDPOnCPU
+from on_cpu import DeepSpeedOnCPU, FSDPOnCPU
 
 PRECISIONS = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 
@@ -48,6 +48,10 @@ def strategy(engine, placement):
         return DDPStrategy()
     if engine == "fsdp2":
         return ModelParallelStrategy(data_parallel_size=placement.world, tensor_parallel_size=1)
+    if engine in wrapping.ZERO_STAGES:
+        if placement.gpus:
+            return DeepSpeedStrategy(config=wrapping.zero_config(engine))
+        return DeepSpeedOnCPU(placement.world, config=wrapping.zero_config(engine))
     if placement.gpus:
         return FSDPStrategy(auto_wrap_policy={Block})
     # In a save, moving weights "to the CPU" would free their only copy.

@@ -54,5 +54,7 @@ def check_saving(net, device):
 
 
 def check_finite(net):
-    shards = [getattr(parameter, "_local_tensor", parameter) for parameter in net.parameters()]
-    assert all(shard.isfinite().all() for shard in shards), "a NaN has reached the weights"
+    for parameter in net.parameters():
+        shard = getattr(parameter, "_local_tensor", parameter)
+        shard = getattr(parameter, "ds_tensor", shard)
+        assert shard.isfinite().all(), "a NaN has reached the weights"

@@ -1,5 +1,7 @@
 """A case under `Guarded`."""
 
+from functools import partial
+
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -13,8 +15,7 @@ from keepstep.loop import Guarded
 
 def fit(net, engine, placement, device, is_resumed):
     case = net.case
-    model = wrapping.wrap(engine, net, Block, device)
-    optimizer = make_optimizer(case, model.parameters())
+    model, optimizer = wrapping.wrap(engine, net, Block, device, partial(make_optimizer, case))
     if engine == "fsdp1":
         scaler = ShardedGradScaler(device.type, enabled=case.scales_loss)
     else:
@@ -43,15 +44,21 @@ def fit(net, engine, placement, device, is_resumed):
 
 
 def save(model, optimizer, guarded):
-    weights, moments = get_state_dict(model, optimizer)
-    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id="saved")
+    if optimizer is model:
+        model.save_checkpoint("saved")
+    else:
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.save({"model": weights, "optimizer": moments}, checkpoint_id="saved")
     place = guarded.state_dict()
     if torch.distributed.get_rank() == 0:
         torch.save(place, "saved/keepstep.pt")
 
 
 def load(model, optimizer, guarded):
-    weights, moments = get_state_dict(model, optimizer)
-    dcp.load({"model": weights, "optimizer": moments}, checkpoint_id="saved")
-    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    if optimizer is model:
+        model.load_checkpoint("saved")
+    else:
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": moments}, checkpoint_id="saved")
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
     guarded.load_state_dict(torch.load("saved/keepstep.pt"))

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from cases import STEPS, Case
+from cases import FAULTY_STEP, STEPS, Case
 from faulty_net import FaultyNet, autocast, batch, error, generator_of, make_optimizer
 
 
@@ -28,7 +28,11 @@ def _train(net, case, world, device):
     first_scale = scaler.get_scale()
     generator = generator_of(device)
     random_states = [generator.manual_seed(rank).get_state() for rank in range(world)]
-    for step in range(STEPS):
+    steps = STEPS
+    if case.spoils_gradient:
+        # Only DeepSpeed finishes such a job, by dropping every update from the faulty one on.
+        steps = FAULTY_STEP
+    for step in range(steps):
         for rank in range(world):
             net.step = step
             net.rank = rank

@@ -2,15 +2,18 @@
 
 import statistics
 import time
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn import TransformerEncoderLayer as Layer
 
 import wrapping
 from keepstep.loop import Guarded
 
 LAYERS = 12
+ZERO_BUCKET_SIZE = 5_000_000
 WARM_UP = 2
 GUARDED_WARM_UP = 11  # Lockstep watches every parameter in the first ten batches.
 
@@ -32,11 +35,11 @@ def step_time(engine, placement):
     if placement.gpus and not placement.is_simulated:
         size = ON_A_GPU
     torch.manual_seed(0)
-    layers = [
-        nn.TransformerEncoderLayer(size.width, 8, 4 * size.width, batch_first=True) for _ in range(LAYERS)
-    ]
-    model = wrapping.wrap(engine, nn.Sequential(*layers), nn.TransformerEncoderLayer, device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    layers = [Layer(size.width, 8, 4 * size.width, batch_first=True) for _ in range(LAYERS)]
+    make_optimizer = partial(torch.optim.SGD, lr=0.05, momentum=0.9)
+    model, optimizer = wrapping.wrap(
+        engine, nn.Sequential(*layers), Layer, device, make_optimizer, bucket_size=ZERO_BUCKET_SIZE
+    )
     batch = torch.randn(4, size.tokens, size.width, device=device)
 
     def loss(x):
@@ -51,9 +54,15 @@ def step_time(engine, placement):
         torch.get_device_module(device).synchronize()
         return (time.perf_counter() - start) / steps
 
+    def bare_backward():
+        if engine in wrapping.ZERO_STAGES:
+            model.backward(loss(batch))
+        else:
+            loss(batch).backward()
+
     def time_bare():
-        seconds_a_step(lambda: loss(batch).backward(), WARM_UP)
-        return seconds_a_step(lambda: loss(batch).backward(), size.steps)
+        seconds_a_step(bare_backward, WARM_UP)
+        return seconds_a_step(bare_backward, size.steps)
 
     def time_guarded():
         with Guarded(model, optimizer) as guarded:

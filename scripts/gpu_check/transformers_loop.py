@@ -53,7 +53,9 @@ def arguments(case, engine, placement):
     }
     if case.resumes:
         options |= {"save_strategy": "steps", "save_steps": STEPS_BEFORE_SAVING}
-    if engine != "ddp":
+    if engine in wrapping.ZERO_STAGES:
+        options["deepspeed"] = wrapping.zero_config(engine)
+    elif engine != "ddp":
         if not placement.gpus:
             transformers_on_cpu.allow_fsdp()
         options["fsdp"] = True

@@ -10,10 +10,11 @@ from support import commands
 
 COMMAND = [Path(__file__).parents[2] / "scripts" / "gpu_check", "--simulated", "--ranks", "2"]
 LOOPS = ["plain", "lightning", "transformers"]
-ENGINES = ["ddp", "fsdp1", "fsdp2"]
+ENGINES = ["ddp", "fsdp1", "fsdp2", "zero2", "zero3"]
 # CI runs each setting and each kind of fault once. The contract suite has the rest.
 IN_CI = {
     ("plain", "fsdp2"): ["fused-optimizer", "gil-held", "save-after-abort"],
+    ("plain", "zero3"): ["nan-gradient"],
     ("lightning", "ddp"): ["loss-scaler", "dropout"],
     ("transformers", "fsdp1"): ["bf16-autocast", "resume"],
 }
@@ -34,7 +35,7 @@ def test_all_cases_pass_or_are_listed_as_skipped(loop, engine):
     output = commands.in_a_new_interpreter(*COMMAND, "--loops", loop, "--engines", engine)
     rows = re.findall(rf"^\| {loop} .*\| ok ", output, re.MULTILINE)
     assert len(rows) > 10 and f"{len(rows)} of {len(rows)} cases ok" in output
-    assert ("Skipped:" in output) == (loop != "plain")
+    assert ("Skipped:" in output) == (loop != "plain" or engine.startswith("zero"))
 
 
 def assert_fails_by_its_weights(case):
