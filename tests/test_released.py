@@ -15,7 +15,7 @@ ADDED_KEYWORDS = [
     ", allow_inexact_split=False",
     ", health_check=True, exact_resume=True",
     "*, same_data=False",
-    ", *, done_when_saved=False",
+    ", *, epoch=None, done_when_saved=False",
 ]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 each_release_with_bookmarks = pytest.mark.parametrize(

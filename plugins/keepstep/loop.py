@@ -1,5 +1,6 @@
 """keepstep in a plain PyTorch loop."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -109,6 +110,7 @@ class Guarded:
     def __enter__(self) -> "Guarded":
         self._host = _Loop(self._model, self._optimizer)
         self._progress = LoopProgress()
+        self._epoch: int | None = None
         with ExitStack() as cleanup:
             session = Session(self._host, [self._options])
             cleanup.callback(session.close)
@@ -170,9 +172,13 @@ class Guarded:
             session.deliver_signals()
         return outputs
 
-    def batches(self, loader: Iterable[Any], *, done_when_saved: bool = False) -> Iterator[Any]:
+    def batches(
+        self, loader: Iterable[Any], *, epoch: int | None = None, done_when_saved: bool = False
+    ) -> Iterator[Any]:
         """One epoch of the loader. After `load_state_dict`, the rest of the epoch in which it was saved.
 
+        With the `epoch`'s number, that rest is given only if it is the saved one. Without it, an epoch is
+        over once its loader has run out.
         `done_when_saved` declares that at each `state_dict` the loop is done with all that it has fetched.
         A loop that calls `backward` for each batch before it fetches the next needs no declaration.
         """
@@ -180,8 +186,12 @@ class Guarded:
         loaders = self._host.loaders = [loader]
         if guard is None:
             return iter(loader)
-        is_mid_epoch = guard.was_saved_mid_epoch()
-        if guard.saved and guard.saved.notes.get("may_hold_batches") and not done_when_saved:
+        if epoch is not None:
+            epoch = operator.index(epoch)  # A bookmark cannot hold one of NumPy's integers.
+        self._epoch = epoch
+        is_mid_epoch = guard.was_saved_mid_epoch(epoch)
+        may_hold_batches = guard.saved and guard.saved.notes.get("may_hold_batches")
+        if is_mid_epoch and may_hold_batches and not done_when_saved:
             guard.reject_saved(MAY_HOLD_BATCHES)
         saved = guard.take_saved(loaders, "the state has no record of the place in the epoch")
         if saved and not is_mid_epoch:
@@ -204,7 +214,9 @@ class Guarded:
             reading = guard.reading if self._host.loaders and guard.reading else guard.open([], Fetching())
             done = self._progress.done_of(reading)
             # An uncertain place is saved too, so that it can still be declared for the resume.
-            state[guard.part] = guard.mark(done, is_over=reading.is_exhausted, may_hold_batches=done is None)
+            state[guard.part] = guard.mark(
+                done, epoch=self._epoch, is_over=reading.is_exhausted, may_hold_batches=done is None
+            )
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

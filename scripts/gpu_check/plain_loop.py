@@ -28,7 +28,7 @@ def fit(net, engine, placement, device, is_resumed):
     with Guarded(model, optimizer, **case.options) as guarded:
         if is_resumed:
             load(model, optimizer, guarded)
-        for batch in guarded.batches(loader()):
+        for batch in guarded.batches(loader(), epoch=0):
             net.before_step(device)
             guarded.backward(compute_loss, batch["x"].to(device))
             if case.scales_loss:

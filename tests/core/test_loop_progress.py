@@ -4,7 +4,10 @@ import copy
 import itertools
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import numpy
 import pytest
+import torch
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from keepstep import ConfigurationError
@@ -12,7 +15,7 @@ from keepstep.loop import Guarded
 from support import engines, ranks, toy
 
 ROWS = range(12)
-NOT_SKIPPED = "may not have trained on. No batch is skipped"
+NOT_SKIPPED = "may not have trained on, so keepstep skips none"
 
 pytestmark = pytest.mark.filterwarnings("error:keepstep")
 
@@ -200,24 +203,85 @@ def test_a_lead_lasts_into_the_next_epoch_and_a_dropped_last_batch_does_not(thro
     assert run(state)[0] == list(rest)
 
 
+def test_a_validation_pass_through_batches_leaves_later_epochs_certain():
+    model = toy.Net()
+    with Guarded(model) as guarded:
+        list(guarded.batches(range(4)))
+        for row in itertools.islice(guarded.batches(ROWS), 3):
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+        state = guarded.state_dict()
+    assert run(state)[0] == list(ROWS[3:])
+
+
+def in_windows_of_five(batches):
+    while window := list(itertools.islice(batches, 5)):
+        yield window
+
+
+# Each gives an epoch's steps, and none lets the loader run out just after the last of them.
+EPOCHS = {
+    "counted": lambda batches: ([next(batches)] for _ in ROWS),
+    "cut short": lambda batches: ([row] for row in itertools.islice(batches, 8)),
+    "short last window": in_windows_of_five,
+}
+
+
+@pytest.mark.parametrize("steps", EPOCHS)
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_the_epochs_number_tells_whether_the_saved_one_goes_on(steps, kind, caplog):
+    def run_epochs(first=0, state=None):
+        """Returns the rows, and for each save its epoch, its state and the count of rows before it."""
+        model = toy.Net()
+        loader = kind(ROWS, batch_size=None, shuffle=True)
+        rows = []
+        saves = []
+        with Guarded(model) as guarded:
+            if state:
+                guarded.load_state_dict(state)
+            for epoch in numpy.arange(first, 2):
+                batches = guarded.batches(loader, epoch=epoch, done_when_saved="window" in steps)
+                for window in EPOCHS[steps](batches):
+                    for row in window:
+                        guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+                    rows += window
+                    saves.append((epoch, guarded.state_dict(), len(rows)))
+                saves.append((epoch + 1, guarded.state_dict(), len(rows)))
+        return rows, saves
+
+    torch.manual_seed(0)
+    unbroken, saves = run_epochs()
+    if "window" not in steps:
+        # These loops count their steps from 0, so they go on only between epochs.
+        saves = [next(save for save in saves if save[0] == 1)]
+    for epoch, state, count in saves:
+        assert run_epochs(epoch, state)[0] == unbroken[count:]
+    assert not caplog.text
+
+
+def test_a_prefetcher_that_has_run_out_loses_none_of_the_batches_that_it_holds(caplog):
+    _, states = run(through=ahead_by(4), epoch=0)
+    assert run(states[9], ahead_by(4), epoch=0)[0] == list(ROWS)
+    assert NOT_SKIPPED in caplog.text
+
+
 def test_a_state_from_before_any_backward_pass_is_refused_if_batches_were_in_hand():
     _, states = run(through=ahead_by(1), saves_first=True)
     with pytest.raises(ConfigurationError, match=r"left out 2 batches.* before any call of backward"):
         run(states[0], ahead_by(1))
 
 
-@pytest.mark.parametrize(("done", "passed_over"), [(2, 2), (5, 5), (6, 6), (9, 3)])
-def test_a_loop_that_skips_a_second_time_is_stopped(done, passed_over):
+@pytest.mark.parametrize("done", [2, 5])
+def test_a_loop_that_skips_a_second_time_is_stopped(done):
     _, states = run(stop=done)
-    with pytest.raises(ConfigurationError, match=f"passed over {passed_over} of.* left out the {done} "):
+    with pytest.raises(ConfigurationError, match=f"passed over {done} of.* left out the {done} "):
         run(states[-1], without_the_first(done))
 
 
-@pytest.mark.parametrize("done", [1, 11])
-def test_one_batch_may_be_the_first_that_a_filter_rejects(done):
+@pytest.mark.parametrize(("done", "rejected"), [(1, [1]), (11, [11]), (10, [10, 11])])
+def test_a_loop_that_passes_over_one_batch_or_the_epochs_last_is_only_warned(done, rejected):
     _, states = run(stop=done)
-    with pytest.warns(Warning, match=f"passed over 1 of.* left out the {done} "):
-        assert run(states[-1], without(done))[0] == list(ROWS[done + 1 :])
+    with pytest.warns(Warning, match=f"passed over {len(rejected)} of.* left out the {done} "):
+        assert run(states[-1], without(*rejected))[0] == list(ROWS[done + len(rejected) :])
 
 
 @pytest.mark.parametrize(

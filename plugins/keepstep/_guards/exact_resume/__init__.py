@@ -36,6 +36,14 @@ def _encode_alone(bookmark: Bookmark) -> list[str]:
         return [""]
 
 
+def _is_within(epoch: int | None, saved: Bookmark) -> bool:
+    if not saved.done:
+        return False
+    if epoch is None or saved.notes.get("epoch") is None:
+        return not saved.notes["is_over"]
+    return bool(saved.notes["epoch"] == epoch)
+
+
 class ExactResume(Guard):
     part = "bookmarks"
     reading: Reading | None = None
@@ -132,12 +140,11 @@ class ExactResume(Guard):
             except Exception:
                 self.problem = "its record of the random state is damaged"
 
-    def was_saved_mid_epoch(self) -> bool:
+    def was_saved_mid_epoch(self, epoch: int | None) -> bool:
         """In a plain loop, before `take_saved`. A rank that had run out waits for its peers. Collective."""
         if not self.is_resuming:
             return False
-        saved = self.saved
-        return any(self._gather(bool(saved and saved.done and not saved.notes["is_over"])))
+        return any(self._gather(self.saved is not None and _is_within(epoch, self.saved)))
 
     def reject_saved(self, problem: str) -> None:
         """Before `take_saved`, which then gives no rank its bookmark."""

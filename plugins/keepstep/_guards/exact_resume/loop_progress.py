@@ -16,8 +16,8 @@ from keepstep._report import warn
 
 _DECLARING = "declare that with batches(loader, done_when_saved=True)"
 MAY_HOLD_BATCHES = (
-    "the loop had fetched batches that it may not have trained on. No batch is skipped. If it is done with "
-    f"all that it has fetched whenever it saves, as a loop that filters or joins them is, {_DECLARING}"
+    "the loop had fetched batches that it may not have trained on, so keepstep skips none. If the loop saves "
+    f"after its step, fetches nothing for later steps and has no skip of its own, {_DECLARING}"
 )
 
 
@@ -27,8 +27,9 @@ class LoopProgress:
     def __init__(self) -> None:
         self.has_trained = False  # whether `backward` has ever run, also before a resume
         self._thread = threading.get_ident()
-        self._trains_on_each = True
-        self._reading: Reading | None = None  # None if the loop has declared that it holds no batch
+        self._has_trained_behind = False  # whether `backward` has ever run in an epoch that was ahead
+        self._reading: Reading | None = None  # the epoch's, unless the loop has declared that it is done
+        self._is_ahead = False  # whether this epoch has had a fetch before the last batch's backward pass
         self._done = 0
         self._skipped = 0  # by a resume, until a batch is trained on
 
@@ -38,66 +39,68 @@ class LoopProgress:
             self._reading = None
             return batches
         self._reading = reading
+        self._is_ahead = self._has_trained_behind
         self._done = reading.count
         self._skipped = reading.count
         return map(partial(self._fetch, reading), iter(lambda: batches, None))
 
     def done_of(self, reading: Reading) -> int | None:
         """How many batches are done. None if that is not certain."""
-        if reading is not self._reading or reading.is_exhausted:
+        if self._reading is None:
             return reading.count
-        if self._trains_on_each:
-            if reading.count > self._done and all(map(about.is_stateful, reading.loaders)):
-                # The loader's state is past the batch that waits for its backward pass.
+        if self._is_ahead:
+            if self.has_trained:
                 return None
-            return self._done
-        # A loop that never calls `backward` has its own. `before_backward` refuses one that calls it later.
-        if not self.has_trained:
+            # The loop runs backward passes of its own. If it calls `backward` later, that is refused.
             return reading.count
-        return None
+        if reading.is_exhausted:
+            return reading.count
+        if reading.count > self._done and all(map(about.is_stateful, reading.loaders)):
+            # The loader's state is past the batch that waits for its backward pass.
+            return None
+        return self._done
 
     def _fetch(self, reading: Reading, batches: Iterator[Any]) -> Any:
         waiting = reading.count - self._done
         if threading.get_ident() != self._thread:
-            self._trains_on_each = False
+            self._is_ahead = True
         try:
             batch = next(batches)
         except StopIteration:
+            # This is no error, since a loop may leave out the batches of an incomplete last step.
             if self.has_trained and 0 < waiting <= self._skipped:
-                self._refuse_second_skip(waiting)
+                warn(self._second_skip(waiting))
             raise
         if waiting:
-            self._trains_on_each = False
+            self._is_ahead = True
         return batch
 
     def before_backward(self) -> None:
         if self._reading:
             self._check_the_skip(passed_over=self._reading.count - self._done - 1)
             self._done = self._reading.count
+            self._has_trained_behind = self._is_ahead
         self._skipped = 0
         self.has_trained = True
 
     def _check_the_skip(self, passed_over: int) -> None:
-        if not self._skipped:
-            return
-        if not self.has_trained:
+        if self._skipped and not self.has_trained:
             raise ConfigurationError(
                 f"batches() has left out {self._skipped} batches, but the state was saved before any call of "
                 "backward. If nothing was trained by then, leave out load_state_dict. If the loop was done "
                 f"with those batches, {_DECLARING}."
             )
-        if passed_over == self._skipped:
-            self._refuse_second_skip(passed_over)
+        if not passed_over or passed_over != self._skipped:
+            return
+        if passed_over > 1:
+            raise ConfigurationError(self._second_skip(passed_over))
+        # One batch may be the first that a filter rejects.
+        warn(self._second_skip(passed_over))
 
-    def _refuse_second_skip(self, passed_over: int) -> None:
-        message = (
+    def _second_skip(self, passed_over: int) -> str:
+        return (
             f"The loop has passed over {passed_over} of the resumed epoch's batches without a call of "
             f"backward, although batches() had already left out the {self._skipped} that were done. If the "
             "loop skips those itself, remove that skip, or iterate over the loader without batches(). If it "
             f"has rejected them, {_DECLARING}."
         )
-        # One batch may be the first that a filter rejects, such as the short one at the end of an epoch.
-        if passed_over == 1:
-            warn(message)
-        else:
-            raise ConfigurationError(message)
