@@ -14,7 +14,7 @@ ENGINES = ["ddp", "fsdp1", "fsdp2", "zero2", "zero3"]
 # CI runs each setting and each kind of fault once. The contract suite has the rest.
 IN_CI = {
     ("plain", "fsdp2"): ["fused-optimizer", "gil-held", "save-after-abort"],
-    ("plain", "zero3"): ["nan-gradient"],
+    ("plain", "zero3"): ["oom-backward"],
     ("lightning", "ddp"): ["loss-scaler", "dropout"],
     ("transformers", "fsdp1"): ["bf16-autocast", "resume"],
 }
