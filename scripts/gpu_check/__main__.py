@@ -38,7 +38,7 @@ from loops import LOOPS, train  # noqa: E402
 from placement import Placement  # noqa: E402
 from processes import run_ranks  # noqa: E402
 from step_time import step_time  # noqa: E402
-from wrapping import ENGINES  # noqa: E402
+from wrapping import ENGINES, ZERO_STAGES, import_deepspeed  # noqa: E402
 
 SECONDS_FOR_A_CASE = 60
 SECONDS_IN_ALL = 540
@@ -56,6 +56,8 @@ def parse():
     parser = argparse.ArgumentParser("python scripts/gpu_check", description=__doc__, allow_abbrev=False)
     for name, choices in (("loops", LOOPS), ("engines", ENGINES), ("cases", [*CASES, jobs.STEP_TIME])):
         parser.add_argument(f"--{name}", nargs="+", type=str.lower, choices=choices, default=list(choices))
+    # With ZeRO's cases too, a run would not end within its time.
+    parser.set_defaults(engines=[engine for engine in ENGINES if engine not in ZERO_STAGES])
     parser.add_argument("--ranks", type=int, help="by default one for each GPU, from 2 to 4")
     parser.add_argument("--simulated", action="store_true", help="use the tests' simulated CUDA device")
     options = parser.parse_args()
@@ -154,6 +156,9 @@ def main():
     gpus = torch.cuda.device_count()
     placement = Placement(options.ranks or min(max(gpus, 2), 4), gpus, options.simulated)
     to_run, skipped = jobs.plan(options, placement)
+    has_zero = any(job.engine in ZERO_STAGES for job in to_run)
+    if has_zero and not gpus:
+        import_deepspeed(torch.device("cpu"))  # This saves each rank the seconds that it takes.
     print(versions())
     description, at_once = survey(placement)
     print(description)
@@ -163,6 +168,8 @@ def main():
         print("\nSkipped:\n")
     for reason, some in skipped.items():
         print(f"- {jobs.describe(some, options)}: {reason}")
+    if ZERO_STAGES.keys().isdisjoint(options.engines):
+        print("\nDeepSpeed has a run of its own: --engines zero2 zero3")
     passed = f"{len(to_run) - len(failures)} of {len(to_run)} cases ok"
     seconds = time.monotonic() - STARTED
     print(f"\n{passed}, {sum(map(len, skipped.values()))} skipped, in {seconds:.0f} s.", flush=True)

@@ -18,7 +18,7 @@ ENGINES = ["ddp", "fsdp1", "fsdp2", *ZERO_STAGES]
 
 
 def import_deepspeed(device):
-    """Only on a rank. The import may start CUDA, after which no rank could be forked."""
+    """With a GPU, call it only on a rank. It may start CUDA, after which no rank could be forked."""
     if device.type == "cpu":
         return on_cpu.import_deepspeed()
     return importlib.import_module("deepspeed")
