@@ -40,9 +40,12 @@ def test_it_lists_a_loop_that_cannot_be_loaded(monkeypatch):
         commands.in_a_fork(COMMAND, *arguments)
 
 
-def test_it_needs_nothing_of_the_tests():
+def test_it_needs_nothing_of_the_tests_and_no_trainer():
     for folder in ("scripts", "examples", "plugins"):
         shutil.copytree(ROOT / folder, folder)
+    for name in ("lightning", "transformers"):
+        # The script's own folder is searched first, so this hides the installed package.
+        Path("scripts", "gpu_check", f"{name}.py").write_text("raise ModuleNotFoundError")
     output = commands.in_a_new_interpreter(
         "scripts/gpu_check", "--loops", "plain", "--engines", "ddp", "--cases", "healthy"
     )

@@ -11,8 +11,6 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-import on_cpu
-
 ZERO_STAGES = {"zero2": 2, "zero3": 3}
 ENGINES = ["ddp", "fsdp1", "fsdp2", *ZERO_STAGES]
 
@@ -20,7 +18,8 @@ ENGINES = ["ddp", "fsdp1", "fsdp2", *ZERO_STAGES]
 def import_deepspeed(device):
     """With a GPU, call it only on a rank. It may start CUDA, after which no rank could be forked."""
     if device.type == "cpu":
-        return on_cpu.import_deepspeed()
+        # It imports Lightning, which the other engines must not need.
+        return importlib.import_module("on_cpu").import_deepspeed()
     return importlib.import_module("deepspeed")
 
 
