@@ -177,6 +177,25 @@ def test_a_loop_that_trains_on_each_batch_in_turn_goes_on_from_every_step(passes
     assert not caplog.text
 
 
+@pytest.mark.parametrize("saves_first", [False, True])
+def test_its_steps_draw_the_random_numbers_of_an_unbroken_run(saves_first):
+    def draws(state=None):
+        drawn = []
+
+        def drawing(batches):
+            for row in batches:
+                yield row
+                drawn.append(torch.rand(()).item())
+
+        _, states = run(state, drawing, saves_first=saves_first)
+        return drawn, states
+
+    unbroken, states = draws()
+    for index in (2, 3, 5, 6, 10):
+        # A row's number is drawn after either save, so a save after the step is followed by that draw.
+        assert draws(states[index])[0] == unbroken[index : len(ROWS) - 1 + saves_first]
+
+
 @pytest.mark.parametrize("step", [0, 5])
 def test_a_stateful_loader_that_is_saved_before_the_step_loses_no_batch(step, caplog):
     _, states = run(loader=stateful(), saves_first=True)
