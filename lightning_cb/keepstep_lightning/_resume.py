@@ -63,7 +63,8 @@ class Resume:
 
     def open(self) -> None:
         self._uncounted = 0
-        self.guard.open(self._loaders(), Fetching(looks_ahead=self._looks_ahead(), is_numbered=True))
+        fetching = Fetching(looks_ahead=self._looks_ahead(), is_numbered=True, loads_states=True)
+        self.guard.open(self._loaders(), fetching)
 
     def _setup_data(self, setup: Any) -> None:
         with self._during_setup:

@@ -34,7 +34,7 @@ from keepstep._guards import (
     entry,
 )
 from keepstep._guards.exact_resume.bookmark import Bookmark
-from keepstep._guards.exact_resume.loop_progress import MAY_HOLD_BATCHES, LoopProgress
+from keepstep._guards.exact_resume.plain_loop import LoopResume
 from keepstep._guards.exact_resume.reading import Fetching
 from keepstep._guards.hang_report.roll_call import expect_all_ranks
 from keepstep._guards.lockstep.padding import Padding
@@ -58,11 +58,10 @@ __all__ += ["FSDP1", "FSDP2", "AutoMicrobatch", "ElasticResume", "HangReport", "
 __all__ += ["Closure", "cut_and_tell", "is_distributed", "save_remembered", "tensors", "unwrapped", "warn"]
 __all__ += ["LossCycleGuard", "Packing", "RunningMetrics", "expect_all_ranks", "mapped", "say"]
 __all__ += [
-    "MAY_HOLD_BATCHES",
     "Bookmark",
     "ExactResume",
     "Fetching",
-    "LoopProgress",
+    "LoopResume",
     "OuterState",
     "Step",
     "TrainMode",

@@ -12,14 +12,12 @@ from torch import Tensor, nn
 
 from keepstep import ConfigurationError
 from keepstep._adapter import (
-    MAY_HOLD_BATCHES,
     Closure,
     ExactResume,
-    Fetching,
     Guard,
     Host,
     Logged,
-    LoopProgress,
+    LoopResume,
     OuterState,
     Session,
     Step,
@@ -109,11 +107,12 @@ class Guarded:
 
     def __enter__(self) -> "Guarded":
         self._host = _Loop(self._model, self._optimizer)
-        self._progress = LoopProgress()
-        self._epoch: int | None = None
+        self._resume: LoopResume | None = None
         with ExitStack() as cleanup:
             session = Session(self._host, [self._options])
             cleanup.callback(session.close)
+            if guard := session.find(ExactResume):
+                self._resume = LoopResume(guard)
             session.notify(Guard.model_ready)
             session.notify(Guard.engine_ready)
             cleanup.enter_context(session.start(is_training=True))
@@ -138,7 +137,8 @@ class Guarded:
         It may run again during a later batch of the step, with the outer variables that it first saw.
         """
         step = _Training(self._entered(), compute_loss, batch)
-        self._progress.before_backward()
+        if self._resume:
+            self._resume.before_backward()
         step.closes_window, step.skips_sync = not accumulate, accumulate
         self._end_batch()  # only now is the last batch's optimizer step sure to be over
         for closure in list(self._kept_closures):
@@ -177,62 +177,35 @@ class Guarded:
     ) -> Iterator[Any]:
         """One epoch of the loader. After `load_state_dict`, the rest of the epoch in which it was saved.
 
-        With the `epoch`'s number, that rest is given only if it is the saved one. Without it, an epoch is
-        over once its loader has run out.
+        With the `epoch`'s number, that rest is given only if it is the saved one. Without it, the state
+        must have been saved while the loop still held this iterator, as inside a `for` over it.
         `done_when_saved` declares that at each `state_dict` the loop is done with all that it has fetched.
         A loop that calls `backward` for each batch before it fetches the next needs no declaration.
         """
-        guard = self._entered().find(ExactResume)
-        loaders = self._host.loaders = [loader]
-        if guard is None:
+        self._entered()
+        self._host.loaders = [loader]
+        if self._resume is None:
             return iter(loader)
         if epoch is not None:
             epoch = operator.index(epoch)  # A bookmark cannot hold one of NumPy's integers.
-        self._epoch = epoch
-        is_mid_epoch = guard.was_saved_mid_epoch(epoch)
-        may_hold_batches = guard.saved and guard.saved.notes.get("may_hold_batches")
-        if is_mid_epoch and may_hold_batches and not done_when_saved:
-            guard.reject_saved(MAY_HOLD_BATCHES)
-        saved = guard.take_saved(loaders, "the state has no record of the place in the epoch")
-        if saved and not is_mid_epoch:
-            guard.restore_between_epochs(saved, loaders)
-        reading = guard.open(loaders, Fetching())
-        if not is_mid_epoch:
-            batches = iter(loader)
-        elif saved is None:
-            batches = guard.open_alone(lambda: iter(loader))
-        else:
-            rest = guard.reopen(saved, lambda: iter(loader))
-            batches = guard.after(rest.taken, rest.batches)
-        return self._progress.following(reading, reading.following(batches), done_when_saved)
+        return self._resume.batches(loader, epoch, done_when_saved)
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's random state and place in the epoch. Collective."""
-        session, state = self._entered(), dict[str, Any](batches=self._host.batches)
-        session.before_saving()
-        if guard := session.find(ExactResume):
-            reading = guard.reading if self._host.loaders and guard.reading else guard.open([], Fetching())
-            done = self._progress.done_of(reading)
-            # An uncertain place is saved too, so that it can still be declared for the resume.
-            state[guard.part] = guard.mark(
-                done, epoch=self._epoch, is_over=reading.is_exhausted, may_hold_batches=done is None
-            )
+        self._entered().before_saving()
+        state: dict[str, Any] = {"batches": self._host.batches}
+        if self._resume:
+            self._resume.save(state)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it before the first batch, on every rank. Restores the random state at once."""
-        guard = self._entered().find(ExactResume)
+        self._entered()
         if not (isinstance(state, dict) and isinstance(state.get("batches"), int)):
             raise ConfigurationError(f"load_state_dict takes what state_dict() returned, not {state!r:.80}.")
         self._host.batches = state["batches"]
-        self._progress.has_trained = self._host.batches > 0
-        if guard is None:
-            return
-        guard.load(state.get(guard.part), state)
-        if guard.saved is None:
-            guard.tell(guard.problem)
-            return
-        guard.restore_random_early(guard.saved)
+        if self._resume:
+            self._resume.load(state)
 
     def _end_batch(self) -> None:
         if self._is_in_batch:

@@ -36,7 +36,7 @@ def train(kind, resume=None):
         torch.save(states, buffer := io.BytesIO())
         saved.append(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True))
 
-    with Guarded(model, optimizer, exact_resume=noisy_data.declaration(kind)) as guarded:
+    with Guarded(model, optimizer, exact_resume={"same_data": kind.endswith("stream")}) as guarded:
         first, *states = copy.deepcopy(resume) or [0]
         for owner, state in zip((model, optimizer, guarded), states, strict=False):
             owner.load_state_dict(state)
@@ -74,9 +74,14 @@ def test_another_kind_of_state_is_refused():
         guarded.load_state_dict(model.state_dict())
 
 
+def first_epoch(guarded, loader):
+    """The tests of which data may be skipped take batches without training on them."""
+    return guarded.batches(loader, epoch=0, done_when_saved=True)
+
+
 def state_after(batches, loader):
     with Guarded(toy.Net()) as guarded:
-        epoch = guarded.batches(loader)
+        epoch = first_epoch(guarded, loader)
         for _ in range(batches):
             next(epoch)
         return guarded.state_dict()
@@ -85,7 +90,7 @@ def state_after(batches, loader):
 def rest_after(state, loader, stop=None, same_data=False):
     with Guarded(toy.Net(), exact_resume={"same_data": same_data}) as guarded:
         guarded.load_state_dict(state)
-        return list(itertools.islice(guarded.batches(loader), stop))
+        return list(itertools.islice(first_epoch(guarded, loader), stop))
 
 
 @pytest.mark.parametrize("kind", placed_data.LOADERS)
@@ -103,16 +108,16 @@ def test_a_stream_of_random_batches_that_is_cut_by_the_step_gives_them_all():
     assert len(rest_after(state_after(12, draws(24)), draws(12))) == 12
 
 
-def trained_on(build, state=None, stop=None, passes_over=lambda number: False):
+def trained_on(build, state=None, stop=None, passes_over=lambda number: False, same_data=False):
     """A seeded script. Returns each row with a number that its step has drawn, and the last state."""
     model = toy.Net()
     noisy_data.seed()
     seen = []
-    with Guarded(model) as guarded:
+    with Guarded(model, exact_resume={"same_data": same_data}) as guarded:
         loader = build()
         if state:
             guarded.load_state_dict(state)
-        for number, row in enumerate(itertools.islice(guarded.batches(loader), stop)):
+        for number, row in enumerate(itertools.islice(guarded.batches(loader, epoch=0), stop)):
             if passes_over(number):
                 continue
             guarded.backward(lambda x: toy.error(model(x), x), toy.batch(0))
@@ -157,20 +162,21 @@ def test_and_a_stream_with_a_shuffle_buffer_that_the_loop_passes_over():
 
 
 @pytest.mark.parametrize("kind", placed_data.ORDERS_WITHOUT_STATE)
-def test_a_stateful_loader_whose_state_lacks_the_order_is_read_again(kind, caplog):
+def test_a_declared_stateful_loader_whose_state_lacks_the_order_is_read_again(kind, caplog):
     def build():
         return StatefulDataLoader(range(30), **placed_data.ORDERS_WITHOUT_STATE[kind]())
 
     unbroken, _ = trained_on(build)
     _, state = trained_on(build, stop=5)
-    resumed, state = trained_on(build, state, stop=7)
-    assert resumed + trained_on(build, state)[0] == unbroken[5:]
+    resumed, state = trained_on(build, state, stop=7, same_data=True)
+    assert resumed + trained_on(build, state, same_data=True)[0] == unbroken[5:]
     assert not caplog.text
 
 
 @pytest.mark.current
 @pytest.mark.parametrize("is_first_epoch", [False, True])
-def test_accelerates_stateful_loader_that_shuffles_loses_no_row(is_first_epoch):
+@pytest.mark.parametrize("same_data", [False, True])
+def test_accelerates_stateful_loader_that_shuffles_loses_no_row(is_first_epoch, same_data):
     from accelerate.data_loader import prepare_data_loader
 
     def build():
@@ -182,16 +188,19 @@ def test_accelerates_stateful_loader_that_shuffles_loses_no_row(is_first_epoch):
         if not is_first_epoch:
             list(loader)
         seen, state = trained_on(lambda: loader, stop=5)
-        rest = rest_after(state, build())
+        rest = rest_after(state, build(), same_data=same_data)
         assert {*dict(seen), *map(int, rest)} == set(range(300))
-        assert len(rest) == 295 + 5 * is_first_epoch
+        # accelerate opens a new loader at once, which changes the order that it draws. That iterator suits
+        # only a first epoch, and an attempt to load the state discards it.
+        assert len(rest) == 295 + 5 * (is_first_epoch == same_data)
 
     torch.manual_seed(0)
     ranks.run(case, 1)
 
 
 @pytest.mark.parametrize("place", [2, 5, 9])
-def test_a_state_that_the_user_has_loaded_wins(place, caplog):
+@pytest.mark.parametrize("same_data", [False, True])
+def test_a_state_that_the_user_has_loaded_wins(place, same_data, caplog):
     def build(done=0):
         loader = StatefulDataLoader(range(30), shuffle=True)
         if done:
@@ -201,14 +210,14 @@ def test_a_state_that_the_user_has_loaded_wins(place, caplog):
 
     unbroken, _ = trained_on(build)
     _, state = trained_on(build, stop=5)
-    resumed, state = trained_on(partial(build, place), state, stop=4)
+    resumed, state = trained_on(partial(build, place), state, stop=4, same_data=same_data)
     assert ("loaded another state" in caplog.text) == (place != 5)
-    resumed += trained_on(build, state)[0]
+    resumed += trained_on(build, state, same_data=True)[0]
     assert list(dict(resumed)) == list(dict(unbroken[place:]))
 
 
 @pytest.mark.parametrize("owner", ["loader", "sampler"])
-def test_a_state_of_the_users_own_is_trusted_whatever_the_transforms_draw(owner):
+def test_a_declared_state_of_the_users_own_is_trusted_whatever_the_transforms_draw(owner):
     class Keeping:
         place = 0
 
@@ -234,11 +243,12 @@ def test_a_state_of_the_users_own_is_trusted_whatever_the_transforms_draw(owner)
             return keeping
         return StatefulDataLoader(range(30), sampler=keeping)
 
-    assert list(map(int, rest_after(state_after(5, build()), build()))) == list(range(5, 30))
+    rest = rest_after(state_after(5, build()), build(), same_data=True)
+    assert list(map(int, rest)) == list(range(5, 30))
 
 
 @pytest.mark.parametrize("is_batched", [False, True])
-def test_a_stateful_loader_is_not_read_again_if_its_sampler_draws_nothing(is_batched):
+def test_a_declared_stateful_loader_is_not_read_again_if_its_sampler_draws_nothing(is_batched):
     class Noting(list):
         def __getitem__(self, index):
             loaded.append(index)
@@ -253,8 +263,8 @@ def test_a_stateful_loader_is_not_read_again_if_its_sampler_draws_nothing(is_bat
 
     loaded = []
     _, state = trained_on(build, stop=5)
-    _, state = trained_on(build, state, stop=0)
-    resumed, _ = trained_on(build, state)
+    _, state = trained_on(build, state, stop=0, same_data=True)
+    resumed, _ = trained_on(build, state, same_data=True)
     assert list(dict(resumed)) == list(range(5, 30))
     assert loaded == list(range(30))
 
@@ -267,7 +277,7 @@ def test_no_batch_is_skipped_if_that_order_does_not_come_back(caplog):
         return loader
 
     torch.manual_seed(1)
-    resumed = rest_after(state_after(5, build()), build())
+    resumed = rest_after(state_after(5, build()), build(), same_data=True)
     assert sorted(resumed) == list(range(300))
     assert "may lack its order" in caplog.text
 
@@ -369,10 +379,10 @@ def test_all_ranks_skip_or_none_does(is_stream):
     def case():
         model, _ = engines.wrap("ddp", toy.Net())
         with Guarded(model) as guarded:
-            epoch = guarded.batches(loader(0))
+            epoch = first_epoch(guarded, loader(0))
             assert [next(epoch) for _ in range(12)][-1] == 11
             guarded.load_state_dict(guarded.state_dict())
-            return list(guarded.batches(loader(ranks.rank())))
+            return list(first_epoch(guarded, loader(ranks.rank())))
 
     assert ranks.run(case) == [list(range(20)), list(range(1, 21))]
 
@@ -385,9 +395,9 @@ def test_a_rank_that_had_run_out_stays_so_while_its_peer_goes_on(kind):
 
         model, _ = engines.wrap("ddp", toy.Net())
         with Guarded(model) as guarded:
-            list(itertools.islice(guarded.batches(loader()), 5))
+            list(itertools.islice(first_epoch(guarded, loader()), 5))
             guarded.load_state_dict(guarded.state_dict())
-            return list(map(int, guarded.batches(loader())))
+            return list(map(int, first_epoch(guarded, loader())))
 
     assert ranks.run(case) == [[], [5, 6, 7]]
 
@@ -438,11 +448,11 @@ def test_declared_shards_of_different_lengths_go_on_at_their_places(done):
 
         model, _ = engines.wrap("ddp", toy.Net())
         with Guarded(model, exact_resume={"same_data": True}) as guarded:
-            epoch = guarded.batches(shard())
+            epoch = first_epoch(guarded, shard())
             for _ in range(done):
                 next(epoch)
             guarded.load_state_dict(guarded.state_dict())
-            return list(itertools.islice(guarded.batches(shard()), 12))
+            return list(itertools.islice(first_epoch(guarded, shard()), 12))
 
     assert ranks.run(case) == [[row % length for row in range(done, done + 12)] for length in (4, 5)]
 
@@ -454,13 +464,13 @@ def test_a_declared_cycle_of_a_shuffled_loader_keeps_its_order(done):
             return itertools.cycle(DataLoader(range(10), shuffle=True))
 
     with Guarded(toy.Net(), exact_resume={"same_data": True}) as guarded:
-        epoch = guarded.batches(Cycle())
+        epoch = first_epoch(guarded, Cycle())
         for _ in range(done):
             next(epoch)
         state = guarded.state_dict()
         unbroken = list(itertools.islice(epoch, 15))
         guarded.load_state_dict(state)
-        assert list(itertools.islice(guarded.batches(Cycle()), 15)) == unbroken
+        assert list(itertools.islice(first_epoch(guarded, Cycle()), 15)) == unbroken
 
 
 @pytest.mark.parametrize("again_at", [1, 6, 11, 12])
@@ -472,9 +482,9 @@ def test_a_batch_that_comes_again_on_one_rank_leaves_the_ranks_even(again_at, sa
             rows[again_at] = rows[0]
         model, _ = engines.wrap("ddp", toy.Net())
         with Guarded(model, exact_resume={"same_data": same_data}) as guarded:
-            assert len(list(itertools.islice(guarded.batches(placed_data.Stream(rows)), 12))) == 12
+            assert len(list(itertools.islice(first_epoch(guarded, placed_data.Stream(rows)), 12))) == 12
             guarded.load_state_dict(guarded.state_dict())
-            assert list(guarded.batches(placed_data.Stream(rows))) == rows[12 * same_data :]
+            assert list(first_epoch(guarded, placed_data.Stream(rows))) == rows[12 * same_data :]
 
     ranks.run(case)
 
@@ -505,7 +515,7 @@ def test_batches_in_memory_that_the_loader_uses_again_come_back_as_they_were():
 
     with Guarded(toy.Net()) as guarded:
         guarded.load_state_dict(state_after(12, reusing(0)))
-        assert [int(each.nodes) for each in guarded.batches(reusing(12))] == placed_data.changed_late(12)
+        assert [int(each.nodes) for each in first_epoch(guarded, reusing(12))] == placed_data.changed_late(12)
 
 
 class Yielding(DataLoader):
@@ -530,14 +540,16 @@ class Wrapped:
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader, Yielding, Wrapping])
-def test_starting_persistent_workers_takes_nothing_from_a_queue(kind):
+@pytest.mark.parametrize("same_data", [False, True])
+@pytest.mark.in_ci(same_data=[True])
+def test_starting_persistent_workers_takes_nothing_from_a_queue(kind, same_data):
     def loader():
         return kind(placed_data.Queue(range(9)), num_workers=1, persistent_workers=True)
 
     with Guarded(toy.Net()) as guarded:
         assert len(list(guarded.batches(loader()))) == 9
         state = guarded.state_dict()
-    assert rest_after(state, loader()) == list(range(9))
+    assert rest_after(state, loader(), same_data=same_data) == list(range(9))
 
 
 def test_a_bookmark_with_no_digests_is_compared_by_its_last_batch():
@@ -580,7 +592,7 @@ def noisy_epoch(rows, state=None, stop=None):
     with Guarded(toy.Net()) as guarded:
         if state:
             guarded.load_state_dict(state)
-        for batch in itertools.islice(guarded.batches(DataLoader(rows)), stop):
+        for batch in itertools.islice(first_epoch(guarded, DataLoader(rows)), stop):
             batches.append(batch.item())
             noisy_data.augmented(batch)
         return batches, guarded.state_dict()

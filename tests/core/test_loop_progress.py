@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
+from tqdm import tqdm
 
 from keepstep import ConfigurationError
 from keepstep.loop import Guarded
@@ -73,12 +75,21 @@ class Prefetching:
         return ahead_by(2)(iter(ROWS))
 
 
-def run(state=None, through=iter, loader=ROWS, stop=None, passes=1, saves_first=False, **declaration):
+def run(
+    state=None,
+    through=iter,
+    loader=ROWS,
+    stop=None,
+    passes=1,
+    saves_first=False,
+    same_data=False,
+    **declaration,
+):
     """Returns the rows that were trained on, and a state from each step."""
     model = toy.Net()
     rows = []
     states = []
-    with Guarded(model) as guarded:
+    with Guarded(model, exact_resume={"same_data": same_data}) as guarded:
         if state:
             guarded.load_state_dict(state)
         for row in itertools.islice(through(guarded.batches(loader, **declaration)), stop):
@@ -117,8 +128,8 @@ EXACT = {
     "saves after its step": {},
     "saves before its step": {"saves_first": True},
     "declared filter": {"through": without(0, 2, 3, 7), "done_when_saved": True},
-    "declared windows": {"through": in_reversed_windows, "done_when_saved": True},
-    "declared pairs": {"through": in_pairs, "done_when_saved": True},
+    "declared windows": {"through": in_reversed_windows, "epoch": 0, "done_when_saved": True},
+    "declared pairs": {"through": in_pairs, "epoch": 0, "done_when_saved": True},
     "prefetcher as the loader": {"loader": Prefetching(), "same_data": True},
 }
 
@@ -161,10 +172,10 @@ LOOPS = {
 @pytest.mark.parametrize("passes", [1, 2])
 @pytest.mark.parametrize("build", [lambda: ROWS, stateful], ids=["indexed", "stateful"])
 def test_a_loop_that_may_hold_a_batch_gets_the_whole_epoch_and_is_told(kind, passes, build, caplog):
-    unbroken, states = run(None, LOOPS[kind], build(), passes=passes)
+    unbroken, states = run(None, LOOPS[kind], build(), passes=passes, epoch=0)
     for state in states[:4]:
         caplog.clear()
-        assert run(state, LOOPS[kind], build(), passes=passes)[0] == unbroken
+        assert run(state, LOOPS[kind], build(), passes=passes, epoch=0)[0] == unbroken
         assert NOT_SKIPPED in caplog.text and "done_when_saved=True" in caplog.text
 
 
@@ -177,8 +188,8 @@ def test_a_loop_that_trains_on_each_batch_in_turn_goes_on_from_every_step(passes
     assert not caplog.text
 
 
-@pytest.mark.parametrize("saves_first", [False, True])
-def test_its_steps_draw_the_random_numbers_of_an_unbroken_run(saves_first):
+@pytest.mark.parametrize(("saves_first", "is_declared"), [(False, False), (True, False), (False, True)])
+def test_its_steps_draw_the_random_numbers_of_an_unbroken_run(saves_first, is_declared):
     def draws(state=None):
         drawn = []
 
@@ -187,7 +198,7 @@ def test_its_steps_draw_the_random_numbers_of_an_unbroken_run(saves_first):
                 yield row
                 drawn.append(torch.rand(()).item())
 
-        _, states = run(state, drawing, saves_first=saves_first)
+        _, states = run(state, drawing, saves_first=saves_first, done_when_saved=is_declared)
         return drawn, states
 
     unbroken, states = draws()
@@ -204,8 +215,8 @@ def test_a_stateful_loader_that_is_saved_before_the_step_loses_no_batch(step, ca
 
 
 def test_the_declaration_may_be_added_for_the_resume_alone(caplog):
-    unbroken, states = run(through=in_windows)
-    assert run(states[5], in_windows, done_when_saved=True)[0] == unbroken[6:]
+    unbroken, states = run(through=in_windows, epoch=0)
+    assert run(states[5], in_windows, epoch=0, done_when_saved=True)[0] == unbroken[6:]
     assert not caplog.text
 
 
@@ -228,7 +239,7 @@ def test_a_validation_pass_through_batches_leaves_later_epochs_certain():
         list(guarded.batches(range(4)))
         for row in itertools.islice(guarded.batches(ROWS), 3):
             guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
-        state = guarded.state_dict()
+            state = guarded.state_dict()
     assert run(state)[0] == list(ROWS[3:])
 
 
@@ -283,30 +294,154 @@ def test_a_prefetcher_that_has_run_out_loses_none_of_the_batches_that_it_holds(c
     assert NOT_SKIPPED in caplog.text
 
 
-def test_a_state_from_before_any_backward_pass_is_refused_if_batches_were_in_hand():
-    _, states = run(through=ahead_by(1), saves_first=True)
-    with pytest.raises(ConfigurationError, match=r"left out 2 batches.* before any call of backward"):
-        run(states[0], ahead_by(1))
-
-
-@pytest.mark.parametrize("done", [2, 5])
-def test_a_loop_that_skips_a_second_time_is_stopped(done):
-    _, states = run(stop=done)
-    with pytest.raises(ConfigurationError, match=f"passed over {done} of.* left out the {done} "):
-        run(states[-1], without_the_first(done))
-
-
-@pytest.mark.parametrize(("done", "rejected"), [(1, [1]), (11, [11]), (10, [10, 11])])
-def test_a_loop_that_passes_over_one_batch_or_the_epochs_last_is_only_warned(done, rejected):
-    _, states = run(stop=done)
-    with pytest.warns(Warning, match=f"passed over {len(rejected)} of.* left out the {done} "):
-        assert run(states[-1], without(*rejected))[0] == list(ROWS[done + len(rejected) :])
+def test_a_state_from_before_any_backward_pass_loses_no_batch_that_was_in_hand(caplog):
+    _, states = run(through=ahead_by(1), saves_first=True, epoch=0)
+    assert run(states[0], ahead_by(1), epoch=0)[0] == list(ROWS)
+    assert NOT_SKIPPED in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("rejected", "is_declared"), [({3, 4}, False), ({4, 5, 6}, False), ({3, 4, 5}, True)]
+    ("through", "is_declared", "rest"), [(ahead_by(2), False, ROWS), (iter, True, ROWS[3:])]
 )
-def test_a_filter_that_first_rejects_after_the_resume_goes_on(rejected, is_declared):
+def test_a_loop_with_backward_passes_of_its_own_is_skipped_only_if_it_is_declared(through, is_declared, rest):
+    with Guarded(toy.Net()) as guarded:
+        states = [guarded.state_dict() for _ in through(guarded.batches(ROWS, done_when_saved=is_declared))]
+        guarded.load_state_dict(states[2])
+        assert list(through(guarded.batches(ROWS, done_when_saved=is_declared))) == list(rest)
+
+
+def until_a_break(batches, train_on):
+    for index, row in enumerate(batches):
+        train_on(row)
+        if index == 7:
+            break
+
+
+def under_a_bar_that_is_kept(batches, train_on):
+    bar = tqdm(batches, disable=True)
+    until_a_break(bar, train_on)
+    return bar
+
+
+def for_as_many_as_there_are(batches, train_on):
+    for _, row in zip(ROWS, batches, strict=False):
+        train_on(row)
+    return batches
+
+
+def by_hand(batches, train_on):
+    for _ in range(8):
+        train_on(next(batches))
+
+
+# Each ends an epoch before its loader runs out, and returns what the script still holds at the save.
+LEAVING = [until_a_break, under_a_bar_that_is_kept, for_as_many_as_there_are, by_hand]
+
+
+@pytest.mark.parametrize("loop", LEAVING)
+@pytest.mark.parametrize("build", [lambda: ROWS, stateful], ids=["indexed", "stateful"])
+def test_an_epoch_with_no_number_that_was_left_takes_nothing_from_the_next(loop, build, caplog):
+    def one_epoch(state=None):
+        def train_on(row):
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+            rows.append(row)
+
+        model = toy.Net()
+        rows = []
+        with Guarded(model, exact_resume={"same_data": True}) as guarded:
+            if state:
+                guarded.load_state_dict(state)
+            _kept = loop(guarded.batches(build()), train_on)
+            return rows, guarded.state_dict()
+
+    first, state = one_epoch()
+    assert one_epoch(state)[0] == first
+    assert "had left its epoch" in caplog.text and "epoch=number" in caplog.text
+
+
+@pytest.mark.parametrize("is_numbered", [False, True])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.in_ci(engine=["ddp"])
+def test_epochs_that_are_cut_short_end_on_the_weights_of_one_unbroken_process(engine, is_numbered):
+    def one_epoch(epoch, saved):
+        model, optimizer = engines.wrap(engine, toy.Net())
+        with Guarded(model, optimizer) as guarded:
+            owners = [model, optimizer, guarded]
+            for owner, state in zip(owners, saved, strict=False):
+                owner.load_state_dict(state)
+            for row in guarded.batches(ROWS, epoch=epoch if is_numbered else None):
+                guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+                guarded.step()
+                if row == 3:
+                    break
+            saved = copy.deepcopy([owner.state_dict() for owner in owners])
+        return engines.full_weights(model), saved
+
+    def case():
+        _, saved = one_epoch(0, [])
+        return one_epoch(1, saved)[0]
+
+    toy.assert_same(ranks.run(case), reference([0, 1, 2, 3] * 2))
+
+
+def test_a_loaders_workers_end_when_the_loop_leaves_the_epoch():
+    others = set(multiprocessing.active_children())
+    with Guarded(toy.Net()) as guarded:
+        for _ in guarded.batches(DataLoader(ROWS, num_workers=1)):
+            assert len(set(multiprocessing.active_children()) - others) == 1
+            break
+        assert not set(multiprocessing.active_children()) - others
+
+
+def test_a_loop_may_go_on_after_an_error_of_its_loader():
+    with Guarded(toy.Net()) as guarded:
+        batches = guarded.batches(map(int, "1x3"))
+        assert next(batches) == 1
+        with pytest.raises(ValueError, match="invalid literal"):
+            next(batches)
+        assert list(batches) == [3]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.in_ci(engine=["ddp"])
+def test_a_loop_that_skips_by_itself_ends_on_the_weights_of_one_unbroken_process(engine):
+    def case():
+        _, saved = train(engine, iter, ROWS, [], stop=3, saves_first=False)
+        _, saved = train(engine, without_the_first(3), ROWS, saved, stop=5, saves_first=False)
+        return train(engine, without_the_first(8), ROWS, saved, stop=None, saves_first=False)[0]
+
+    toy.assert_same(ranks.run(case), reference(ROWS))
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_it_gets_the_order_and_the_random_numbers_of_an_unbroken_run_from_every_step(kind, caplog):
+    def run_from(done, state=None):
+        def skipping(batches):
+            for row in without_the_first(done)(batches):
+                seen.append((row, torch.rand(()).item()))
+                yield row
+
+        seen = []
+        _, states = run(state, skipping, kind(ROWS, batch_size=None, shuffle=True))
+        return seen, states
+
+    unbroken, states = run_from(0)
+    for done, state in enumerate(states, 1):
+        assert run_from(done, state)[0] == unbroken[done:]
+    assert "as if it skipped by itself" in caplog.text
+
+
+@pytest.mark.parametrize("done", [1, 5, 11])
+def test_a_second_skip_in_declared_data_is_refused(done):
+    _, states = run(stop=done)
+    with pytest.raises(ConfigurationError, match=f"left out the {done} batches.* as if it skipped by itself"):
+        run(states[-1], without_the_first(done), same_data=True)
+
+
+@pytest.mark.parametrize(
+    ("rejected", "is_declared", "first"), [({4, 5, 6}, False, 3), ({3, 4}, False, 1), ({3, 4, 5}, True, 3)]
+)
+def test_a_filter_that_first_rejects_after_the_resume_loses_no_batch(rejected, is_declared, first):
     _, states = run(stop=3)
     rows, _ = run(states[-1], without(*rejected), done_when_saved=is_declared)
-    assert rows == [row for row in ROWS[3:] if row not in rejected]
+    assert rows == [row for row in ROWS[first:] if row not in rejected]

@@ -84,7 +84,7 @@ def loader(kind, **options):
 
 
 def declaration(kind):
-    """ExactResume's options under Lightning or in a plain loop, where a stream with no state is declared."""
+    """ExactResume's options under Lightning, where a stream with no state is declared."""
     return {"same_data": kind == "stream"}
 
 

@@ -36,14 +36,6 @@ def _encode_alone(bookmark: Bookmark) -> list[str]:
         return [""]
 
 
-def _is_within(epoch: int | None, saved: Bookmark) -> bool:
-    if not saved.done:
-        return False
-    if epoch is None or saved.notes.get("epoch") is None:
-        return not saved.notes["is_over"]
-    return bool(saved.notes["epoch"] == epoch)
-
-
 class ExactResume(Guard):
     part = "bookmarks"
     reading: Reading | None = None
@@ -63,7 +55,7 @@ class ExactResume(Guard):
     def connected(self, coordinator: Any) -> None:
         coordinator.cleanup.enter_context(replaced(self, "_coordinator", coordinator))
 
-    def _gather(self, own: Any) -> list[Any]:
+    def gather(self, own: Any) -> list[Any]:
         if self._coordinator or self.host.world_size == 1:
             return self._coordinator.gather(own) if self._coordinator else [own]
         dist.all_gather_object(everyones := [None] * self.host.world_size, own)
@@ -111,7 +103,7 @@ class ExactResume(Guard):
             if is_needed:
                 _warn_of_unsaved(error)
         with suppress(RuntimeError):  # the groups are closed, and the weights matter more
-            self._bookmarks = self._gather(own)
+            self._bookmarks = self.gather(own)
             return self._bookmarks
         return None
 
@@ -140,19 +132,11 @@ class ExactResume(Guard):
             except Exception:
                 self.problem = "its record of the random state is damaged"
 
-    def was_saved_mid_epoch(self, epoch: int | None) -> bool:
-        """In a plain loop, before `take_saved`. A rank that had run out waits for its peers. Collective."""
-        if not self.is_resuming:
-            return False
-        return any(self._gather(self.saved is not None and _is_within(epoch, self.saved)))
+    def take_saved(self, loaders: Sequence[Any], if_missing: str = "", refusal: str = "") -> Bookmark | None:
+        """This rank's bookmark, once, if every rank has one that fits. Otherwise says why not. Collective.
 
-    def reject_saved(self, problem: str) -> None:
-        """Before `take_saved`, which then gives no rank its bookmark."""
-        self.saved = None
-        self.problem = problem
-
-    def take_saved(self, loaders: Sequence[Any], if_missing: str = "") -> Bookmark | None:
-        """This rank's bookmark, once, if every rank has one that fits. Otherwise says why not. Collective."""
+        A `refusal` is the adapter's own reason not to use it.
+        """
         if not self.is_resuming:
             return None
         saved, self.saved, self.is_resuming, problem = self.saved, None, False, self.problem
@@ -164,7 +148,10 @@ class ExactResume(Guard):
             saved, problem = None, "the loader's length, its batch size or the kind of device has changed"
         elif len({(about.has_state(each), about.is_stateful(each)) for each in loaders}) > 1:
             saved, problem = None, "only some of the loaders have a state_dict"
-        problems = self._gather(None if saved else problem)
+        elif refusal:
+            saved = None
+            problem = refusal
+        problems = self.gather(None if saved else problem)
         self.tell(next(filter(None, problems), ""))
         return saved if all(each is None for each in problems) else None
 
@@ -199,10 +186,10 @@ class ExactResume(Guard):
         `is_skipped_anyway` says that the loaders' own states would leave out the batches that are done.
         """
         placing = self._placing(saved)
-        if all(map(about.is_stateful, self._resumed)) and not is_skipped_anyway:
-            return self._go_on(saved, placing.by_own_states(start))
-        if self.options.same_data or is_skipped_anyway:
+        if is_skipped_anyway:
             return self._go_on(saved, placing.by_count(start))
+        if self.options.same_data:
+            return self._go_on(saved, placing.as_declared(start))
         return self._go_on(saved, placing.if_it_is_the_same_epoch(start))
 
     def reopen_and_skip(
@@ -218,7 +205,7 @@ class ExactResume(Guard):
     def _placing(self, saved: Bookmark) -> Placing:
         assert self.reading is not None
         self._resumed = self.reading.loaders
-        return Placing(saved, self.reading, self._aside(), self._gather)
+        return Placing(saved, self.reading, self._aside(), self.gather)
 
     def _aside(self) -> Aside:
         """It serves until a batch is trained on, since a loop may pass over those that are done."""

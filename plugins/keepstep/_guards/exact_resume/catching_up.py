@@ -1,6 +1,7 @@
 """Brings new loaders to the place of a bookmark. No communication, but for the loaders' own."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -26,14 +27,23 @@ def restore_random(state: list[Any], device: torch.device) -> None:
     RandomState.from_plain(state, device).restore()
 
 
-def to_end_of_epoch(saved: Bookmark, loaders: Sequence[Any], device: torch.device) -> None:
-    """Puts the loaders as the epoch has left them. The global generators stay as they are."""
-    now = RandomState(device)
-    place, states = saved.loader_states or (0, [])
+def carried_states(saved: Bookmark, loaders: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Each loader that takes a state into the next epoch, with that state."""
+    _, states = saved.loader_states or (0, [])
+    carried = []
     for loader, state in zip(loaders, states, strict=False):
         # A stream that has run out starts over by itself. Given its last state, it might stay at its end.
         if about.length(loader) is None and (saved.looks_ahead or saved.is_exhausted):
             continue
+        carried.append((loader, state))
+    return carried
+
+
+def to_end_of_epoch(saved: Bookmark, loaders: Sequence[Any], device: torch.device) -> None:
+    """Puts the loaders as the epoch has left them. The global generators stay as they are."""
+    now = RandomState(device)
+    place, _ = saved.loader_states or (0, [])
+    for loader, state in carried_states(saved, loaders):
         loader.load_state_dict(state)
         batches = iter(loader)
         # A stream may start over only when it runs out, so the fetch that found its end is made too.
@@ -81,6 +91,17 @@ class Rereading:
         for _ in self.fetch_until(self._saved.done):
             pass
         return self.batches
+
+
+def after_the_first(saved: Bookmark, reading: Reading, start: Start) -> Iterator[Any]:
+    """The saved epoch from its second batch on, for a loop that passes over those that are done."""
+    rereading = Rereading(saved, reading, start)
+
+    def done_batches() -> Iterator[Any]:
+        yield from islice(rereading.fetch_until(saved.done), 1, None)
+        restore_random(saved.random, reading.device)
+
+    return chain(done_batches(), reading.following(rereading.batches))
 
 
 def by_states(saved: Bookmark, reading: Reading, start: Start) -> Rest | None:

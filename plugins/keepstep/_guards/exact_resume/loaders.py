@@ -114,9 +114,16 @@ def why_placeable(loader: Any) -> str:
         if not _starts_over(owner):
             return f"{type(owner).__name__} has an __iter__ or a __len__ of its own"
     for owner in (*owners, getattr(loader, "dataset", None)):
-        if has_state(owner):
-            return f"{type(owner).__name__} has a state_dict"
+        if has_state(owner) and not _is_known_to_have_got_no_state(owner):
+            return f"{type(owner).__name__} may have been given a state"
     return ""
+
+
+def _is_known_to_have_got_no_state(owner: object) -> bool:
+    """The loader and the distributed sampler of torchdata show a state until they take it up."""
+    if _package_of(_bare(owner), "load_state_dict") != "torchdata":
+        return False
+    return loaded_state(owner) is None and getattr(owner, "next_yielded", None) is None
 
 
 def state_may_lack_order(loader: Any) -> bool:

@@ -15,7 +15,6 @@ from keepstep._guards.exact_resume.aside import Aside
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.catching_up import Rereading, Rest, Start, by_states, has_arrived
 from keepstep._guards.exact_resume.comparing import Comparison, can_compare
-from keepstep._guards.exact_resume.digests import are_alike
 from keepstep._guards.exact_resume.reading import Reading
 from keepstep._report import say, with_argument
 
@@ -25,10 +24,11 @@ _MANY_BATCHES = 1000
 _OTHER_BATCH = "the loader has given another batch than before at the same place"
 _UNKNOWN = "the batches do not show whether the data is the same"
 _ORDER_IS_LOST = f"the loader's state may lack its order, and {_OTHER_BATCH}. No batch is skipped"
-_NONE_SKIPPED = (
-    "No batch is skipped: the loader is read from where it starts. If it gives the whole of the saved epoch "
-    f"again, from the first sample on, declare that with {with_argument('exact_resume', 'same_data', 'True')}"
+DECLARING_THE_DATA = (
+    "If its data is the same, and nothing of yours places it, cuts it short or skips in it, declare that "
+    f"with {with_argument('exact_resume', 'same_data', 'True')}, or the same keyword of Guarded"
 )
+_NONE_SKIPPED = f"No batch is skipped: the loader is read from where it starts. {DECLARING_THE_DATA}"
 
 
 class Placing:
@@ -48,16 +48,16 @@ class Placing:
             return Rest(batches)
         return Rest(batches, problem=_OTHER_BATCH)
 
-    def _tell_of_wait(self) -> None:
+    def _tell_of_wait(self, if_stateful: str) -> None:
         if self._saved.done < _MANY_BATCHES:
             return
         advice = "A StatefulDataLoader would not."
         if all(map(about.has_state, self._reading.loaders)):
-            advice = "The loader's state may lack the order of its sampler."
+            advice = if_stateful
         say(f"ExactResume: loading {self._saved.done} batches again. {advice}")
 
     def _reread(self, start: Start) -> Iterator[Any]:
-        self._tell_of_wait()
+        self._tell_of_wait("The loader's state may lack the order of its sampler.")
         return Rereading(self._saved, self._reading, start).drop_the_done()
 
     def by_count(self, start: Start, skipping: Callable[[int], Iterator[Any]] | None = None) -> Rest:
@@ -93,15 +93,10 @@ class Placing:
         assert placed is not None
         return self._with_verdict(placed.batches)._replace(taken=placed.taken)
 
-    def by_own_states(self, start: Start) -> Rest:
-        """For stateful loaders, under a trainer that would read them from where they start."""
-        loaded = list(map(about.loaded_state, self._reading.loaders))
-        if not self._on_all_ranks(all(state is None for state in loaded)):
-            _, states = self._saved.loader_states or (0, [])
-            if self._on_all_ranks(are_alike(loaded, states)):
-                # The user's own code would have left out the same batches.
-                return self.by_count(start)
-            return self._alone(start, "your code has loaded another state into the loader, which keeps it")
+    def as_declared(self, start: Start) -> Rest:
+        """For data that is declared the same, under a trainer that would read it from where it starts."""
+        if not all(map(about.is_stateful, self._reading.loaders)):
+            return self.by_count(start)
         if rest := self._by_states(start):
             return rest
         rest = self._with_verdict(self._reread(start))
@@ -121,7 +116,7 @@ class Placing:
         comparison = Comparison(saved, reading, start)
         if not self._on_all_ranks(comparison.opens_alike()):
             return self._give_back(start, comparison)
-        self._tell_of_wait()
+        self._tell_of_wait(f"The loader could get its saved state at once. {DECLARING_THE_DATA}.")
         if not self._on_all_ranks(comparison.goes_on_alike()):
             return self._give_back(start, comparison)
         return Rest(comparison.rereading.batches)

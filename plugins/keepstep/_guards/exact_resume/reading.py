@@ -30,6 +30,7 @@ class Fetching(NamedTuple):
     looks_ahead: bool = False  # whether it has always taken one more than it has handed over
     is_numbered: bool = False  # whether each item is a tuple of the batch and its indices
     skips_on_resume: bool = False  # whether it drops a resumed epoch's first batches without keepstep too
+    loads_states: bool = False  # whether it gives stateful loaders their states without keepstep too
 
 
 class _Fetch(NamedTuple):
@@ -50,7 +51,8 @@ class Reading:
         self._aside: Aside | None = None
         self._is_stateful = all(map(about.is_stateful, loaders))
         self._lengths = set(filter(None, map(about.length, loaders)))
-        is_placed_by_count = fetching.skips_on_resume or is_declared
+        is_placed_by_state = fetching.loads_states and any(map(about.has_state, loaders))
+        is_placed_by_count = fetching.skips_on_resume or is_declared or is_placed_by_state
         self._takes_digests = not is_placed_by_count and not any(map(about.why_placeable, loaders))
         self.begin()
 

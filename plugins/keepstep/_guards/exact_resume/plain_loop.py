@@ -1,0 +1,163 @@
+"""The resume of a plain loop, whose own code may place its loader, skip in it, or end an epoch early."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+from keepstep._errors import ConfigurationError
+from keepstep._guards.exact_resume import ExactResume, catching_up
+from keepstep._guards.exact_resume import loaders as about
+from keepstep._guards.exact_resume.bookmark import Bookmark
+from keepstep._guards.exact_resume.digests import are_alike
+from keepstep._guards.exact_resume.loop_progress import Cursor, LoopProgress, Source
+from keepstep._guards.exact_resume.placing import DECLARING_THE_DATA
+from keepstep._guards.exact_resume.reading import Fetching, Reading
+
+_DECLARING_THE_LOOP = (
+    "If the loop saves after its step, fetches nothing for later steps and has no skip of its own, declare "
+    "that with batches(loader, done_when_saved=True)"
+)
+_MAY_HOLD_BATCHES = (
+    "the loop had fetched batches that it may not have trained on, so keepstep skips none. "
+    f"{_DECLARING_THE_LOOP}"
+)
+_EPOCH_WAS_LEFT = (
+    "the loop had left its epoch's batches before the save, as by a break or an islice. It may have moved on "
+    "to the next epoch, so keepstep skips none. For later saves, pass batches(loader, epoch=number)"
+)
+_OTHER_STATE = "your code has loaded another state into the loader, which keeps it"
+_SECOND_FETCH = "the resumed loop has fetched a second batch before any backward, as if it skipped by itself"
+
+
+def _is_numbered(epoch: int | None, saved: Bookmark) -> bool:
+    return epoch is not None and saved.notes.get("epoch") is not None
+
+
+def _is_within(epoch: int | None, saved: Bookmark) -> bool:
+    if not saved.done:
+        return False
+    if _is_numbered(epoch, saved):
+        return bool(saved.notes["epoch"] == epoch)
+    return not saved.notes["is_over"]
+
+
+def _has_another_state(loader: object, saved: Bookmark) -> bool:
+    loaded = about.loaded_state(loader)
+    _, states = saved.loader_states or (0, [])
+    return loaded is not None and not are_alike([loaded], states)
+
+
+def _refuse_second_skip(skipped: int) -> NoReturn:
+    raise ConfigurationError(
+        f"batches() has left out the {skipped} batches that were done, and {_SECOND_FETCH}. If it does, "
+        f"remove that skip, or same_data. {_DECLARING_THE_LOOP}."
+    )
+
+
+class LoopResume:
+    """One for a whole run. All but `before_backward` is collective."""
+
+    def __init__(self, guard: ExactResume) -> None:
+        self._guard = guard
+        self._progress: LoopProgress | None = None
+        self._epoch: int | None = None
+        self._is_done_when_saved = False
+
+    def load(self, state: dict[str, Any]) -> None:
+        guard = self._guard
+        guard.load(state.get(guard.part), state)
+        if guard.saved is None:
+            guard.tell(guard.problem)
+            return
+        guard.restore_random_early(guard.saved)
+
+    def save(self, state: dict[str, Any]) -> None:
+        guard = self._guard
+        done = None
+        is_left = False
+        if self._progress is None:
+            guard.open([], Fetching())
+        else:
+            is_left = self._progress.is_left()
+            if not self._is_done_when_saved:
+                done = self._progress.done()
+        assert guard.reading is not None
+        # An uncertain place is saved too, so that it can still be declared for the resume.
+        state[guard.part] = guard.mark(
+            done,
+            epoch=self._epoch,
+            is_over=guard.reading.is_exhausted,
+            is_left=is_left,
+            may_hold_batches=done is None and not self._is_done_when_saved,
+        )
+
+    def before_backward(self) -> None:
+        if self._progress:
+            self._progress.before_backward()
+
+    def batches(self, loader: Iterable[Any], epoch: int | None, is_done_when_saved: bool) -> Iterator[Any]:
+        guard = self._guard
+        self._epoch = epoch
+        self._is_done_when_saved = is_done_when_saved
+        start = partial(iter, loader)
+        is_mid_epoch = False
+        is_placed_by_user = False
+        refusal = ""
+        if guard.is_resuming:
+            # A rank that had run out waits for its peers.
+            is_mid_epoch = any(guard.gather(guard.saved is not None and _is_within(epoch, guard.saved)))
+            is_placed_by_user = all(guard.gather(about.loaded_state(loader) is not None))
+            refusal = next(filter(None, guard.gather(self._refusal(loader, is_mid_epoch))), "")
+        saved = guard.take_saved([loader], "the state has no record of the place in the epoch", refusal)
+        if saved and not is_mid_epoch:
+            self._restore_between_epochs(saved, loader, is_placed_by_user)
+        reading = guard.open([loader], Fetching())
+        undo_skip = None
+        if saved and is_mid_epoch:
+            rest = guard.reopen(saved, start, is_skipped_anyway=is_placed_by_user)
+            batches = about.after(rest.taken, rest.batches)
+            if reading.count and not (is_placed_by_user or is_done_when_saved):
+                undo_skip = partial(self._undo_skip, saved, reading, start)
+        elif is_mid_epoch or refusal:
+            batches = guard.open_alone(start)
+        else:
+            batches = start()
+        self._progress = LoopProgress(reading, self._progress)
+        return Cursor(Source(reading.following(batches), undo_skip), self._progress)
+
+    def _refusal(self, loader: object, is_mid_epoch: bool) -> str:
+        """Why this rank's loader must be opened as it would be without keepstep. Empty if it need not."""
+        saved = self._guard.saved
+        if saved is None:
+            return ""
+        if _has_another_state(loader, saved):
+            return _OTHER_STATE
+        if not is_mid_epoch:
+            return ""
+        if saved.notes.get("is_left") and not _is_numbered(self._epoch, saved):
+            return _EPOCH_WAS_LEFT
+        if saved.notes.get("may_hold_batches") and not self._is_done_when_saved:
+            return _MAY_HOLD_BATCHES
+        return ""
+
+    def _restore_between_epochs(self, saved: Bookmark, loader: object, is_placed_by_user: bool) -> None:
+        """A state may move a loader past its start in the next epoch too, so it is not loaded unasked."""
+        guard = self._guard
+        if catching_up.carried_states(saved, [loader]) and not (is_placed_by_user or guard.options.same_data):
+            saved = saved._replace(loader_states=None)
+            if reason := about.why_placeable(loader):
+                guard.tell(
+                    f"your code may have placed the loader: {reason}. It does not get its saved state. "
+                    f"{DECLARING_THE_DATA}"
+                )
+        guard.restore_between_epochs(saved, [loader])
+
+    def _undo_skip(self, saved: Bookmark, reading: Reading, start: catching_up.Start) -> Iterator[Any]:
+        """Each further batch comes at the index that it has without keepstep, whatever the loop skips."""
+        if self._guard.options.same_data:
+            # Declared data may be a stream, which cannot go back.
+            _refuse_second_skip(saved.done)
+        self._guard.tell(
+            f"{_SECOND_FETCH}. So it gets the epoch from the second batch on. {_DECLARING_THE_LOOP}"
+        )
+        return catching_up.after_the_first(saved, reading, start)
