@@ -56,5 +56,4 @@ def check_saving(net, device):
 def check_finite(net):
     for parameter in net.parameters():
         shard = getattr(parameter, "_local_tensor", parameter)
-        shard = getattr(parameter, "ds_tensor", shard)
         assert shard.isfinite().all(), "a NaN has reached the weights"
