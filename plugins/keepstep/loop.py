@@ -111,11 +111,11 @@ class Guarded:
         with ExitStack() as cleanup:
             session = Session(self._host, [self._options])
             cleanup.callback(session.close)
-            if guard := session.find(ExactResume):
-                self._resume = LoopResume(guard)
             session.notify(Guard.model_ready)
             session.notify(Guard.engine_ready)
             cleanup.enter_context(session.start(is_training=True))
+            if guard := session.find(ExactResume):
+                self._resume = LoopResume(guard)
             self._session, self._cleanup = session, cleanup.pop_all()
         return self
 
@@ -137,8 +137,7 @@ class Guarded:
         It may run again during a later batch of the step, with the outer variables that it first saw.
         """
         step = _Training(self._entered(), compute_loss, batch)
-        if self._resume:
-            self._resume.before_backward()
+        self._note_batch(accumulate)
         step.closes_window, step.skips_sync = not accumulate, accumulate
         self._end_batch()  # only now is the last batch's optimizer step sure to be over
         for closure in list(self._kept_closures):
@@ -179,8 +178,8 @@ class Guarded:
 
         With the `epoch`'s number, that rest is given only if it is the saved one. Without it, the state
         must have been saved while the loop still held this iterator, as inside a `for` over it.
-        `done_when_saved` declares that at each `state_dict` the loop is done with all that it has fetched.
-        A loop that calls `backward` for each batch before it fetches the next needs no declaration.
+        `done_when_saved` declares that at each `state_dict` the loop is done with all that it has fetched,
+        and that it does not rely on the batches' indices.
         """
         self._entered()
         self._host.loaders = [loader]
@@ -206,6 +205,15 @@ class Guarded:
         self._host.batches = state["batches"]
         if self._resume:
             self._resume.load(state)
+
+    def _note_batch(self, accumulate: bool) -> None:
+        if self._resume is None:
+            return
+        model: Any = self._model
+        if Zero.is_unit(model):
+            self._resume.before_backward(False, model.is_gradient_accumulation_boundary())
+        else:
+            self._resume.before_backward(accumulate, not accumulate)
 
     def _end_batch(self) -> None:
         if self._is_in_batch:

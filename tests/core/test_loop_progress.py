@@ -184,8 +184,10 @@ def test_a_loop_that_may_hold_a_batch_gets_the_whole_epoch_and_is_told(kind, pas
 def test_a_loop_that_trains_on_each_batch_in_turn_goes_on_from_every_step(passes, saves_first, caplog):
     _, states = run(passes=passes, saves_first=saves_first)
     for index, state in enumerate(states):
+        assert not caplog.text
         assert run(state, passes=passes)[0] == list(ROWS[index + 1 - saves_first :])
-    assert not caplog.text
+    assert len(caplog.records) == (not saves_first)
+    assert ("the resumed epoch is empty" in caplog.text) == (not saves_first)
 
 
 @pytest.mark.parametrize(("saves_first", "is_declared"), [(False, False), (True, False), (False, True)])
@@ -384,6 +386,13 @@ def test_epochs_that_are_cut_short_end_on_the_weights_of_one_unbroken_process(en
     toy.assert_same(ranks.run(case), reference([0, 1, 2, 3] * 2))
 
 
+def test_a_script_may_move_on_from_an_epochs_last_batch_if_it_gives_the_number(caplog):
+    _, states = run(epoch=0)
+    assert run(states[-1], epoch=0)[0] == []
+    assert run(states[-1], epoch=1)[0] == list(ROWS)
+    assert not caplog.text
+
+
 def test_a_loaders_workers_end_when_the_loop_leaves_the_epoch():
     others = set(multiprocessing.active_children())
     with Guarded(toy.Net()) as guarded:
@@ -436,6 +445,107 @@ def test_a_second_skip_in_declared_data_is_refused(done):
     _, states = run(stop=done)
     with pytest.raises(ConfigurationError, match=f"left out the {done} batches.* as if it skipped by itself"):
         run(states[-1], without_the_first(done), same_data=True)
+
+
+def test_a_loop_that_counts_through_the_epochs_is_refused_if_the_skip_has_emptied_one():
+    _, states = run(epoch=0)
+    with Guarded(toy.Net()) as guarded:
+        guarded.load_state_dict(states[-1])
+        rows = itertools.chain.from_iterable(guarded.batches(ROWS, epoch=epoch) for epoch in range(2))
+        with pytest.raises(ConfigurationError, match=r"left out the 12 batches.* as if it skipped by itself"):
+            next(without_the_first(len(ROWS))(rows))
+
+
+def test_a_validation_pass_may_follow_an_epoch_that_the_skip_has_emptied():
+    _, states = run()
+    with Guarded(toy.Net()) as guarded:
+        guarded.load_state_dict(states[-1])
+        assert list(guarded.batches(ROWS)) == []
+        assert list(guarded.batches(range(4))) == [0, 1, 2, 3]
+
+
+def accumulate_by_index(engine, size, saved, stop=None, first=0):
+    """The loop finds its last, perhaps short step by `enumerate`. Returns the weights and a checkpoint."""
+    model, optimizer = engines.wrap(engine, toy.Net())
+    with Guarded(model, optimizer) as guarded:
+        owners = [model, optimizer, guarded]
+        for owner, state in zip(owners, saved, strict=False):
+            owner.load_state_dict(state)
+        for count, row in enumerate(guarded.batches(ROWS, epoch=0), first + 1):
+            is_last = count % size == 0 or count == len(ROWS)
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row), accumulate=not is_last)
+            if is_last:
+                guarded.step()
+            if count == stop:
+                return None, copy.deepcopy([owner.state_dict() for owner in owners])
+    return engines.full_weights(model), None
+
+
+def reference_of_steps(steps):
+    model = toy.Net()
+    optimizer = toy.sgd(model.parameters())
+    for rows in steps:
+        for row, of_rank in itertools.product(rows, range(2)):
+            batch = toy.batch(row, of_rank)
+            (toy.error(model(batch), batch) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return dict(model.named_parameters())
+
+
+# A step's size, the batch after which the loop saves, its first index on the resume, the steps that it then
+# makes, and what the log says.
+ACCUMULATING = {
+    "whole steps": (4, 4, 0, [ROWS[4:8], ROWS[8:]], ""),
+    "a short last step": (5, 5, 0, [ROWS[5:10], [10, 11, 0, 1, 2]], "until that step is complete"),
+    "a short last step that is found": (5, 5, 5, [ROWS[5:10], ROWS[10:]], ""),
+    "saved within a step": (4, 6, 0, [ROWS[:4], ROWS[4:8], ROWS[8:]], NOT_SKIPPED),
+}
+
+
+@pytest.mark.parametrize("kind", ACCUMULATING)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.in_ci(engine=["ddp"])
+def test_every_row_of_a_loop_that_accumulates_reaches_the_weights(kind, engine, caplog):
+    size, stop, first, steps, said = ACCUMULATING[kind]
+
+    def case():
+        _, saved = accumulate_by_index(engine, size, [], stop)
+        weights, _ = accumulate_by_index(engine, size, saved, first=first)
+        return weights, caplog.text
+
+    results = ranks.run(case)
+    toy.assert_same([weights for weights, _ in results], reference_of_steps([ROWS[:size], *steps]))
+    assert said in results[0][1]
+    assert bool(results[0][1]) == bool(said)
+
+
+def test_a_declared_loop_may_carry_a_step_into_the_next_epoch(caplog):
+    _, states = run(stop=5)
+    model = toy.Net()
+    rows = []
+    with Guarded(model) as guarded:
+        guarded.load_state_dict(states[-1])
+        for row in guarded.batches(ROWS, done_when_saved=True):
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row), accumulate=row != 9)
+            rows.append(row)
+    assert rows == list(ROWS[5:])
+    assert not caplog.text
+
+
+@pytest.mark.current
+def test_deepspeed_tells_by_its_own_count_whether_a_save_is_within_a_step():
+    def case():
+        model, _ = engines.wrap("zero2", toy.Net(), accumulate=5)
+        states = []
+        with Guarded(model) as guarded:
+            for row in guarded.batches(ROWS):
+                guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+                guarded.step()
+                states.append(guarded.state_dict())
+        return [run(states[done - 1])[0] for done in (4, 5, 6)]
+
+    assert ranks.run(case, 1) == [[list(ROWS), list(ROWS[5:]), list(ROWS)]]
 
 
 @pytest.mark.parametrize(

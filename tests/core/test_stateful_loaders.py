@@ -6,7 +6,7 @@ import itertools
 import datasets
 import pytest
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -172,4 +172,26 @@ def test_only_a_loader_that_gets_no_state_is_read_again_and_the_log_tells_how_to
 
     loaded = []
     monkeypatch.setattr(placing, "_MANY_BATCHES", DONE)
+    ranks.run(case, 1)
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("options", [{}, {"same_data": True}, {"loads_state": True}])
+def test_accelerates_loader_leaves_the_steps_the_random_numbers_of_an_unbroken_run(options):
+    from accelerate.data_loader import prepare_data_loader
+
+    def prepared():
+        torch.manual_seed(0)
+        rows = DataLoader(OLD, shuffle=True, collate_fn=sum)
+        return prepare_data_loader(
+            rows, num_processes=1, process_index=0, use_stateful_dataloader=True, use_seedable_sampler=True
+        )
+
+    def case():
+        unbroken, _, _ = run(prepared())
+        random_state = torch.get_rng_state()
+        _, _, saved = run(prepared(), stop=DONE)
+        assert run(prepared(), saved, **options)[0] == unbroken[DONE:]
+        assert torch.get_rng_state().equal(random_state)
+
     ranks.run(case, 1)

@@ -61,7 +61,7 @@ class ExactResume(Guard):
         dist.all_gather_object(everyones := [None] * self.host.world_size, own)
         return everyones
 
-    def _layout(self, loaders: Sequence[Any]) -> list[Any]:
+    def layout(self, loaders: Sequence[Any]) -> list[Any]:
         return [self.host.device().type, *about.layout(loaders)]
 
     def open(self, loaders: Sequence[Any], fetching: Fetching) -> Reading:
@@ -90,7 +90,7 @@ class ExactResume(Guard):
             return None
         if done is None:
             done = reading.count
-        layout = self._layout(reading.loaders)
+        layout = self.layout(reading.loaders)
         try:
             bookmark = reading.bookmark(self.host.step_count(), layout, done, ahead, notes)
             if not is_needed and self.host.world_size == 1:
@@ -144,7 +144,7 @@ class ExactResume(Guard):
             saved, problem = None, problem or if_missing
         elif len(saved.layout) == 1:  # it was saved with no loader
             saved, problem = None, if_missing
-        elif saved.layout != self._layout(loaders):
+        elif saved.layout != self.layout(loaders):
             saved, problem = None, "the loader's length, its batch size or the kind of device has changed"
         elif len({(about.has_state(each), about.is_stateful(each)) for each in loaders}) > 1:
             saved, problem = None, "only some of the loaders have a state_dict"

@@ -122,7 +122,9 @@ def by_states(saved: Bookmark, reading: Reading, start: Start) -> Rest | None:
             batches = start()
             for loader in unordered:
                 about.draw_order_now(loader)
-            return batches
+        if any(map(about.opens_at_first_fetch, loaders)):
+            return about.opening_with_seeds_aside(loaders, batches)
+        return batches
 
     if saved.is_exhausted or all(about.length(each) == saved.done for each in loaders):
         to_end_of_epoch(saved, loaders, reading.device)

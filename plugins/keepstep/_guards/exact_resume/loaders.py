@@ -114,12 +114,12 @@ def why_placeable(loader: Any) -> str:
         if not _starts_over(owner):
             return f"{type(owner).__name__} has an __iter__ or a __len__ of its own"
     for owner in (*owners, getattr(loader, "dataset", None)):
-        if has_state(owner) and not _is_known_to_have_got_no_state(owner):
+        if has_state(owner) and not _shows_no_loaded_state(owner):
             return f"{type(owner).__name__} may have been given a state"
     return ""
 
 
-def _is_known_to_have_got_no_state(owner: object) -> bool:
+def _shows_no_loaded_state(owner: object) -> bool:
     """The loader and the distributed sampler of torchdata show a state until they take it up."""
     if _package_of(_bare(owner), "load_state_dict") != "torchdata":
         return False
@@ -183,6 +183,22 @@ def seeding_aside(loaders: Sequence[Any]) -> Iterator[None]:
             copy = torch.Generator().set_state(torch.get_rng_state())
             patches.enter_context(replaced(loader, "generator", copy))
         yield
+
+
+def opens_at_first_fetch(loader: Any) -> bool:
+    """After `iter` of a stateful loader. accelerate's opens the one inside it no sooner."""
+    return _bare(loader) is not loader and getattr(_bare(loader), "_iterator", False) is None
+
+
+def opening_with_seeds_aside(loaders: Sequence[Any], batches: Iterator[Any]) -> Iterator[Any]:
+    """`seeding_aside` for the first fetch, since the unbroken run has drawn that seed long before."""
+
+    def first() -> Iterator[Any]:
+        with seeding_aside(loaders):
+            taken = list(itertools.islice(batches, 1))
+        yield from taken
+
+    return itertools.chain(first(), batches)
 
 
 def _has_persistent_workers(loader: Any) -> bool:

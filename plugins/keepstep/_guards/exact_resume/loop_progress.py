@@ -20,7 +20,7 @@ class Source:
 
     batches: Iterator[Any]
     # After a skip, it gives the batches with which to go on if the loop turns out to skip by itself.
-    undo_skip: Callable[[], Iterator[Any]] | None
+    undo_skip: Callable[[], Iterator[Any]] | None = None
 
 
 class Cursor:
@@ -47,6 +47,7 @@ class LoopProgress:
     def __init__(self, reading: Reading, previous: "LoopProgress | None") -> None:
         self._reading = reading
         self._has_trained = False
+        self._is_accumulating: bool = previous is not None and previous._is_accumulating
         self._thread = threading.get_ident()
         self._done = reading.count
         # A prefetcher may carry its lead from one epoch into the next. A validation pass carries none.
@@ -66,8 +67,9 @@ class LoopProgress:
             self._is_ahead = True
         return batch
 
-    def before_backward(self) -> None:
+    def before_backward(self, closes_window: bool) -> None:
         self._done = self._reading.count
+        self._is_accumulating = not closes_window
         self._has_trained_behind = self._is_ahead
         self._has_trained = True
 
@@ -78,7 +80,8 @@ class LoopProgress:
     def done(self) -> int | None:
         """How many batches are done. None if that is not certain."""
         reading = self._reading
-        if self._is_ahead:
+        # A checkpoint keeps no gradients, so the batches of an unfinished optimizer step are not done.
+        if self._is_ahead or self._is_accumulating:
             return None
         if reading.is_exhausted:
             return reading.count

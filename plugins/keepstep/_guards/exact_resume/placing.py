@@ -61,7 +61,7 @@ class Placing:
         return Rereading(self._saved, self._reading, start).drop_the_done()
 
     def by_count(self, start: Start, skipping: Callable[[int], Iterator[Any]] | None = None) -> Rest:
-        """For a trainer that skips by itself, and for data that is declared the same.
+        """Drops the batches that are done without comparing them.
 
         `skipping(n)` leaves out the first batches without loading them, which is exact unless workers draw
         random numbers. A stream has to load them in any case.

@@ -2,28 +2,39 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, NoReturn
 
 from keepstep._errors import ConfigurationError
-from keepstep._guards.exact_resume import ExactResume, catching_up
+from keepstep._guards.exact_resume import ExactResume
 from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import Bookmark
+from keepstep._guards.exact_resume.catching_up import Start, after_the_first, carried_states
 from keepstep._guards.exact_resume.digests import are_alike
 from keepstep._guards.exact_resume.loop_progress import Cursor, LoopProgress, Source
 from keepstep._guards.exact_resume.placing import DECLARING_THE_DATA
 from keepstep._guards.exact_resume.reading import Fetching, Reading
+from keepstep._report import say
 
 _DECLARING_THE_LOOP = (
-    "If the loop saves after its step, fetches nothing for later steps and has no skip of its own, declare "
-    "that with batches(loader, done_when_saved=True)"
+    "If the loop saves after its step, fetches nothing for later steps, and neither skips nor finds the "
+    "epoch's end by an index, declare that with batches(loader, epoch=number, done_when_saved=True)"
 )
 _MAY_HOLD_BATCHES = (
     "the loop had fetched batches that it may not have trained on, so keepstep skips none. "
     f"{_DECLARING_THE_LOOP}"
 )
+_OPEN_STEP = (
+    "the resumed epoch has ended within an optimizer step, as it does if the loop counts its batches from 0. "
+    f"So it gets the loader's first batches again until that step is complete. {_DECLARING_THE_LOOP}"
+)
 _EPOCH_WAS_LEFT = (
     "the loop had left its epoch's batches before the save, as by a break or an islice. It may have moved on "
     "to the next epoch, so keepstep skips none. For later saves, pass batches(loader, epoch=number)"
+)
+_EMPTY_EPOCH = (
+    "ExactResume: the state was saved in its epoch's last batch, so the resumed epoch is empty. If the "
+    "script has moved on to the next one, start an epoch earlier, and pass batches(loader, epoch=number)."
 )
 _OTHER_STATE = "your code has loaded another state into the loader, which keeps it"
 _SECOND_FETCH = "the resumed loop has fetched a second batch before any backward, as if it skipped by itself"
@@ -47,21 +58,23 @@ def _has_another_state(loader: object, saved: Bookmark) -> bool:
     return loaded is not None and not are_alike([loaded], states)
 
 
-def _refuse_second_skip(skipped: int) -> NoReturn:
+def _refuse_second_skip(saved: Bookmark) -> NoReturn:
     raise ConfigurationError(
-        f"batches() has left out the {skipped} batches that were done, and {_SECOND_FETCH}. If it does, "
-        f"remove that skip, or same_data. {_DECLARING_THE_LOOP}."
+        f"batches() has left out the {saved.done} batches that were done, and {_SECOND_FETCH}. If it does, "
+        f"remove that skip, or iterate over the loader without batches(). {_DECLARING_THE_LOOP}."
     )
 
 
 class LoopResume:
-    """One for a whole run. All but `before_backward` is collective."""
+    """One for a whole run. `save` and `batches` are collective."""
 
     def __init__(self, guard: ExactResume) -> None:
         self._guard = guard
         self._progress: LoopProgress | None = None
         self._epoch: int | None = None
         self._is_done_when_saved = False
+        self._accumulates = False  # whether the loop has passed `accumulate` for its last batch
+        self._skipped: Bookmark | None = None  # until the loop has shown whether it skips by itself too
 
     def load(self, state: dict[str, Any]) -> None:
         guard = self._guard
@@ -91,9 +104,12 @@ class LoopResume:
             may_hold_batches=done is None and not self._is_done_when_saved,
         )
 
-    def before_backward(self) -> None:
+    def before_backward(self, accumulates: bool, closes_window: bool) -> None:
+        """`accumulates` is the loop's word. An engine may instead count for itself when a window closes."""
+        self._skipped = None
+        self._accumulates = accumulates
         if self._progress:
-            self._progress.before_backward()
+            self._progress.before_backward(closes_window)
 
     def batches(self, loader: Iterable[Any], epoch: int | None, is_done_when_saved: bool) -> Iterator[Any]:
         guard = self._guard
@@ -107,32 +123,58 @@ class LoopResume:
             # A rank that had run out waits for its peers.
             is_mid_epoch = any(guard.gather(guard.saved is not None and _is_within(epoch, guard.saved)))
             is_placed_by_user = all(guard.gather(about.loaded_state(loader) is not None))
-            refusal = next(filter(None, guard.gather(self._refusal(loader, is_mid_epoch))), "")
+            own_refusal = self._refusal(loader, would_skip=is_mid_epoch and not is_placed_by_user)
+            refusal = next(filter(None, guard.gather(own_refusal)), "")
         saved = guard.take_saved([loader], "the state has no record of the place in the epoch", refusal)
         if saved and not is_mid_epoch:
             self._restore_between_epochs(saved, loader, is_placed_by_user)
         reading = guard.open([loader], Fetching())
-        undo_skip = None
         if saved and is_mid_epoch:
-            rest = guard.reopen(saved, start, is_skipped_anyway=is_placed_by_user)
-            batches = about.after(rest.taken, rest.batches)
-            if reading.count and not (is_placed_by_user or is_done_when_saved):
-                undo_skip = partial(self._undo_skip, saved, reading, start)
+            source = self._rest_of_epoch(saved, reading, start, is_placed_by_user)
         elif is_mid_epoch or refusal:
-            batches = guard.open_alone(start)
+            source = Source(reading.following(guard.open_alone(start)))
         else:
-            batches = start()
+            source = Source(reading.following(start()))
+            if self._skipped and self._skipped.layout == guard.layout([loader]):
+                # The skip has left nothing of its epoch, so a loop that counts through the epochs is behind.
+                source.undo_skip = partial(_refuse_second_skip, self._skipped)
         self._progress = LoopProgress(reading, self._progress)
-        return Cursor(Source(reading.following(batches), undo_skip), self._progress)
+        return Cursor(source, self._progress)
 
-    def _refusal(self, loader: object, is_mid_epoch: bool) -> str:
+    def _rest_of_epoch(
+        self, saved: Bookmark, reading: Reading, start: Start, is_placed_by_user: bool
+    ) -> Source:
+        rest = self._guard.reopen(saved, start, is_skipped_anyway=is_placed_by_user)
+        batches = reading.following(about.after(rest.taken, rest.batches))
+        length = about.length(reading.loaders[0])
+        if reading.count == length and not _is_numbered(self._epoch, saved):
+            say(_EMPTY_EPOCH)
+        if not reading.count or is_placed_by_user or self._is_done_when_saved:
+            return Source(batches)
+        # The loop has not said that it expects the skip, which shifts the indices of its batches.
+        self._skipped = saved
+        if length is not None:
+            batches = chain(batches, self._completing_the_step(start))
+        return Source(batches, partial(self._undo_skip, saved, reading, start))
+
+    def _completing_the_step(self, start: Start) -> Iterator[Any]:
+        """A loop that waits for the index of the loader's last batch would never make the last step."""
+        if not self._accumulates:
+            return
+        self._guard.tell(_OPEN_STEP)
+        for batch in start():
+            yield batch
+            if not self._accumulates:
+                return
+
+    def _refusal(self, loader: object, would_skip: bool) -> str:
         """Why this rank's loader must be opened as it would be without keepstep. Empty if it need not."""
         saved = self._guard.saved
         if saved is None:
             return ""
         if _has_another_state(loader, saved):
             return _OTHER_STATE
-        if not is_mid_epoch:
+        if not would_skip:
             return ""
         if saved.notes.get("is_left") and not _is_numbered(self._epoch, saved):
             return _EPOCH_WAS_LEFT
@@ -143,7 +185,7 @@ class LoopResume:
     def _restore_between_epochs(self, saved: Bookmark, loader: object, is_placed_by_user: bool) -> None:
         """A state may move a loader past its start in the next epoch too, so it is not loaded unasked."""
         guard = self._guard
-        if catching_up.carried_states(saved, [loader]) and not (is_placed_by_user or guard.options.same_data):
+        if carried_states(saved, [loader]) and not (is_placed_by_user or guard.options.same_data):
             saved = saved._replace(loader_states=None)
             if reason := about.why_placeable(loader):
                 guard.tell(
@@ -152,12 +194,13 @@ class LoopResume:
                 )
         guard.restore_between_epochs(saved, [loader])
 
-    def _undo_skip(self, saved: Bookmark, reading: Reading, start: catching_up.Start) -> Iterator[Any]:
+    def _undo_skip(self, saved: Bookmark, reading: Reading, start: Start) -> Iterator[Any]:
         """Each further batch comes at the index that it has without keepstep, whatever the loop skips."""
         if self._guard.options.same_data:
             # Declared data may be a stream, which cannot go back.
-            _refuse_second_skip(saved.done)
+            _refuse_second_skip(saved)
+        self._skipped = None
         self._guard.tell(
             f"{_SECOND_FETCH}. So it gets the epoch from the second batch on. {_DECLARING_THE_LOOP}"
         )
-        return catching_up.after_the_first(saved, reading, start)
+        return after_the_first(saved, reading, start)
