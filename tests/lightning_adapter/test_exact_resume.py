@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from torch.utils.data import DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from keepstep_lightning import ExactResume, KeepStep
 from support import engines, lightning_runs, noisy_data, placed_data, ranks, toy
@@ -305,6 +306,25 @@ def test_a_placed_loader_that_begins_with_the_saved_batches_ends_on_the_weights_
         return weights(8, [KeepStep()], saver.paths[7])
 
     toy.assert_same(ranks.run(case), toy.reference(placed_data.ROWS, data=data), prefix="net.")
+
+
+@pytest.mark.parametrize("is_placed", [False, True])
+def test_torchdatas_sampler_ends_on_the_weights_of_one_process_with_or_without_a_state(is_placed):
+    def weights(callbacks, resume=None):
+        batches = [toy.batch(step, ranks.rank()) for step in range(8)]
+        sampler = StatefulDistributedSampler(batches, 1, 0, shuffle=False)
+        if resume and is_placed:
+            sampler.load_state_dict({"yielded": 3})
+        module = lightning_runs.Module()
+        loader = DataLoader(batches, None, sampler=sampler)
+        lightning_runs.trainer("ddp", callbacks).fit(module, loader, ckpt_path=resume)
+        return module.weights
+
+    def case():
+        weights([saver := Saver(HOOKS[:1]), KeepStep()])
+        return weights([KeepStep()], saver.paths[2])
+
+    toy.assert_same(ranks.run(case), toy.reference(8), prefix="net.")
 
 
 def test_a_stream_with_a_length_and_random_transforms_that_is_saved_before_a_validation():
