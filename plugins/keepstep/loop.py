@@ -176,8 +176,7 @@ class Guarded:
     ) -> Iterator[Any]:
         """One epoch of the loader. After `load_state_dict`, the rest of the epoch in which it was saved.
 
-        With the `epoch`'s number, that rest is given only if it is the saved one. Without it, the state
-        must have been saved while the loop still held this iterator, as inside a `for` over it.
+        That takes the `epoch`'s number, since only it shows whether the script goes on in the saved epoch.
         `done_when_saved` declares that at each `state_dict` the loop is done with all that it has fetched,
         and that it does not rely on the batches' indices.
         """

@@ -25,7 +25,7 @@ from keepstep.loop import Guarded
 from support import engines, noisy_data, placed_data, ranks, toy
 
 
-def train(kind, resume=None, is_numbered=True):
+def train(kind, resume=None):
     """Returns the weights, and a checkpoint from after each batch and each epoch."""
     model, optimizer = engines.wrap("ddp", noisy_data.net())
     loader, saved = noisy_data.loader(kind), []
@@ -42,7 +42,7 @@ def train(kind, resume=None, is_numbered=True):
             owner.load_state_dict(state)
         for epoch in range(first, 3):
             getattr(loader.sampler, "set_epoch", int)(epoch)
-            for batch in guarded.batches(loader, epoch=epoch if is_numbered else None):
+            for batch in guarded.batches(loader, epoch=epoch):
                 guarded.backward(lambda x: toy.error(model(x), x), batch)
                 guarded.step()
                 save(epoch)
@@ -51,16 +51,14 @@ def train(kind, resume=None, is_numbered=True):
 
 
 @pytest.mark.parametrize("kind", noisy_data.KINDS)
-@pytest.mark.in_ci(kind=["generator", "stream", "stateful"], is_numbered=[False])
-@pytest.mark.parametrize("is_numbered", [False, True])
-def test_from_every_batch_and_every_epoch(kind, is_numbered, caplog):
+@pytest.mark.in_ci(kind=["generator", "stream", "stateful"])
+def test_from_every_batch_and_every_epoch(kind, caplog):
     def case():
-        unbroken, saved = train(kind, None, is_numbered)
-        resumed = {index: train(kind, saved[index], is_numbered)[0] for index in range(3, 9)}
-        said = [message for message in caplog.messages if is_numbered or "epoch is empty" not in message]
-        return noisy_data.differing(resumed, unbroken), said
+        unbroken, saved = train(kind)
+        resumed = {index: train(kind, saved[index])[0] for index in range(3, 9)}
+        return noisy_data.differing(resumed, unbroken), caplog.text
 
-    assert ranks.run(case) == [([], [])] * 2
+    assert ranks.run(case) == [([], "")] * 2
 
 
 def test_without_a_loader_the_random_state_alone_is_restored():

@@ -83,6 +83,7 @@ def run(
     passes=1,
     saves_first=False,
     same_data=False,
+    epoch=0,
     **declaration,
 ):
     """Returns the rows that were trained on, and a state from each step."""
@@ -92,7 +93,7 @@ def run(
     with Guarded(model, exact_resume={"same_data": same_data}) as guarded:
         if state:
             guarded.load_state_dict(state)
-        for row in itertools.islice(through(guarded.batches(loader, **declaration)), stop):
+        for row in itertools.islice(through(guarded.batches(loader, epoch=epoch, **declaration)), stop):
             if saves_first:
                 states.append(guarded.state_dict())
             for part in toy.batch(row).chunk(passes):
@@ -103,14 +104,14 @@ def run(
     return rows, states
 
 
-def train(engine, through, loader, saved, stop, saves_first, same_data=False, **declaration):
+def train(engine, through, loader, saved, stop, saves_first, same_data=False, epoch=0, **declaration):
     """Returns the weights, and a checkpoint from the last step."""
     model, optimizer = engines.wrap(engine, toy.Net())
     with Guarded(model, optimizer, exact_resume={"same_data": same_data}) as guarded:
         owners = [model, optimizer, guarded]
         for owner, state in zip(owners, saved, strict=False):
             owner.load_state_dict(state)
-        for row in itertools.islice(through(guarded.batches(loader, **declaration)), stop):
+        for row in itertools.islice(through(guarded.batches(loader, epoch=epoch, **declaration)), stop):
             if saves_first:
                 saved = copy.deepcopy([owner.state_dict() for owner in owners])
             guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
@@ -128,8 +129,8 @@ EXACT = {
     "saves after its step": {},
     "saves before its step": {"saves_first": True},
     "declared filter": {"through": without(0, 2, 3, 7), "done_when_saved": True},
-    "declared windows": {"through": in_reversed_windows, "epoch": 0, "done_when_saved": True},
-    "declared pairs": {"through": in_pairs, "epoch": 0, "done_when_saved": True},
+    "declared windows": {"through": in_reversed_windows, "done_when_saved": True},
+    "declared pairs": {"through": in_pairs, "done_when_saved": True},
     "prefetcher as the loader": {"loader": Prefetching(), "same_data": True},
 }
 
@@ -172,10 +173,10 @@ LOOPS = {
 @pytest.mark.parametrize("passes", [1, 2])
 @pytest.mark.parametrize("build", [lambda: ROWS, stateful], ids=["indexed", "stateful"])
 def test_a_loop_that_may_hold_a_batch_gets_the_whole_epoch_and_is_told(kind, passes, build, caplog):
-    unbroken, states = run(None, LOOPS[kind], build(), passes=passes, epoch=0)
+    unbroken, states = run(None, LOOPS[kind], build(), passes=passes)
     for state in states[:4]:
         caplog.clear()
-        assert run(state, LOOPS[kind], build(), passes=passes, epoch=0)[0] == unbroken
+        assert run(state, LOOPS[kind], build(), passes=passes)[0] == unbroken
         assert NOT_SKIPPED in caplog.text and "done_when_saved=True" in caplog.text
 
 
@@ -184,10 +185,8 @@ def test_a_loop_that_may_hold_a_batch_gets_the_whole_epoch_and_is_told(kind, pas
 def test_a_loop_that_trains_on_each_batch_in_turn_goes_on_from_every_step(passes, saves_first, caplog):
     _, states = run(passes=passes, saves_first=saves_first)
     for index, state in enumerate(states):
-        assert not caplog.text
         assert run(state, passes=passes)[0] == list(ROWS[index + 1 - saves_first :])
-    assert len(caplog.records) == (not saves_first)
-    assert ("the resumed epoch is empty" in caplog.text) == (not saves_first)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(("saves_first", "is_declared"), [(False, False), (True, False), (False, True)])
@@ -217,8 +216,8 @@ def test_a_stateful_loader_that_is_saved_before_the_step_loses_no_batch(step, ca
 
 
 def test_the_declaration_may_be_added_for_the_resume_alone(caplog):
-    unbroken, states = run(through=in_windows, epoch=0)
-    assert run(states[5], in_windows, epoch=0, done_when_saved=True)[0] == unbroken[6:]
+    unbroken, states = run(through=in_windows)
+    assert run(states[5], in_windows, done_when_saved=True)[0] == unbroken[6:]
     assert not caplog.text
 
 
@@ -226,22 +225,22 @@ def test_the_declaration_may_be_added_for_the_resume_alone(caplog):
 def test_a_lead_lasts_into_the_next_epoch_and_a_dropped_last_batch_does_not(through, rest):
     model = toy.Net()
     with Guarded(model) as guarded:
-        epochs = itertools.chain.from_iterable(guarded.batches(ROWS) for _ in range(2))
+        epochs = itertools.chain.from_iterable(guarded.batches(ROWS, epoch=epoch) for epoch in range(2))
         rows = through(epochs)
         for row in rows:
             guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
             if row == 2:
                 state = guarded.state_dict()
-    assert run(state)[0] == list(rest)
+    assert run(state, epoch=1)[0] == list(rest)
 
 
 def test_a_validation_pass_through_batches_leaves_later_epochs_certain():
     model = toy.Net()
     with Guarded(model) as guarded:
         list(guarded.batches(range(4)))
-        for row in itertools.islice(guarded.batches(ROWS), 3):
+        for row in itertools.islice(guarded.batches(ROWS, epoch=0), 3):
             guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
-            state = guarded.state_dict()
+        state = guarded.state_dict()
     assert run(state)[0] == list(ROWS[3:])
 
 
@@ -291,14 +290,14 @@ def test_the_epochs_number_tells_whether_the_saved_one_goes_on(steps, kind, capl
 
 
 def test_a_prefetcher_that_has_run_out_loses_none_of_the_batches_that_it_holds(caplog):
-    _, states = run(through=ahead_by(4), epoch=0)
-    assert run(states[9], ahead_by(4), epoch=0)[0] == list(ROWS)
+    _, states = run(through=ahead_by(4))
+    assert run(states[9], ahead_by(4))[0] == list(ROWS)
     assert NOT_SKIPPED in caplog.text
 
 
 def test_a_state_from_before_any_backward_pass_loses_no_batch_that_was_in_hand(caplog):
-    _, states = run(through=ahead_by(1), saves_first=True, epoch=0)
-    assert run(states[0], ahead_by(1), epoch=0)[0] == list(ROWS)
+    _, states = run(through=ahead_by(1), saves_first=True)
+    assert run(states[0], ahead_by(1))[0] == list(ROWS)
     assert NOT_SKIPPED in caplog.text
 
 
@@ -307,9 +306,11 @@ def test_a_state_from_before_any_backward_pass_loses_no_batch_that_was_in_hand(c
 )
 def test_a_loop_with_backward_passes_of_its_own_is_skipped_only_if_it_is_declared(through, is_declared, rest):
     with Guarded(toy.Net()) as guarded:
-        states = [guarded.state_dict() for _ in through(guarded.batches(ROWS, done_when_saved=is_declared))]
+        states = [
+            guarded.state_dict() for _ in through(guarded.batches(ROWS, epoch=0, done_when_saved=is_declared))
+        ]
         guarded.load_state_dict(states[2])
-        assert list(through(guarded.batches(ROWS, done_when_saved=is_declared))) == list(rest)
+        assert list(through(guarded.batches(ROWS, epoch=0, done_when_saved=is_declared))) == list(rest)
 
 
 def until_a_break(batches, train_on):
@@ -320,8 +321,8 @@ def until_a_break(batches, train_on):
 
 
 def under_a_bar_that_is_kept(batches, train_on):
-    bar = tqdm(batches, disable=True)
-    until_a_break(bar, train_on)
+    bar = tqdm(enumerate(batches), disable=True)
+    until_a_break((row for _, row in bar), train_on)
     return bar
 
 
@@ -334,6 +335,7 @@ def for_as_many_as_there_are(batches, train_on):
 def by_hand(batches, train_on):
     for _ in range(8):
         train_on(next(batches))
+    return batches
 
 
 # Each ends an epoch before its loader runs out, and returns what the script still holds at the save.
@@ -358,7 +360,7 @@ def test_an_epoch_with_no_number_that_was_left_takes_nothing_from_the_next(loop,
 
     first, state = one_epoch()
     assert one_epoch(state)[0] == first
-    assert "had left its epoch" in caplog.text and "epoch=number" in caplog.text
+    assert "without the epoch's number" in caplog.text and "epoch=number" in caplog.text
 
 
 @pytest.mark.parametrize("is_numbered", [False, True])
@@ -391,6 +393,22 @@ def test_a_script_may_move_on_from_an_epochs_last_batch_if_it_gives_the_number(c
     assert run(states[-1], epoch=0)[0] == []
     assert run(states[-1], epoch=1)[0] == list(ROWS)
     assert not caplog.text
+
+
+def test_with_no_number_a_script_that_moves_on_from_an_epochs_last_batch_gets_a_whole_one():
+    def case():
+        _, saved = train("ddp", iter, ROWS, [], stop=None, saves_first=False, epoch=None)
+        return train("ddp", iter, ROWS, saved, stop=None, saves_first=False, epoch=None)[0]
+
+    toy.assert_same(ranks.run(case), reference([*ROWS, *ROWS]))
+
+
+@pytest.mark.parametrize(("epoch", "is_declared", "first"), [(0, True, 5), (0, False, 0), (None, True, 0)])
+def test_a_state_with_no_number_goes_on_if_the_resume_names_the_epoch_and_declares_it(
+    epoch, is_declared, first
+):
+    _, states = run(stop=5, epoch=None)
+    assert run(states[-1], epoch=epoch, done_when_saved=is_declared)[0] == list(ROWS[first:])
 
 
 def test_a_loaders_workers_end_when_the_loop_leaves_the_epoch():
@@ -441,26 +459,49 @@ def test_it_gets_the_order_and_the_random_numbers_of_an_unbroken_run_from_every_
 
 
 @pytest.mark.parametrize("done", [1, 5, 11])
-def test_a_second_skip_in_declared_data_is_refused(done):
+def test_a_second_skip_in_declared_data_is_refused_only_if_that_cannot_be_read_again(done):
     _, states = run(stop=done)
+    assert run(states[-1], without_the_first(done), same_data=True)[0] == list(ROWS[done:])
+    _, states = run(loader=iter(ROWS), stop=done)
     with pytest.raises(ConfigurationError, match=f"left out the {done} batches.* as if it skipped by itself"):
-        run(states[-1], without_the_first(done), same_data=True)
+        run(states[-1], without_the_first(done), iter(ROWS), same_data=True)
 
 
-def test_a_loop_that_counts_through_the_epochs_is_refused_if_the_skip_has_emptied_one():
-    _, states = run(epoch=0)
-    with Guarded(toy.Net()) as guarded:
-        guarded.load_state_dict(states[-1])
-        rows = itertools.chain.from_iterable(guarded.batches(ROWS, epoch=epoch) for epoch in range(2))
-        with pytest.raises(ConfigurationError, match=r"left out the 12 batches.* as if it skipped by itself"):
-            next(without_the_first(len(ROWS))(rows))
+def test_a_loop_that_counts_through_the_epochs_ends_on_the_weights_of_one_unbroken_process():
+    def two_epochs(saved, done):
+        """Returns the rows, the weights, and a checkpoint from each step."""
+        torch.manual_seed(done)
+        model, optimizer = engines.wrap("ddp", toy.Net())
+        loader = DataLoader(ROWS, batch_size=None, shuffle=True)
+        rows = []
+        saves = []
+        with Guarded(model, optimizer) as guarded:
+            owners = [model, optimizer, guarded]
+            for owner, state in zip(owners, saved, strict=False):
+                owner.load_state_dict(state)
+            epochs = itertools.chain.from_iterable(guarded.batches(loader, epoch=each) for each in range(2))
+            for row in without_the_first(done)(epochs):
+                guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+                guarded.step()
+                rows.append(row)
+                saves.append(copy.deepcopy([owner.state_dict() for owner in owners]))
+        return rows, engines.full_weights(model), saves
+
+    def case():
+        unbroken, _, saves = two_epochs([], 0)
+        rows, weights, _ = two_epochs(saves[len(ROWS) - 1], len(ROWS))
+        assert rows == unbroken[len(ROWS) :]
+        return unbroken, weights
+
+    results = ranks.run(case)
+    toy.assert_same([weights for _, weights in results], reference(results[0][0]))
 
 
 def test_a_validation_pass_may_follow_an_epoch_that_the_skip_has_emptied():
     _, states = run()
     with Guarded(toy.Net()) as guarded:
         guarded.load_state_dict(states[-1])
-        assert list(guarded.batches(ROWS)) == []
+        assert list(guarded.batches(ROWS, epoch=0)) == []
         assert list(guarded.batches(range(4))) == [0, 1, 2, 3]
 
 
@@ -526,7 +567,7 @@ def test_a_declared_loop_may_carry_a_step_into_the_next_epoch(caplog):
     rows = []
     with Guarded(model) as guarded:
         guarded.load_state_dict(states[-1])
-        for row in guarded.batches(ROWS, done_when_saved=True):
+        for row in guarded.batches(ROWS, epoch=0, done_when_saved=True):
             guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row), accumulate=row != 9)
             rows.append(row)
     assert rows == list(ROWS[5:])
@@ -539,7 +580,7 @@ def test_deepspeed_tells_by_its_own_count_whether_a_save_is_within_a_step():
         model, _ = engines.wrap("zero2", toy.Net(), accumulate=5)
         states = []
         with Guarded(model) as guarded:
-            for row in guarded.batches(ROWS):
+            for row in guarded.batches(ROWS, epoch=0):
                 guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
                 guarded.step()
                 states.append(guarded.state_dict())

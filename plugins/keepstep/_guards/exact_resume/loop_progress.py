@@ -1,13 +1,13 @@
-"""Which of an epoch's batches a plain loop is done with, and whether it is still in that epoch.
+"""Which of an epoch's batches a plain loop is done with.
 
-The first is certain only while each batch has had its backward pass before the next is fetched. Past that,
-the calls cannot tell a batch that a filter has rejected from one that waits in a prefetcher.
+That is certain only while each batch has had its backward pass before the next is fetched. Past that, the
+calls cannot tell a batch that a filter has rejected from one that waits in a prefetcher.
 """
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from keepstep._guards.exact_resume import loaders as about
@@ -16,33 +16,15 @@ from keepstep._guards.exact_resume.reading import Reading
 
 @dataclass
 class Source:
-    """Only cursors hold it, so that a loader's workers end when the loop lets go of the epoch."""
+    """Only the loop's iterator holds it, so that a loader's workers end when the loop lets go of that."""
 
     batches: Iterator[Any]
     # After a skip, it gives the batches with which to go on if the loop turns out to skip by itself.
     undo_skip: Callable[[], Iterator[Any]] | None = None
 
 
-class Cursor:
-    """Each `for` over an epoch gets one of its own, which it lets go of at a `break`."""
-
-    def __init__(self, source: Source, progress: "LoopProgress") -> None:
-        self._source = source
-        self._progress = progress
-        progress.last_cursor = weakref.ref(self)
-
-    def __iter__(self) -> "Cursor":
-        return Cursor(self._source, self._progress)
-
-    def __next__(self) -> Any:
-        self._progress.last_cursor = weakref.ref(self)
-        return self._progress.fetch(self._source)
-
-
 class LoopProgress:
     """Make it for each epoch, once a resume has left out its batches."""
-
-    last_cursor: weakref.ref[Cursor]
 
     def __init__(self, reading: Reading, previous: "LoopProgress | None") -> None:
         self._reading = reading
@@ -54,7 +36,10 @@ class LoopProgress:
         self._has_trained_behind: bool = previous is not None and previous._has_trained_behind
         self._is_ahead = self._has_trained_behind
 
-    def fetch(self, source: Source) -> Any:
+    def following(self, source: Source) -> Iterator[Any]:
+        return map(self._fetch, repeat(source))
+
+    def _fetch(self, source: Source) -> Any:
         is_waiting = self._reading.count > self._done
         if threading.get_ident() != self._thread:
             self._is_ahead = True
@@ -72,10 +57,6 @@ class LoopProgress:
         self._is_accumulating = not closes_window
         self._has_trained_behind = self._is_ahead
         self._has_trained = True
-
-    def is_left(self) -> bool:
-        """Whether the loop has let go of the epoch before its loader ran out."""
-        return self.last_cursor() is None and not self._reading.is_exhausted
 
     def done(self) -> int | None:
         """How many batches are done. None if that is not certain."""

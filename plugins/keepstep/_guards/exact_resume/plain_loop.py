@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any, NoReturn
+from typing import Any
 
 from keepstep._errors import ConfigurationError
 from keepstep._guards.exact_resume import ExactResume
@@ -11,10 +11,9 @@ from keepstep._guards.exact_resume import loaders as about
 from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.catching_up import Start, after_the_first, carried_states
 from keepstep._guards.exact_resume.digests import are_alike
-from keepstep._guards.exact_resume.loop_progress import Cursor, LoopProgress, Source
+from keepstep._guards.exact_resume.loop_progress import LoopProgress, Source
 from keepstep._guards.exact_resume.placing import DECLARING_THE_DATA
 from keepstep._guards.exact_resume.reading import Fetching, Reading
-from keepstep._report import say
 
 _DECLARING_THE_LOOP = (
     "If the loop saves after its step, fetches nothing for later steps, and neither skips nor finds the "
@@ -28,13 +27,10 @@ _OPEN_STEP = (
     "the resumed epoch has ended within an optimizer step, as it does if the loop counts its batches from 0. "
     f"So it gets the loader's first batches again until that step is complete. {_DECLARING_THE_LOOP}"
 )
-_EPOCH_WAS_LEFT = (
-    "the loop had left its epoch's batches before the save, as by a break or an islice. It may have moved on "
-    "to the next epoch, so keepstep skips none. For later saves, pass batches(loader, epoch=number)"
-)
-_EMPTY_EPOCH = (
-    "ExactResume: the state was saved in its epoch's last batch, so the resumed epoch is empty. If the "
-    "script has moved on to the next one, start an epoch earlier, and pass batches(loader, epoch=number)."
+_NO_NUMBER = (
+    "without the epoch's number keepstep cannot tell whether the script has moved on to the next epoch, so "
+    "it skips no batch. Pass batches(loader, epoch=number). If the state was saved without that, and the "
+    "script goes on in the same epoch, also declare done_when_saved=True for this resume"
 )
 _OTHER_STATE = "your code has loaded another state into the loader, which keeps it"
 _SECOND_FETCH = "the resumed loop has fetched a second batch before any backward, as if it skipped by itself"
@@ -58,13 +54,6 @@ def _has_another_state(loader: object, saved: Bookmark) -> bool:
     return loaded is not None and not are_alike([loaded], states)
 
 
-def _refuse_second_skip(saved: Bookmark) -> NoReturn:
-    raise ConfigurationError(
-        f"batches() has left out the {saved.done} batches that were done, and {_SECOND_FETCH}. If it does, "
-        f"remove that skip, or iterate over the loader without batches(). {_DECLARING_THE_LOOP}."
-    )
-
-
 class LoopResume:
     """One for a whole run. `save` and `batches` are collective."""
 
@@ -74,7 +63,8 @@ class LoopResume:
         self._epoch: int | None = None
         self._is_done_when_saved = False
         self._accumulates = False  # whether the loop has passed `accumulate` for its last batch
-        self._skipped: Bookmark | None = None  # until the loop has shown whether it skips by itself too
+        # The bookmark whose skip may have left nothing of its epoch, until the next backward pass.
+        self._emptied: Bookmark | None = None
 
     def load(self, state: dict[str, Any]) -> None:
         guard = self._guard
@@ -87,26 +77,22 @@ class LoopResume:
     def save(self, state: dict[str, Any]) -> None:
         guard = self._guard
         done = None
-        is_left = False
         if self._progress is None:
             guard.open([], Fetching())
-        else:
-            is_left = self._progress.is_left()
-            if not self._is_done_when_saved:
-                done = self._progress.done()
+        elif not self._is_done_when_saved:
+            done = self._progress.done()
         assert guard.reading is not None
         # An uncertain place is saved too, so that it can still be declared for the resume.
         state[guard.part] = guard.mark(
             done,
             epoch=self._epoch,
             is_over=guard.reading.is_exhausted,
-            is_left=is_left,
             may_hold_batches=done is None and not self._is_done_when_saved,
         )
 
     def before_backward(self, accumulates: bool, closes_window: bool) -> None:
         """`accumulates` is the loop's word. An engine may instead count for itself when a window closes."""
-        self._skipped = None
+        self._emptied = None
         self._accumulates = accumulates
         if self._progress:
             self._progress.before_backward(closes_window)
@@ -135,24 +121,22 @@ class LoopResume:
             source = Source(reading.following(guard.open_alone(start)))
         else:
             source = Source(reading.following(start()))
-            if self._skipped and self._skipped.layout == guard.layout([loader]):
-                # The skip has left nothing of its epoch, so a loop that counts through the epochs is behind.
-                source.undo_skip = partial(_refuse_second_skip, self._skipped)
+            if self._emptied and self._emptied.layout == guard.layout([loader]):
+                source.undo_skip = partial(self._undo_skip_of_last_epoch, self._emptied, reading, start)
         self._progress = LoopProgress(reading, self._progress)
-        return Cursor(source, self._progress)
+        return self._progress.following(source)
 
     def _rest_of_epoch(
         self, saved: Bookmark, reading: Reading, start: Start, is_placed_by_user: bool
     ) -> Source:
         rest = self._guard.reopen(saved, start, is_skipped_anyway=is_placed_by_user)
         batches = reading.following(about.after(rest.taken, rest.batches))
-        length = about.length(reading.loaders[0])
-        if reading.count == length and not _is_numbered(self._epoch, saved):
-            say(_EMPTY_EPOCH)
         if not reading.count or is_placed_by_user or self._is_done_when_saved:
             return Source(batches)
         # The loop has not said that it expects the skip, which shifts the indices of its batches.
-        self._skipped = saved
+        length = about.length(reading.loaders[0])
+        if length is None or length == reading.count:
+            self._emptied = saved
         if length is not None:
             batches = chain(batches, self._completing_the_step(start))
         return Source(batches, partial(self._undo_skip, saved, reading, start))
@@ -176,8 +160,9 @@ class LoopResume:
             return _OTHER_STATE
         if not would_skip:
             return ""
-        if saved.notes.get("is_left") and not _is_numbered(self._epoch, saved):
-            return _EPOCH_WAS_LEFT
+        is_declared = self._epoch is not None and self._is_done_when_saved
+        if not (_is_numbered(self._epoch, saved) or is_declared):
+            return _NO_NUMBER
         if saved.notes.get("may_hold_batches") and not self._is_done_when_saved:
             return _MAY_HOLD_BATCHES
         return ""
@@ -196,11 +181,24 @@ class LoopResume:
 
     def _undo_skip(self, saved: Bookmark, reading: Reading, start: Start) -> Iterator[Any]:
         """Each further batch comes at the index that it has without keepstep, whatever the loop skips."""
-        if self._guard.options.same_data:
-            # Declared data may be a stream, which cannot go back.
-            _refuse_second_skip(saved)
-        self._skipped = None
+        if self._guard.options.same_data and not about.can_be_read_again(reading.loaders[0]):
+            raise ConfigurationError(
+                f"batches() has left out the {saved.done} batches that were done, and {_SECOND_FETCH}. If it "
+                f"does, remove that skip, or same_data. {_DECLARING_THE_LOOP}."
+            )
+        self._emptied = None
         self._guard.tell(
             f"{_SECOND_FETCH}. So it gets the epoch from the second batch on. {_DECLARING_THE_LOOP}"
         )
         return after_the_first(saved, reading, start)
+
+    def _undo_skip_of_last_epoch(self, saved: Bookmark, reading: Reading, start: Start) -> Iterator[Any]:
+        """A loop that counts through the epochs passes over the emptied one, and then begins this one."""
+        passed_over = self._undo_skip(saved, reading, start)
+
+        def passes() -> Iterator[Iterator[Any]]:
+            yield passed_over
+            reading.begin()
+            yield reading.following(start())
+
+        return chain.from_iterable(passes())
