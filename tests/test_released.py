@@ -129,3 +129,16 @@ def test_transformers_resumes_exactly_from_its_file(release):
 
     for unbroken, resumed in ranks.run(case):
         toy.assert_same([resumed], unbroken, tolerance=1e-5)
+
+
+@each_release_with_bookmarks
+@pytest.mark.current
+def test_the_plain_loop_of_its_manual_resumes_exactly_from_its_state_and_from_a_new_one(
+    release, tmp_path, caplog
+):
+    run = released_jobs.with_noise_in_a_plain_loop
+    unbroken, _ = ranks.run(lambda: run(save=tmp_path / "new.pt"))
+    for checkpoint in (release / "plain_loop.pt", tmp_path / "new.pt"):
+        for resumed, said in ranks.run(lambda checkpoint=checkpoint: (run(checkpoint), caplog.text)):
+            toy.assert_same([resumed], unbroken, tolerance=1e-5)
+            assert not said

@@ -176,7 +176,8 @@ class Guarded:
     ) -> Iterator[Any]:
         """One epoch of the loader. After `load_state_dict`, the rest of the epoch in which it was saved.
 
-        That takes the `epoch`'s number, since only it shows whether the script goes on in the saved epoch.
+        That takes the `epoch`'s number, which shows whether the script goes on in the saved epoch. A
+        DistributedSampler that shuffles has it from `set_epoch`.
         `done_when_saved` declares that at each `state_dict` the loop is done with all that it has fetched,
         and that it does not rely on the batches' indices.
         """

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
 
@@ -409,6 +409,30 @@ def test_a_state_with_no_number_goes_on_if_the_resume_names_the_epoch_and_declar
 ):
     _, states = run(stop=5, epoch=None)
     assert run(states[-1], epoch=epoch, done_when_saved=is_declared)[0] == list(ROWS[first:])
+
+
+def shuffled_for(epoch, shuffle=True):
+    sampler = DistributedSampler(ROWS, num_replicas=1, rank=0, shuffle=shuffle)
+    sampler.set_epoch(epoch)
+    return DataLoader(ROWS, batch_size=None, sampler=sampler)
+
+
+@pytest.mark.parametrize("done", [1, 5, 12])
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_set_epoch_tells_whether_the_script_goes_on_or_has_moved_on(epoch, done):
+    rows, states = run(loader=shuffled_for(epoch), epoch=None)
+    state = states[done - 1]
+    assert run(state, loader=shuffled_for(epoch), epoch=None)[0] == rows[done:]
+    assert run(state, loader=shuffled_for(epoch), epoch=epoch)[0] == rows[done:]
+    assert run(state, loader=shuffled_for(epoch + 1), epoch=None)[0] == list(shuffled_for(epoch + 1))
+
+
+@pytest.mark.parametrize(("shuffle", "same_data"), [(False, False), (True, True)])
+def test_set_epoch_tells_nothing_if_no_order_is_compared(shuffle, same_data, caplog):
+    _, states = run(loader=shuffled_for(0, shuffle), stop=5, epoch=None)
+    rows, _ = run(states[-1], loader=shuffled_for(1, shuffle), same_data=same_data, epoch=None)
+    assert rows == list(shuffled_for(1, shuffle))
+    assert "without the epoch's number" in caplog.text
 
 
 def test_a_loaders_workers_end_when_the_loop_leaves_the_epoch():

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from support import noisy_data, ranks, toy
+from support import engines, noisy_data, ranks, toy
 
 NOISY_KINDS = ["shuffled", "stream", "stateful_stream"]
 
@@ -116,6 +116,32 @@ def with_noise_under_transformers(resume=None, save=None):
     return runs.weights(trainer)
 
 
+def with_noise_in_a_plain_loop(resume=None, save=None):
+    """Only its sampler knows the epoch's number. It saves in the middle of its second epoch."""
+    from keepstep.loop import Guarded
+
+    model, optimizer = engines.wrap("ddp", noisy_data.net())
+    loader = noisy_data.loader("distributed")
+    noisy_data.seed(100 * bool(resume))
+    with Guarded(model, optimizer) as guarded:
+        owners = [model, optimizer, guarded]
+        first_epoch = 0
+        if resume:
+            first_epoch, *states = torch.load(resume, weights_only=True)
+            for owner, state in zip(owners, states, strict=True):
+                owner.load_state_dict(state)
+        for epoch in range(first_epoch, 3):
+            loader.sampler.set_epoch(epoch)
+            for index, batch in enumerate(guarded.batches(loader)):
+                guarded.backward(lambda x: toy.error(model(x), x), batch)
+                guarded.step()
+                if save and (epoch, index) == (1, 2):
+                    states = [owner.state_dict() for owner in owners]
+                    if ranks.rank() == 0:
+                        torch.save([epoch, *states], save)
+    return engines.full_weights(model)
+
+
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     os.environ["KEEPSTEP"] = "off"
@@ -131,6 +157,7 @@ if __name__ == "__main__":
             script.unlink()
         for kind in NOISY_KINDS:
             ranks.run(lambda kind=kind: with_noise_under_lightning(kind, save=f"{kind}.ckpt"))
+        ranks.run(lambda: with_noise_in_a_plain_loop(save="plain_loop.pt"))
         ranks.run(lambda: with_noise_under_transformers(save="transformers"))
         shutil.rmtree("transformers/checkpoint-9")
         Path("transformers/checkpoint-5/training_args.bin").unlink()  # which a resume does not read

@@ -170,6 +170,11 @@ def draws_its_order(loader: Any) -> bool:
     return any(hasattr(sampler, "generator") for sampler in _with_samplers(loader)[1:])
 
 
+def shuffles_by_epoch(loader: Any) -> bool:
+    """Whether its order follows the number that torch requires a script to pass to `set_epoch`."""
+    return any(isinstance(each, DistributedSampler) and each.shuffle for each in _with_samplers(loader))
+
+
 def _generators(loader: Any) -> list[torch.Generator]:
     found = (getattr(owner, "generator", None) for owner in _with_samplers(loader))
     return [each for each in found if isinstance(each, torch.Generator)]

@@ -160,12 +160,19 @@ class LoopResume:
             return _OTHER_STATE
         if not would_skip:
             return ""
-        is_declared = self._epoch is not None and self._is_done_when_saved
-        if not (_is_numbered(self._epoch, saved) or is_declared):
+        if not self._can_tell_the_epoch(saved, loader):
             return _NO_NUMBER
         if saved.notes.get("may_hold_batches") and not self._is_done_when_saved:
             return _MAY_HOLD_BATCHES
         return ""
+
+    def _can_tell_the_epoch(self, saved: Bookmark, loader: object) -> bool:
+        if _is_numbered(self._epoch, saved):
+            return True
+        if self._epoch is not None and self._is_done_when_saved:
+            return True
+        # Another number in `set_epoch` gives other batches, which are compared unless the data is declared.
+        return about.shuffles_by_epoch(loader) and not self._guard.options.same_data
 
     def _restore_between_epochs(self, saved: Bookmark, loader: object, is_placed_by_user: bool) -> None:
         """A state may move a loader past its start in the next epoch too, so it is not loaded unasked."""
