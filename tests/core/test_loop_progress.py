@@ -4,10 +4,12 @@ import copy
 import itertools
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import numpy
 import pytest
 import torch
+from lightning.fabric import Fabric
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
@@ -419,19 +421,41 @@ def shuffled_for(epoch, shuffle=True):
 
 @pytest.mark.parametrize("done", [1, 5, 12])
 @pytest.mark.parametrize("epoch", [0, 1])
-def test_set_epoch_tells_whether_the_script_goes_on_or_has_moved_on(epoch, done):
+@pytest.mark.parametrize("same_data", [False, True])
+def test_set_epoch_tells_whether_the_script_goes_on_or_has_moved_on(epoch, done, same_data, caplog):
     rows, states = run(loader=shuffled_for(epoch), epoch=None)
-    state = states[done - 1]
-    assert run(state, loader=shuffled_for(epoch), epoch=None)[0] == rows[done:]
-    assert run(state, loader=shuffled_for(epoch), epoch=epoch)[0] == rows[done:]
-    assert run(state, loader=shuffled_for(epoch + 1), epoch=None)[0] == list(shuffled_for(epoch + 1))
+    resume = partial(run, states[done - 1], same_data=same_data)
+    assert resume(loader=shuffled_for(epoch), epoch=None)[0] == rows[done:]
+    assert resume(loader=shuffled_for(epoch), epoch=epoch)[0] == rows[done:]
+    assert resume(loader=shuffled_for(epoch + 1), epoch=None)[0] == list(shuffled_for(epoch + 1))
+    assert not caplog.text
 
 
-@pytest.mark.parametrize(("shuffle", "same_data"), [(False, False), (True, True)])
-def test_set_epoch_tells_nothing_if_no_order_is_compared(shuffle, same_data, caplog):
-    _, states = run(loader=shuffled_for(0, shuffle), stop=5, epoch=None)
-    rows, _ = run(states[-1], loader=shuffled_for(1, shuffle), same_data=same_data, epoch=None)
-    assert rows == list(shuffled_for(1, shuffle))
+def test_a_sampler_that_does_not_shuffle_need_not_have_been_given_the_number(caplog):
+    _, states = run(loader=shuffled_for(0, shuffle=False), stop=5, epoch=None)
+    assert run(states[-1], loader=shuffled_for(0, shuffle=False), epoch=None)[0] == list(ROWS)
+    assert "without the epoch's number" in caplog.text
+
+
+def test_a_script_that_forgets_set_epoch_and_leaves_an_epoch_gets_the_whole_of_the_next(caplog):
+    def train_on(row):
+        guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
+
+    model = toy.Net()
+    with Guarded(model) as guarded:
+        until_a_break(guarded.batches(shuffled_for(0)), train_on)
+        state = guarded.state_dict()
+    assert run(state, loader=shuffled_for(0), epoch=None)[0] == list(shuffled_for(0))
+    assert "without the epoch's number" in caplog.text
+
+
+def test_the_number_in_a_sampler_that_fabric_sets_is_not_trusted(caplog):
+    def wrapped(epoch):
+        fabric = Fabric(accelerator="cpu", devices=1)
+        return fabric.setup_dataloaders(shuffled_for(epoch), use_distributed_sampler=False)
+
+    _, states = run(loader=wrapped(0), stop=5, epoch=None)
+    assert run(states[-1], loader=wrapped(1), epoch=None)[0] == list(wrapped(1))
     assert "without the epoch's number" in caplog.text
 
 
@@ -596,6 +620,37 @@ def test_a_declared_loop_may_carry_a_step_into_the_next_epoch(caplog):
             rows.append(row)
     assert rows == list(ROWS[5:])
     assert not caplog.text
+
+
+def test_a_loop_that_has_carried_a_step_before_ends_on_the_weights_of_one_unbroken_process(caplog):
+    rows = [*ROWS] * 3
+    size = 5
+
+    def until(stop, count, saved):
+        model, optimizer = engines.wrap("ddp", toy.Net())
+        with Guarded(model, optimizer) as guarded:
+            owners = [model, optimizer, guarded]
+            for owner, state in zip(owners, saved, strict=False):
+                owner.load_state_dict(state)
+            for epoch in range(count // len(ROWS), 3):
+                for row in guarded.batches(ROWS, epoch=epoch):
+                    count += 1
+                    is_last = count % size == 0
+                    guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row), accumulate=not is_last)
+                    if is_last:
+                        guarded.step()
+                    if count == stop:
+                        return engines.full_weights(model), copy.deepcopy([o.state_dict() for o in owners])
+
+    def case():
+        _, saved = until(15, 0, [])
+        _, saved = until(20, 15, saved)
+        return until(30, 20, saved)[0], caplog.text
+
+    results = ranks.run(case)
+    steps = [rows[start : start + size] for start in range(0, 30, size)]
+    toy.assert_same([weights for weights, _ in results], reference_of_steps(steps))
+    assert not results[0][1]
 
 
 @pytest.mark.current

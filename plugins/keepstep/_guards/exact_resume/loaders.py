@@ -170,9 +170,15 @@ def draws_its_order(loader: Any) -> bool:
     return any(hasattr(sampler, "generator") for sampler in _with_samplers(loader)[1:])
 
 
-def shuffles_by_epoch(loader: Any) -> bool:
-    """Whether its order follows the number that torch requires a script to pass to `set_epoch`."""
-    return any(isinstance(each, DistributedSampler) and each.shuffle for each in _with_samplers(loader))
+def sampler_epoch(loader: Any) -> int | None:
+    """The number that torch requires a script to give a shuffling DistributedSampler. None if it has none."""
+    if _package_of(loader, "__iter__") not in ("torch", "torchdata"):
+        # Fabric's and accelerate's loaders replace it by a count of their own, which a resume resets.
+        return None
+    for sampler in _with_samplers(loader):
+        if isinstance(sampler, DistributedSampler) and sampler.shuffle:
+            return int(sampler.epoch)
+    return None
 
 
 def _generators(loader: Any) -> list[torch.Generator]:

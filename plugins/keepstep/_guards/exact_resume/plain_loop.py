@@ -16,12 +16,12 @@ from keepstep._guards.exact_resume.placing import DECLARING_THE_DATA
 from keepstep._guards.exact_resume.reading import Fetching, Reading
 
 _DECLARING_THE_LOOP = (
-    "If the loop saves after its step, fetches nothing for later steps, and neither skips nor finds the "
-    "epoch's end by an index, declare that with batches(loader, epoch=number, done_when_saved=True)"
+    "If the loop saves after its step, fetches nothing for later steps, has no skip of its own, and does not "
+    "compare an index with len(loader), declare that with batches(loader, epoch=number, done_when_saved=True)"
 )
 _MAY_HOLD_BATCHES = (
-    "the loop had fetched batches that it may not have trained on, so keepstep skips none. "
-    f"{_DECLARING_THE_LOOP}"
+    "the loop had saved within an optimizer step, or had fetched batches that it may not have trained on, so "
+    f"keepstep skips none. {_DECLARING_THE_LOOP}"
 )
 _OPEN_STEP = (
     "the resumed epoch has ended within an optimizer step, as it does if the loop counts its batches from 0. "
@@ -29,8 +29,8 @@ _OPEN_STEP = (
 )
 _NO_NUMBER = (
     "without the epoch's number keepstep cannot tell whether the script has moved on to the next epoch, so "
-    "it skips no batch. Pass batches(loader, epoch=number). If the state was saved without that, and the "
-    "script goes on in the same epoch, also declare done_when_saved=True for this resume"
+    "it skips no batch. Pass batches(loader, epoch=number). A state that was saved without that also needs a "
+    f"declaration, which is true only if the script goes on in the saved epoch. {_DECLARING_THE_LOOP}"
 )
 _OTHER_STATE = "your code has loaded another state into the loader, which keeps it"
 _SECOND_FETCH = "the resumed loop has fetched a second batch before any backward, as if it skipped by itself"
@@ -38,14 +38,6 @@ _SECOND_FETCH = "the resumed loop has fetched a second batch before any backward
 
 def _is_numbered(epoch: int | None, saved: Bookmark) -> bool:
     return epoch is not None and saved.notes.get("epoch") is not None
-
-
-def _is_within(epoch: int | None, saved: Bookmark) -> bool:
-    if not saved.done:
-        return False
-    if _is_numbered(epoch, saved):
-        return bool(saved.notes["epoch"] == epoch)
-    return not saved.notes["is_over"]
 
 
 def _has_another_state(loader: object, saved: Bookmark) -> bool:
@@ -61,8 +53,10 @@ class LoopResume:
         self._guard = guard
         self._progress: LoopProgress | None = None
         self._epoch: int | None = None
+        self._sampler_epoch: int | None = None
         self._is_done_when_saved = False
         self._accumulates = False  # whether the loop has passed `accumulate` for its last batch
+        self._carries_steps = False  # whether it has ever begun an epoch within an optimizer step
         # The bookmark whose skip may have left nothing of its epoch, until the next backward pass.
         self._emptied: Bookmark | None = None
 
@@ -72,6 +66,7 @@ class LoopResume:
         if guard.saved is None:
             guard.tell(guard.problem)
             return
+        self._carries_steps = guard.saved.notes.get("carries_steps", False)
         guard.restore_random_early(guard.saved)
 
     def save(self, state: dict[str, Any]) -> None:
@@ -86,6 +81,9 @@ class LoopResume:
         state[guard.part] = guard.mark(
             done,
             epoch=self._epoch,
+            sampler_epoch=self._sampler_epoch,
+            carries_steps=self._carries_steps,
+            is_left=self._progress is not None and self._progress.is_left(),
             is_over=guard.reading.is_exhausted,
             may_hold_batches=done is None and not self._is_done_when_saved,
         )
@@ -100,14 +98,17 @@ class LoopResume:
     def batches(self, loader: Iterable[Any], epoch: int | None, is_done_when_saved: bool) -> Iterator[Any]:
         guard = self._guard
         self._epoch = epoch
+        self._sampler_epoch = about.sampler_epoch(loader)
         self._is_done_when_saved = is_done_when_saved
+        if self._accumulates:
+            self._carries_steps = True
         start = partial(iter, loader)
         is_mid_epoch = False
         is_placed_by_user = False
         refusal = ""
         if guard.is_resuming:
             # A rank that had run out waits for its peers.
-            is_mid_epoch = any(guard.gather(guard.saved is not None and _is_within(epoch, guard.saved)))
+            is_mid_epoch = any(guard.gather(guard.saved is not None and self._is_within(guard.saved)))
             is_placed_by_user = all(guard.gather(about.loaded_state(loader) is not None))
             own_refusal = self._refusal(loader, would_skip=is_mid_epoch and not is_placed_by_user)
             refusal = next(filter(None, guard.gather(own_refusal)), "")
@@ -123,8 +124,18 @@ class LoopResume:
             source = Source(reading.following(start()))
             if self._emptied and self._emptied.layout == guard.layout([loader]):
                 source.undo_skip = partial(self._undo_skip_of_last_epoch, self._emptied, reading, start)
-        self._progress = LoopProgress(reading, self._progress)
+        self._progress = LoopProgress(reading, source, self._progress)
         return self._progress.following(source)
+
+    def _is_within(self, saved: Bookmark) -> bool:
+        """False if the script is known to have moved on from the saved epoch."""
+        if not saved.done:
+            return False
+        if _is_numbered(self._epoch, saved):
+            return bool(saved.notes["epoch"] == self._epoch)
+        if saved.notes.get("sampler_epoch") not in (None, self._sampler_epoch):
+            return False
+        return not saved.notes["is_over"]
 
     def _rest_of_epoch(
         self, saved: Bookmark, reading: Reading, start: Start, is_placed_by_user: bool
@@ -137,7 +148,7 @@ class LoopResume:
         length = about.length(reading.loaders[0])
         if length is None or length == reading.count:
             self._emptied = saved
-        if length is not None:
+        if length is not None and not self._carries_steps:
             batches = chain(batches, self._completing_the_step(start))
         return Source(batches, partial(self._undo_skip, saved, reading, start))
 
@@ -160,19 +171,19 @@ class LoopResume:
             return _OTHER_STATE
         if not would_skip:
             return ""
-        if not self._can_tell_the_epoch(saved, loader):
+        if not self._can_tell_the_epoch(saved):
             return _NO_NUMBER
         if saved.notes.get("may_hold_batches") and not self._is_done_when_saved:
             return _MAY_HOLD_BATCHES
         return ""
 
-    def _can_tell_the_epoch(self, saved: Bookmark, loader: object) -> bool:
+    def _can_tell_the_epoch(self, saved: Bookmark) -> bool:
         if _is_numbered(self._epoch, saved):
             return True
         if self._epoch is not None and self._is_done_when_saved:
             return True
-        # Another number in `set_epoch` gives other batches, which are compared unless the data is declared.
-        return about.shuffles_by_epoch(loader) and not self._guard.options.same_data
+        # A script that has forgotten `set_epoch` may have moved on under the same number.
+        return self._sampler_epoch is not None and not saved.notes.get("is_left")
 
     def _restore_between_epochs(self, saved: Bookmark, loader: object, is_placed_by_user: bool) -> None:
         """A state may move a loader past its start in the next epoch too, so it is not loaded unasked."""
