@@ -115,7 +115,7 @@ class Guarded:
             session.notify(Guard.engine_ready)
             cleanup.enter_context(session.start(is_training=True))
             if guard := session.find(ExactResume):
-                self._resume = LoopResume(guard)
+                self._resume = LoopResume(guard, engine_counts_steps=Zero.is_unit(self._model))
             self._session, self._cleanup = session, cleanup.pop_all()
         return self
 
@@ -160,6 +160,8 @@ class Guarded:
                     optimizer.zero_grad()
         else:
             session.skip_step()
+        if self._resume:
+            self._resume.after_step()
         self._end_batch()
 
     def evaluate(self, compute: Callable[[Any], Any], batch: Any) -> Any:
@@ -211,9 +213,9 @@ class Guarded:
             return
         model: Any = self._model
         if Zero.is_unit(model):
-            self._resume.before_backward(False, model.is_gradient_accumulation_boundary())
+            self._resume.before_backward(model.is_gradient_accumulation_boundary())
         else:
-            self._resume.before_backward(accumulate, not accumulate)
+            self._resume.before_backward(not accumulate)
 
     def _end_batch(self) -> None:
         if self._is_in_batch:

@@ -553,16 +553,17 @@ def test_a_validation_pass_may_follow_an_epoch_that_the_skip_has_emptied():
         assert list(guarded.batches(range(4))) == [0, 1, 2, 3]
 
 
-def accumulate_by_index(engine, size, saved, stop=None, first=0):
+def accumulate_by_index(engine, size, saved, stop=None, first=0, is_flagged=True):
     """The loop finds its last, perhaps short step by `enumerate`. Returns the weights and a checkpoint."""
     model, optimizer = engines.wrap(engine, toy.Net())
     with Guarded(model, optimizer) as guarded:
         owners = [model, optimizer, guarded]
         for owner, state in zip(owners, saved, strict=False):
             owner.load_state_dict(state)
-        for count, row in enumerate(guarded.batches(ROWS, epoch=0), first + 1):
+        for count, row in enumerate(guarded.batches(ROWS, epoch=0, done_when_saved=first > 0), first + 1):
             is_last = count % size == 0 or count == len(ROWS)
-            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row), accumulate=not is_last)
+            accumulate = is_flagged and not is_last
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row), accumulate=accumulate)
             if is_last:
                 guarded.step()
             if count == stop:
@@ -586,21 +587,22 @@ def reference_of_steps(steps):
 # makes, and what the log says.
 ACCUMULATING = {
     "whole steps": (4, 4, 0, [ROWS[4:8], ROWS[8:]], ""),
-    "a short last step": (5, 5, 0, [ROWS[5:10], [10, 11, 0, 1, 2]], "until that step is complete"),
-    "a short last step that is found": (5, 5, 5, [ROWS[5:10], ROWS[10:]], ""),
+    "a short last step": (5, 5, 0, [ROWS[:5], ROWS[5:10], ROWS[10:]], "into whole optimizer steps"),
+    "a declared short last step": (5, 5, 5, [ROWS[5:10], ROWS[10:]], ""),
     "saved within a step": (4, 6, 0, [ROWS[:4], ROWS[4:8], ROWS[8:]], NOT_SKIPPED),
 }
 
 
 @pytest.mark.parametrize("kind", ACCUMULATING)
+@pytest.mark.parametrize("is_flagged", [True, False])
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 @pytest.mark.in_ci(engine=["ddp"])
-def test_every_row_of_a_loop_that_accumulates_reaches_the_weights(kind, engine, caplog):
+def test_every_row_of_a_loop_that_accumulates_reaches_the_weights(kind, engine, is_flagged, caplog):
     size, stop, first, steps, said = ACCUMULATING[kind]
 
     def case():
-        _, saved = accumulate_by_index(engine, size, [], stop)
-        weights, _ = accumulate_by_index(engine, size, saved, first=first)
+        _, saved = accumulate_by_index(engine, size, [], stop, is_flagged=is_flagged)
+        weights, _ = accumulate_by_index(engine, size, saved, first=first, is_flagged=is_flagged)
         return weights, caplog.text
 
     results = ranks.run(case)

@@ -31,7 +31,6 @@ class LoopProgress:
         self._reading = reading
         self._source = weakref.ref(source)
         self._has_trained = False
-        self._is_accumulating: bool = previous is not None and previous._is_accumulating
         self._thread = threading.get_ident()
         self._done = reading.count
         # A prefetcher may carry its lead from one epoch into the next. A validation pass carries none.
@@ -42,7 +41,7 @@ class LoopProgress:
         return map(self._fetch, repeat(source))
 
     def _fetch(self, source: Source) -> Any:
-        is_waiting = self._reading.count > self._done
+        is_waiting = self.is_waiting()
         if threading.get_ident() != self._thread:
             self._is_ahead = True
         if is_waiting and source.undo_skip and not self._has_trained:
@@ -54,9 +53,12 @@ class LoopProgress:
             self._is_ahead = True
         return batch
 
-    def before_backward(self, closes_window: bool) -> None:
+    def is_waiting(self) -> bool:
+        """Whether the last batch that was fetched has had no backward pass."""
+        return self._reading.count > self._done
+
+    def before_backward(self) -> None:
         self._done = self._reading.count
-        self._is_accumulating = not closes_window
         self._has_trained_behind = self._is_ahead
         self._has_trained = True
 
@@ -67,12 +69,11 @@ class LoopProgress:
     def done(self) -> int | None:
         """How many batches are done. None if that is not certain."""
         reading = self._reading
-        # A checkpoint keeps no gradients, so the batches of an unfinished optimizer step are not done.
-        if self._is_ahead or self._is_accumulating:
+        if self._is_ahead:
             return None
         if reading.is_exhausted:
             return reading.count
-        if reading.count > self._done and all(map(about.is_stateful, reading.loaders)):
+        if self.is_waiting() and all(map(about.is_stateful, reading.loaders)):
             # The loader's state is past the batch that waits for its backward pass.
             return None
         return self._done

@@ -12,20 +12,23 @@ from keepstep._guards.exact_resume.bookmark import Bookmark
 from keepstep._guards.exact_resume.catching_up import Start, after_the_first, carried_states
 from keepstep._guards.exact_resume.digests import are_alike
 from keepstep._guards.exact_resume.loop_progress import LoopProgress, Source
+from keepstep._guards.exact_resume.loop_steps import LoopSteps
 from keepstep._guards.exact_resume.placing import DECLARING_THE_DATA
 from keepstep._guards.exact_resume.reading import Fetching, Reading
 
 _DECLARING_THE_LOOP = (
     "If the loop saves after its step, fetches nothing for later steps, has no skip of its own, and does not "
-    "compare an index with len(loader), declare that with batches(loader, epoch=number, done_when_saved=True)"
+    "find the epoch's end by an index that starts at 0 on a resume, declare that with "
+    "batches(loader, epoch=number, done_when_saved=True)"
 )
 _MAY_HOLD_BATCHES = (
     "the loop had saved within an optimizer step, or had fetched batches that it may not have trained on, so "
     f"keepstep skips none. {_DECLARING_THE_LOOP}"
 )
-_OPEN_STEP = (
-    "the resumed epoch has ended within an optimizer step, as it does if the loop counts its batches from 0. "
-    f"So it gets the loader's first batches again until that step is complete. {_DECLARING_THE_LOOP}"
+_SHORT_LAST_STEP = (
+    "the rest of the epoch does not divide into whole optimizer steps. A loop that waits for the index of "
+    "the loader's last batch would never make the last one, so keepstep skips no batch. "
+    f"{_DECLARING_THE_LOOP}"
 )
 _NO_NUMBER = (
     "without the epoch's number keepstep cannot tell whether the script has moved on to the next epoch, so "
@@ -46,17 +49,24 @@ def _has_another_state(loader: object, saved: Bookmark) -> bool:
     return loaded is not None and not are_alike([loaded], states)
 
 
+def _leaves_a_short_step(saved: Bookmark, loader: object) -> bool:
+    length = about.length(loader)
+    if length is None:
+        return False
+    return bool((length - saved.done) % saved.notes.get("step_size", 1))
+
+
 class LoopResume:
     """One for a whole run. `save` and `batches` are collective."""
 
-    def __init__(self, guard: ExactResume) -> None:
+    def __init__(self, guard: ExactResume, engine_counts_steps: bool) -> None:
         self._guard = guard
+        # An engine that counts the batches of a step knows nothing of epochs.
+        self._steps = LoopSteps(is_carried=engine_counts_steps)
         self._progress: LoopProgress | None = None
         self._epoch: int | None = None
         self._sampler_epoch: int | None = None
         self._is_done_when_saved = False
-        self._accumulates = False  # whether the loop has passed `accumulate` for its last batch
-        self._carries_steps = False  # whether it has ever begun an epoch within an optimizer step
         # The bookmark whose skip may have left nothing of its epoch, until the next backward pass.
         self._emptied: Bookmark | None = None
 
@@ -66,7 +76,8 @@ class LoopResume:
         if guard.saved is None:
             guard.tell(guard.problem)
             return
-        self._carries_steps = guard.saved.notes.get("carries_steps", False)
+        if guard.saved.notes.get("carries_steps"):
+            self._steps.is_carried = True
         guard.restore_random_early(guard.saved)
 
     def save(self, state: dict[str, Any]) -> None:
@@ -74,7 +85,7 @@ class LoopResume:
         done = None
         if self._progress is None:
             guard.open([], Fetching())
-        elif not self._is_done_when_saved:
+        elif not (self._is_done_when_saved or self._steps.is_open()):
             done = self._progress.done()
         assert guard.reading is not None
         # An uncertain place is saved too, so that it can still be declared for the resume.
@@ -82,26 +93,28 @@ class LoopResume:
             done,
             epoch=self._epoch,
             sampler_epoch=self._sampler_epoch,
-            carries_steps=self._carries_steps,
+            step_size=self._steps.size(),
+            carries_steps=self._steps.is_carried,
             is_left=self._progress is not None and self._progress.is_left(),
             is_over=guard.reading.is_exhausted,
             may_hold_batches=done is None and not self._is_done_when_saved,
         )
 
-    def before_backward(self, accumulates: bool, closes_window: bool) -> None:
-        """`accumulates` is the loop's word. An engine may instead count for itself when a window closes."""
+    def before_backward(self, closes_window: bool) -> None:
         self._emptied = None
-        self._accumulates = accumulates
         if self._progress:
-            self._progress.before_backward(closes_window)
+            self._steps.before_backward(self._progress.is_waiting(), closes_window)
+            self._progress.before_backward()
+
+    def after_step(self) -> None:
+        self._steps.after_step()
 
     def batches(self, loader: Iterable[Any], epoch: int | None, is_done_when_saved: bool) -> Iterator[Any]:
         guard = self._guard
         self._epoch = epoch
         self._sampler_epoch = about.sampler_epoch(loader)
         self._is_done_when_saved = is_done_when_saved
-        if self._accumulates:
-            self._carries_steps = True
+        self._steps.begin_epoch()
         start = partial(iter, loader)
         is_mid_epoch = False
         is_placed_by_user = False
@@ -148,19 +161,7 @@ class LoopResume:
         length = about.length(reading.loaders[0])
         if length is None or length == reading.count:
             self._emptied = saved
-        if length is not None and not self._carries_steps:
-            batches = chain(batches, self._completing_the_step(start))
         return Source(batches, partial(self._undo_skip, saved, reading, start))
-
-    def _completing_the_step(self, start: Start) -> Iterator[Any]:
-        """A loop that waits for the index of the loader's last batch would never make the last step."""
-        if not self._accumulates:
-            return
-        self._guard.tell(_OPEN_STEP)
-        for batch in start():
-            yield batch
-            if not self._accumulates:
-                return
 
     def _refusal(self, loader: object, would_skip: bool) -> str:
         """Why this rank's loader must be opened as it would be without keepstep. Empty if it need not."""
@@ -173,8 +174,12 @@ class LoopResume:
             return ""
         if not self._can_tell_the_epoch(saved):
             return _NO_NUMBER
-        if saved.notes.get("may_hold_batches") and not self._is_done_when_saved:
+        if self._is_done_when_saved:
+            return ""
+        if saved.notes.get("may_hold_batches"):
             return _MAY_HOLD_BATCHES
+        if not self._steps.is_carried and _leaves_a_short_step(saved, loader):
+            return _SHORT_LAST_STEP
         return ""
 
     def _can_tell_the_epoch(self, saved: Bookmark) -> bool:
