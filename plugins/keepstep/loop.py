@@ -178,10 +178,10 @@ class Guarded:
     ) -> Iterator[Any]:
         """One epoch of the loader. After `load_state_dict`, the rest of the epoch in which it was saved.
 
-        That takes the `epoch`'s number, which shows whether the script goes on in the saved epoch. A
-        DistributedSampler that shuffles has it from `set_epoch`.
+        That takes the `epoch`'s number, which shows whether the script goes on in the saved epoch. Calling
+        `set_epoch` on a DistributedSampler that shuffles, inside the `with` block, gives it too.
         `done_when_saved` declares that at each `state_dict` the loop is done with all that it has fetched,
-        and that it does not rely on the batches' indices.
+        and that it does not rely on indices that count from the resume.
         """
         self._entered()
         self._host.loaders = [loader]

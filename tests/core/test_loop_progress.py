@@ -86,6 +86,7 @@ def run(
     saves_first=False,
     same_data=False,
     epoch=0,
+    set_epoch=None,
     **declaration,
 ):
     """Returns the rows that were trained on, and a state from each step."""
@@ -95,6 +96,8 @@ def run(
     with Guarded(model, exact_resume={"same_data": same_data}) as guarded:
         if state:
             guarded.load_state_dict(state)
+        if set_epoch is not None:
+            loader.sampler.set_epoch(set_epoch)
         for row in itertools.islice(through(guarded.batches(loader, epoch=epoch, **declaration)), stop):
             if saves_first:
                 states.append(guarded.state_dict())
@@ -413,50 +416,73 @@ def test_a_state_with_no_number_goes_on_if_the_resume_names_the_epoch_and_declar
     assert run(states[-1], epoch=epoch, done_when_saved=is_declared)[0] == list(ROWS[first:])
 
 
-def shuffled_for(epoch, shuffle=True):
+def distributed(shuffle=True):
     sampler = DistributedSampler(ROWS, num_replicas=1, rank=0, shuffle=shuffle)
-    sampler.set_epoch(epoch)
     return DataLoader(ROWS, batch_size=None, sampler=sampler)
+
+
+def order_of(epoch):
+    loader = distributed()
+    loader.sampler.set_epoch(epoch=epoch)
+    return list(loader)
 
 
 @pytest.mark.parametrize("done", [1, 5, 12])
 @pytest.mark.parametrize("epoch", [0, 1])
 @pytest.mark.parametrize("same_data", [False, True])
 def test_set_epoch_tells_whether_the_script_goes_on_or_has_moved_on(epoch, done, same_data, caplog):
-    rows, states = run(loader=shuffled_for(epoch), epoch=None)
+    rows, states = run(loader=distributed(), epoch=None, set_epoch=epoch)
     resume = partial(run, states[done - 1], same_data=same_data)
-    assert resume(loader=shuffled_for(epoch), epoch=None)[0] == rows[done:]
-    assert resume(loader=shuffled_for(epoch), epoch=epoch)[0] == rows[done:]
-    assert resume(loader=shuffled_for(epoch + 1), epoch=None)[0] == list(shuffled_for(epoch + 1))
+    assert resume(loader=distributed(), epoch=None, set_epoch=epoch)[0] == rows[done:]
+    assert resume(loader=distributed(), epoch=epoch, set_epoch=epoch)[0] == rows[done:]
+    assert resume(loader=distributed(), epoch=None, set_epoch=epoch + 1)[0] == order_of(epoch + 1)
     assert not caplog.text
 
 
-def test_a_sampler_that_does_not_shuffle_need_not_have_been_given_the_number(caplog):
-    _, states = run(loader=shuffled_for(0, shuffle=False), stop=5, epoch=None)
-    assert run(states[-1], loader=shuffled_for(0, shuffle=False), epoch=None)[0] == list(ROWS)
+def test_the_number_in_a_sampler_that_does_not_shuffle_is_not_taken(caplog):
+    _, states = run(loader=distributed(shuffle=False), stop=5, epoch=None, set_epoch=0)
+    assert run(states[-1], loader=distributed(shuffle=False), epoch=None, set_epoch=0)[0] == list(ROWS)
     assert "without the epoch's number" in caplog.text
 
 
-def test_a_script_that_forgets_set_epoch_and_leaves_an_epoch_gets_the_whole_of_the_next(caplog):
+@pytest.mark.parametrize("loop", LEAVING)
+def test_a_script_that_forgets_set_epoch_and_leaves_an_epoch_gets_the_whole_of_the_next(loop, caplog):
     def train_on(row):
         guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row))
 
     model = toy.Net()
     with Guarded(model) as guarded:
-        until_a_break(guarded.batches(shuffled_for(0)), train_on)
+        _kept = loop(guarded.batches(distributed()), train_on)
         state = guarded.state_dict()
-    assert run(state, loader=shuffled_for(0), epoch=None)[0] == list(shuffled_for(0))
+    assert run(state, loader=distributed(), epoch=None)[0] == order_of(0)
     assert "without the epoch's number" in caplog.text
+
+
+def test_one_that_forgets_it_and_moves_on_from_the_last_batch_ends_on_the_weights_of_one_process():
+    def case():
+        _, saved = train("ddp", iter, distributed(), [], stop=None, saves_first=False, epoch=None)
+        return train("ddp", iter, distributed(), saved, stop=None, saves_first=False, epoch=None)[0]
+
+    toy.assert_same(ranks.run(case), reference(order_of(0) * 2))
 
 
 def test_the_number_in_a_sampler_that_fabric_sets_is_not_trusted(caplog):
-    def wrapped(epoch):
+    def wrapped():
         fabric = Fabric(accelerator="cpu", devices=1)
-        return fabric.setup_dataloaders(shuffled_for(epoch), use_distributed_sampler=False)
+        return fabric.setup_dataloaders(distributed(), use_distributed_sampler=False)
 
-    _, states = run(loader=wrapped(0), stop=5, epoch=None)
-    assert run(states[-1], loader=wrapped(1), epoch=None)[0] == list(wrapped(1))
+    _, states = run(loader=wrapped(), stop=5, epoch=None, set_epoch=0)
+    assert run(states[-1], loader=wrapped(), epoch=None, set_epoch=1)[0] == list(wrapped())
     assert "without the epoch's number" in caplog.text
+
+
+def test_set_epoch_works_as_before_and_is_put_back_after_an_error():
+    original = vars(DistributedSampler)["set_epoch"]
+    order = order_of(3)
+    with pytest.raises(KeyError, match="in the loop"), Guarded(toy.Net()):
+        assert order_of(3) == order
+        raise KeyError("in the loop")
+    assert vars(DistributedSampler)["set_epoch"] is original
 
 
 def test_a_loaders_workers_end_when_the_loop_leaves_the_epoch():

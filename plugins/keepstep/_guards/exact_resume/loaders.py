@@ -170,14 +170,14 @@ def draws_its_order(loader: Any) -> bool:
     return any(hasattr(sampler, "generator") for sampler in _with_samplers(loader)[1:])
 
 
-def sampler_epoch(loader: Any) -> int | None:
-    """The number that torch requires a script to give a shuffling DistributedSampler. None if it has none."""
+def sampler_shuffling_by_epoch(loader: Any) -> DistributedSampler[Any] | None:
+    """Its DistributedSampler, if that shuffles by an epoch that the script alone sets."""
     if _package_of(loader, "__iter__") not in ("torch", "torchdata"):
-        # Fabric's and accelerate's loaders replace it by a count of their own, which a resume resets.
+        # Fabric's and accelerate's loaders replace the epoch by a count of their own, which a resume resets.
         return None
     for sampler in _with_samplers(loader):
         if isinstance(sampler, DistributedSampler) and sampler.shuffle:
-            return int(sampler.epoch)
+            return sampler
     return None
 
 

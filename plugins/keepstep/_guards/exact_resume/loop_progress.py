@@ -5,7 +5,6 @@ calls cannot tell a batch that a filter has rejected from one that waits in a pr
 """
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
@@ -27,9 +26,8 @@ class Source:
 class LoopProgress:
     """Make it for each epoch, once a resume has left out its batches."""
 
-    def __init__(self, reading: Reading, source: Source, previous: "LoopProgress | None") -> None:
+    def __init__(self, reading: Reading, previous: "LoopProgress | None") -> None:
         self._reading = reading
-        self._source = weakref.ref(source)
         self._has_trained = False
         self._thread = threading.get_ident()
         self._done = reading.count
@@ -61,10 +59,6 @@ class LoopProgress:
         self._done = self._reading.count
         self._has_trained_behind = self._is_ahead
         self._has_trained = True
-
-    def is_left(self) -> bool:
-        """Whether the loop has let go of the epoch's iterator, as it does at a `break`."""
-        return self._source() is None
 
     def done(self) -> int | None:
         """How many batches are done. None if that is not certain."""

@@ -15,6 +15,7 @@ from keepstep._guards.exact_resume.loop_progress import LoopProgress, Source
 from keepstep._guards.exact_resume.loop_steps import LoopSteps
 from keepstep._guards.exact_resume.placing import DECLARING_THE_DATA
 from keepstep._guards.exact_resume.reading import Fetching, Reading
+from keepstep._guards.exact_resume.sampler_epochs import SamplerEpochs
 
 _DECLARING_THE_LOOP = (
     "If the loop saves after its step, fetches nothing for later steps, has no skip of its own, and does not "
@@ -63,6 +64,8 @@ class LoopResume:
         self._guard = guard
         # An engine that counts the batches of a step knows nothing of epochs.
         self._steps = LoopSteps(is_carried=engine_counts_steps)
+        self._sampler_epochs = SamplerEpochs()
+        guard.cleanup.enter_context(self._sampler_epochs.watching())
         self._progress: LoopProgress | None = None
         self._epoch: int | None = None
         self._sampler_epoch: int | None = None
@@ -95,7 +98,6 @@ class LoopResume:
             sampler_epoch=self._sampler_epoch,
             step_size=self._steps.size(),
             carries_steps=self._steps.is_carried,
-            is_left=self._progress is not None and self._progress.is_left(),
             is_over=guard.reading.is_exhausted,
             may_hold_batches=done is None and not self._is_done_when_saved,
         )
@@ -112,7 +114,7 @@ class LoopResume:
     def batches(self, loader: Iterable[Any], epoch: int | None, is_done_when_saved: bool) -> Iterator[Any]:
         guard = self._guard
         self._epoch = epoch
-        self._sampler_epoch = about.sampler_epoch(loader)
+        self._sampler_epoch = self._sampler_epochs.of(loader)
         self._is_done_when_saved = is_done_when_saved
         self._steps.begin_epoch()
         start = partial(iter, loader)
@@ -137,7 +139,7 @@ class LoopResume:
             source = Source(reading.following(start()))
             if self._emptied and self._emptied.layout == guard.layout([loader]):
                 source.undo_skip = partial(self._undo_skip_of_last_epoch, self._emptied, reading, start)
-        self._progress = LoopProgress(reading, source, self._progress)
+        self._progress = LoopProgress(reading, self._progress)
         return self._progress.following(source)
 
     def _is_within(self, saved: Bookmark) -> bool:
@@ -187,8 +189,8 @@ class LoopResume:
             return True
         if self._epoch is not None and self._is_done_when_saved:
             return True
-        # A script that has forgotten `set_epoch` may have moved on under the same number.
-        return self._sampler_epoch is not None and not saved.notes.get("is_left")
+        # If the state lacks the sampler's number, the order of the batches shows whether it is another.
+        return self._sampler_epoch is not None
 
     def _restore_between_epochs(self, saved: Bookmark, loader: object, is_placed_by_user: bool) -> None:
         """A state may move a loader past its start in the next epoch too, so it is not loaded unasked."""
