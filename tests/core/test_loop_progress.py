@@ -586,7 +586,7 @@ def accumulate_by_index(engine, size, saved, stop=None, first=0, is_flagged=True
         owners = [model, optimizer, guarded]
         for owner, state in zip(owners, saved, strict=False):
             owner.load_state_dict(state)
-        for count, row in enumerate(guarded.batches(ROWS, epoch=0, done_when_saved=first > 0), first + 1):
+        for count, row in enumerate(guarded.batches(ROWS, epoch=0), first + 1):
             is_last = count % size == 0 or count == len(ROWS)
             accumulate = is_flagged and not is_last
             guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row), accumulate=accumulate)
@@ -613,8 +613,9 @@ def reference_of_steps(steps):
 # makes, and what the log says.
 ACCUMULATING = {
     "whole steps": (4, 4, 0, [ROWS[4:8], ROWS[8:]], ""),
-    "a short last step": (5, 5, 0, [ROWS[:5], ROWS[5:10], ROWS[10:]], "into whole optimizer steps"),
-    "a declared short last step": (5, 5, 5, [ROWS[5:10], ROWS[10:]], ""),
+    "a short last step": (5, 5, 0, [ROWS[5:10], [10, 11, 0, 1, 2], [3, 4]], "as were skipped"),
+    "only a short last step": (7, 7, 0, [[7, 8, 9, 10, 11, 0, 1], ROWS[2:7]], "as were skipped"),
+    "a short last step that is found": (5, 5, 5, [ROWS[5:10], ROWS[10:]], ""),
     "saved within a step": (4, 6, 0, [ROWS[:4], ROWS[4:8], ROWS[8:]], NOT_SKIPPED),
 }
 
@@ -635,6 +636,36 @@ def test_every_row_of_a_loop_that_accumulates_reaches_the_weights(kind, engine, 
     toy.assert_same([weights for weights, _ in results], reference_of_steps([ROWS[:size], *steps]))
     assert said in results[0][1]
     assert bool(results[0][1]) == bool(said)
+
+
+class KeepingItsPlace:
+    place = 0
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __iter__(self):
+        while self.place < len(ROWS):
+            self.place += 1
+            yield self.place - 1
+        self.place = 0
+
+
+@pytest.mark.parametrize("build", [lambda: ROWS, KeepingItsPlace], ids=["indexed", "keeping its place"])
+def test_steps_that_grow_after_the_save_leave_no_row_out_of_this_epoch_or_the_next(build):
+    _, states = run(loader=build(), stop=3)
+    model = toy.Net()
+    loader = build()
+    rows = []
+    with Guarded(model, exact_resume={"same_data": True}) as guarded:
+        guarded.load_state_dict(states[-1])
+        for count, row in enumerate(guarded.batches(loader, epoch=0), 1):
+            is_last = row in (3, 8) or count == len(loader)
+            guarded.backward(lambda x: toy.error(model(x), x), toy.batch(row), accumulate=not is_last)
+            rows.append(row)
+        assert is_last
+        assert rows == [*ROWS[3:], *ROWS[:3]]
+        assert list(guarded.batches(loader, epoch=1)) == list(ROWS)
 
 
 def test_a_declared_loop_may_carry_a_step_into_the_next_epoch(caplog):

@@ -39,7 +39,7 @@ class LoopProgress:
         return map(self._fetch, repeat(source))
 
     def _fetch(self, source: Source) -> Any:
-        is_waiting = self.is_waiting()
+        is_waiting = self._is_waiting()
         if threading.get_ident() != self._thread:
             self._is_ahead = True
         if is_waiting and source.undo_skip and not self._has_trained:
@@ -51,7 +51,7 @@ class LoopProgress:
             self._is_ahead = True
         return batch
 
-    def is_waiting(self) -> bool:
+    def _is_waiting(self) -> bool:
         """Whether the last batch that was fetched has had no backward pass."""
         return self._reading.count > self._done
 
@@ -67,7 +67,7 @@ class LoopProgress:
             return None
         if reading.is_exhausted:
             return reading.count
-        if self.is_waiting() and all(map(about.is_stateful, reading.loaders)):
+        if self._is_waiting() and all(map(about.is_stateful, reading.loaders)):
             # The loader's state is past the batch that waits for its backward pass.
             return None
         return self._done

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from keepstep._errors import ConfigurationError
@@ -26,10 +26,9 @@ _MAY_HOLD_BATCHES = (
     "the loop had saved within an optimizer step, or had fetched batches that it may not have trained on, so "
     f"keepstep skips none. {_DECLARING_THE_LOOP}"
 )
-_SHORT_LAST_STEP = (
-    "the rest of the epoch does not divide into whole optimizer steps. A loop that waits for the index of "
-    "the loader's last batch would never make the last one, so keepstep skips no batch. "
-    f"{_DECLARING_THE_LOOP}"
+_OPEN_STEP = (
+    "the resumed epoch has ended within an optimizer step, as it does if the loop counts its batches from 0. "
+    f"So it now gets as many batches as were skipped, from the loader's start. {_DECLARING_THE_LOOP}"
 )
 _NO_NUMBER = (
     "without the epoch's number keepstep cannot tell whether the script has moved on to the next epoch, so "
@@ -48,13 +47,6 @@ def _has_another_state(loader: object, saved: Bookmark) -> bool:
     loaded = about.loaded_state(loader)
     _, states = saved.loader_states or (0, [])
     return loaded is not None and not are_alike([loaded], states)
-
-
-def _leaves_a_short_step(saved: Bookmark, loader: object) -> bool:
-    length = about.length(loader)
-    if length is None:
-        return False
-    return bool((length - saved.done) % saved.notes.get("step_size", 1))
 
 
 class LoopResume:
@@ -81,6 +73,8 @@ class LoopResume:
             return
         if guard.saved.notes.get("carries_steps"):
             self._steps.is_carried = True
+        if guard.saved.notes.get("calls_step"):
+            self._steps.calls_step = True
         guard.restore_random_early(guard.saved)
 
     def save(self, state: dict[str, Any]) -> None:
@@ -96,7 +90,7 @@ class LoopResume:
             done,
             epoch=self._epoch,
             sampler_epoch=self._sampler_epoch,
-            step_size=self._steps.size(),
+            calls_step=self._steps.calls_step,
             carries_steps=self._steps.is_carried,
             is_over=guard.reading.is_exhausted,
             may_hold_batches=done is None and not self._is_done_when_saved,
@@ -104,8 +98,8 @@ class LoopResume:
 
     def before_backward(self, closes_window: bool) -> None:
         self._emptied = None
+        self._steps.before_backward(closes_window)
         if self._progress:
-            self._steps.before_backward(self._progress.is_waiting(), closes_window)
             self._progress.before_backward()
 
     def after_step(self) -> None:
@@ -163,7 +157,24 @@ class LoopResume:
         length = about.length(reading.loaders[0])
         if length is None or length == reading.count:
             self._emptied = saved
+        if length is not None:
+            batches = chain(batches, self._making_up_the_count(saved, reading, start))
         return Source(batches, partial(self._undo_skip, saved, reading, start))
+
+    def _making_up_the_count(self, saved: Bookmark, reading: Reading, start: Start) -> Iterator[Any]:
+        """A loop that waits for the index of the loader's last batch would never make its last step.
+
+        With as many batches as it has without keepstep, any loop ends the epoch as it would then.
+        """
+        if self._steps.is_carried or not self._steps.is_open():
+            return
+        self._guard.tell(_OPEN_STEP)
+        batches = start()
+        yield from islice(batches, saved.done)
+        if not about.can_be_read_again(reading.loaders[0]):
+            # It may keep its place, and would begin the next epoch there.
+            for _ in batches:
+                pass
 
     def _refusal(self, loader: object, would_skip: bool) -> str:
         """Why this rank's loader must be opened as it would be without keepstep. Empty if it need not."""
@@ -176,12 +187,8 @@ class LoopResume:
             return ""
         if not self._can_tell_the_epoch(saved):
             return _NO_NUMBER
-        if self._is_done_when_saved:
-            return ""
-        if saved.notes.get("may_hold_batches"):
+        if saved.notes.get("may_hold_batches") and not self._is_done_when_saved:
             return _MAY_HOLD_BATCHES
-        if not self._steps.is_carried and _leaves_a_short_step(saved, loader):
-            return _SHORT_LAST_STEP
         return ""
 
     def _can_tell_the_epoch(self, saved: Bookmark) -> bool:
