@@ -2,7 +2,7 @@
 
 torchrun --standalone --nproc-per-node 2 examples/dpo.py
 
-Rank 1 fails once, on the first step. The batch is split into pairs, and TRL's metrics count each pair once.
+Rank 1 has room for one pair. The batch is split, and TRL's metrics count each pair once.
 """
 
 import os
@@ -35,9 +35,9 @@ PREFERENCES = {
 }
 
 
-def fail_once(block, _):
-    hook.remove()
-    raise torch.OutOfMemoryError("CUDA out of memory. (raised by the example)")
+def have_room_for_one_pair(block, inputs):
+    if torch.is_grad_enabled() and len(inputs[0]) > 2:
+        raise torch.OutOfMemoryError("CUDA out of memory. (raised by the example)")
 
 
 if __name__ == "__main__":
@@ -51,7 +51,7 @@ if __name__ == "__main__":
         )  # fmt: skip
         model, reference = (transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED) for _ in range(2))
         if os.environ["RANK"] == "1":
-            hook = model.transformer.h[3].mlp.register_forward_pre_hook(fail_once)
+            model.transformer.h[3].mlp.register_forward_pre_hook(have_room_for_one_pair)
         rows = Dataset.from_dict(PREFERENCES)
         trainer = DPOTrainer(model, reference, arguments, train_dataset=rows, callbacks=[KeepStep()])
         trainer.train()

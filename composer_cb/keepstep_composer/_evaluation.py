@@ -15,6 +15,12 @@ from keepstep_composer._batches import Batches, ComposerStep
 
 
 class _EvaluationStep(ComposerStep):
+    batch_size_option = "device_eval_microbatch_size"
+
+    def promise(self) -> str:
+        """Composer updates its metrics for each microbatch, of whatever size."""
+        return "samples"
+
     def forward(self, batch: Any) -> tuple[None, None]:
         state, engine, model = self.state, self.trainer.engine, self.trainer._original_model
         self.load(batch)

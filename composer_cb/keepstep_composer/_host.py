@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from composer import Logger, State, Trainer
+from composer.callbacks import CheckpointSaver
 from composer.utils import dist
 
 from keepstep import UnsupportedError
@@ -48,6 +49,15 @@ class ComposerHost(Host):
     def batch_name(self) -> str:
         return f"batch {int(self.state.timestamp.batch_in_epoch)} of epoch {int(self.state.timestamp.epoch)}"
 
+    def last_checkpoint(self) -> str:
+        savers = [each for each in self.state.callbacks if isinstance(each, CheckpointSaver)]
+        return str(
+            next(
+                (each.saved_checkpoints[-1] for each in savers if each.saved_checkpoints),
+                self.state.load_path or "",
+            )
+        )
+
     def train_loaders(self) -> list[Any]:
         return [self.state.train_dataloader]
 
@@ -77,6 +87,7 @@ def _owns(trainer: object, state: State) -> bool:
 
 def _probe_loops(trainer: Any) -> None:
     require(trainer, "_train_loop _train_batch _train_microbatches _train_microbatch _eval_loop")
+    require(trainer, "_eval_train_metrics _ensure_metrics_device_and_dtype")
     require(trainer, "_iter_dataloader _accumulate_time_across_ranks")
     require_used(Trainer, "_train_data_spec _original_model _ddp_sync_strategy _rng_state")
     require_used(State, "_dataloader _dataloader_len _get_state_metadata")

@@ -13,6 +13,7 @@ from keepstep_composer import _upstream
 from keepstep_composer._batches import Batches
 from keepstep_composer._evaluation import Evaluation
 from keepstep_composer._host import ComposerHost
+from keepstep_composer._prediction import Prediction
 from keepstep_composer._resume import Resume
 from keepstep_composer._saved_size import SavedSize
 from keepstep_composer._sync_hooks import SyncHooks
@@ -38,6 +39,7 @@ class Job:
         self.state, self._host = state, ComposerHost(state, logger)
         self.session = session = Session(self._host, callbacks, SyncHooks)
         self._training: Training | None = None
+        self._prediction: Prediction | None = None
         self._is_running = False
         with ExitStack() as undo:
             undo.callback(session.close)
@@ -50,6 +52,9 @@ class Job:
                 # Not with `replaced`, which would keep the Trainer alive.
                 setattr(self._host.trainer(), name, partial(self._run_loop, name))
                 session.cleanup.callback(self._unpatch, name)
+            if guard:
+                self._host.trainer().predict = self._predict
+                session.cleanup.callback(self._unpatch, "predict")
             if state.fsdp_config is not None:
                 session.notify(Guard.before_sharding_children)
             undo.pop_all()
@@ -76,6 +81,16 @@ class Job:
                 self._resume.follow(trainer, patches)
             return getattr(type(trainer), name)(trainer, *args, **kwargs)
 
+    def _predict(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._host.trainer()
+        with ExitStack() as patches:
+            if not self._is_running:
+                patches.enter_context(self.session.start(is_training=False, patience=30))
+                patches.enter_context(replaced(self, "_is_running", True))
+            prediction = Prediction(trainer, self.session, patches)
+            patches.enter_context(replaced(self, "_prediction", prediction))
+            return type(trainer).predict(trainer, *args, **kwargs)
+
     def on_event(self, event: Event) -> None:
         session = self.session
         if event is Event.FIT_END:
@@ -84,9 +99,11 @@ class Job:
             session.notify(hook)
         if event is Event.BEFORE_BACKWARD and self._training:
             self._training.before_backward()
-        elif event in (Event.BATCH_END, Event.EVAL_END):
+        elif event is Event.PREDICT_BEFORE_FORWARD and self._prediction:
+            self._prediction.before_forward()
+        elif event in (Event.BATCH_END, Event.EVAL_END, Event.PREDICT_END):
             session.log_metrics()
-        elif event in (Event.BATCH_CHECKPOINT, Event.EVAL_BATCH_END):
+        elif event in (Event.BATCH_CHECKPOINT, Event.EVAL_BATCH_END, Event.PREDICT_BATCH_END):
             session.deliver_signals()
         # At FIT_START too, because 'auto' or the dataloader may be given to fit().
         elif event in (Event.AFTER_LOAD, Event.FIT_START) and self._saved_size:

@@ -1,6 +1,7 @@
 """Composer's training batch. Its own retries and thrashing check would repeat the optimizer's step."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,17 @@ from composer import Event
 from composer.core import get_precision_context
 from composer.distributed import ddp_sync_context
 
-from keepstep._adapter import NO_BATCH, FusedStep, Lockstep, Logged, Microbatch, Result, Session, tensors
+from keepstep._adapter import (
+    NO_BATCH,
+    FusedStep,
+    Lockstep,
+    Logged,
+    Microbatch,
+    Result,
+    Session,
+    Witness,
+    tensors,
+)
 from keepstep._patching import overridden, replaced, wrapped
 from keepstep_composer._batches import Batches, ComposerStep
 
@@ -94,10 +105,11 @@ class _TrainingStep(ComposerStep, FusedStep):
         return self._spec.get_num_samples_in_batch(batch)
 
     def forward(self, batch: Any) -> tuple[Any, None]:
-        """Composer's pass up to backward, with the events at which algorithms change the batch or loss."""
+        """Composer's pass but for backward, with the events at which algorithms change the batch or loss."""
         state, run_event, model = self.state, self.trainer.engine.run_event, self.trainer._original_model
         precision = partial(get_precision_context, state.precision, state.precision_config)
         self.load(batch)
+        for_metrics = deepcopy(state.batch) if self.metrics else None
         with replaced(self._training, "is_probing", True), replaced(self.trainer.logger, "destinations", ()):
             run_event(Event.BEFORE_FORWARD)
             with precision():
@@ -108,7 +120,19 @@ class _TrainingStep(ComposerStep, FusedStep):
                 state.loss = self._training.loss_or_zero(model.loss, state.outputs, state.batch)
             run_event(Event.AFTER_LOSS)
             run_event(Event.BEFORE_BACKWARD)
+            if self.metrics:
+                self.trainer._ensure_metrics_device_and_dtype(state.train_metrics)
+                self.trainer._eval_train_metrics(for_metrics)
         return self._training.total_loss(), None
+
+    def telling(self, witness: Witness) -> AbstractContextManager[object]:
+        """Only at BEFORE_BACKWARD have all algorithms had their turn at the loss."""
+
+        def tell(before_backward: Any) -> None:
+            witness.returned(self._training.total_loss())
+            before_backward()
+
+        return wrapped(self._training, "before_backward", tell)
 
     def run(self, microbatch: Microbatch) -> Result:
         trainer, training, is_last = self.trainer, self._training, microbatch.is_last

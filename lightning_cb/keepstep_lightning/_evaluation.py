@@ -27,7 +27,7 @@ class Evaluation:
             patches.enter_context(wrapped(trainer.strategy, name, self._step))
         for loop in evaluation_loops(trainer) if session.runner and trainer.world_size > 1 else ():
             patches.enter_context(wrapped(loop, "_evaluation_step", self._step_with_hooks))
-        if session.padding and session.runner and session.runner.topology.needs_peers:
+        if session.runs_steps:
             patches.enter_context(wrapped(trainer.strategy, "predict_step", self._predict))
 
     def started(self) -> None:
@@ -37,6 +37,10 @@ class Evaluation:
         self._is_together = bool(padding) or not may_differ
         if padding and may_differ:
             loop._data_fetcher = _data.EvaluationBatches(loop._data_fetcher, padding)
+
+    def predicting(self) -> None:
+        """Lightning's ranks may have different numbers of batches to predict, and none is filled up."""
+        self._session.evaluation_started(None, is_padded=False)
 
     def _step_with_hooks(self, step: Any, batch: Any, index: int, loader: int, *rest: Any) -> None:
         loop, connector = self._trainer._active_loop, self._trainer._logger_connector
@@ -60,6 +64,9 @@ class Evaluation:
         return result.outputs
 
     def _predict(self, step: Any, batch: Any, *args: Any) -> Any:
-        whole = _EvaluationStep(batch, self._trainer, None, step, args)
-        whole.may_split = False  # any kind of output may have to be put together again
-        return self._session.evaluate(whole).outputs
+        loaders = self._trainer.predict_loop._combined_loader.flattened
+        prediction = _EvaluationStep(
+            batch, self._trainer, loaders[0] if len(loaders) == 1 else None, step, args
+        )
+        prediction.variant = "predict", args[1:]
+        return self._session.evaluate(prediction).outputs

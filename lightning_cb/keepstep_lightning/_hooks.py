@@ -21,6 +21,7 @@ class Hooks(Options):
     on_after_backward, on_train_batch_end = _sent_to_job("after_backward"), _sent_to_job("batch_end")
     on_train_end = _sent_to_job("train_end")
     on_validation_start = on_test_start = _sent_to_job("evaluation_start")
+    on_predict_start = _sent_to_job("prediction_start")
 
     def __getstate__(self) -> dict[str, Any]:
         self._before_pickling()

@@ -21,6 +21,7 @@ class LightningHost(Host):
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer.lightning_module, trainer.world_size, trainer.default_root_dir)
         self.trainer, self.decisions = trainer, _advice.Branches(trainer)
+        self.checkpoint = ""  # the path that was last saved to
 
     def wrapped(self) -> Any:
         return self.trainer.strategy.model
@@ -40,6 +41,9 @@ class LightningHost(Host):
 
     def batch_name(self) -> str:
         return f"batch {self.trainer.fit_loop.epoch_loop.batch_idx} of epoch {self.trainer.current_epoch}"
+
+    def last_checkpoint(self) -> str:
+        return self.checkpoint or str(self.trainer.ckpt_path or "")
 
     def train_loaders(self) -> Any:
         return getattr(self.trainer.fit_loop._combined_loader, "flattened", ())

@@ -47,6 +47,7 @@ class Job:
             if modes := session.find(TrainMode):
                 _modes.watch_start_hooks(trainer, modes)
             if session.communicates:
+                patch(wrapped(trainer.strategy, "save_checkpoint", self._save_checkpoint))
                 patch(wrapped(trainer.strategy, "barrier", self._barrier))
                 patch(wrapped(trainer, "_run_stage", self._run_loop))
                 patch(wrapped(trainer.fit_loop, "run", self._run_trial))
@@ -62,6 +63,10 @@ class Job:
     def _setup_strategy(self, setup: Any, trainer: Any) -> None:
         setup(trainer)
         self.session.notify(Guard.engine_ready)
+
+    def _save_checkpoint(self, save: Any, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        save(checkpoint, filepath, *args, **kwargs)
+        self._host.checkpoint = str(filepath)
 
     def _barrier(self, barrier: Any, *args: Any, **kwargs: Any) -> None:
         barrier(*args, **kwargs)
@@ -123,6 +128,8 @@ class Job:
             session.end_training()
         elif event == "evaluation_start" and session.runner:
             self._evaluation.started()
+        elif event == "prediction_start" and session.runs_steps:
+            self._evaluation.predicting()
         elif event == "train_start" and hasattr(trainer.strategy, "zero_stage_3") and self._resume:
             self._resume.compare_batch_sizes(getattr(trainer.train_dataloader, "batch_size", None))
 

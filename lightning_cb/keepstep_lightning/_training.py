@@ -1,13 +1,14 @@
 """Lightning's training step. Only its closure spans forward and backward, and not the optimizer."""
 
 import copy
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 
-from keepstep._adapter import NO_BATCH, Logged, Session
+from keepstep._adapter import NO_BATCH, Logged, Session, Witness
 from keepstep._patching import wrapped
 from keepstep_lightning import _logs
 from keepstep_lightning._data import TrainingBatches
@@ -94,6 +95,16 @@ class _TrainingStep(_logs.HoldingStep):
         found = [getattr(callback, name) for callback in trainer.callbacks for name in hooks]
         # A step gets its schedulers from a method of Lightning's, and so names no place that holds them.
         return found + [each.scheduler for each in trainer.lr_scheduler_configs]
+
+    def telling(self, witness: Witness) -> AbstractContextManager[object]:
+        """Lightning goes on to divide the loss by the window's length."""
+
+        def tell(step: Any, *args: Any) -> Any:
+            output = step(*args)
+            witness.returned(output.get("loss") if isinstance(output, Mapping) else output)
+            return output
+
+        return wrapped(self._training.trainer.strategy, "training_step", tell)
 
     def before_replay(self) -> None:
         if self.has_zero_grad:  # DeepSpeed's windows may start elsewhere than Lightning's

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from operator import methodcaller
 from typing import Any, TypeVar
 
@@ -40,6 +40,7 @@ from keepstep._guards.hang_report.roll_call import expect_all_ranks
 from keepstep._guards.lockstep.padding import Padding
 from keepstep._guards.loss_cycle_guard import LossCycleGuard, cut_and_tell
 from keepstep._heap import instances_of
+from keepstep._integrations import pairs, stock_models, stock_trainers
 from keepstep._integrations.packing import Packing
 from keepstep._integrations.trl import RunningMetrics
 from keepstep._patching import replaced
@@ -48,7 +49,7 @@ from keepstep._step import NO_BATCH, Branch, FusedStep, Host, Logged, Microbatch
 from keepstep._step.batches import mapped, tensors
 from keepstep._step.closures import Closure
 from keepstep._step.kept_batch import OuterState
-from keepstep._step.late_changes import noting_late_changes
+from keepstep._step.splitting.known import Witness
 from keepstep._tensors import is_capturing
 from keepstep._tree import unwrapped, watching_registrations
 from keepstep._unsaveable import refuse_to_save
@@ -65,7 +66,11 @@ __all__ += [
     "OuterState",
     "Step",
     "TrainMode",
+    "Witness",
     "instances_of",
+    "pairs",
+    "stock_models",
+    "stock_trainers",
 ]
 
 GuardT = TypeVar("GuardT", bound=Guard)
@@ -228,15 +233,20 @@ class Session:
     def evaluate(self, step: Step) -> Result:
         return self.runner.evaluate(step) if self.runner and self.runs_steps else _run_once(step, False)
 
-    def evaluation_started(self, lengths: Hashable | None) -> bool:
-        """`lengths` of this rank's loaders, or None if unknown. Returns whether ranks may differ in them."""
+    def evaluation_started(self, lengths: Hashable | None, is_padded: bool = True) -> bool:
+        """`lengths` of this rank's loaders, or None if unknown. Returns whether ranks may differ in them.
+
+        Unless it `is_padded`, a rank that is out of batches leaves the loop, also under Lockstep.
+        """
         if not (runner := self.runner):
             return False
         own = -1 if lengths is None else hash(lengths)
         may_differ = any(other == -1 or other != own for (other,) in runner.coordinator.exchange([own]))
         runner.ladder.agree(runner.coordinator)
         # With replicated weights, uneven ranks work without keepstep. They must not wait for votes.
-        runner.evaluates_alone = may_differ and not (self.padding or runner.topology.needs_peers)
+        runner.evaluates_alone = may_differ and not (
+            (is_padded and self.padding) or runner.topology.needs_peers
+        )
         return may_differ
 
     @property
@@ -254,10 +264,6 @@ class Session:
         """Completes the gradients, for a trainer whose hooks look at them before the pass ends."""
         if self.runner:
             self.runner.passes.backward_ended()
-
-    def after_backward(self) -> AbstractContextManager[None]:
-        """Around the part of a FusedStep that its probes leave out, if that is code of the user's."""
-        return noting_late_changes(self.runner.window.saver) if self.runner else nullcontext()
 
     @property
     def has_gradient(self) -> bool:

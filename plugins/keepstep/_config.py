@@ -8,11 +8,12 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from keepstep._errors import ConfigurationError
 from keepstep._report import suggestion, warn
 
+Weight = Literal["samples", "tokens", "sum"] | Callable[[Any], Any]
 Option = bool | dict[str, Any]
 _WHEN_INSTALLED = ("LossCycleGuard", "TrainMode")
 _OFF, _ALL = {"off", "0", "false", "no"}, {"all", "keepstep", "on", "1", "true", "yes"}
@@ -75,13 +76,14 @@ class AutoMicrobatchOptions(GuardOptions):
         self,
         *,
         split: Callable[[Any, int], Sequence[Any]] | None = None,
-        weight: Callable[[Any], Any] | None = None,
+        weight: Weight | None = None,
         grow_after: int | None = None,
         vote_each_collective: bool = False,
         allow_inexact_split: bool = False,
     ) -> None:
         """`split`: `split(batch, size)` returns microbatches of at most `size` samples.
-        `weight`: `weight(batch)` says what the loss is a mean over, if keepstep cannot find that itself.
+        `weight`: Declares that the batch may be split. The loss is a mean over its "samples", its "tokens" or
+        what `weight(batch)` counts, or is a "sum", and no sample's loss depends on another sample.
         `grow_after`: Tries with less after this many batches with no failure. By default the wait adapts.
         `vote_each_collective`: Slower, but no rank ever computes on a failed peer's zeros.
         `allow_inexact_split`: If no exact remedy is enough, splits the batch although the result will differ.
@@ -258,12 +260,16 @@ def _is_function(value: object) -> bool:
     return value is None or (callable(value) and not isinstance(value, type))
 
 
+def _is_weight(value: object) -> bool:
+    return value in ("samples", "tokens", "sum") if isinstance(value, str) else _is_function(value)
+
+
 _CHECKS: dict[object, Callable[[str, Any], object]] = {
     bool: _check("True or False", lambda v: isinstance(v, bool)),
     int | None: _check("a positive int or None", lambda v: _is_positive(v, int)),
     float | None: _check("a positive float or None", lambda v: _is_positive(v, int, float)),
     str | Path | None: _check("a directory's path", lambda v: isinstance(v, str | Path | None) and v != ""),
     str | Sequence[str]: _patterns,
-    Callable[[Any], Any] | None: _check("a function or a callable instance", _is_function),
+    Weight | None: _check('"samples", "tokens", "sum" or a function', _is_weight),
     Callable[[Any, int], Sequence[Any]] | None: _check("a function or a callable instance", _is_function),
 }

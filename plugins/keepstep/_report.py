@@ -30,6 +30,15 @@ def listing(names: Sequence[str], limit: int = 8) -> str:
     return ", ".join(names[:limit]) + rest
 
 
+def in_units(size: float) -> str:
+    """Of a number of bytes, such as "1.5 GiB"."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1024
+    return f"{size:.3g} TiB"
+
+
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     """A sentence that offers the names nearest to `wrong`."""
     names = list(known)

@@ -37,6 +37,7 @@ class _Loop(Host):
         super().__init__(unwrapped(model), dist.get_world_size() if is_distributed(model) else 1)
         self.batches, self._wrapped, self._optimizers = 0, model, [] if optimizer is None else [optimizer]
         self.loaders: list[Any] = []
+        self.saved_at: int | None = None  # the count of batches in the latest state that was taken or loaded
 
     def wrapped(self) -> nn.Module:
         return self._wrapped
@@ -49,6 +50,14 @@ class _Loop(Host):
 
     def train_loaders(self) -> list[Any]:
         return self.loaders
+
+    def last_checkpoint(self) -> str:
+        if self.saved_at is None:
+            return ""
+        return f"the state_dict() of step {self.saved_at}"
+
+    def with_option(self, option: str) -> str:
+        return f"Guarded(model, optimizer, {option})"
 
     def acts_after_backward(self) -> bool:
         return False
@@ -195,6 +204,7 @@ class Guarded:
         """Every rank's random state and place in the epoch. Collective."""
         self._entered().before_saving()
         state: dict[str, Any] = {"batches": self._host.batches}
+        self._host.saved_at = self._host.batches
         if self._resume:
             self._resume.save(state)
         return state
@@ -205,6 +215,7 @@ class Guarded:
         if not (isinstance(state, dict) and isinstance(state.get("batches"), int)):
             raise ConfigurationError(f"load_state_dict takes what state_dict() returned, not {state!r:.80}.")
         self._host.batches = state["batches"]
+        self._host.saved_at = state["batches"]
         if self._resume:
             self._resume.load(state)
 

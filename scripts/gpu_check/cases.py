@@ -23,7 +23,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 class Case(NamedTuple):
     workspace_in: str | None = None  # the phase in which the faulty rank runs out of memory
-    failing_attempts: int = 0  # that fail at any size. The step then moves a buffer, so it is not split.
+    failing_attempts: int = 0  # If given, the loss is not declared, and only so many attempts fail.
+    has_logits: bool = False  # The head is then wide, and the loss a cross-entropy.
     skips_a_layer: bool = False
     spoils_gradient: bool = False
     is_killed: bool = False
@@ -42,6 +43,11 @@ class Case(NamedTuple):
     @property
     def scales_loss(self):
         return self.dtype is torch.float16
+
+    def keepstep_options(self):
+        if self.failing_attempts:
+            return dict(self.options)
+        return {"auto_microbatch": {"weight": "samples"}, **self.options}
 
 
 class Report(NamedTuple):
@@ -107,8 +113,9 @@ CASES = {
     "healthy": Case(),
     "oom-forward": Case(workspace_in="forward"),
     "oom-backward": Case(workspace_in="backward"),
-    "oom-recompute": Case(workspace_in="forward", failing_attempts=3),
-    "oom-offload": Case(workspace_in="backward", failing_attempts=5),
+    "oom-recompute": Case(workspace_in="forward", failing_attempts=2),
+    "oom-head": Case(workspace_in="backward", failing_attempts=4, has_logits=True),
+    "oom-offload": Case(workspace_in="backward", failing_attempts=4),
     "skipped-layer": Case(skips_a_layer=True),
     "bf16-autocast": Case(workspace_in="forward", dtype=torch.bfloat16),
     "loss-scaler": Case(workspace_in="backward", dtype=torch.float16),

@@ -9,6 +9,7 @@ from cases import FAULTY_RANK, FAULTY_STEP, STEPS
 WIDTH = 8
 BATCH = 8
 BLOCKS = 3
+CLASSES = 256
 OVERFLOWING_STEP = FAULTY_STEP + 1
 # A whole batch needs 1,024 MB on the faulty rank, and half a batch fits.
 WORKSPACE_MB_PER_ROW = 128
@@ -25,6 +26,8 @@ def loader():
 
 
 def error(output, x):
+    if output.shape[-1] == CLASSES:
+        return nn.functional.cross_entropy(output.float(), x.argmax(-1)) / 16
     # It is small, so that a loss scaler's first scale overflows only where the case wants it to.
     return (output.float() - x.flip(-1)).square().mean() / 16
 
@@ -63,6 +66,12 @@ class Block(nn.Module):
         return x + self.down(self.drop(hidden))
 
 
+class Failures:
+    """A retry would put back a count that was an attribute of the model itself."""
+
+    count = 0
+
+
 class FaultyNet(nn.Module):
     """Every loop calls `before_step` and `after_step`, outside the part of a step that keepstep may redo."""
 
@@ -70,12 +79,11 @@ class FaultyNet(nn.Module):
         super().__init__()
         torch.manual_seed(seed)
         self.blocks = nn.ModuleList(Block(case) for _ in range(BLOCKS))
-        self.head = nn.Linear(WIDTH, WIDTH)
-        self.register_buffer("passes", torch.zeros(()), persistent=False)
+        self.head = nn.Linear(WIDTH, CLASSES if case.has_logits else WIDTH)
         self.case = case
         self.step = 0
         self.rank = processes.rank()
-        self.allocation_failures = 0
+        self.failures = Failures()
 
     def before_step(self, device):
         if self.step == 0:
@@ -90,8 +98,6 @@ class FaultyNet(nn.Module):
 
     def forward(self, x):
         is_faulty = self.rank == FAULTY_RANK and self.step >= FAULTY_STEP
-        if self.case.failing_attempts:
-            self.passes += 1
         for index, block in enumerate(self.blocks):
             if is_faulty and index == 1:
                 if self.case.skips_a_layer and self.step != FAULTY_STEP + 1:
@@ -111,7 +117,7 @@ class FaultyNet(nn.Module):
             return x + (x * 0).sqrt()
         if self.case.scales_loss and self.step == OVERFLOWING_STEP:
             x.register_hook(lambda gradient: gradient * 2.0**15)
-        if self.case.failing_attempts and self.allocation_failures >= self.case.failing_attempts:
+        if self.case.failing_attempts and self.failures.count >= self.case.failing_attempts:
             return x
         if self.case.workspace_in == "forward":
             self._allocate_workspace(x)
@@ -123,5 +129,5 @@ class FaultyNet(nn.Module):
         try:
             torch.empty(len(x) * WORKSPACE_MB_PER_ROW * 2**20, dtype=torch.uint8, device=x.device)
         except RuntimeError:
-            self.allocation_failures += 1
+            self.failures.count += 1
             raise

@@ -63,7 +63,7 @@ def fit(net, engine, placement, device, is_resumed):
     nodes = 1
     if placement.shares_a_gpu:
         nodes = placement.world
-    callbacks = [KeepStep()]
+    callbacks = [KeepStep(**net.case.keepstep_options())]
     if net.case.resumes:
         callbacks.append(ModelCheckpoint(".", "saved", every_n_train_steps=STEPS_BEFORE_SAVING))
     checkpoint = None

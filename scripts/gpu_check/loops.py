@@ -40,7 +40,7 @@ def train(loop, engine, case, placement, folder, is_resumed=False):
                 check_saving(net, device)
             raise
     assert net.step == STEPS, f"the job has ended after {net.step} steps of {STEPS}"
-    return Report(distance_from_reference(weights, case, placement.world, device), net.allocation_failures)
+    return Report(distance_from_reference(weights, case, placement.world, device), net.failures.count)
 
 
 def check_saving(net, device):

@@ -25,7 +25,7 @@ def fit(net, engine, placement, device, is_resumed):
         with autocast(case, device):
             return scaler.scale(error(model(x), x))
 
-    with Guarded(model, optimizer, **case.options) as guarded:
+    with Guarded(model, optimizer, **case.keepstep_options()) as guarded:
         if is_resumed:
             load(model, optimizer, guarded)
         for batch in guarded.batches(loader(), epoch=0):

@@ -68,7 +68,7 @@ def arguments(case, engine, placement):
 
 
 def fit(net, engine, placement, device, is_resumed):
-    callbacks = [AroundStep(net, device), KeepStep()]
+    callbacks = [AroundStep(net, device), KeepStep(**net.case.keepstep_options())]
     trainer = Trainer(net, arguments(net.case, engine, placement), callbacks=callbacks)
     trainer.case = net.case
     if is_resumed:

@@ -4,8 +4,12 @@ import weakref
 import pytest
 import torch
 import torchmetrics
+import transformers
 from composer import Callback, Evaluator
 from composer.algorithms import SAM
+from composer.loggers import InMemoryLogger
+from composer.metrics import LanguageCrossEntropy
+from composer.models import HuggingFaceModel
 from composer.utils import dist
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
@@ -128,8 +132,8 @@ class Summing(Model):
         return super().loss(outputs, x) * len(x)
 
 
-@pytest.mark.parametrize(("kind", "final_size"), [(Contrastive, 4), (Summing, 2)])
-def test_a_fixed_microbatch_size_is_the_reference(kind, final_size):
+@pytest.mark.parametrize("kind", [Contrastive, Summing])
+def test_a_fixed_microbatch_size_is_the_reference(kind):
     def run(fault, callbacks):
         trainer = composer_runs.trainer("ddp", callbacks, kind(fault), 3, device_train_microbatch_size=4)
         trainer.fit()
@@ -137,11 +141,12 @@ def test_a_fixed_microbatch_size_is_the_reference(kind, final_size):
         return composer_runs.weights(trainer), trainer.state.device_train_microbatch_size
 
     def case():
-        return run(toy.Fault("backward", 1), [KeepStep()]), run(toy.Fault(), [])
+        return run(toy.Fault("backward", 1, times=toy.UNTIL_SPLIT), [KeepStep()]), run(toy.Fault(), [])
 
+    # Neither is a mean over its rows, so the weights are Composer's own only if its passes stay whole.
     for (weights, size), (expected, _) in ranks.run(case):
         toy.assert_same([weights], expected)
-        assert size == final_size
+        assert size == 4
 
 
 def test_sam_makes_its_two_passes():
@@ -206,3 +211,95 @@ def test_such_a_hook_does_not_stop_a_healthy_run_whose_ranks_have_unequally_many
 
     # The rank with fewer repeats one, so both make seven passes.
     assert ranks.run(case) == [pytest.approx(0.05 * 0.9**7)] * 2
+
+
+class Limited(Model):
+    """The last rank has room for three rows."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        if len(x) > 3 and ranks.rank() == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory. (injected)")
+        return output
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
+def test_predict_is_split(engine):
+    def predict(kind, callbacks):
+        trainer = composer_runs.trainer(engine, callbacks, kind(), 1)
+        outputs = trainer.predict(composer_runs.loader(2))
+        trainer.close()
+        return outputs
+
+    for found, expected in ranks.run(lambda: (predict(Limited, [KeepStep()]), predict(Model, []))):
+        assert len(expected) == 2
+        torch.testing.assert_close(found, expected)
+
+
+def test_under_auto_a_loss_that_nothing_else_saves_is_split_as_composer_splits_it():
+    class Both(Limited, Contrastive):
+        pass
+
+    def run(kind, size, callbacks):
+        trainer = composer_runs.trainer("ddp", callbacks, kind(), 2, device_train_microbatch_size=size)
+        trainer.fit()
+        trainer.close()
+        return composer_runs.weights(trainer)
+
+    def case():
+        with pytest.warns(UserWarning, match="split as 'auto' splits it"):
+            return run(Both, "auto", [KeepStep()]), run(Contrastive, 2, [])
+
+    for found, expected in ranks.run(case):
+        toy.assert_same([found], expected)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("size", ["auto", 4])
+@pytest.mark.in_ci(engine=["fsdp1"])
+def test_a_stock_model_is_split_by_its_tokens_and_has_its_head_cut(engine, size):
+    def build():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+        return transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=64, use_cache=False, **sizes)
+        )
+
+    def batch(step, rank):
+        ids = torch.randint(64, (4, 12), generator=torch.Generator().manual_seed(10 * step + rank))
+        return {
+            "input_ids": ids,
+            "labels": ids.masked_fill(torch.arange(12) < 3 * torch.arange(4)[:, None], -100),
+        }
+
+    def run_out(_, __, output):
+        if ranks.rank() and torch.is_grad_enabled() and len(output.logits) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory. (injected)")
+
+    def case():
+        model = HuggingFaceModel(
+            build(), use_logits=True, metrics=[LanguageCrossEntropy()], shift_labels=True
+        )
+        model.fault = toy.Fault()
+        model.model.register_forward_hook(run_out)
+        batches = [batch(step, ranks.rank()) for step in range(2)]
+        rows = [
+            dict(zip(each, row, strict=True)) for each in batches for row in zip(*each.values(), strict=True)
+        ]
+        options = {
+            "train_dataloader": composer_runs.local_loader(rows, 4),
+            "loggers": (logger := InMemoryLogger()),
+        }
+        trainer = composer_runs.trainer(
+            engine, [KeepStep()], model, 2, device_train_microbatch_size=size, **options
+        )
+        trainer.fit()
+        trainer.close()
+        return composer_runs.weights(trainer), logger.most_recent_values.get("keepstep/head_chunks")
+
+    if (engine, size) == ("fsdp2", "auto"):
+        pytest.skip("Composer refuses 'auto' under FSDP2.")
+    weights, chunks = zip(*ranks.run(case), strict=True)
+    expected = toy.reference(2, model=build(), loss=lambda model, rows: model(**rows).loss, data=batch)
+    toy.assert_same(weights, expected, "model.")
+    assert chunks[0] == (None if size == "auto" else 8)

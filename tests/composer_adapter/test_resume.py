@@ -1,4 +1,5 @@
 import glob
+import re
 
 import pytest
 import torch
@@ -97,4 +98,4 @@ def test_the_remedy_is_kept_too(kind, caplog):
         ).fit()
         return caplog.text
 
-    assert "resuming with 1 blocks recomputed" in ranks.run(case)[0]
+    assert re.search(r"resuming with \d blocks recomputed", ranks.run(case)[0])

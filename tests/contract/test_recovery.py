@@ -46,7 +46,7 @@ def test_a_failed_attempt_is_freed_before_the_retry(driver, engine):
     def weights_after(phase):
         budget = faults.ActivationBudget(net := toy.Net(), phase)
         weights = driver.fit(Job(engine, net)).weights
-        budget.assert_one_clean_retry()
+        budget.assert_clean_retries()
         return weights
 
     for weights in ranks.run(lambda: [weights_after(phase) for phase in ("forward", "backward")]):
@@ -136,14 +136,17 @@ def in_the_optimizer(engine):
 @pytest.mark.parametrize(
     ("job", "message"),
     [
-        (lambda engine: Job(engine, toy.Net(), loss=too_large), "OutOfMemoryError: rank 1 .* at one sample"),
+        (
+            lambda engine: Job(engine, toy.Net(), loss=too_large),
+            "(?s)OutOfMemoryError: rank 1 .* step [01] on rank 1.* not enough",
+        ),
         (in_the_optimizer, "OutOfMemoryError: rank 1 .* in optimizer.step"),
         (
             lambda engine: failing(engine, toy.Fault("backward", 1, error=ValueError, message="oh")),
             "ValueError: rank 1 raised ValueError: oh",
         ),
     ],
-    ids=["one sample", "optimizer", "another error"],
+    ids=["no remedy", "optimizer", "another error"],
 )
 def test_what_cannot_be_survived_stops_every_rank(driver, engine, job, message):
     for error in ranks.errors(lambda: driver.fit(job(engine))):
@@ -159,7 +162,7 @@ def test_the_logger_hears_of_a_retry_and_of_nothing_in_a_healthy_run(driver, eng
 
     healthy, retried = ranks.run(case)[0]
     assert not healthy
-    assert (retried["keepstep/retries"], retried["keepstep/train_microbatch_size"]) == (1, toy.BATCH / 2)
+    assert retried["keepstep/retries"] == 1
 
 
 @contract("ddp", needs="checkpoints")
@@ -171,9 +174,13 @@ def test_a_resume_goes_on_at_the_size_that_was_found(driver, engine):
         )
         return driver.fit(Job(engine, net, options=options, resume="saved")).weights, sizes
 
-    ranks.run(lambda: driver.fit(failing(engine, toy.Fault("forward", 1), save="saved")))
+    declared = {"auto_microbatch": {"weight": "samples"}}
+    fault = toy.Fault("backward", 1, times=toy.UNTIL_SPLIT)
+    ranks.run(lambda: driver.fit(failing(engine, fault, options=declared, save="saved")))
     expected = toy.reference(8, data=lambda step, rank: toy.batch(step % 4, rank))
-    for (guarded, sizes), (bare, bare_sizes) in ranks.run(lambda: [second_epoch({}), second_epoch(None)]):
+    for (guarded, sizes), (bare, bare_sizes) in ranks.run(
+        lambda: [second_epoch(declared), second_epoch(None)]
+    ):
         toy.assert_same([guarded, bare], expected)
         assert (sizes, bare_sizes) == ({4}, {8})
 

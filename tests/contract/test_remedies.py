@@ -1,14 +1,19 @@
 """Each remedy, under a budget of memory on one rank."""
 
 import contextlib
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import pytest
+import torch
 
 from support import devices, ranks, toy
 from support.drivers import Job
 from support.faults import Memory
 
 contract = pytest.mark.contract
+
+WORDS = 256
 
 
 def long_batch(step, rank=None):
@@ -29,36 +34,56 @@ def coupled_and_deep(output, x):
     return coupled(output, x)
 
 
-# Each loss, the share of its need that rank 1 has, and the metric that shows the remedy.
+def cross_entropy(output, x):
+    return torch.nn.functional.cross_entropy(output.view(-1, WORDS), x.argmax(-1).flatten())
+
+
+def with_a_wide_head():
+    net = toy.Net()
+    net.head = torch.nn.Linear(toy.WIDTH, WORDS)
+    return net
+
+
+class Case(NamedTuple):
+    loss: Callable
+    share: float  # of its need, that rank 1 has
+    metric: str  # that shows the remedy
+    build: Callable = toy.Net
+    options: Mapping = {}
+
+
 REMEDIES = {
-    "split": (summed, 0.7, "train_microbatch_size"),
-    "recompute": (coupled, 0.85, "recomputed_blocks"),
-    "offload": (coupled_and_deep, 0.5, "offloading"),
+    "recompute": Case(coupled, 0.85, "recomputed_blocks"),
+    "head": Case(cross_entropy, 0.25, "head_chunks", with_a_wide_head),
+    "split": Case(summed, 0.4, "train_microbatch_size", options={"weight": "sum"}),
+    "offload": Case(coupled_and_deep, 0.5, "offloading"),
 }
 
 
 def limited(engine, remedy, from_step, **options):
     """The job, and its budget."""
-    loss, share, _ = REMEDIES[remedy]
-    net = toy.Net().to(devices.own())
+    case = REMEDIES[remedy]
+    net = case.build().to(devices.own())
     x = long_batch(0).to(devices.own())
     budget = contextlib.ExitStack()
     with Memory() as need:
-        loss(net(x), x).backward()
-    memory = Memory(share * need.peak)
+        case.loss(net(x), x).backward()
+    memory = Memory(case.share * need.peak)
 
     def before_batch(index):
         if ranks.rank() == 1 and index >= from_step:
             budget.enter_context(memory)
 
     hooks = {"before_batch": before_batch, "after_batch": lambda _: budget.close()}
-    return Job(engine, toy.Net(), [*map(long_batch, range(4))], loss=loss, **hooks, **options), memory
+    options |= {"options": {"auto_microbatch": case.options}, "loss": case.loss}
+    return Job(engine, case.build(), [*map(long_batch, range(4))], **hooks, **options), memory
 
 
 def reference(remedy, steps=4, **options):
-    loss = REMEDIES[remedy][0]
+    loss = REMEDIES[remedy].loss
     return toy.reference(
         steps,
+        model=REMEDIES[remedy].build(),
         loss=lambda net, x: loss(net(x), x),
         data=lambda step, rank: long_batch(step % 4, rank),
         **options,
@@ -75,7 +100,9 @@ def assert_each_is_exact(driver, engine, from_step, **options):
     for remedy, *results in zip(REMEDIES, *ranks.run(lambda: [*map(case, REMEDIES)]), strict=True):
         toy.assert_same([each.weights for each in results], reference(remedy, **options))
         if "metrics" not in driver.LACKS:
-            assert results[0].metrics[f"keepstep/{REMEDIES[remedy][2]}"] in range(1, 5), remedy
+            assert results[0].metrics[f"keepstep/{REMEDIES[remedy].metric}"] in (
+                [8] if remedy == "head" else range(1, 5)
+            ), remedy
 
 
 @contract("fsdp1", "zero3", every=True)
@@ -85,7 +112,6 @@ def test_from_the_first_step(driver, engine):
 
 @contract("fsdp2", every=True, needs="windows")
 def test_from_the_middle_of_a_window(driver, engine):
-    """The second proof then comes while gradients are waiting."""
     assert_each_is_exact(driver, engine, 1, accumulate=4)
 
 

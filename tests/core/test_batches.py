@@ -43,10 +43,10 @@ def batches(rows):
 @pytest.mark.parametrize("index", range(len(batches(slice(4)))))
 def test_a_part_is_the_batch_that_its_rows_would_make(index):
     batch = batches(slice(4))[index]
-    cutter = RowCutter(batch, Rows(batch, {}), is_stacked=False)
-    parts = [*cutter.pieces(3), cutter.take([1, 3])]
+    cutter = RowCutter(batch, Rows(batch, {}))
+    parts = [*cutter.pieces(3), cutter.other_pieces(2, 0)[1]]
     expected = [batches(rows)[index] for rows in (slice(2), slice(2, 4), slice(1, 4, 2))]
-    assert [(type(part), repr(part)) for part, _ in parts] == [(type(part), repr(part)) for part in expected]
+    assert [(type(part), repr(part)) for part, *_ in parts] == [(type(part), repr(part)) for part in expected]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_short_last_batch_is_read_as_the_others_were():
     assert repr(Rows(images(3), lists).take(range(2))) == repr(images(2))
 
 
-def test_outputs_with_no_proven_rule_are_merged_by_kind():
+def test_outputs_with_no_rule_are_merged_by_kind():
     def output(rows):
         x = X[rows]
         return {"mean": x.mean(), "rows": x, "hits": (x > 4).sum(), "n": len(x), "words": list("abcd")[rows]}
@@ -113,16 +113,15 @@ def test_token_weights_give_the_unsplit_gradient_also_for_a_part_with_no_labels(
 
     weight = keepstep.TokenCount(shifted=shifted)
     torch.testing.assert_close(gradient(loss, tokens(), 1, weight=weight), gradient(loss, tokens()))
-    torch.testing.assert_close(gradient(loss, tokens(), 2), gradient(loss, tokens()))
-    with pytest.raises(keepstep.OutOfMemoryError, match="two samples do not fit in memory"):
-        gradient(loss, tokens(), 1)
+    torch.testing.assert_close(gradient(loss, tokens(), 2, weight="tokens"), gradient(loss, tokens()))
+    torch.testing.assert_close(gradient(loss, tokens(), 1, weight="tokens"), gradient(loss, tokens()))
 
 
 def test_a_step_may_change_its_batch_in_place():
     def loss(model, batch):
         return model(batch["ids"].add_(1).remainder_(5)).square().mean()
 
-    torch.testing.assert_close(gradient(loss, tokens(), 2), gradient(loss, tokens()))
+    torch.testing.assert_close(gradient(loss, tokens(), 2, weight="samples"), gradient(loss, tokens()))
 
 
 def test_split_takes_a_function_for_other_batches():
@@ -134,7 +133,7 @@ def test_split_takes_a_function_for_other_batches():
 
     batch = tokens() | {"labels": object()}
     torch.testing.assert_close(gradient(loss, batch, 1, split=split), gradient(loss, batch))
-    with pytest.raises(keepstep.BatchError, match=r"Out of memory.*batch\['labels'\]"):
+    with pytest.raises(keepstep.BatchError, match=r"(?s)Out of memory.*batch\['labels'\]"):
         gradient(loss, batch, 1)
 
 
@@ -144,21 +143,23 @@ def test_grow_after_sets_the_wait():
 
         def loss(x):
             seen.extend([len(x)] * torch.is_grad_enabled())
-            if len(seen) == 1 and torch.is_grad_enabled():
+            if len(seen) <= 2 and torch.is_grad_enabled():
                 raise torch.OutOfMemoryError
             return model(x).mean()
 
-        with Guarded(model, auto_microbatch=options) as guarded:
+        with Guarded(model, auto_microbatch={"weight": "samples"} | options) as guarded:
             for _ in range(3):
                 model.zero_grad()
                 guarded.backward(loss, X)
         return seen
 
-    assert sizes() == [4, 2, 2, 2, 2, 2, 2]
-    assert sizes(grow_after=2) == [4, 2, 2, 2, 2, 4]
+    assert sizes() == [4, 4, 2, 2, 2, 2, 2, 2]
+    assert sizes(grow_after=2) == [4, 4, 2, 2, 2, 2, 4]
 
 
-@pytest.mark.parametrize("options", [{"split": 3}, {"weight": keepstep.TokenCount}, {"grow_after": 0}])
+@pytest.mark.parametrize(
+    "options", [{"split": 3}, {"weight": keepstep.TokenCount}, {"weight": "token"}, {"grow_after": 0}]
+)
 def test_wrong_arguments(options):
     with pytest.raises(keepstep.ConfigurationError, match=next(iter(options))):
         Guarded(nn.Linear(1, 1), auto_microbatch=options)

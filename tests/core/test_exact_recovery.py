@@ -1,139 +1,110 @@
 """Whatever the loss, a recovery ends on the weights of a run that had enough memory."""
 
+import contextlib
 import random
 
 import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from torch import nn
 from torch.nn import functional
 
 import keepstep
 from keepstep.loop import Guarded
 from support import losses
 from support.faults import Memory
-from support.losses import RECOMPUTED, SPLIT, assert_recovers, remedy
+from support.losses import EVERY_LOSS, assert_recovers, remedy
 
 
-@pytest.mark.parametrize("name", [*SPLIT, *RECOMPUTED])
-def test_each_kind_of_loss_gets_the_remedy_that_is_exact_for_it(name):
-    metrics = assert_recovers((SPLIT | RECOMPUTED)[name])
-    assert remedy(metrics) == ("split" if name in SPLIT else "recomputed")
+@pytest.mark.parametrize("name", EVERY_LOSS)
+def test_with_no_declaration_each_kind_of_loss_is_recomputed_bit_for_bit(name):
+    assert remedy(assert_recovers(EVERY_LOSS[name], tolerance=0)) == "recomputed"
 
 
-@settings(max_examples=15, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+def focal_over_positives(model, batch):
+    is_positive = (batch["other"] == 1) & (batch["weights"][:, None] > 0.5)
+    return losses.each_token(model, batch).square().sum() / is_positive.sum().clamp(min=1)
+
+
+def drawn_mask(model, batch):
+    return losses.each_token(model, batch)[torch.rand(batch["ids"].shape) < 0.3].mean()
+
+
+def annealed_mining(model, batch):
+    each = losses.each_token(model, batch).flatten()
+    return each.topk(len(each) // (1 if batch["step"] < 2 else 4)).values.mean()
+
+
+def mixup_now_and_then(model, batch):
+    logits = model(batch["ids"])
+    if batch["step"] % 2:
+        logits = 0.7 * logits + 0.3 * logits[torch.randperm(len(logits))]
+    return functional.cross_entropy(logits.mT, batch["other"])
+
+
+def r_drop(model, batch):
+    first, second = (functional.dropout(model(batch["ids"])).log_softmax(-1) for _ in range(2))
+    return functional.kl_div(first, second, log_target=True, reduction="batchmean") / 10
+
+
+def limited_gradient(model, batch):
+    logits = model(batch["ids"])
+    if logits.requires_grad:
+        logits.register_hook(lambda gradient: gradient * (0.02 / gradient.norm()).clamp(max=1))
+    return functional.cross_entropy(logits.mT, batch["other"])
+
+
+def counting(model, batch):
+    model.calls = getattr(model, "calls", 0) + 1
+    return losses.samples(model, batch) * (model.calls % 3)
+
+
+TERMS = [*EVERY_LOSS.values(), focal_over_positives, drawn_mask, annealed_mining, mixup_now_and_then]
+TERMS += [r_drop, limited_gradient, counting]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(
-    name=st.sampled_from([*SPLIT, *RECOMPUTED]),
-    rows=st.lists(st.integers(1, 9), min_size=4, max_size=4),
-    length=st.integers(20, 40),
-    fraction=st.floats(0.6, 0.9),
+    terms=st.lists(
+        st.tuples(st.sampled_from(TERMS), st.sampled_from([1e-4, 0.1, 1.0]), st.integers(0, 2)),
+        min_size=1,
+        max_size=3,
+    ),
+    pairs=st.lists(st.integers(1, 4), min_size=4, max_size=4),
+    fraction=st.floats(0.25, 0.95),
+    has_room_for_rows=st.sampled_from([8, 8, 8, 2]),
     window=st.integers(1, 2),
+    from_step=st.integers(0, 2),
     seed=st.integers(0, 99),
 )
-def test_any_loss_on_batches_of_any_shape(name, rows, length, fraction, window, seed):
-    rows = [n + n % 2 * (name == "stacked pairs") for n in [max(*rows, 4), *rows[1:]]]
+def test_no_random_loss_ends_on_other_weights(
+    terms, pairs, fraction, has_room_for_rows, window, from_step, seed
+):
+    """Each term has a factor, and a step from which it counts. Where only a split would do, the job stops."""
 
-    def data(step):
-        return losses.batch(step, seed, rows[step], length)
-
-    assert_recovers((SPLIT | RECOMPUTED)[name], fraction, data=data, steps=4, window=window)
-
-
-def test_a_count_that_the_first_batches_do_not_show():
-    def data(step):
-        batch = losses.batch(step)
-        return batch if step > 3 else batch | {"labels": batch["ids"], "mask": torch.ones_like(batch["ids"])}
-
-    assert remedy(assert_recovers(losses.shifted, data=data, steps=6)) == "split"
-
-
-def test_batches_of_one_window_that_suggest_different_counts():
-    def data(step):
-        """Each row ends in a token that looks like padding, and that the next batch has here and there."""
-        batch, last = losses.batch(step), 1 + step % 2
-        ids = batch["ids"].masked_fill(batch["ids"] == last, 3)
-        ids[:, -1] = last
-        return {"ids": ids, "other": batch["other"]}
-
-    assert remedy(assert_recovers(losses.samples, from_step=3, data=data, steps=6, window=2)) == "split"
-
-
-def test_a_count_that_no_field_shows_is_caught_by_its_divisor():
     def loss(model, batch):
-        each, is_counted = losses.each_token(model, batch), batch["ids"] < 9
-        return each[is_counted].mean()
+        return sum(factor * (batch["step"] >= start) * term(model, batch) for term, factor, start in terms)
 
     def data(step):
-        return losses.batch(step) | ({} if step > 3 else {"ids": losses.batch(step)["ids"] % 9})
+        return losses.batch(step, seed, 2 * pairs[step]) | {"step": step}
 
-    assert remedy(assert_recovers(loss, data=data, steps=6)) == "recomputed"
-
-
-def test_a_first_step_on_which_all_losses_are_alike_is_split():
-    def preference(model, batch):
-        with torch.no_grad():
-            reference = losses.each_token(start, batch).mean(1)
-        chosen, rejected = (losses.each_token(model, batch).mean(1) - reference).chunk(2)
-        return -functional.logsigmoid(5 * (rejected - chosen)).mean()
-
-    start = losses.Model()
-    assert remedy(assert_recovers(preference, steps=1)) == "split"
-    assert remedy(assert_recovers(preference, steps=14)) == "split"
-
-
-@pytest.mark.parametrize("reduction", [torch.mean, torch.sum])
-@pytest.mark.parametrize("is_centred", [False, True])
-def test_advantages_that_are_zero_or_cancel_out(reduction, is_centred):
-    def policy(model, batch):
-        each, advantages = losses.each_token(model, batch).mean(1), batch["advantages"]
-        return reduction((each - each.detach()).exp() * (advantages - is_centred * advantages.mean())) / 8
-
-    def data(step):
-        advantages = torch.tensor([1.0, -1.0, -1.0, 1.0] * 2) * (step % 2)
-        return losses.batch(step, rows=8) | {"advantages": advantages}
-
-    assert remedy(assert_recovers(policy, data=data, steps=4)) == ("recomputed" if is_centred else "split")
+    memory = Memory(fraction * max(losses.need(loss, data=lambda _, n=n: data(n)) for n in range(4)))
+    job = {"data": data, "steps": 4, "window": window}
+    try:
+        found, _ = losses.train(
+            losses.limited(loss, has_room_for_rows),
+            memory=lambda step: memory if step >= from_step else Memory(),
+            **job,
+        )
+    except keepstep.OutOfMemoryError as error:
+        assert "no exact remedy is left" in str(error)
+        assert 2 * max(pairs) > has_room_for_rows or fraction < 0.7
+    else:
+        expected, _ = losses.train(loss, **job)
+        torch.testing.assert_close(found.state_dict(), expected.state_dict(), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("has_zero_factor", [False, True])
-def test_a_term_that_joins_after_a_warm_up(has_zero_factor):
-    def loss(model, batch):
-        logits = model(batch["ids"])
-        value = functional.cross_entropy(logits.mT, batch["labels"])
-        if batch["step"] > 3 or has_zero_factor:
-            return value + float(batch["step"] > 3) * logits.softmax(-1).mean((0, 1)).square().sum()
-        return value
-
-    metrics = assert_recovers(loss, data=lambda step: losses.batch(step) | {"step": step}, steps=6)
-    assert remedy(metrics) == "recomputed"
-
-
-def test_a_mean_that_turns_into_a_sum():
-    def loss(model, batch):
-        total = (losses.each_token(model, batch) * batch["mask"]).sum()
-        return total / (batch["mask"].sum() if batch["step"] < 4 else torch.tensor(100))
-
-    assert_recovers(loss, data=lambda step: losses.batch(step) | {"step": step}, steps=6)
-
-
-def test_a_loop_over_the_samples_is_split():
-    def loss(model, batch):
-        return sum(row.mean().sqrt() for row in losses.each_token(model, batch)) / len(batch["ids"])
-
-    assert remedy(assert_recovers(loss)) == "split"
-
-
-def test_a_hook_that_clamps_a_gradient_is_not_split():
-    def build():
-        model = losses.Model()
-        model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-        return model
-
-    assert remedy(assert_recovers(losses.labels, build=build)) == "recomputed"
-
-
-def test_a_loss_that_is_slipped_into_backward_is_not_split():
+def test_a_loss_that_is_slipped_into_backward():
     class WithAuxiliaryLoss(torch.autograd.Function):
         forward = staticmethod(lambda _, x, loss: x.clone())
         backward = staticmethod(lambda _, gradient: (gradient, torch.ones(())))
@@ -145,57 +116,20 @@ def test_a_loss_that_is_slipped_into_backward_is_not_split():
     assert remedy(assert_recovers(loss)) == "recomputed"
 
 
-@pytest.mark.parametrize("name", ["shifted labels", "a mask", "load balancing", "class weights"])
-def test_bfloat16_hides_no_count_and_no_coupling(name):
+def test_one_failure_costs_one_retry_and_changes_nothing_else():
     def loss(model, batch):
-        with torch.autocast("cpu", torch.bfloat16):
-            return (SPLIT | RECOMPUTED)[name](model, batch)
+        if failures and torch.is_grad_enabled():
+            raise failures.pop()
+        return losses.labels(model, batch)
 
-    assert remedy(assert_recovers(loss, tolerance=1e-3)) == ("split" if name in SPLIT else "recomputed")
-
-
-def test_dropout_does_not_stand_in_the_way_of_a_proof():
-    def build():
-        model = losses.Model()
-        model.embed = nn.Sequential(model.embed, nn.Dropout(0.3))
-        return model
-
-    assert remedy(assert_recovers(losses.shifted, build=build, tolerance=0.05)) == "split"
+    failures = [torch.OutOfMemoryError("CUDA out of memory.")]
+    model, metrics = losses.train(loss, memory=contextlib.nullcontext(), weight="tokens")
+    assert metrics == {"retries": 1}
+    torch.testing.assert_close(model.state_dict(), losses.train(loss)[0].state_dict(), atol=0, rtol=0)
 
 
-def test_the_last_error_says_what_was_tried_and_its_advice_runs():
-    tried = r"(?s)not split, because the loss is no sum.*Recomputing all 4 blocks.*to the host was not enough"
-    with pytest.raises(keepstep.OutOfMemoryError, match=tried) as stopped:
-        assert_recovers(losses.class_weights, 0.2)
-    assert 'KeepStep(auto_microbatch={"allow_inexact_split": True})' in str(stopped.value)
-    memory = Memory(0.2 * losses.need(losses.class_weights))
-    with pytest.warns(UserWarning, match="Results will differ"):
-        _, metrics = losses.train(losses.class_weights, memory=memory, allow_inexact_split=True)
-    assert metrics["train_microbatch_size"] == 1 and not metrics["offloading"]
-
-
-def test_a_weight_that_does_not_fit_the_loss_is_not_used():
-    with pytest.warns(UserWarning, match="weight= does not fit the loss, which is a sum"):
-        assert_recovers(SPLIT["num_items_in_batch"], weight=keepstep.TokenCount())
-
-
-def test_a_weight_finds_a_count_that_keepstep_cannot():
-    def weight(batch):
-        return (batch["labels"] + 1).clamp(min=0).sum()
-
-    assert remedy(assert_recovers(losses.class_weights, weight=weight)) == "split"
-
-
-@pytest.mark.parametrize(("loss", "expected"), [(losses.masked, "split"), (losses.two_counts, "recomputed")])
-def test_a_split_of_the_users_is_checked_too(loss, expected):
-    def split(batch, size):
-        starts = range(0, len(batch["ids"]), size)
-        return [{key: batch[key][i : i + size] for key in ("ids", "other", "mask", "labels")} for i in starts]
-
-    assert remedy(assert_recovers(loss, split=split)) == expected
-
-
-def test_probes_leave_no_trace_in_random_state_or_outputs():
+@pytest.mark.parametrize("options", [{}, {"weight": "samples"}])
+def test_probes_leave_no_trace_in_random_state_or_outputs(options):
     def loss(model, batch):
         model.outputs.append((value := losses.layer_drop(model, batch)).detach())
         return value
@@ -204,11 +138,12 @@ def test_probes_leave_no_trace_in_random_state_or_outputs():
         (model := losses.Model()).outputs = []
         return model
 
-    def after(memory):
-        model, _ = losses.train(loss, build, memory=memory)
+    def after(loss, memory):
+        model, _ = losses.train(loss, build, memory=memory, **options)
         return model.outputs, random.random(), torch.rand(())
 
-    torch.testing.assert_close(after(Memory(0.6 * losses.need(loss, build))), after(None))
+    tight = losses.limited(loss, 2) if options else loss
+    torch.testing.assert_close(after(tight, Memory(0.6 * losses.need(loss, build))), after(loss, None))
 
 
 def test_a_replayed_batch_sees_the_loop_variables_that_it_first_saw():

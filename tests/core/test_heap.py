@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from keepstep._heap import instances_of
+from keepstep._heap import held_tensors, instances_of
 from keepstep._step.own_generators import own_generators_put_back
 from keepstep.loop import Guarded
 from support import engines, ranks, toy
@@ -78,3 +78,15 @@ def test_subclasses_are_found_and_no_proxy_is_asked_for_its_class():
 
     objects = [Base(), Derived(), Proxy()]
     assert set(instances_of(Base)) == set(objects[:2])
+
+
+def test_a_tensor_that_only_torch_holds_is_not_among_the_held_ones():
+    weight = torch.ones(3, requires_grad=True)
+    weight.grad = torch.full((3,), 41.0)
+    kept = [((torch.full((3,), 42.0),),)]
+    found = {
+        float(each[0])
+        for each in held_tensors()
+        if type(each) is torch.Tensor and each.shape == (3,) and not each.requires_grad
+    }
+    assert float(kept[0][0][0][0]) in found and 41.0 not in found

@@ -87,7 +87,6 @@ def train_alone(place, rows):
     "place",
     [
         in_a_long_list,
-        in_a_deque_of_the_model,
         in_a_long_dict_of_the_model,
         in_a_buffer_of_another_module,
         in_a_large_array,
@@ -99,7 +98,9 @@ def test_where_no_retry_puts_it_back(place, rows):
         train_alone(place, rows)
 
 
-@pytest.mark.parametrize("place", [in_a_list_of_the_model, in_an_attribute_of_the_model])
+@pytest.mark.parametrize(
+    "place", [in_a_list_of_the_model, in_a_deque_of_the_model, in_an_attribute_of_the_model]
+)
 @pytest.mark.parametrize("rows", [1, 2, toy.BATCH])
 def test_where_a_retry_does(place, rows):
     model = toy.Net()
@@ -111,21 +112,23 @@ def test_where_a_retry_does(place, rows):
 
 
 @pytest.mark.parametrize("row", [0, -1])
-def test_one_row_of_the_last_batch(row):
-    fault = toy.Fault("backward", 3, ranks=(0,))
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_one_row_of_the_last_batch(row, place):
+    fault = toy.Fault(place, 3, ranks=(0,))
     model = toy.Net(fault)
-    slot = in_a_deque_of_the_model(model)
+    slot = in_a_long_list(model)
 
     def loss(x):
-        output = model(x) + slot.get()
+        last = slot.get()
         slot.set(x[row])
-        return toy.error(output, x)
+        return toy.error(model(x) + last, x)
 
     with pytest.raises(keepstep.OutOfMemoryError, match="last batch"):
         train(model, toy.sgd(model.parameters()), fault, loss)
 
 
-def test_features_of_one_sample_of_tokens():
+@pytest.mark.parametrize("keeps", ["features", "tokens"])
+def test_one_sample_of_tokens(keeps):
     fault = toy.Fault("backward", 1, ranks=(0,))
     model = nn.Sequential(nn.Embedding(9, toy.WIDTH), toy.Net(fault))
     recent = collections.deque([torch.zeros(toy.WIDTH)], maxlen=1)
@@ -133,7 +136,7 @@ def test_features_of_one_sample_of_tokens():
     def loss(tokens):
         output = model(tokens)
         value = (output - recent[0]).square().mean()
-        recent.append(output.detach().mean(1))
+        recent.append(output.detach().mean(1) if keeps == "features" else tokens.float().mean())
         return value
 
     guarded = Guarded(model, toy.sgd(model.parameters()))

@@ -431,7 +431,7 @@ def test_a_cache_that_would_go_back_without_its_key_is_refused(window):
 
         return lambda step: functools.partial(loss, step=step)
 
-    with pytest.raises(keepstep.BatchError, match=r"from making tables\.shift anew"):
+    with pytest.raises(keepstep.OutOfMemoryError, match="when it runs again"):
         recover(loop, window)
 
 

@@ -20,20 +20,26 @@ def test_a_batch_that_cannot_be_cut_is_recomputed(data):
     assert assert_recovers(losses.labels, data=data)["recomputed_blocks"]
 
 
-def test_no_more_blocks_are_recomputed_than_it_takes():
-    deep = partial(losses.Model, 8)
-    counts = [
-        assert_recovers(losses.two_counts, f, build=deep)["recomputed_blocks"] for f in (0.95, 0.7, 0.45)
-    ]
-    assert counts == sorted(set(counts)) and counts[0] == 1 and counts[-1] < 8
+def test_the_blocks_follow_from_where_memory_ran_out():
+    deep = partial(losses.Model, 24)
+    found = [assert_recovers(losses.two_counts, f, build=deep, steps=1) for f in (0.85, 0.55, 0.3)]
+    counts = [each["recomputed_blocks"] for each in found]
+    assert counts == sorted(set(counts)) and counts[0] <= 12
+    assert [each["retries"] for each in found] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("fraction", [0.98, 0.7, 0.4, 0.15])
+def test_enough_blocks_are_found_within_three_failures(fraction):
+    metrics = assert_recovers(losses.two_counts, fraction, build=partial(losses.Model, 40), steps=1)
+    assert metrics["retries"] <= 3
 
 
 def test_blocks_are_taken_back_one_by_one():
     deep = partial(losses.Model, 24)
-    found, settled = (
-        assert_recovers(losses.two_counts, 0.88, build=deep, steps=n)["recomputed_blocks"] for n in (1, 14)
+    found, later = (
+        assert_recovers(losses.two_counts, 0.88, build=deep, steps=n)["recomputed_blocks"] for n in (1, 12)
     )
-    assert found % 3 == 0 and found - 3 < settled < found
+    assert later == found - 3
 
 
 class Noisy(losses.Model):
@@ -44,11 +50,14 @@ class Noisy(losses.Model):
 
 
 def test_recomputing_keeps_random_numbers_and_buffers():
-    assert remedy(assert_recovers(losses.labels, build=Noisy)) == "recomputed"
+    """Bit for bit."""
+    assert remedy(assert_recovers(losses.labels, build=Noisy, tolerance=0)) == "recomputed"
 
 
 def test_recomputing_composes_with_a_split():
-    metrics = assert_recovers(losses.labels, 0.3, data=partial(losses.batch, rows=2, length=200))
+    metrics = assert_recovers(
+        losses.labels, 0.3, data=partial(losses.batch, rows=2, length=200), weight="tokens"
+    )
     assert remedy(metrics, rows=2) == "split and recomputed"
 
 
@@ -63,8 +72,22 @@ def test_recomputing_composes_with_the_users_checkpointing(is_reentrant):
     assert remedy(assert_recovers(losses.two_counts, 0.7, build=build)) == "recomputed"
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_it_is_passed_over_if_all_blocks_are_checkpointed(is_reentrant):
+    def build():
+        model = losses.Model()
+        for layer in model.layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=is_reentrant)
+        return model
+
+    metrics = losses.assert_is_split(losses.labels, 4, build=build, weight="tokens")
+    assert (remedy(metrics), metrics["retries"]) == ("split", 2)
+
+
 @pytest.mark.parametrize("part", ["whole", "blocks"])
-@pytest.mark.parametrize(("loss", "expected"), [(losses.labels, "split"), (losses.two_counts, "recomputed")])
+@pytest.mark.parametrize(
+    ("loss", "expected"), [(losses.labels, "split and recomputed"), (losses.two_counts, "recomputed")]
+)
 @pytest.mark.in_ci(part=["whole"], expected=["recomputed"])
 def test_both_compose_with_torch_compile(part, loss, expected):
     def build():
@@ -79,8 +102,8 @@ def test_both_compose_with_torch_compile(part, loss, expected):
             raise torch.OutOfMemoryError
         return value
 
-    failures = [True] * (1 if expected == "split" else 2) + [False]
-    model, metrics = losses.train(failing, build, memory=contextlib.nullcontext())
+    failures = [True] * (2 if expected == "recomputed" else 4) + [False]
+    model, metrics = losses.train(failing, build, memory=contextlib.nullcontext(), weight="tokens")
     assert remedy(metrics) == expected
     torch.testing.assert_close(model.state_dict(), losses.train(loss)[0].state_dict())
 

@@ -9,7 +9,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, ShardingStrategy
 
 import keepstep
-from keepstep._guards.auto_microbatch import AutoMicrobatch
 from keepstep.loop import Guarded
 from memory_limit import headroom
 from support import engines, ranks, toy
@@ -49,13 +48,13 @@ def test_any_place_rank_and_step(engine, world):
 @pytest.mark.parametrize("stride", [1, 5])
 @pytest.mark.in_ci(engine=["ddp", "fsdp2"], stride=[5])
 def test_each_allocation_of_a_step_may_fail(engine, stride):
-    """One long run, in which each step fails a later allocation than the last. Each step starts unsplit."""
+    """One long run, in which each step fails a later allocation than the last."""
 
     def case():
         model, optimizer = engines.wrap(engine, toy.Net(), optimizer=slow_sgd)
         with Guarded(model, optimizer) as guarded:
             for step in itertools.count():
-                guarded._session.find(AutoMicrobatch).splitting.sizes["train"].value = None
+                guarded._session.runner.ladder.paces.clear()  # so that each failure is met by a plain retry
                 engines.rebuild_buckets(model)
                 batch = toy.batch(step)
                 is_due = step > 2 and step % 2 == ranks.rank()
@@ -122,10 +121,9 @@ def test_ranks_with_batches_of_different_sizes(engine):
     def data(step, rank=None):
         return toy.batch(step, rank, size=[8, 3, 1][ranks.rank() if rank is None else rank])
 
-    guards = {"auto_microbatch": {"vote_each_collective": engine == "fsdp2"}}
-    results = ranks.run(
-        lambda: train(engine, toy.Fault("backward", 1, ranks=(0,)), data=data, guards=guards), 3
-    )
+    guards = {"auto_microbatch": {"vote_each_collective": engine == "fsdp2", "weight": "samples"}}
+    fault = toy.Fault("backward", 1, ranks=(0,), times=toy.UNTIL_SPLIT)
+    results = ranks.run(lambda: train(engine, fault, data=data, guards=guards), 3)
     toy.assert_same(results, toy.reference(4, 3, data=data))
 
 
@@ -141,7 +139,7 @@ def test_a_real_allocator_failure_on_one_rank(engine):
     def case():
         sizes, forward = [], toy.Net.forward
         toy.Net.forward = lambda net, x: sizes.append(len(x)) or forward(net, x)
-        return train(engine, toy.Fault(), 3, limit, data), sizes
+        return train(engine, toy.Fault(), 3, limit, data, {"auto_microbatch": {"weight": "samples"}}), sizes
 
     results = ranks.run(case)
     assert 8 < results[0][1][-2] < 2**18

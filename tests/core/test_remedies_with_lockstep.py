@@ -19,16 +19,16 @@ def plain(model, x):
 
 # Each model and loss, and how many attempts of the second step fail.
 JOBS = {
-    "split": (routes.Skipping, plain, 1),
-    "some recomputed": (routes.Skipping, rooted, 3),
-    "offloaded": (routes.Skipping, rooted, 5),
-    "nested units": (lambda: routes.Maze(3), rooted, 3),
+    "split": (routes.Skipping, plain, 4),
+    "some recomputed": (routes.Skipping, rooted, 2),
+    "offloaded": (routes.Skipping, rooted, 4),
+    "nested units": (lambda: routes.Maze(3), rooted, 2),
 }
 
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
 @pytest.mark.parametrize("name", JOBS)
-@pytest.mark.in_ci(engine=["fsdp2", "zero3"], name=["some recomputed"])
+@pytest.mark.in_ci(engine=["fsdp2", "zero3"], name=["some recomputed", "split"])
 def test_against_one_process(engine, name):
     build, loss, failures = JOBS[name]
 
@@ -42,13 +42,14 @@ def test_against_one_process(engine, name):
                 raise torch.OutOfMemoryError(remaining.pop())
             return value
 
-        with Guarded(model, optimizer) as guarded:
+        with Guarded(model, optimizer, auto_microbatch={"weight": "samples"}) as guarded:
             for step in range(STEPS):
                 guarded.backward(failing, routes.routed_batch(step))
                 guarded.step()
             metrics = guarded._session.runner.metrics()
         assert metrics["keepstep/retries"] == failures and metrics["keepstep/divergent_passes"]
-        assert ("keepstep/recomputed_blocks" in metrics) == (name != "split")
+        assert metrics["keepstep/recomputed_blocks"]
+        assert ("keepstep/offloading" in metrics) == (name == "offloaded")
         return engines.full_weights(model)
 
     expected = routes.reference(engine, build(), STEPS, loss=loss, data=routes.routed_batch)

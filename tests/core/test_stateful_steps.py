@@ -1,14 +1,20 @@
 """A step that moves state moves it once, however it is recovered."""
 
+import contextlib
 import itertools
+import os
+import random
 from functools import partial
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 import keepstep
+from keepstep.loop import Guarded
 from support import losses
 from support.faults import Memory
 from support.losses import assert_recovers, remedy
@@ -78,16 +84,105 @@ def test_an_initialization_from_the_first_batch_is_made_again():
     assert_recovers(loss, build=Stateful)
 
 
-def test_running_totals_that_do_not_steer_the_loss_are_the_whole_batches():
+def test_a_flag_that_the_failed_attempt_has_set_is_put_back():
+    def loss(model, batch):
+        layer = model.layers[2]
+        is_due = batch["step"] == 2 and not getattr(layer, "has_warmed_up", False)
+        if is_due:
+            layer.has_warmed_up = True
+        return losses.labels(model, batch) * (0.1 if is_due else 1)
+
+    assert_recovers(loss, from_step=2, data=lambda step: losses.batch(step) | {"step": step})
+
+
+def test_a_count_that_steers_only_later_steps_is_put_back():
     def loss(model, batch):
         model.steps += 1
+        return losses.labels(model, batch) * (1 + model.steps // 4)
+
+    assert_recovers(loss, from_step=1, build=Stateful, steps=6)
+
+
+@pytest.mark.parametrize("kind", ["torch", "numpy", "random"])
+def test_a_generator_of_the_models_own_is_put_back(kind):
+    def build():
+        model = losses.Model()
+        model.dice = {
+            "torch": torch.Generator(),
+            "numpy": np.random.default_rng(0),
+            "random": random.Random(0),
+        }[kind]
+        return model
+
+    def loss(model, batch):
+        factor = torch.rand((), generator=model.dice) if kind == "torch" else model.dice.random()
+        return factor * losses.labels(model, batch)
+
+    assert_recovers(loss, from_step=1, build=build, window=2, steps=4, tolerance=0)
+
+
+def test_a_long_list_keeps_what_the_loop_and_the_step_append_in_a_window():
+    def after(memory):
+        model = losses.Model()
+        model.history = list(range(62))
+
+        def loss(batch):
+            model.history.append(len(model.history))
+            return losses.labels(model, batch) * len(model.history)
+
+        with Guarded(model) as guarded:
+            for step in range(4):
+                model.history.append("loop")
+                with memory if step == 3 else Memory():
+                    guarded.backward(loss, losses.batch(step), accumulate=step < 3)
+        return model.history, model.head.weight.grad
+
+    (found, gradient), (expected, wanted) = after(Memory(0.6 * losses.need(losses.labels))), after(Memory())
+    assert found == expected and torch.equal(gradient, wanted)
+
+
+def test_a_setting_that_has_changed_in_mid_window_out_of_reach_stops_the_job():
+    def data(step):
+        os.environ["SCALE"] = str(1 + step)
+        return losses.batch(step)
+
+    def loss(model, batch):
+        return losses.labels(model, batch) * int(os.environ["SCALE"])
+
+    with mock.patch.dict(os.environ), pytest.raises(keepstep.OutOfMemoryError, match="when it runs again"):
+        assert_recovers(loss, from_step=1, data=data, window=2)
+
+
+def test_the_attributes_that_a_split_step_sets_are_the_whole_batches():
+    def loss(model, batch):
         value = losses.labels(model, batch)
+        model.steps += 1
         model.total += float(value.detach())
+        model.seen["batches"] += 1
+        model.seen["rows"] = model.seen.get("rows", 0) + len(batch["ids"])
+        model.center += batch["weights"].sum()
+        model.last_size = len(batch["ids"])
         return value
 
-    model, metrics = losses.train(loss, Stateful, memory=Memory(0.6 * losses.need(loss, Stateful)))
-    assert (remedy(metrics), model.steps) == ("split", 3)
-    assert model.total == pytest.approx(losses.train(loss, Stateful)[0].total)
+    tight = losses.limited(loss, 3)
+    model, _ = losses.train(tight, Stateful, memory=contextlib.nullcontext(), weight="tokens")
+    expected, _ = losses.train(loss, Stateful)
+    for name in ("steps", "total", "seen", "center", "last_size"):
+        torch.testing.assert_close(getattr(model, name), getattr(expected, name))
+
+
+def median(model, batch):
+    model.total = float(batch["weights"].median())
+    return losses.labels(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("loss", "state"),
+    [(counter_in_a_buffer, "buffer Stateful.count"), (median, "attribute Stateful.total")],
+)
+def test_a_declared_step_that_moves_other_state_is_not_split(loss, state):
+    with pytest.raises(keepstep.OutOfMemoryError, match=f"not split, because the step changes the {state}"):
+        losses.assert_is_split(loss, 4, build=Stateful, weight="tokens")
 
 
 def test_state_that_cannot_be_put_back_stops_the_job():

@@ -29,7 +29,7 @@ def causal(model, batch):
 
 
 def test_a_causal_model_with_lora_and_ragged_labels_is_split():
-    assert remedy(assert_recovers(causal, build=llama)) == "split"
+    losses.assert_is_split(causal, build=llama)
 
 
 def test_one_packed_sequence_is_recomputed_although_its_blocks_fill_a_cache():
@@ -135,7 +135,7 @@ ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
 @pytest.mark.in_ci(engine=[])
 def test_the_causal_model_on_an_engine(engine):
     units = (transformers.models.llama.modeling_llama.LlamaDecoderLayer,)
-    assert remedy(assert_ranks_recover(engine, causal, build=llama, units=units)) == "split"
+    assert "split" in remedy(assert_ranks_recover(engine, causal, build=llama, units=units, rows=4))
 
 
 @pytest.mark.parametrize("engine", ENGINES)

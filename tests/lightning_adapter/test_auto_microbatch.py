@@ -1,8 +1,10 @@
 import random
+import types
 
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -116,8 +118,8 @@ def test_logs_outputs_and_metrics_are_those_of_a_run_that_never_failed(engine):
 
     def case():
         expected = story(toy.Fault(), [])
-        for place in ("backward", "eval"):
-            found = story(toy.Fault(place, 1, ranks=(0,)), [AutoMicrobatch()])
+        for place, times in [("backward", 1), ("backward", toy.UNTIL_SPLIT), ("eval", 1), ("eval", 2)]:
+            found = story(toy.Fault(place, 1, ranks=(0,), times=times), [AutoMicrobatch(weight="samples")])
             torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-6)
 
     ranks.run(case, 1 if engine == "single" else 2)
@@ -127,7 +129,7 @@ def test_logs_outputs_and_metrics_are_those_of_a_run_that_never_failed(engine):
 @pytest.mark.in_ci(engine=["fsdp2", "zero3"])
 def test_test_recovers_with_no_fit_before_it(engine):
     def case():
-        fault = toy.Fault("eval", 1)
+        fault = toy.Fault("eval", 1, times=2)
         found = lightning_runs.trainer(engine, [KeepStep()]).test(
             Logging(fault), toy.loader(2), verbose=False
         )
@@ -146,7 +148,7 @@ def test_ddp_ranks_may_still_validate_different_numbers_of_batches():
             self(x)
 
     def case():
-        module = Uneven(toy.Fault("eval", 2))
+        module = Uneven(toy.Fault("eval", 2, times=2))
         lightning_runs.trainer("ddp", [AutoMicrobatch()]).fit(
             module, toy.loader(1), toy.loader(1 + 2 * ranks.rank())
         )
@@ -173,13 +175,18 @@ def test_an_abandoned_attempt_leaves_no_trace_in_random_numbers_or_batch_norm():
         torch.testing.assert_close(state(toy.Fault(*where, ranks=(0,))), state(toy.Fault()), atol=0, rtol=0)
 
 
+def declared():
+    return KeepStep(auto_microbatch={"weight": "samples"})
+
+
 class Limited(Module):
     def __init__(self, limit):
         super().__init__()
-        self.limit, self.sizes = limit, []
+        self.limit = limit
+        self.seen = types.SimpleNamespace(sizes=[])  # A retry would put back a list of the module's own.
 
     def training_step(self, x):
-        self.sizes.append(len(x))
+        self.seen.sizes += [len(x)] * torch.is_grad_enabled()
         if len(x) > self.limit and ranks.rank() == ranks.world_size() - 1:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return super().training_step(x)
@@ -189,15 +196,15 @@ class Limited(Module):
 @pytest.mark.in_ci(engine=["zero2"])
 def test_a_resume_does_not_search_again(engine):
     def case():
-        first = lightning_runs.trainer(engine, [AutoMicrobatch()])
+        first = lightning_runs.trainer(engine, [declared()])
         first.fit(Limited(2), toy.loader(1))
         first.save_checkpoint("saved")
         lightning_runs.trainer(engine, max_epochs=2).fit(Limited(8), toy.loader(1), ckpt_path="saved")
         module = Limited(2)
-        lightning_runs.trainer(engine, [KeepStep()], max_epochs=2).fit(
+        lightning_runs.trainer(engine, [declared()], max_epochs=2).fit(
             module, toy.loader(1), ckpt_path="saved"
         )
-        return module.sizes
+        return module.seen.sizes
 
     assert ranks.run(case) == [[2] * 4] * 2
 
@@ -219,14 +226,14 @@ def test_a_resume_does_not_search_again(engine):
     ],
 )
 def test_an_entry_that_does_not_apply_costs_only_a_search(change, is_damaged, recwarn):
-    first = lightning_runs.trainer(callbacks=[AutoMicrobatch()])
+    first = lightning_runs.trainer(callbacks=[declared()])
     first.fit(Limited(4), toy.loader(1))
     first.save_checkpoint("saved")
     change(saved := torch.load("saved", weights_only=True))
     torch.save(saved, "saved")
     module = Limited(4)
-    lightning_runs.trainer(callbacks=[KeepStep()], max_epochs=2).fit(module, toy.loader(1), ckpt_path="saved")
-    assert module.sizes == [8, 4, 4]
+    lightning_runs.trainer(callbacks=[declared()], max_epochs=2).fit(module, toy.loader(1), ckpt_path="saved")
+    assert module.seen.sizes == [8] * 4 + [4, 4]
     assert sum("entry is damaged" in str(warning.message) for warning in recwarn) == is_damaged
 
 
@@ -275,7 +282,8 @@ def test_a_list_of_samples_is_not_taken_for_a_list_of_fields():
         lightning_runs.trainer(callbacks=callbacks).fit(module, loader)
         return module.weights
 
-    toy.assert_same([weights(Listed(toy.Fault("forward", ranks=(0,))), [KeepStep()])], weights(Listed(), []))
+    fault = toy.Fault("backward", ranks=(0,), times=toy.UNTIL_SPLIT)
+    toy.assert_same([weights(Listed(fault), [declared()])], weights(Listed(), []))
 
 
 class Clipped(Limited):
@@ -293,7 +301,7 @@ class OwnBackward(Limited):
 @pytest.mark.parametrize(("kind", "cause"), [(Clipped, "as clipping does"), (OwnBackward, "backward method")])
 def test_a_step_that_clips_its_gradients_is_not_split(kind, cause):
     with pytest.raises(keepstep.OutOfMemoryError, match=cause):
-        fit(kind(4), callbacks=[KeepStep()])
+        fit(kind(4), callbacks=[declared()])
 
 
 def test_what_a_split_step_logs_and_adds_up_is_the_whole_batchs():
@@ -317,7 +325,7 @@ def test_what_a_split_step_logs_and_adds_up_is_the_whole_batchs():
             self.log("norm", self.net.head.weight.grad.norm())
 
     def story(limit):
-        trainer = lightning_runs.trainer(callbacks=[KeepStep()])
+        trainer = lightning_runs.trainer(callbacks=[declared()])
         trainer.fit(module := Reporting(limit), toy.loader(3, size=7))
         return dict(trainer.callback_metrics), module.outputs, module.losses.compute()
 
@@ -333,4 +341,35 @@ def test_a_reported_value_that_a_split_changes_is_named():
 
     (module := Reporting(4)).worst = torchmetrics.MaxMetric()
     with pytest.warns(UserWarning, match="the logged 'spread', what it adds to MaxMetric.max_value"):
-        toy.assert_same([fit(module, callbacks=[KeepStep()])], toy.reference(4, 1), "net.")
+        toy.assert_same([fit(module, callbacks=[declared()])], toy.reference(4, 1), "net.")
+
+
+class Predicting(Limited):
+    def predict_step(self, x):
+        output = self(x)
+        if len(x) > self.limit and ranks.rank() == ranks.world_size() - 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return {"output": output, "names": [f"{value:.2f}" for value in x[:, 0]], "best": output.argmax(1)}
+
+
+@pytest.mark.parametrize("engine", engines.cases("single", "ddp", "fsdp1", "fsdp2", "zero3"))
+@pytest.mark.in_ci(engine=["ddp", "fsdp2"])
+def test_predict_is_split(engine):
+    def predict(limit, *callbacks):
+        # Under DDP, a rank may have more to predict than its peer.
+        loader = toy.loader(2 + ranks.rank() * (engine == "ddp"))
+        return lightning_runs.trainer(engine, callbacks).predict(Predicting(limit), loader)
+
+    for found, expected in ranks.run(lambda: (predict(3, KeepStep()), predict(8)), 1 + (engine != "single")):
+        assert [each.pop("names") for each in found] == [each.pop("names") for each in expected]
+        torch.testing.assert_close(found, expected)
+
+
+def test_the_last_error_names_the_last_checkpoint():
+    saver = ModelCheckpoint("saved", every_n_train_steps=2)
+    with pytest.raises(keepstep.OutOfMemoryError, match=r"The last checkpoint: .*step=2\.ckpt"):
+        fit(
+            Module(toy.Fault("forward", 3, ranks=(0,), times=99)),
+            callbacks=[KeepStep(), saver],
+            enable_checkpointing=True,
+        )

@@ -287,7 +287,10 @@ def test_the_learning_rate_finder_recovers_from_one_ranks_out_of_memory():
         return tuner.lr_find(module, toy.loader(12), num_training=12, min_lr=1e-3, max_lr=0.1).results["loss"]
 
     expected = ranks.run(lambda: losses(lightning_runs.Module, []))[0]
-    assert ranks.run(lambda: losses(Limited, [KeepStep()])) == [pytest.approx(expected, abs=1e-5)] * 2
+    assert (
+        ranks.run(lambda: losses(Limited, [KeepStep(auto_microbatch={"weight": "samples"})]))
+        == [pytest.approx(expected, abs=1e-5)] * 2
+    )
 
 
 def test_an_error_in_the_learning_rate_finder_is_named_on_every_rank():

@@ -160,7 +160,7 @@ def test_what_was_done_reaches_the_logger_and_the_last_lines(caplog):
     def case():
         logger = CSVLogger(".", version=0)
         lightning_runs.fit(
-            Choosy(toy.Fault("forward", 6)),
+            Choosy(toy.Fault("backward", 7, times=2)),
             "fsdp2",
             [KeepStep(lockstep={"skip_non_finite": True})],
             8,
@@ -168,11 +168,11 @@ def test_what_was_done_reaches_the_logger_and_the_last_lines(caplog):
         )
         return caplog.text
 
-    assert "Attempts redone: 1. Microbatch size: 4 for train." in ranks.run(case)[0]
+    assert "Attempts redone: 2. Blocks recomputed: " in ranks.run(case)[0]
     header = Path("lightning_logs/version_0/metrics.csv").read_text().splitlines()[0]
     assert all(
         f"keepstep/{name}" in header
-        for name in ("retries", "train_microbatch_size", "stand_ins", "skipped_batches")
+        for name in ("retries", "recomputed_blocks", "stand_ins", "skipped_batches")
     )
 
 

@@ -83,7 +83,7 @@ def reference(steps=8, children=1, world=2):
     return toy.reference(steps, world, Model(children=children))
 
 
-def local_loader(data):
+def local_loader(data, size=toy.BATCH):
     """For rows that are this rank's alone. Composer insists on a DistributedSampler."""
     sampler = torch.utils.data.DistributedSampler(data, 1, 0, shuffle=False)
-    return torch.utils.data.DataLoader(data, batch_size=toy.BATCH, sampler=sampler)
+    return torch.utils.data.DataLoader(data, batch_size=size, sampler=sampler)

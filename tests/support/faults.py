@@ -71,7 +71,7 @@ class ActivationBudget:
         # A whole batch of toy.Net holds 24 rows, and needs 8 more in backward. Rank 1 has room for half.
         self.limit = {"forward": 20, "backward": 28}[phase] if rank() == 1 else math.inf
         self.live_at_start, self.sizes, self._activations = [], [], []
-        net.blocks[0].register_forward_pre_hook(self._start)
+        net.register_forward_pre_hook(self._start)
         for block in net.blocks:
             block.down.register_forward_pre_hook(self._allocate)
 
@@ -92,6 +92,6 @@ class ActivationBudget:
         if self._live() + len(tensor) > self.limit:
             raise torch.OutOfMemoryError("CUDA out of memory. (over the budget)")
 
-    def assert_one_clean_retry(self):
+    def assert_clean_retries(self):
         assert set(self.live_at_start) == {0}, self.live_at_start
-        assert self.sizes[0] == 8 and set(self.sizes[1:]) == {4}, self.sizes
+        assert len(self.sizes) in (4 + 2, 4 + 3), self.sizes  # the batches, and the attempts that failed

@@ -1,5 +1,7 @@
 """A small language model, and losses of many kinds, each with the remedy that is exact for it."""
 
+import contextlib
+import math
 import random
 from functools import partial
 
@@ -123,20 +125,42 @@ def normalized_advantages(model, batch):
     return (each_token(model, batch).mean(1) * advantages).mean()
 
 
-SPLIT = {
-    "samples": samples,
-    "labels": labels,
-    "shifted labels": shifted,
-    "a mask": masked,
-    "weighted rows": weighted_rows,
-    "a mean of row means": mean_of_row_means,
-    "a sum": lambda model, batch: labels(model, batch, reduction="sum") / 100,
-    "num_items_in_batch": lambda m, batch: labels(m, batch, reduction="sum") / batch["num_items_in_batch"],
-    "a weight penalty": lambda m, batch: labels(m, batch) + 0.01 * m.head.weight.square().sum(),
-    "stacked pairs": stacked_pairs,
-    "one draw for the batch": layer_drop,
+def in_pairs(batch, size):
+    pairs = len(batch["ids"]) // 2
+    spans = [
+        range(start, min(start + max(1, size // 2), pairs)) for start in range(0, pairs, max(1, size // 2))
+    ]
+    rows = [[*span, *(row + pairs for row in span)] for span in spans]
+    return [{name: each[own] if each.ndim else each for name, each in batch.items()} for own in rows]
+
+
+def summed(model, batch):
+    return labels(model, batch, reduction="sum") / 100
+
+
+def over_num_items(model, batch):
+    return labels(model, batch, reduction="sum") / batch["num_items_in_batch"]
+
+
+def penalized(model, batch):
+    return labels(model, batch) + 0.01 * model.head.weight.square().sum()
+
+
+# Each loss, with the options that declare it.
+DECLARED = {
+    "samples": (samples, {"weight": "samples"}),
+    "labels": (labels, {"weight": "tokens"}),
+    "shifted labels": (shifted, {"weight": "tokens"}),
+    "a mask": (masked, {"weight": lambda batch: batch["mask"].sum()}),
+    "weighted rows": (weighted_rows, {"weight": lambda batch: batch["weights"].sum()}),
+    "a mean of row means": (mean_of_row_means, {"weight": "samples"}),
+    "a sum": (summed, {"weight": "sum"}),
+    "num_items_in_batch": (over_num_items, {"weight": "sum"}),
+    "a weight penalty": (penalized, {"weight": "tokens"}),
+    "stacked pairs": (stacked_pairs, {"split": in_pairs}),
+    "one draw for the batch": (layer_drop, {"weight": "samples"}),
 }
-RECOMPUTED = {
+COUPLED = {
     "class weights": class_weights,
     "in-batch negatives": in_batch_negatives,
     "load balancing": load_balancing,
@@ -150,6 +174,19 @@ RECOMPUTED = {
     "weights by position": by_position,
     "normalized advantages": normalized_advantages,
 }
+EVERY_LOSS = {name: loss for name, (loss, _) in DECLARED.items()} | COUPLED
+
+
+def limited(loss, rows):
+    """The loss, with room for so many rows. Only a split gets under that."""
+
+    def compute(model, batch):
+        value = loss(model, batch)
+        if torch.is_grad_enabled() and len(next(iter(batch.values()))) > rows:
+            raise torch.OutOfMemoryError("CUDA out of memory. (too many rows)")
+        return value
+
+    return compute
 
 
 def train(loss, build=Model, data=batch, steps=3, window=1, memory=None, **options):
@@ -193,6 +230,15 @@ def assert_recovers(loss, fraction=0.65, from_step=0, tolerance=2e-6, **job):
     return metrics
 
 
+def assert_is_split(loss, rows=2, tolerance=2e-6, **job):
+    """Returns keepstep's metrics."""
+    model, metrics = train(limited(loss, rows), memory=contextlib.nullcontext(), **job)
+    expected, _ = train(loss, **job)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=tolerance, rtol=0)
+    assert metrics["train_microbatch_size"] <= rows
+    return metrics
+
+
 class WithLoss(nn.Module):
     """Sharded parameters are whole only inside a forward, and some losses read them."""
 
@@ -205,26 +251,40 @@ class WithLoss(nn.Module):
 
 
 def assert_ranks_recover(
-    engine, loss, fraction=0.65, build=Model, data=batch, units=(Layer,), steps=3, limited_steps=3
+    engine,
+    loss,
+    fraction=0.65,
+    build=Model,
+    data=batch,
+    units=(Layer,),
+    steps=3,
+    limited_steps=3,
+    rows=None,
+    **options,
 ):
-    """With rank 1 under the budget at first, against one unsharded process. Returns keepstep's metrics."""
-    limit = fraction * need(loss, build, data)
+    """With rank 1 under the budget at first, or with room for so many `rows`, against one unsharded process.
+
+    Returns keepstep's metrics.
+    """
+    limit = math.inf if rows else fraction * need(loss, build, data)
 
     def load(step, rank):
         random.seed(1000 * step + rank)  # so that the reference draws what each rank does
         return data(step, rank)
 
     def case():
-        model, optimizer = engines.wrap(engine, WithLoss(build(), loss), units)
+        tight = limited(loss, rows) if rows and ranks.rank() == 1 else loss
+        model, optimizer = engines.wrap(engine, inner := WithLoss(build(), tight), units)
         memory = Memory(limit) if ranks.rank() == 1 else Memory()
-        with Guarded(model, optimizer) as guarded:
+        with Guarded(model, optimizer, auto_microbatch=options) as guarded:
             for step in range(steps):
-                rows = load(step, ranks.rank())
+                own = load(step, ranks.rank())
+                inner.loss = tight if step < limited_steps else loss
                 with memory if step < limited_steps else Memory():
-                    guarded.backward(model, rows)
+                    guarded.backward(model, own)
                 guarded.step()
             metrics = metrics_of(guarded)
-        assert bool(memory.failures) == (ranks.rank() == 1)
+        assert bool(memory.failures) == (ranks.rank() == 1 and not rows)
         return engines.full_weights(model), metrics
 
     weights, metrics = zip(*ranks.run(case), strict=True)
@@ -239,5 +299,6 @@ def metrics_of(guarded):
 
 def remedy(metrics, rows=8):
     used = {"split": metrics.get("train_microbatch_size", rows) < rows}
-    used |= {"recomputed": metrics.get("recomputed_blocks"), "offloaded": metrics.get("offloading")}
+    used |= {"recomputed": metrics.get("recomputed_blocks"), "cut": metrics.get("head_chunks")}
+    used |= {"offloaded": metrics.get("offloading")}
     return " and ".join(name for name, is_used in used.items() if is_used)

@@ -40,6 +40,7 @@ class Soaking(lightning_runs.Module):
         self.failures += self.fault.fired
         place = draw.choice(["forward", "backward"]) if step % 7 == 3 else "nowhere"
         vars(self.fault).update(place=place, step=step, now=step, block=draw.randrange(3), fired=False)
+        vars(self.fault).update(skip=0, times=draw.choice([1, 2, toy.UNTIL_SPLIT]))
         self.fault.ranks = (draw.randrange(ranks.world_size()),)
         self.sizes.append(data_size())
 
@@ -55,7 +56,7 @@ def _fit(engine, epochs, killed_at=None, resume=None):
     if engine == "fsdp1":
         lightning_runs.let_fsdp1_save_on_cpu()
     callbacks = [
-        KeepStep(auto_microbatch={"grow_after": 2}),
+        KeepStep(auto_microbatch={"grow_after": 2, "weight": "samples"}),
         ModelCheckpoint(".", "soak", enable_version_counter=False, every_n_epochs=epochs // 2),
     ]
     trainer = lightning_runs.trainer(engine, callbacks, max_epochs=epochs, enable_checkpointing=True)

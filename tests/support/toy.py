@@ -8,17 +8,19 @@ from torch import nn
 from support.ranks import rank
 
 WIDTH, BATCH, BLOCKS = 8, 8, 3
+UNTIL_SPLIT = 4  # failures in backward: of the batch, its retry, and two tries at recomputing
 
 
 @dataclass
 class Fault:
-    """Raises once, when `ranks` reach `place` of `block` at `step`, after letting `skip` visits pass."""
+    """Raises so many `times` when `ranks` reach `place` of `block` at `step`, after `skip` visits."""
 
     place: str = "nowhere"
     step: int = 0
     block: int = 1
     ranks: tuple = (1,)
     skip: int = 0
+    times: int = 1
     error: type = torch.OutOfMemoryError
     message: str = "CUDA out of memory. (injected)"
     now: int = -1
@@ -32,7 +34,7 @@ class Fault:
         if is_here and rank() in self.ranks and not self.fired:
             self.skip -= 1
             if self.skip < 0:
-                self.fired = True
+                self.fired = -self.skip >= self.times
                 raise self.error(self.message)
 
 

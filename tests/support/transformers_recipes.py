@@ -46,6 +46,21 @@ class MixedLoss(hf.Trainer):
         )
 
 
+class Passing(hf.Trainer):
+    """It only looks at what the stock loss gives, and counts."""
+
+    calls = 0
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        self.calls += 1
+        self.log({"confidence": outputs.logits.softmax(-1).amax(-1).mean().item()})
+        return (loss, outputs) if return_outputs else loss
+
+    def log(self, logs, *args):
+        super().log(logs | {"calls": self.calls} if "loss" in logs else logs, *args)
+
+
 class WarmingUp(hf.Trainer):
     """Its loss depends on how often it has been called."""
 
@@ -65,7 +80,7 @@ class OwnStep(hf.Trainer):
 
 
 class CountingLate(hf.Trainer):
-    """What steers its loss changes after backward, which a probe never reaches."""
+    """What steers its loss changes after backward."""
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
@@ -166,7 +181,7 @@ def kto(engine, callbacks, rows):
 
 
 def reward_model(engine, callbacks, **options):
-    args = runs.arguments(engine, trl.RewardConfig, activation_checkpointing=False, **options)
+    args = runs.arguments(engine, trl.RewardConfig, **{"activation_checkpointing": False} | options)
     source = runs.language_model(num_labels=1)
     model = hf.LlamaForSequenceClassification(source.config)
     # Its own first weights would differ under ZeRO-3.

@@ -41,7 +41,10 @@ def arguments(engine, kind=hf.TrainingArguments, **options):
         config = engines.zero_config(int(engine[-1]), stage3_gather_16bit_weights_on_model_save=True)
         own["deepspeed"] = config | dict.fromkeys(automatic, "auto")
     options.pop("fsdp_config", None)
-    return kind(**own | options)
+    args = kind(**own | options)
+    if engine is None:  # One process would take every device that it sees, and multiply the batch size.
+        args._n_gpu = min(args.n_gpu, 1)
+    return args
 
 
 def language_model(seed=0, **config):

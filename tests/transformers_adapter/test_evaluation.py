@@ -28,7 +28,7 @@ def test_predicting_with_no_training_before(engine):
     ((expected, _),) = ranks.run(lambda: case(None), 1)
     for found, metrics in ranks.run(lambda: case(engine, KeepStep())):
         runs.assert_alike(found, expected)
-        assert metrics == {"retries": 1, "eval_microbatch_size": 2}
+        assert metrics == {"retries": 2, "eval_microbatch_size": 2}
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])

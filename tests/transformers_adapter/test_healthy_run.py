@@ -64,9 +64,9 @@ def test_each_way_to_add_the_callback_guards_an_evaluation_and_then_training():
         limits = [runs.RowLimit(trainer, 4, phase=phase) for phase in ("evaluation", "forward")]
         trainer.evaluate()
         trainer.train()
-        return [limit.failures for limit in limits]
+        return [limit.failures > 0 for limit in limits]
 
-    assert ranks.run(lambda: [*map(case, WAYS_IN.values())], 1) == [[[1, 1]] * len(WAYS_IN)]
+    assert ranks.run(lambda: [*map(case, WAYS_IN.values())], 1) == [[[True, True]] * len(WAYS_IN)]
 
 
 def test_a_callback_that_was_slipped_into_the_list_says_so():

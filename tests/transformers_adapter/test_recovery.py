@@ -39,15 +39,18 @@ CASES = {
     "grpo in whole groups": (recipes.grpo_in_whole_groups, lambda: {"rows": 2, "from_step": 0}),
     "reward model": (recipes.reward_model, lambda: {"rows": 4}),
     "similarity": (recipes.similarity, lambda: {"rows": 2}),
+    "passing subclass": (recipes.subclass(recipes.Passing), lambda: {"rows": 2}),
     "negatives": (recipes.sentences, once),
     "cached negatives": (recipes.cached_negatives, lambda: once() | {"phase": "backward"}),
     "classifier in the loss": (recipes.classifier_in_loss, lambda: once() | {"phase": "backward"}),
 }
+# All others need no argument.
+DECLARED = ["mixed loss", "similarity"]
 # DeepSpeed needs one call of accelerator.backward, and no sharded engine takes a loss's own weights.
 LEFT_OUT = {"bare backward": "zero", "two backwards": "zero", "classifier in the loss": ("zero", "fsdp")}
 LEFT_OUT["cached negatives"] = "zero2"  # it refuses the loss's second backward, also without keepstep
 IN_CI = {
-    "ddp": ["mixed loss", "grpo", "classifier in the loss"],
+    "ddp": ["mixed loss", "grpo", "classifier in the loss", "passing subclass"],
     "fsdp1": ["packing", "own step"],
 }
 IN_CI |= {"fsdp2": ["dpo"], None: ["counter", "late counter", "two backwards", "dpo with lora"]}
@@ -67,6 +70,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("name", "engine"), selected(metafunc.config))
 
 
+def guard(name):
+    return KeepStep(auto_microbatch={"weight": "samples"} if name in DECLARED else True)
+
+
 def trained(trainer):
     trainer.train()
     return runs.weights(trainer), runs.logs(trainer)
@@ -76,7 +83,7 @@ def test_the_run_ends_as_one_that_never_failed(name, engine):
     recipe, limit = CASES[name]
 
     def case():
-        expected, trainer = trained(recipe(engine, [])), recipe(engine, [KeepStep()])
+        expected, trainer = trained(recipe(engine, [])), recipe(engine, [guard(name)])
         fault = runs.RowLimit(trainer, **{"from_step": 1} | limit())
         runs.assert_alike(trained(trainer), expected)
         assert runs.metrics(trainer)["retries"] >= 1
@@ -106,7 +113,7 @@ def test_a_recipes_weights_are_those_of_one_process(job, engine):
     recipe, limit = CASES[job]
 
     def case():
-        fault = runs.RowLimit(trainer := recipe(engine, [KeepStep()]), **{"from_step": 1} | limit())
+        fault = runs.RowLimit(trainer := recipe(engine, [guard(job)]), **{"from_step": 1} | limit())
         return trained(trainer)[0], fault.failures
 
     ((expected, _),) = ranks.run(lambda: trained(recipe(None, [])), 1)
@@ -124,7 +131,7 @@ def test_a_metric_that_only_some_parts_report():
         weights, logs = trained(trainer)
         return weights, [{k: v for k, v in entry.items() if k != "rewards/margins"} for entry in logs]
 
-    ((found, expected),) = ranks.run(lambda: (run(KeepStep()), run()), 1)
+    ((found, expected),) = ranks.run(lambda: (run(KeepStep(auto_microbatch={"weight": "samples"})), run()), 1)
     assert "logps/chosen" in expected[1][0]
     runs.assert_alike(found, expected)
 

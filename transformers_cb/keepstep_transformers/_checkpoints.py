@@ -44,6 +44,7 @@ class Checkpoints:
         self._session.save(contents)
         contents |= {"position": self._position.saved()} if self._position else {}
         folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
+        self._session.host.checkpoint = str(folder)  # type: ignore[attr-defined]
         if contents and trainer.args.should_save and folder.is_dir():
             torch.save(contents, partial := folder / f"{FILE}.partial")
             os.replace(partial, folder / FILE)

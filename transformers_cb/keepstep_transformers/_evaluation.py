@@ -8,11 +8,13 @@ from typing import Any
 from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import Trainer
 
-from keepstep._adapter import HangReport, Lockstep, Session
+from keepstep._adapter import AutoMicrobatch, HangReport, Lockstep, Session
 from keepstep._patching import replaced, wrapped
 from keepstep_transformers._data import Filler, Turnout
 from keepstep_transformers._gathers import ragged_gather
 from keepstep_transformers._host import advice_for
+from keepstep_transformers._known import promise_of
+from keepstep_transformers._predictions import predictions_on_host
 from keepstep_transformers._steps import TrainerStep, prepares_own_inputs
 
 
@@ -37,6 +39,8 @@ class Evaluation:
         with ExitStack() as patches:
             if trainer is self._trainer:
                 patches.enter_context(replaced(self, "_prefix", kwargs.get("metric_key_prefix")))
+                if session.find(AutoMicrobatch):
+                    patches.enter_context(predictions_on_host())
                 if report := session.find(HangReport):
                     method = "predict" if description == "Prediction" else "evaluate"
                     report.agree(f"calling trainer.{method}", advice_for(method))
@@ -104,6 +108,9 @@ class _Filled:
 
 
 class _EvaluationStep(TrainerStep):
+    batch_size_option = "per_device_eval_batch_size"
+    padded_outputs = (("outputs", "tokens"),)
+
     def __init__(self, batch: Any, trainer: Any, turnout: Turnout, function: Callable[[Any], Any]) -> None:
         super().__init__(batch, trainer, turnout)
         self._function, self._gather = function, trainer.accelerator.gather
@@ -113,7 +120,7 @@ class _EvaluationStep(TrainerStep):
         with (
             self.holding_back() as reports,
             _summoning_the_root() if generates else nullcontext(),
-            wrapped(trainer, "_get_num_items_in_batch", partial(self._count, batch)),
+            wrapped(trainer, "_get_num_items_in_batch", self._count),
         ):
             loss, predictions, labels, *more = self._function(batch)
         outputs = {"loss": loss, "labels": labels, "more": tuple(more), "reports": reports}
@@ -124,8 +131,11 @@ class _EvaluationStep(TrainerStep):
             "tokens": trainer._pad_tensors_to_max_len(predictions, predictions.shape[1] + 1)
         }
 
-    def _count(self, part: Any, count: Any, batches: Any, *args: Any, **kwargs: Any) -> Any:
+    def _count(self, count: Any, batches: Any, *args: Any, **kwargs: Any) -> Any:
         """The items of all ranks' whole batches. Those of the parts would tie the ranks' losses together."""
         with replaced(self.trainer.accelerator, "gather", self._gather):
             items = count(batches if self.is_whole else [self.batch], *args, **kwargs)
-        return items if items is None else self.scaled(items, self.share_of(part))
+        return self.scaled(items)
+
+    def promise(self) -> Any:
+        return promise_of(self.trainer, self.batch)

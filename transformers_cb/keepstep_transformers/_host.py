@@ -44,6 +44,7 @@ class TrainerHost(Host):
     def __init__(self, trainer: Any) -> None:
         super().__init__(unwrapped(trainer.model), world_size(trainer), trainer.args.output_dir)
         self.trainer, self.unlogged, self.holders = trainer, dict[str, float](), [trainer]
+        self.checkpoint = ""  # the folder that was last saved or resumed from
 
     def wrapped(self) -> Any:
         """An evaluation that shards the model leaves `model_wrapped` as it was."""
@@ -62,6 +63,9 @@ class TrainerHost(Host):
 
     def at_step(self, count: int) -> Any:
         return replaced(self.trainer.state, "global_step", count)
+
+    def last_checkpoint(self) -> str:
+        return self.checkpoint
 
     def train_loaders(self) -> list[Any]:
         return [self.trainer.callback_handler.train_dataloader]

@@ -56,6 +56,7 @@ class Job:
         with self.evaluating():
             has_peers = session.find(Lockstep) and trainer.args.world_size > 1
             self._batches = TrainingBatches(trainer, session, self._patches) if has_peers else None
+            self._host.checkpoint = str(checkpoint or "")
             Checkpoints(trainer, session, checkpoint, self._patches)
             self._patches.enter_context(wrapped(trainer.callback_handler, "call_event", self._call_event))
             yield

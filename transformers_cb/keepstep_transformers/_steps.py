@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor
 from transformers import Trainer
-from transformers.trainer_pt_utils import find_batch_size
 
-from keepstep._adapter import Packing, RunningMetrics, Step, mapped
+from keepstep._adapter import Packing, RunningMetrics, Step, mapped, pairs, stock_trainers
 from keepstep._patching import replaced
 from keepstep_transformers._data import Turnout
 from keepstep_transformers._gathers import ragged
@@ -31,22 +30,24 @@ class TrainerStep(Step):
         self._metrics = RunningMetrics(trainer) if RunningMetrics.are_kept_by(trainer) else None
         if packing := Packing.of(batch):
             self.split, self.count_samples = packing.split, packing.count
+        elif stock_trainers.stacks_pairs(trainer):
+            self.split = pairs.split
+            self.count_samples = pairs.count
+            self.smallest_part = 2
 
     @property
     def is_whole(self) -> bool:
         """Whether the running pass is the only one, as in a healthy step. The same on all ranks."""
         return self.microbatch.is_first and self.microbatch.is_last
 
-    def share_of(self, part: Any) -> float:
-        count: Any = self.count_samples or find_batch_size
-        return 1.0 if self.is_whole else (count(part) or 1) / (count(self.batch) or 1)
-
-    def scaled(self, items: Any, share: float) -> Any:
-        """`num_items_in_batch` for a part whose loss will be multiplied by its share.
+    def scaled(self, items: Any) -> Any:
+        """`num_items_in_batch` for a part whose loss will be multiplied by its weight.
 
         A sum over that count then acts like a mean, so one weight is right for a sum, a mean or a mix.
         """
-        factor = share * (self.turnout.weight if self.trainer.args.average_tokens_across_devices else 1)
+        factor = self.microbatch.weight
+        if self.trainer.args.average_tokens_across_devices:
+            factor *= self.turnout.weight
         return items if items is None or factor == 1 else items * factor
 
     @contextmanager

@@ -19,12 +19,14 @@ from keepstep._adapter import (
     Result,
     RunningMetrics,
     Session,
+    Witness,
     mapped,
     tensors,
 )
-from keepstep._patching import replaced, wrapped
+from keepstep._patching import overridden, replaced, wrapped
 from keepstep_transformers._data import TrainingBatches, Turnout
 from keepstep_transformers._host import seam
+from keepstep_transformers._known import watching_stock_losses
 from keepstep_transformers._steps import TrainerStep, prepares_own_inputs
 
 _ONE_BACKWARD = (
@@ -52,7 +54,8 @@ class Training:
                 wrapped(owner, "training_step", self._step if owner is trainer else self._method)
             )
         patches.enter_context(wrapped(trainer, "training_step", self._batch))
-        patches.enter_context(wrapped(trainer, "compute_loss", self._compute_loss))
+        self._own_compute_loss = vars(trainer).get("compute_loss")
+        patches.enter_context(overridden(trainer, "compute_loss", self._compute_loss))
 
     def _batch(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Around all overrides."""
@@ -69,8 +72,10 @@ class Training:
             self._before_update.enter_context(wrapped(self.trainer.optimizer, "step", self._update))
         return loss
 
-    def _compute_loss(self, compute: Any, *args: Any, **kwargs: Any) -> Any:
+    def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         """Only here has the step called `model.train()`, which TrainMode may have to mend."""
+        # The class's method is looked up for each call, because the passes of a split batch watch it.
+        compute = self._own_compute_loss or type(self.trainer).compute_loss.__get__(self.trainer)
         if self._turnout is None:
             return compute(*args, **kwargs)
         self.session.notify(Guard.before_forward)
@@ -126,23 +131,46 @@ class _TrainingStep(TrainerStep, FusedStep):
         self._args, self._kwargs = args, kwargs
         self.closes_window, self.counts = training.trainer.accelerator.sync_gradients, not turnout.is_idle
         self._accelerator_backward = training.trainer.accelerator.backward
-        self._has_run_backward, self._rest_of_pass = False, ExitStack()
+        self._has_run_backward = False
 
     def forward(self, batch: Any) -> tuple[Any, Any]:
         with self.holding_back() as reports, self._intercepting(self._end_probe):
             try:
-                self._call(batch, self.share_of(batch))
+                self._call(batch)
             except _ReachedBackward as reached:
                 return reached.args[0], reports
         return None, reports
 
     def run(self, microbatch: Microbatch) -> Result:
-        with self.holding_back() as reports, self._intercepting(self._backward), self._rest_of_pass:
-            loss = self._call(microbatch.batch, microbatch.share)
+        with self.holding_back() as reports, self._intercepting(self._backward):
+            loss = self._call(microbatch.batch)
             if not self._has_run_backward:  # the step has skipped its batch
                 self._backward(self.backward, None)
         self._session.notify(Guard.after_backward)
         return Result(loss, reports)
+
+    @contextmanager
+    def telling(self, witness: Witness) -> Iterator[None]:
+        """The stock `training_step` only divides what `compute_loss` returns. Any other may do anything."""
+
+        def tell(original: Any, *args: Any, **kwargs: Any) -> Any:
+            witness.returned(loss := original(*args, **kwargs))
+            return loss
+
+        def scale(original: Any, items: Any) -> Any:
+            witness.num_items = original(items)
+            return witness.num_items
+
+        if self._training.has_own_step:
+            returning = wrapped(self, "_loss_in", tell)
+        else:
+            returning = wrapped(self.trainer, "compute_loss", tell)
+        with (
+            watching_stock_losses(self.trainer, witness, self.batch),
+            wrapped(self, "scaled", scale),
+            returning,
+        ):
+            yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Not accelerate's under DeepSpeed, which would step the optimizer too."""
@@ -150,14 +178,12 @@ class _TrainingStep(TrainerStep, FusedStep):
             loss, **kwargs
         )
 
-    def _call(self, batch: Any, share: float) -> Any:
+    def _call(self, batch: Any) -> Any:
         self._has_run_backward = self._training.returned_none = False
         if self._training.has_own_step:  # which may not call `compute_loss`
             self._session.notify(Guard.before_forward)
-        args = [self.scaled(items, share) for items in self._args[:1]] + list(self._args[1:])
-        kwargs = {
-            k: self.scaled(v, share) if k == "num_items_in_batch" else v for k, v in self._kwargs.items()
-        }
+        args = [self.scaled(items) for items in self._args[:1]] + list(self._args[1:])
+        kwargs = {k: self.scaled(v) if k == "num_items_in_batch" else v for k, v in self._kwargs.items()}
         return self._function(batch, *args, **kwargs)
 
     @contextmanager
@@ -197,5 +223,3 @@ class _TrainingStep(TrainerStep, FusedStep):
         weighted = terms if factor == 1 else mapped(terms, lambda each: each * factor)
         backward(self._session.backward_target(loss, None if loss is None else weighted), *args, **kwargs)
         self._session.backward_ended()
-        if self._training.has_own_step:
-            self._rest_of_pass.enter_context(self._session.after_backward())

@@ -16,7 +16,7 @@ class Packing:
     """The samples of a single row are its sequences. Otherwise they are the rows."""
 
     def __init__(self, batch: Any) -> None:
-        self._is_one_row = len(batch["position_ids"]) == 1
+        self.is_one_row = len(batch["position_ids"]) == 1
 
     @classmethod
     def of(cls, batch: Any) -> "Packing | None":
@@ -35,9 +35,16 @@ class Packing:
             self._piece(batch, slice(*pair)) for pair in itertools.pairwise([*bounds[:-1:size], bounds[-1]])
         ]
 
+    def predicts_across(self, batch: Any) -> bool:
+        """Whether the last token of a sequence must predict the first of the next. It syncs the device."""
+        starts = _sequence_bounds(batch["position_ids"])[1:-1]
+        if "shift_labels" in batch or "labels" not in batch:
+            return False
+        return bool((batch["labels"].flatten()[starts] != -100).any())
+
     def _bounds(self, batch: Any) -> list[int]:
         positions = batch["position_ids"]
-        return _sequence_bounds(positions).tolist() if self._is_one_row else list(range(len(positions) + 1))
+        return _sequence_bounds(positions).tolist() if self.is_one_row else list(range(len(positions) + 1))
 
     def _piece(self, batch: Any, span: slice) -> dict[str, Any]:
         piece = {}
@@ -45,7 +52,7 @@ class Packing:
             if name in _DERIVED or not (isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))):
                 piece[name] = value
             elif isinstance(value, Tensor) and value.shape[:2] == batch["position_ids"].shape:
-                piece[name] = value[:, span] if self._is_one_row else value[span]
+                piece[name] = value[:, span] if self.is_one_row else value[span]
             else:
                 raise BatchError(
                     f"Cannot split the packed batch: batch[{name!r}] has no value for each token."

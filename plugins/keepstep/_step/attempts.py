@@ -1,23 +1,32 @@
 """The retry loop: one batch, from its first attempt to its result."""
 
 import gc
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NoReturn
 
 import torch
+from torch import Tensor
 
-from keepstep._distributed import Redo, drop_queued_backward, unless_out_of_memory
+from keepstep._distributed import Redo, drop_queued_backward, is_out_of_memory, unless_out_of_memory
 from keepstep._distributed.coordinator import Coordinator, FailedAttempt
+from keepstep._errors import OutOfMemoryError
+from keepstep._step.host_copies import HostCopy
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.ladder import Ladder
 from keepstep._step.merging import Outcome, merged, merged_logs
 from keepstep._step.passes import PassRunner
-from keepstep._step.probes import Probes
-from keepstep._step.remedies import NeedsProbes, Shortage
+from keepstep._step.probes import Probes, rounding_on
+from keepstep._step.remedies import NeedsProbes
+from keepstep._step.repeatability import refuse_another_loss, refuse_hidden_state
+from keepstep._step.saved_state import Snapshot
+from keepstep._step.shortages import Shortages
 from keepstep._step.side_effects import SideEffects
+from keepstep._step.splitting import Splitting
 from keepstep._step.window import Record, Window
+from keepstep._tree import inside_compiled
 
 
 def _is_later_part(microbatch: Microbatch) -> bool:
@@ -32,19 +41,36 @@ def _is_cut_by_trainer(step: Step, microbatches: list[Microbatch]) -> bool:
 
 class Attempts:
     def __init__(
-        self, window: Window, evaluation: Window, ranks: Coordinator, passes: PassRunner, ladder: Ladder
+        self,
+        window: Window,
+        evaluation: Window,
+        ranks: Coordinator,
+        passes: PassRunner,
+        ladder: Ladder,
+        shortages: Shortages,
     ) -> None:
-        self._window, self._evaluation, self._engine = window, evaluation, window.engine
-        self._coordinator, self._passes, self._ladder = ranks, passes, ladder
+        self._window = window
+        self._evaluation = evaluation
+        self._engine = window.engine
+        self._coordinator = ranks
+        self._passes = passes
+        self._ladder = ladder
+        self._shortages = shortages
         self._current = window.records[-1]
         self.remedies = ladder.begin(self._current.step)
         self.may_redo = bool(self.remedies) or (passes.skips_non_finite and window.is_training)
         self.retries = 0  # for lack of memory
         self._is_redo = False  # whether the window's gradients have been dropped
-        self._has_probed = self._needs_probes = False
+        self._needs_probes = False
+        self._has_remedy = False  # whether one has answered the latest failure
+        self._checks_state = window.is_training and ladder.is_on and not ladder.accepts_inexact
+        self._is_state_checked = False
+        self._with_grad = False  # whether the step's probes need gradients
+        self._coarsest = torch.finfo(torch.bfloat16).eps  # until a probe has seen what the step computes in
         self._microbatch: Microbatch | None = None  # the one that is running
         self._side_effects: SideEffects | None = None
-        self._result, self._pass_count = Result(), 1
+        self._result = Result()
+        self._pass_count = 1
 
     def run(self) -> Result:
         """Collective."""
@@ -52,9 +78,14 @@ class Attempts:
         window.running = current
         window.saver.refresh()
         self._engine.prepare(window.is_training)
-        while (failure := self._coordinator.attempt(self._attempt, self._release)) or self._needs_probes:
-            self._recover(failure)
-            self._probe()
+        try:
+            while (failure := self._coordinator.attempt(self._attempt, self._release)) or self._needs_probes:
+                self._recover(failure)
+        finally:
+            for remedy in self.remedies:
+                remedy.release()
+        if self._is_redo:
+            window.hand_updates.after_redo()
         self._ladder.succeeded(self.remedies, current.step, self._pass_count)
         with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
             window.note_changes()
@@ -62,28 +93,33 @@ class Attempts:
 
     def _attempt(self) -> None:
         window, current = self._window, self._current
-        window.running, self._microbatch, self._needs_probes = current, None, False
-        if self._has_probed:
-            window.verify_copies()
-        if current.kept is None:
-            current.kept = self._keep(current.step)
-        window.save_start()
-        effects = self._side_effects = self._side_effects or window.saver.side_effects(current.step.metrics)
+        window.running = current
+        self._microbatch = None
+        self._needs_probes = False
+        self._shortages.progress.is_known = False
+        self._passes.is_judged_later = self._is_redo
         try:
-            outcomes = self._replay(effects) if self._is_redo else self._run_passes(current)
+            if current.kept is None:
+                current.kept = self._keep(current.step)
+            window.save_start()
+            self._side_effects = self._side_effects or window.saver.side_effects(current.step.metrics)
+            outcomes = self._replay(self._side_effects) if self._is_redo else self._run_passes(current)
+            self._result = self._merged(outcomes, self._side_effects)
         except NeedsProbes:
             if self._is_redo:
                 raise Redo from None
             self._needs_probes = True
-            return
+        except Exception as error:
+            if self._ladder.is_on and is_out_of_memory(error):
+                self._shortages.note_failure(window)
+            raise
+
+    def _merged(self, outcomes: list[Outcome], effects: SideEffects) -> Result:
         if len(outcomes) < 2:
-            self._result = outcomes[0].value if outcomes else Result()
-        else:
-            loss, outputs, logged = (
-                [each._replace(value=each.value[i]) for each in outcomes] for i in range(3)
-            )
-            held = merged_logs(logged, effects, current.step.loader_batch_size)
-            self._result = Result(merged(loss, ("loss",)), merged(outputs, ("outputs",)), held)
+            return outcomes[0].value if outcomes else Result()
+        loss, outputs, logged = ([each._replace(value=each.value[i]) for each in outcomes] for i in range(3))
+        held = merged_logs(logged, effects, self._current.step.loader_batch_size)
+        return Result(merged(loss, ("loss",)), merged(outputs, ("outputs",)), held)
 
     def _keep(self, step: Step) -> KeptBatch:
         copies = self.may_redo or self._window.keeps_latest
@@ -92,17 +128,11 @@ class Attempts:
     def _replay(self, effects: SideEffects) -> list[Outcome]:
         """Runs the whole window. Returns the outcomes of its last batch."""
         for record in self._window.replay():
-            effects.restore()  # metrics, totals and output lists already hold the window's earlier batches
+            effects.restore()  # the metrics already hold the window's earlier batches
             if record is not self._current:
                 self._run_passes(record)
                 self._window.release_batches([record])
-        # After a failure the totals are mended last: put back first, a count could cause the failure again.
-        totals = self._window.saved_totals()
-        effects.set_sums({} if self.retries else totals)
-        before, outcomes = effects.mark() if totals else {}, self._run_passes(self._current)
-        added = effects.added_since(before)["sums"] if totals else {}
-        effects.set_sums({key: value + added[key] for key, value in totals.items() if key in added})
-        return outcomes
+        return self._run_passes(self._current)
 
     def _run_passes(self, record: Record) -> list[Outcome]:
         window, step, kept, outcomes = self._window, record.step, record.kept, []
@@ -120,12 +150,18 @@ class Attempts:
         with ExitStack() as around:
             for remedy in self.remedies:
                 around.enter_context(remedy.around_passes(step, window, self._passes))
+            if self._checks_state and len(microbatches) == 1:
+                self._passes.on_loss = partial(self._compare_loss, record)
+                around.callback(setattr, self._passes, "on_loss", None)
             for number, each in enumerate(microbatches, 1):
                 if number > 1 and (_is_later_part(each) or not is_cut_by_trainer):
                     schedules.between_parts(record.schedule)
                 is_last = record is self._current and number == len(microbatches)
                 each = self._microbatch = each._replace(is_first=number == 1, is_last=is_last)
-                with self._engine.accumulating() if window.is_training and not is_last else nullcontext():
+                with (
+                    self._engine.accumulating() if window.is_training and not is_last else nullcontext(),
+                    self._shortages.progress.watching() if self.retries else nullcontext(),
+                ):
                     if each.counts and step.counts:
                         outcomes.append(Outcome.of(self._passes.run(window, step, each), each))
                     else:
@@ -136,27 +172,47 @@ class Attempts:
             schedules.verify(record.schedule)
         return outcomes
 
+    def _compare_loss(self, record: Record, loss: Tensor) -> None:
+        """A batch that runs whole for a second time must give the loss that it gave."""
+        saver = self._window.saver
+        # A compiled model draws other random numbers than it does uncompiled, as a remedy may have it run.
+        if record.loss and self.retries and not inside_compiled(saver.modules):
+            refuse_another_loss(record.loss, loss, rounding_on(saver.device, self._coarsest))
+        record.loss = HostCopy(loss)
+
     def _repeat(self, record: Record, microbatch: Microbatch) -> None:
         """A pass that only keeps this rank in step, and must leave no trace."""
-        saver, kept = self._window.saver, record.kept
-        assert kept is not None
-        state, effects = (
-            saver.save(attributes_of=saver.likely_stateful()),
-            saver.side_effects(record.step.metrics),
-        )
+        assert record.kept is not None
+        snapshot = Snapshot(self._window.saver, record.step.metrics)
         self._passes.run(self._window, record.step, microbatch._replace(part=None))
-        for saved in (state, effects, kept):
-            saved.restore()
-        state.attributes.restore([*saver.carried, *saver.totals])
-        state.verify()
+        snapshot.restore()
+        record.kept.restore()
+        snapshot.state.verify()
 
     def _recover(self, failure: FailedAttempt | None) -> None:
+        """Prepares the next attempt. With no `failure`, a remedy has only asked for probes."""
+        if failure is None:
+            self._probe()
+            return
         while failure:
             if failure.fatal:
                 self._give_up(failure.fatal)
             self._undo()
             self._is_redo = True
-            failure = self._coordinator.attempt(partial(self._apply_remedy, failure.out_of_memory))
+            failure = self._find_remedy(failure.out_of_memory)
+
+    def _find_remedy(self, error: BaseException | None) -> FailedAttempt | None:
+        """A remedy that its probes refuse gives way to the next, and costs no attempt."""
+        while True:
+            if failure := self._coordinator.attempt(partial(self._apply_remedy, error)):
+                return failure
+            if self._probe() or not self._has_remedy:
+                break
+        if self._has_remedy:
+            if not self.retries:
+                self._ladder.failed(self._current.step)
+            self.retries += 1
+        return None
 
     def _give_up(self, error: BaseException) -> NoReturn:
         """The user may catch the error and go on, so the step is undone if it can be."""
@@ -173,6 +229,8 @@ class Attempts:
         window.reset_engines(self._coordinator.size)
         if window.running is self._current:
             window.saver.schedules.after_failure(self._current.schedule)
+        if not self._passes.meets_after_forward and self._coordinator.size > 1 and window.running:
+            window.running.loss = None  # It may have been computed from a failed peer's zeros.
         window.rewind()
         self._release()
 
@@ -196,31 +254,53 @@ class Attempts:
         if record.kept:
             batch = record.kept.take()
             record.step.batch = record.kept.batch
-        shortage = Shortage(error, record.step, batch, self._microbatch)
-        chosen = self._ladder.choose(self.remedies, shortage, ranks)
+        shortage = self._shortages.of(error, window, record.step, batch, self._microbatch, not self.retries)
+        describe = partial(self._shortages.describe, shortage)
+        chosen = self._ladder.choose(self.remedies, shortage, ranks, describe)
         # If a peer has run out and has no remedy, nothing is redone, and its error is the one to tell.
         if chosen or not any(map(any, ranks.distinct([error is not None]))):
             window.verify(error)
         # Ranks may have come to different batches of a replay. All probe the earliest.
         place = min(ranks.exchange([next(i for i, each in enumerate(window.records) if each is record)]))[0]
         window.running = window.records[place]
+        self._has_remedy = chosen is not None
         if chosen:
             chosen[0].apply(shortage, chosen[1])
-            if not self.retries:
-                self._ladder.failed(self._current.step)
-            self.retries += 1
 
-    def _probe(self) -> None:
+    def _probe(self) -> bool:
+        """False if a remedy has taken back what it had applied."""
         window, record = self._window, self._window.running
         assert record is not None
         if self._is_redo:
             next(each for each in window.replay() if each is record)
         if record.kept:
             record.step.batch = record.kept.batch
-        probes = Probes(window, self._evaluation, self._coordinator, self._passes)
-        for remedy in self.remedies:
-            remedy.probe(record.step, probes)
-        self._has_probed |= probes.has_run
+        probes = Probes(window, self._evaluation, self._coordinator, self._passes, self._around_probes)
+        probes.with_grad = self._with_grad
+        if splitting := next((each for each in self.remedies if isinstance(each, Splitting)), None):
+            probes.batch = splitting.first_pass(record.step, probes.batch)
+            if self._has_remedy or splitting.will_probe(record.step):
+                self._check_state(probes, splitting)
+        stands = [remedy.probe(probes) for remedy in self.remedies]
+        if problem := probes.first_of_all(window.lacking_copies()):
+            self._give_up(OutOfMemoryError(problem))
         window.release_batches(window.records[:-1])
         if self._is_redo:
-            window.rewind()  # also what the probes have shown to be carried
+            window.rewind()
+        return all(stands)
+
+    def _check_state(self, probes: Probes, splitting: Splitting) -> None:
+        """Once for a batch, and before any other probe, since each moves the state that it looks for."""
+        if not self._checks_state or self._is_state_checked:
+            return
+        self._is_state_checked = refuse_hidden_state(probes, partial(splitting.ends, probes.step))
+        self._with_grad = probes.with_grad
+        if self._is_state_checked:
+            self._coarsest = probes.coarsest
+
+    @contextmanager
+    def _around_probes(self) -> Iterator[None]:
+        with ExitStack() as around:
+            for remedy in self.remedies:
+                around.enter_context(remedy.around_probes(self._current.step, self._window, self._passes))
+            yield

@@ -1,54 +1,46 @@
-"""The numbers and tensors that modules hold as plain attributes, such as a counter or an LSTM's state."""
+"""What modules hold as plain attributes, such as a counter, a flag or an LSTM's state."""
 
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from keepstep._step.lists import COLLECTIONS
+from keepstep._step.own_generators import generator_restorer, is_generator
 from keepstep._step.replaced_tensors import Replaceable, ReplacedTensors
-from keepstep._tensors import are_equal, is_plain, overwrite
+from keepstep._tensors import are_equal, is_plain, overwrite, version
 
-Key = tuple[int, str]  # a module's id, because the hash of a torchmetrics Metric changes, and a name
+Key = tuple[int, Any]  # the id of a module's dict of attributes, or of another dict, and a key in it
 SMALL = 4095  # elements of a tensor that is cheap to copy
 
-_KINDS = (int, float, Tensor, tuple, type(None))
-WITH_FLAGS = (bool, int, float, Tensor, tuple)  # all the kinds that `changed` can report
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _LONGEST_TUPLE = 64
-_ABSENT, _NOT_HELD = object(), object()
+_ABSENT = object()
+_NOT_HELD = object()
 
 
 def is_metric(module: nn.Module) -> bool:
     return "_defaults" in vars(module) and "_reductions" in vars(module)
 
 
-def is_engines(name: str) -> bool:
+def is_engines(name: object) -> bool:
     """ZeRO-3 keeps its own counts on each module."""
-    return name.startswith(("ds_", "applied_pre", "applied_post"))
-
-
-def _read(module: nn.Module) -> dict[str, Any]:
-    found = {} if is_metric(module) else {k: v for k, v in vars(module).items() if isinstance(v, _KINDS)}
-    return {k: _held(v) for k, v in found.items() if k != "training" and not is_engines(k)}
+    return isinstance(name, str) and name.startswith(
+        ("ds_", "applied_pre", "applied_post", "_external_params")
+    )
 
 
 def _held(value: Any) -> Any:
     """Activations must not outlive their step, and a view of a weight is FSDP1's."""
-    if isinstance(value, tuple):
-        if type(value) is not tuple or len(value) > _LONGEST_TUPLE:
-            return _NOT_HELD
-        is_held = all(isinstance(each, _KINDS) and _held(each) is not _NOT_HELD for each in value)
-        return value if is_held else _NOT_HELD
-    if not isinstance(value, Tensor):
+    if type(value) in _SCALARS:
         return value
-    is_passing = (value.requires_grad and value.ndim > 0) or isinstance(value._base, nn.Parameter)
-    return _NOT_HELD if is_passing else value
-
-
-def _is_setting(value: Any) -> bool:
-    """A tuple with no tensor in it, such as a shape."""
-    return type(value) is tuple and all(
-        _is_setting(each) for each in value if isinstance(each, Tensor | tuple)
-    )
+    if type(value) is tuple and len(value) <= _LONGEST_TUPLE:
+        return _NOT_HELD if any(_held(each) is _NOT_HELD for each in value) else value
+    if isinstance(value, Tensor):
+        is_passing = (value.requires_grad and value.ndim > 0) or isinstance(value._base, nn.Parameter)
+        return _NOT_HELD if is_passing else value
+    return value if isinstance(value, int | float) else _NOT_HELD
 
 
 def _with_stand_ins(value: Any, key: object, replaced: ReplacedTensors) -> Any:
@@ -71,65 +63,132 @@ def _with_tensors(value: Any) -> Any:
 
 
 def _is_same(saved: Any, value: Any) -> bool:
+    if saved is value:
+        return True
+    if isinstance(saved, Replaceable):
+        return saved.stands_for(value)
     if type(saved) is tuple and type(value) is tuple:
         return len(saved) == len(value) and all(map(_is_same, saved, value))
-    return saved is value or (isinstance(saved, Replaceable) and saved.stands_for(value))
+    return type(saved) is type(value) and type(saved) in _SCALARS and bool(saved == value)
 
 
 class Attributes:
-    def __init__(
-        self, modules: Iterable[nn.Module], copies: bool = True, replaced: ReplacedTensors | None = None
-    ) -> None:
-        """With `replaced`, it can be kept for long, since it keeps no large tensor alive on a device."""
-        self.modules = {id(module): module for module in modules}
-        self._values = {(i, k): v for i, module in self.modules.items() for k, v in _read(module).items()}
-        held = [(key, value) for key, value in self._values.items() if copies and isinstance(value, Tensor)]
-        self._copies = {
-            key: each.detach().clone() for key, each in held if is_plain(each) and each.numel() <= SMALL
-        }
-        if replaced:
-            self._values = {key: _with_stand_ins(value, key, replaced) for key, value in self._values.items()}
+    """The numbers, flags, strings, tensors and random generators in some dicts, as they were."""
 
-    def _value(self, key: Key) -> Any:
-        return _with_tensors(self._values.get(key, _ABSENT))
+    def __init__(
+        self,
+        holders: Mapping[int, tuple[str, dict[Any, Any]]],
+        copied: Container[int] | None = None,
+        replaced: ReplacedTensors | None = None,
+    ) -> None:
+        """`holders` has each dict with its owner's name, by its id.
+
+        Small tensors are copied, in all dicts or in the `copied` ones. With `replaced` it can be kept for
+        long, since it keeps no large tensor alive on a device.
+        """
+        self._holders = holders
+        self._values: dict[int, dict[Any, Any]] = {}
+        self._copies: dict[Key, Tensor] = {}
+        self._versions: dict[Key, int] = {}  # of the tensors that have no copy
+        self._generators: list[Any] = []
+        for number, (_, items) in holders.items():
+            values = self._values[number] = {name: items[name] for name in items.keys() - _OF_EVERY_MODULE}
+            if not _SCALARS.issuperset(map(type, values.values())):
+                self._hold(number, values, copied is None or number in copied, replaced)
+
+    def _hold(
+        self, number: int, values: dict[Any, Any], copies: bool, replaced: ReplacedTensors | None
+    ) -> None:
+        for name, value in values.items():
+            if type(value) in _SCALARS:
+                continue
+            if is_generator(value):
+                self._generators.append(generator_restorer(value))
+            held: Any = _NOT_HELD if is_engines(name) else _held(value)
+            values[name] = held
+            if held is _NOT_HELD:
+                continue
+            if replaced:
+                values[name] = _with_stand_ins(held, (number, name), replaced)
+            if isinstance(values[name], Tensor):
+                if copies and is_plain(held) and held.numel() <= SMALL:
+                    self._copies[number, name] = held.detach().clone()
+                else:
+                    self._versions[number, name] = version(held)
 
     def saved(self, key: Key) -> Any:
         """None if it is not known."""
-        value = self._copies.get(key, self._value(key))
-        return None if value is _NOT_HELD or value is _ABSENT else value
+        value = self._copies.get(key, self._values[key[0]].get(key[1]))
+        return None if value is _NOT_HELD else _with_tensors(value)
+
+    def current(self, keys: Iterable[Key]) -> dict[Key, Any]:
+        holders = self._holders
+        return {(n, name): holders[n][1][name] for n, name in keys if n in holders and name in holders[n][1]}
 
     def label(self, key: Key) -> str:
-        return f"{type(self.modules[key[0]]).__name__}.{key[1]}"
+        return f"{self._holders[key[0]][0]}.{key[1]}"
 
-    def changed(self, kinds: Container[type] = (int, float, Tensor, tuple)) -> dict[Key, Any]:
-        """The new values. A flag is left out: it mostly notes that something has been done once."""
-        now = {(i, k): v for i, module in self.modules.items() for k, v in _read(module).items()}
-        found = {key: value for key, value in now.items() if type(value) in kinds and not _is_setting(value)}
-        return {key: value for key, value in found.items() if self._differs(key, value)}
+    def changed(self) -> dict[Key, Any]:
+        """The new values of those that `restore` would put back. It compares tensors, and so may sync."""
+        found = {}
+        for number, (_, items) in self._holders.items():
+            for name in items.keys() - _OF_EVERY_MODULE:
+                if not is_engines(name) and self._differs((number, name), items[name]):
+                    found[number, name] = items[name]
+        return found
 
     def _differs(self, key: Key, value: Any) -> bool:
-        saved = self._values.get(key)
-        if isinstance(saved, Replaceable | tuple) or isinstance(value, tuple):
-            return not _is_same(saved, value)
-        if isinstance(value, Tensor) or isinstance(saved, Tensor):
-            is_same = saved is value
-            return not is_same or (key in self._copies and not are_equal(value, self._copies[key]))
-        return bool(self._values.get(key, _ABSENT) != value)
+        saved = self._values[key[0]].get(key[1], _ABSENT)
+        if saved is _NOT_HELD:
+            return False
+        if saved is _ABSENT:
+            # Any other new object may be a patch that is in place just now, or an engine's.
+            return _held(value) is not _NOT_HELD or type(value) in COLLECTIONS
+        if not _is_same(saved, value):
+            return True
+        return key in self._copies and not are_equal(value, self._copies[key])
+
+    def written_without_copy(self) -> list[Key]:
+        """The tensors that have been changed in place, and that `restore` cannot put back."""
+        return [key for key, old in self._versions.items() if version(self._values[key[0]][key[1]]) != old]
 
     def set(self, values: Mapping[Key, Any]) -> None:
-        for (module, name), value in values.items():
-            vars(self.modules[module])[name] = value
+        for (number, name), value in values.items():
+            self._holders[number][1][name] = value
 
-    def restore(self, keys: Iterable[Key]) -> None:
-        for key in (key for key in keys if key[0] in self.modules):
-            if (value := self._value(key)) is _ABSENT:
-                vars(self.modules[key[0]]).pop(key[1], None)
-            elif value is not _NOT_HELD:
-                self.set({key: value})
-            if key in self._copies and value.shape == self._copies[key].shape:
-                overwrite(value, self._copies[key])
+    def restore(self) -> None:
+        for key in self.changed():
+            if key[1] not in self._values[key[0]]:
+                del self._holders[key[0]][1][key[1]]
+        for number, values in self._values.items():
+            for name in values:
+                self._put_back((number, name))
+        for restore in self._generators:
+            restore()
+
+    def _put_back(self, key: Key) -> None:
+        number, name = key
+        items = self._holders[number][1]
+        saved = self._values[number][name]
+        # A layer that has since been registered under the name would be hidden by the old value.
+        is_registered = any(name in items.get(each, ()) for each in ("_modules", "_parameters", "_buffers"))
+        if saved is _NOT_HELD or is_engines(name) or is_registered:
+            return
+        value = items[name] = _with_tensors(saved)
+        if key in self._copies and value.shape == self._copies[key].shape:
+            overwrite(value, self._copies[key])
 
     def redo(self, earlier: "Attributes") -> None:
         """Sets again what was set between an earlier state and this one."""
-        values = self._values.items()
-        self.restore([key for key, value in values if not _is_same(earlier._values.get(key, value), value)])
+        for number in self._values.keys() & earlier._values.keys():
+            for name, value in self._values[number].items():
+                key = number, name
+                was_written_to = key in self._copies and key in earlier._copies
+                was_written_to = was_written_to and not are_equal(self._copies[key], earlier._copies[key])
+                if was_written_to or not _is_same(earlier._values[number].get(name, _ABSENT), value):
+                    self._put_back(key)
+
+
+def holders_of(owners: Iterable[object]) -> dict[int, tuple[str, dict[Any, Any]]]:
+    """For `Attributes`."""
+    return {id(vars(each)): (type(each).__name__, vars(each)) for each in owners}

@@ -1,14 +1,18 @@
 """What an adapter implements: a Host for its trainer, and a Step for each batch."""
 
 import signal
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from keepstep._patching import wrapped
 from keepstep._step.kept_batch import OuterState
+
+if TYPE_CHECKING:
+    from keepstep._step.splitting.known import Witness
 
 NO_BATCH: Any = object()  # the batch of a rank that has run out of data
 
@@ -57,6 +61,14 @@ class Host:
     def batch_name(self) -> str:
         """How the user would find the coming training batch, such as "batch 3 of epoch 0"."""
         return ""
+
+    def last_checkpoint(self) -> str:
+        """Where the run was last saved or loaded, for an error that ends it. Empty if that is not known."""
+        return ""
+
+    def with_option(self, option: str) -> str:
+        """The line that gives keepstep an option, for advice that runs as it is printed."""
+        return f"KeepStep({option})"
 
     def train_loaders(self) -> Sequence[Any]:
         return ()
@@ -118,6 +130,7 @@ class Microbatch(NamedTuple):
     share: float = 1.0  # of its batch's weight
     samples: int = 0  # 0 if they were not counted
     factor: float = 1.0  # for the loss
+    weight: float = 1.0  # that factor, but for what is owed to the other ranks and the trainer's own passes
     counts: bool = True  # False for a repeat that only keeps this rank in step
     is_first: bool = True  # of its batch
     is_last: bool = True  # of the attempt
@@ -138,6 +151,8 @@ class Step:
     variant: Hashable = None  # tells apart the steps of one label that run different code
     may_split = True  # False to try no remedy at all
     has_own_backward = False  # whether `backward` runs code of the user's, which keepstep cannot look into
+    batch_size_option = "the evaluation's batch size"  # as the user sets it
+    padded_outputs: Container[tuple[Any, ...]] = ()  # the paths of rows whose last column is their padding
     loader_batch_size: int | None = None  # tells a list of samples from a list of fields
     # For a trainer with microbatches of its own. After the batch, `microbatch_size` is the size now in use.
     microbatch_size: int | None = None
@@ -145,6 +160,7 @@ class Step:
     rank_weight = 1  # how much this rank's batch counts among all ranks'
     split: Callable[[Any, int], Sequence[Any]] | None = None
     splits_rows = False  # whether `split` only cuts each field along its first dimension
+    smallest_part = 1  # the samples that `split` keeps together
     count_samples: Callable[[Any], int] | None = None
     weight: Callable[[Any], Any] | None = None
     microbatch = Microbatch(None)  # that is running, or the probe. It is set before each pass.
@@ -173,6 +189,20 @@ class Step:
     def reaches(self) -> Sequence[object]:
         """The user's own functions that a pass may run besides the model's, with what they are given."""
         return ()
+
+    def telling(self, witness: "Witness") -> AbstractContextManager[object]:
+        """Around a pass, has `witness.returned` called with the loss as the user's step returns it."""
+
+        def forward(original: Callable[[Any], tuple[Tensor | None, Any]], batch: Any) -> Any:
+            loss, outputs = original(batch)
+            witness.returned(loss)
+            return loss, outputs
+
+        return wrapped(self, "forward", forward)
+
+    def promise(self) -> Any:
+        """For an evaluation that is known to treat each sample by itself, its loss's `weight=`. Else None."""
+        return None
 
     def release(self) -> None:
         """Frees what an abandoned pass has left with the trainer."""

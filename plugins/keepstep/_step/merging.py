@@ -30,8 +30,8 @@ class Outcome(NamedTuple):
         return cls(value, microbatch.share, microbatch.samples, microbatch.part)
 
 
-def _proven(outcomes: Sequence[Outcome], path: Path, preferred: str = "") -> Rule | None:
-    """None unless the outcomes are the parts of one pass, and the probes have found a rule for them."""
+def _rule_of(outcomes: Sequence[Outcome], path: Path, preferred: str = "") -> Rule | None:
+    """None unless the outcomes are the parts of one pass, and the check has found a rule for them."""
     parts = [outcome.part for outcome in outcomes]
     if not all(parts) or any(part.is_first for part in parts[1:]):
         return None
@@ -40,14 +40,14 @@ def _proven(outcomes: Sequence[Outcome], path: Path, preferred: str = "") -> Rul
 
 
 def merged(outcomes: Sequence[Outcome], path: Path = (), preferred: str = "") -> Any:
-    """By the proven rule. If there is none, rows are concatenated, fractions averaged and counts summed."""
+    """By the checked rule. If there is none, rows are concatenated, fractions averaged and counts summed."""
     values = [outcome.value for outcome in outcomes]
     last, samples = values[-1], [outcome.samples for outcome in outcomes]
     if len(values) == 1 or any(type(value) is not type(last) for value in values):
         return next((value for value in reversed(values) if value is not None), None)
     if is_numpy(last) and last.ndim > 0 and last.dtype.kind in "biuf":
         return merged([each._replace(value=torch.tensor(each.value)) for each in outcomes], path).numpy()
-    rule = _proven(outcomes, path, preferred)
+    rule = _rule_of(outcomes, path, preferred)
     if isinstance(last, Tensor):
         values = [value.detach() for value in values]
         is_uneven = len({value.shape for value in values}) > 1
@@ -131,7 +131,7 @@ def _merged_entry(
         exact, values = before.batch_value(last.value), [entry.step_value for entry in entries]
         return last._replace(step_value=weighted_mean(values, shares) if exact is None else exact)
     sizes = [entry.batch_size for entry in entries]
-    if rule := _proven(column, ("batch_size", key)):
+    if rule := _rule_of(column, ("batch_size", key)):
         last = last._replace(batch_size=rule.combine(sizes, [outcome.part.tally for outcome in column]))
     elif None not in sizes and (sizes == samples or not set(sizes) <= {1, sum(samples), loader_size}):
         last = last._replace(batch_size=sum(sizes))  # it counts the microbatch, and is no constant

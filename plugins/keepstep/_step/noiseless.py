@@ -1,6 +1,5 @@
 """Takes the noise out of a probe, so that a row gives the same loss in any company and at any position."""
 
-import re
 from typing import Any
 
 import torch
@@ -8,38 +7,44 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _HALF = (torch.bfloat16, torch.float16)
-_REDUCTION = re.compile(r"mean|sum|loss|entropy")
 _MOST_DRAWS = 100_000  # a loop that draws until it likes the result would never end
 
 
-class Noiseless(TorchDispatchMode):
-    """Dropout keeps everything, and other noise is a constant. A single number is drawn as ever."""
+def _first_of(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) and result else result
+
+
+class Precision(TorchDispatchMode):
+    """Notes what the step computes in."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.rounding = 0.0  # of the coarsest type that was computed in, if that is below float32
-        self.draws = self.reductions = 0  # the latter to a number or a vector of floats
-        self.has_drawn_on_host = False
+        self.rounding = 0.0  # of the coarsest type, if that is below float32
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) or "flash" in str(
-            getattr(operator, "namespace", "")
-        ):
-            return self._draw(operator, args, kwargs)
-        result = operator(*args, **kwargs)
-        if not (isinstance(result, tuple) and result and isinstance(first := result[0], Tensor)):
-            first = result
-        if isinstance(first, Tensor) and first.ndim < 2 and first.is_floating_point():
-            self.reductions += bool(_REDUCTION.search(operator.__name__))
+        result = operator(*args, **kwargs or {})
+        first = _first_of(result)
         if isinstance(first, Tensor) and first.dtype in _HALF:
             self.rounding = max(self.rounding, torch.finfo(first.dtype).eps)
-            if not first.ndim and not any(each.alias_info for each in operator._schema.returns):
-                # A loss in half precision has too few digits to tell one weighting from another.
-                return operator(*(_widened(each) for each in args), **kwargs)
         return result
+
+
+class Noiseless(Precision):
+    """Dropout keeps everything, and other noise is a constant. A single number is drawn as ever."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws = 0
+        self.has_drawn_on_host = False
+        self.has_noise_left = False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_flash = "flash" in str(getattr(operator, "namespace", ""))
+        if is_flash or torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()):
+            return self._draw(operator, args, kwargs or {})
+        return super().__torch_dispatch__(operator, types, args, kwargs)
 
     def _draw(self, operator: Any, args: Any, kwargs: Any) -> Any:
         names, kind = [each.name for each in operator._schema.arguments], operator._opname.removesuffix("_")
@@ -68,15 +73,12 @@ class Noiseless(TorchDispatchMode):
         if kind == "randperm":  # it may pair rows up, and the identity would hide that
             return result.copy_(torch.arange(len(result)).roll(1))
         value = _constant(kind.removesuffix("_like"), given)
+        self.has_noise_left |= value is None
         return result if value is None else result.copy_(torch.as_tensor(value))
 
 
-def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in _HALF else value
-
-
 def _constant(kind: str, given: dict[str, Any]) -> Any:
-    """A value that the operator might have drawn. None leaves its noise, which then fails the proof."""
+    """A value that the operator might have drawn. None leaves its noise, which may then fail a check."""
     low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to", 1))
     if kind in ("bernoulli", "exponential"):
         return 1

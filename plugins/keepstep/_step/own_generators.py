@@ -20,10 +20,17 @@ def _kinds() -> tuple[type, ...]:
     return kinds
 
 
-def _restorer(generator: Any) -> Callable[[], object]:
+def is_generator(value: object) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    kinds = (*_kinds(), numpy.Generator) if numpy else _kinds()
+    return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
+
+
+def generator_restorer(generator: Any) -> Callable[[], object]:
     """Torch's generators and NumPy's old ones have `get_state`. NumPy's new ones have a bit generator."""
     if isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
+    generator = getattr(generator, "bit_generator", generator)
     if hasattr(generator, "get_state"):
         return partial(generator.set_state, generator.get_state())
     return partial(setattr, generator, "state", generator.state)
@@ -45,7 +52,7 @@ def own_generators_put_back() -> Iterator[None]:
         generators |= {id(each): each for each in held if issubclass(type(each), kinds)}
         holders = list({id(each): each for each in held if _is_unlisted_holder(each)}.values())
     del held
-    restorers = [_restorer(each) for each in generators.values() if not isinstance(each, random.SystemRandom)]
+    restorers = [generator_restorer(each) for each in generators.values() if is_generator(each)]
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """One pass: forward, and in training backward. Lockstep's subclass surrounds it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,9 @@ class PassRunner:
     can_skip = False  # whether a rank can leave out a batch
     skips_non_finite = False  # whether it does for a NaN, which may take a replay
     origins: Origins | None = None  # while a replay looks for a NaN's
+    on_loss: Callable[[Tensor], None] | None = None  # between forward and backward, if this rank has one
+    is_judged_later = False  # whether the attempt may still fail after its last pass
+    meets_after_forward = False  # whether no rank goes on to backward before all have finished forward
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -42,6 +46,8 @@ class PassRunner:
             self.origins.see_loss(loss)
         if not (weight := self.loss_weight(loss)):
             return self.placeholder() if self.stands_in else None
+        if self.on_loss and loss is not None:
+            self.on_loss(loss)
         return terms if factor * weight == 1 else mapped(terms, partial(torch.mul, other=factor * weight))
 
     def placeholder(self) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ class Rule(NamedTuple):
     mean, sum, max, min
     exp, root: of a mean, such as a perplexity or a root mean square error
     total: a mean times the number of samples
-    same: any part's value is the batch's
+    last: the last part's value is the batch's, as that of a constant or of a running metric is
     rows: a tensor or a list with rows for each sample
     fields: a list whose items have rules of their own
     """
@@ -35,7 +36,11 @@ class Rule(NamedTuple):
     over: Hashable = SAMPLES  # what a mean counts
 
     def __str__(self) -> str:
-        return f"a mean over {self.over}" if self.kind == "mean" else f"a {self.kind}"
+        return (
+            f"a mean over {getattr(self.over, '__name__', self.over)}"
+            if self.kind == "mean"
+            else f"a {self.kind}"
+        )
 
     def combine(self, values: Sequence[Any], tallies: Sequence[Tally]) -> Any:
         """Of numbers, or of tensors of one shape."""
@@ -44,7 +49,7 @@ class Rule(NamedTuple):
         if self.kind in ("max", "min"):
             pick: Any = {"max": (max, torch.maximum), "min": (min, torch.minimum)}[self.kind]
             return functools.reduce(pick[isinstance(values[0], torch.Tensor)], values)
-        if self.kind in ("same", "fields"):
+        if self.kind in ("last", "fields"):
             return values[-1]
         weights, samples = [tally[self.over] for tally in tallies], [tally[SAMPLES] for tally in tallies]
         if self.kind == "exp":
@@ -66,28 +71,44 @@ class Rule(NamedTuple):
         return [weight / sum(weights) for weight in weights]
 
 
-def possible_rules(path: Path, seen: Sequence[Digest], counts: Sequence[Hashable]) -> list[Rule]:
-    """For a value of this type, the likeliest first."""
+def is_score(value: float) -> bool:
+    """Whether it is a ratio of two small counts, or that in percent."""
+    shares = [each for each in (value, value / 100) if 0 <= each <= 1]
+    return any(abs(each - Fraction(each).limit_denominator(64)) < 1e-7 for each in shares) or math.isnan(
+        value
+    )
+
+
+def possible_rules(
+    path: Path, seen: Sequence[Digest], counts: Sequence[Hashable], has_metrics: bool
+) -> list[Rule]:
+    """For a value of this type, the likeliest first. If the step `has_metrics`, it may be a running one."""
     first = seen[0]
-    if not first.is_number:
+    if first.kind == "object":
+        return []
+    if first.kind == "text":
+        return [Rule("last")]
+    if first.kind == "list":
         return [Rule("rows"), Rule("fields")]
     if path[0] == "extremes":  # a metric takes the maximum or the minimum of the parts' values itself
         return [Rule(path[1][-1])]
-    means = [Rule("mean", count) for count in counts if first.is_float]
-    if path[0] == "loss":
-        return [*means, Rule("sum")]
-    found = [Rule("sum"), *means] if path[0] == "sums" else [*means, Rule("sum")]
-    if first.length is not None:
-        return [Rule("rows"), *found, Rule("same")]
+    means = [Rule("mean", count) for count in counts if first.kind == "float"]
+    found = [Rule("sum"), *means] if path[0] in ("sums", "added") else [*means, Rule("sum")]
+    if first.shape:
+        return [Rule("rows"), *found, Rule("last")]
+    if first.kind == "float" and all(is_score(each.value) for each in seen):
+        # A score of a few samples is often at its best or its worst, and then follows any other rule too.
+        found += [rule._replace(kind="total") for rule in means]
+        return [*found, Rule("last")] if has_metrics else found
     kinds = ["total", *(["exp", "root"] if all(not each.value < 0 for each in seen) else [])]
     others = [rule._replace(kind=kind) for kind in kinds for rule in means]
-    return [*found, Rule("max"), Rule("min"), *others, Rule("same")]
+    return [*found, *others, Rule("max"), Rule("min"), Rule("last")]
 
 
 class Part(NamedTuple):
     """What is known of a microbatch that keepstep has cut."""
 
-    rules: Mapping[Path, Sequence[Rule]]  # those that the probes have left standing
+    rules: Mapping[Path, Sequence[Rule]]  # those that the check has left standing
     tally: Tally
     is_first: bool  # of the parts that make up one pass of a run with enough memory
     is_last: bool

@@ -10,6 +10,7 @@ from keepstep._step.ladder import Ladder
 from keepstep._step.merging import with_fillers
 from keepstep._step.passes import PassRunner
 from keepstep._step.saved_state import StateSaver
+from keepstep._step.shortages import Shortages
 from keepstep._step.splitting import Splitting
 from keepstep._step.window import Window
 
@@ -23,8 +24,9 @@ class Runner:
         self.is_training = is_training  # whether the loop has training batches at all
         self.coordinator, self.topology, self.cleanup = coordinator, topology, cleanup
         self.passes = PassRunner(coordinator.device)
-        self.ladder = Ladder([Splitting()])  # by default only the trainer's own microbatches are cut
+        self.ladder = Ladder([Splitting(host)])  # by default only the trainer's own microbatches are cut
         self.retries = 0
+        self._shortages = Shortages(host, coordinator.rank)
         self.evaluates_alone = False  # for ranks that need not have equally many batches
         others = [each.model for each in topology.trained_beside]
         saver = StateSaver(coordinator.device, host.model, others, host.holders)
@@ -36,6 +38,8 @@ class Runner:
         engine, step.label, step.is_training = self.topology.engine, step.label or "train", True
         if self.window.add(step):
             self.passes.open_window()
+            if self.window.count == 2 and self.ladder.is_on:
+                self._shortages.note_early_step(self.window, step.batch)
         with engine.accumulating() if step.skips_sync and engine.closes_window() is None else nullcontext():
             result = self._run(step, self.window, self.coordinator, self.passes)
         self.passes.skipped_batches += self.passes.is_uneven
@@ -50,7 +54,7 @@ class Runner:
         return self._run(step, self._evaluation, self.coordinator, self.passes)
 
     def _run(self, step: Step, window: Window, ranks: Coordinator, passes: PassRunner) -> Result:
-        attempts = Attempts(window, self._evaluation, ranks, passes, self.ladder)
+        attempts = Attempts(window, self._evaluation, ranks, passes, self.ladder, self._shortages)
         try:
             result = attempts.run()
         except BaseException:

@@ -7,25 +7,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
-from keepstep._step.attributes import Attributes, Key, is_metric
+from keepstep._step.attributes import Attributes, Key, holders_of, is_metric
 from keepstep._step.buffers import BufferCopier, Check, SavedBuffer
 from keepstep._step.host_copies import HostCopy
+from keepstep._step.lists import Collections, collections_of, small_dicts
 from keepstep._step.random_state import GENERATORS, RandomState
 from keepstep._step.replaced_tensors import ReplacedTensors
 from keepstep._step.schedules import Schedules
 from keepstep._step.side_effects import SideEffects
 from keepstep._step.weights import MovingWeights
-from keepstep._tree import ModuleTree
+from keepstep._tree import ModuleTree, wrapped_by
 
-_CHILDREN = 64  # of the model, whose attributes are saved for each batch
+_CHILDREN = 64  # of the model, on which a step may keep state whatever their class
 
 
 class SavedState(NamedTuple):
     random: RandomState
     copies: dict[Key, SavedBuffer]
     unset: list[tuple[nn.Module, str]]  # the buffers that were None
-    attributes: Attributes
     weights: dict[str, HostCopy]  # those that are known to move
     all_weights: MovingWeights
 
@@ -34,8 +35,6 @@ class SavedState(NamedTuple):
         other = unless_equal_to
         if with_random:
             self.random.restore(self.random.differences(other.random) if other else GENERATORS)
-        if other:
-            self.attributes.redo(other.attributes)
         self.all_weights.restore(self.weights, other.weights if other else None)
         for owner, name in () if other else self.unset:
             owner._buffers[name] = None
@@ -49,22 +48,55 @@ class SavedState(NamedTuple):
         names = (f"the buffer {saved.label}" for saved in self.copies.values() if saved.has_moved())
         return next(names, f"the weight {weights[0]}" if weights else "")
 
-    def has_moved(self, layer: nn.Module) -> bool:
-        """Whether `restore` would change one of the buffers or weights inside it."""
-        inside = set(map(id, layer.modules()))
-        has_moved = any(i in inside and saved.has_moved() for (i, _), saved in self.copies.items())
-        return has_moved or self.all_weights.has_moved(layer.parameters())
-
-    def rebuilt_caches(self) -> set[int]:
-        """The ids of the modules in which `restore` would take back a new buffer."""
-        found = {id(owner) for owner, name in self.unset if owner._buffers.get(name) is not None}
-        replaced = [saved for saved in self.copies.values() if saved.current() is not saved.buffer]
-        return found | {id(saved.owner) for saved in replaced if saved.has_moved()}
-
     def verify(self) -> None:
         """After `restore`. Raises if a buffer is not as it was."""
         for saved in self.copies.values():
             saved.verify()
+
+
+class PythonState(NamedTuple):
+    """What the model and the trainer keep outside their parameters and buffers."""
+
+    attributes: Attributes
+    collections: Collections
+
+    def restore(self) -> None:
+        self.collections.restore()
+        self.attributes.restore()
+
+    def redo(self, earlier: "PythonState") -> None:
+        """Changes again what was changed between an earlier state and this one."""
+        self.collections.redo(earlier.collections)
+        self.attributes.redo(earlier.attributes)
+
+
+class Snapshot:
+    """All that a retry would put back, around passes that must leave no trace."""
+
+    def __init__(self, saver: "StateSaver", metrics: Sequence[Any]) -> None:
+        self.state = saver.save()
+        self.attributes = saver.attributes_and_items()
+        self.collections = Collections(saver.keepers)
+        self.effects = saver.side_effects(metrics)
+
+    def restore_between_parts(self) -> None:
+        self.state.restore()
+        self.attributes.restore()
+
+    def restore(self) -> None:
+        self.restore_between_parts()
+        self.collections.restore()
+        self.effects.restore()
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    """FSDP2 gives a module a class of its own, on top of the user's."""
+    return all(kind.__module__.startswith("torch.") for kind in type(module).__mro__[:-1])
+
+
+def _keeps_own_state(module: nn.Module) -> bool:
+    """An engine resets its wrapper, a metric has its own states, and a lazy layer stays made."""
+    return wrapped_by(module) is not None or is_metric(module) or isinstance(module, LazyModuleMixin)
 
 
 class StateSaver:
@@ -77,14 +109,7 @@ class StateSaver:
         self.keepers = [model, *holders]  # whose lists and dicts are put back too
         self.weights = MovingWeights()
         self.schedules = Schedules()
-        # The attributes that a pass sets. A carried one steers the next pass, and a total is only added to.
-        self.carried: dict[Key, nn.Module] = {}
-        self.totals: dict[Key, nn.Module] = {}
-        self.flags: set[Key] = set()  # that may note an initialization which a retry has undone
-        self.examined: set[Key] = set()
-        self.carries_collections = False  # whether the model's own lists and dicts steer the next pass
-        self.moved_late = ""  # names state that a pass has changed after backward
-        self.stateful: dict[int, nn.Module] = {}  # the modules that were seen to set any
+        self._stateful: set[int] = set()  # the ids of the dicts of attributes that were seen to change
         self._buffers = BufferCopier()
         self._replaced = ReplacedTensors()
         self._tree: ModuleTree | None = None
@@ -105,27 +130,42 @@ class StateSaver:
         self.modules = list(self._by_id.values())
         self.outsiders = self._others
         self.with_attributes = [*self.modules, *self._holders]
-        self._near = [*self.keepers, *islice(self._model.children(), _CHILDREN), *self._others]
-        # A layer that caches in a buffer notes in an attribute what it has cached.
-        self._near += [m for m in self.modules if m._buffers and not type(m).__module__.startswith("torch.")]
+        modules = [each for each in self.modules if not _keeps_own_state(each)]
+        self._everyones = holders_of([*modules, *self._holders])
+        near = [*self.keepers, *islice(self._model.children(), _CHILDREN), *self._others]
+        self._copied = self._stateful | holders_of(near).keys()
+        # Torch's own layers set no attribute in forward, and they are most of a model's modules.
+        usual = self._copied | holders_of(each for each in modules if not _is_torchs(each)).keys()
+        self._usual = {number: each for number, each in self._everyones.items() if number in usual}
         self._registries = [module._buffers for module in self.modules]
         self._metrics = list(filter(is_metric, self.modules))
 
     def side_effects(self, other_metrics: Sequence[Any]) -> SideEffects:
-        return SideEffects(self.modules, self.keepers, [*self._metrics, *other_metrics], self.totals)
+        return SideEffects(self.modules, self.keepers, [*self._metrics, *other_metrics])
 
-    def likely_stateful(self) -> list[nn.Module]:
-        """Reading the attributes of every module for every batch would take too long."""
-        return [*self._near, *self.stateful.values()]
+    def save_python(self, of_all: bool, since: PythonState | None = None) -> PythonState:
+        """Unless `of_all`, it leaves out torch's own layers, and copies tensors only where they move."""
+        if of_all:
+            attributes = Attributes(self._everyones, None, self._replaced)
+        else:
+            attributes = Attributes(self._usual, self._copied, self._replaced)
+        return PythonState(attributes, Collections(self.keepers, since.collections if since else None))
 
-    def save(
-        self, check: Check = Check.NONE, attributes_of: Sequence[nn.Module] = (), largest: float = math.inf
-    ) -> SavedState:
+    def note_changes(self, keys: Sequence[Key]) -> None:
+        """The modules with these attributes are saved in full from now on."""
+        for number in {number for number, _ in keys} & self._everyones.keys():
+            self._stateful.add(number)
+            self._copied.add(number)
+            self._usual = self._usual | {number: self._everyones[number]}
+
+    def attributes_and_items(self) -> Attributes:
+        """Of all modules, and of the dicts that the model and the trainer hold."""
+        dicts = small_dicts(collections_of(self.keepers)).items()
+        return Attributes(self._everyones | {id(items): (name, items) for name, items in dicts})
+
+    def save(self, check: Check = Check.NONE, largest: float = math.inf) -> SavedState:
         weights = self.weights.save() if largest == math.inf else {}
-        # A negative size is for a save that must allocate nothing.
-        allocates = largest > 0
-        attributes = Attributes(attributes_of, allocates, self._replaced if allocates else None)
-        state = SavedState(RandomState(self.device), {}, [], attributes, weights, self.weights)
+        state = SavedState(RandomState(self.device), {}, [], weights, self.weights)
         for owner in compress(self.modules, self._registries):
             for name, buffer in owner._buffers.items():
                 if buffer is None:

@@ -110,15 +110,21 @@ class Schedules:
             return
         now = self.read()
         for expected in batch.expected:
-            for key, value in expected.items():
-                if key in now and not _are_equal(value, now[key]):
-                    number, _, name = key
-                    owner = type(self._owners[number]()).__name__
-                    raise OutOfMemoryError(
-                        f"Cannot redo or split the step: one run of it has left {owner}'s {name!r} at "
-                        f"{value}, and another at {now[key]}. Change the learning rate after the optimizer's "
-                        "step, outside the training step."
-                    )
+            if problem := self.disagreement(expected, now):
+                raise OutOfMemoryError(problem)
+
+    def disagreement(self, earlier: Values, later: Values) -> str:
+        """Between what two runs of a step have left. Empty if there is none."""
+        for key, value in earlier.items():
+            if key in later and not _are_equal(value, later[key]):
+                number, _, name = key
+                owner = type(self._owners[number]()).__name__
+                return (
+                    f"Cannot redo or split the step: one run of it has left {owner}'s {name!r} at {value}, "
+                    f"and another at {later[key]}. Change the learning rate after the optimizer's step, "
+                    "outside the training step."
+                )
+        return ""
 
 
 def _holders_of(owner: Optimizer | LRScheduler) -> Sequence[dict[str, Any]]:

@@ -1,58 +1,18 @@
-"""What a pass adds up outside its result: torchmetrics states, running totals and collected outputs."""
+"""What a pass adds up outside its result: torchmetrics states and collected outputs."""
 
 import copy
-import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from keepstep._step.attributes import Key
 from keepstep._step.batches import fields
+from keepstep._step.lists import collections_of
 from keepstep._tree import read_all
 
-_COLLECTIONS = frozenset({list, dict, defaultdict})
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
-KEPT_ITEMS = 64  # Of a longer list a retry takes back only what was appended, and of a longer dict nothing.
+Key = tuple[int, str]  # a metric's id, because its hash changes, and the name of a state
 Mark = dict[str, dict[Any, Any]]  # the value of each sum, and the length of each list
-
-
-def _collections_of(keepers: Sequence[object]) -> dict[str, Any]:
-    """Their lists and dicts, and the lists in those dicts. The model is the first, and goes unnamed."""
-    own = {
-        f"{type(keeper).__name__}.{name}" if place else name: value
-        for place, keeper in enumerate(keepers)
-        for name, value in vars(keeper).items()
-        if type(value) in _COLLECTIONS and name[:2] != "__" and name not in _REGISTRIES
-    }
-    inner = {f"{n}[{k!r}]": v for n, each in own.items() if type(each) is not list for k, v in each.items()}
-    return own | {name: value for name, value in inner.items() if type(value) is list}
-
-
-class Collections:
-    """The contents of some objects' lists and dicts. Of a long list only the length is kept."""
-
-    def __init__(self, keepers: Sequence[object], largest: float = math.inf) -> None:
-        found = _collections_of(keepers).values()
-        self._saved = [(each, copy.copy(each)) for each in found if len(each) <= largest]
-        self._lengths = [(each, len(each)) for each in found if len(each) > largest and type(each) is list]
-
-    def have_changed(self) -> bool:
-        is_resized = any(len(items) != length for items, length in self._lengths)
-        return is_resized or any(_ids(collection) != _ids(contents) for collection, contents in self._saved)
-
-    def restore(self) -> None:
-        for collection, contents in self._saved:
-            collection.clear()
-            collection.extend(contents) if isinstance(contents, list) else collection.update(contents)
-        for items, length in self._lengths:
-            del items[length:]
-
-
-def _ids(collection: Any) -> list[int]:
-    return list(map(id, collection if isinstance(collection, list) else collection.values()))
 
 
 def _is_result(value: Any) -> bool:
@@ -73,23 +33,17 @@ class SideEffects:
     """Also holds the modules' train or eval modes."""
 
     def __init__(
-        self,
-        modules: Sequence[nn.Module],
-        keepers: Sequence[object],
-        metrics: Sequence[Any],
-        totals: Mapping[Key, nn.Module],
+        self, modules: Sequence[nn.Module], keepers: Sequence[object], metrics: Sequence[Any]
     ) -> None:
-        self._modules, self._modes, self._totals = modules, read_all(modules, "training"), totals
-        self._lists = {n: (v, len(v)) for n, v in _collections_of(keepers).items() if type(v) is list}
+        self._modules = modules
+        self._modes = read_all(modules, "training")
+        self._keepers = keepers
         self._metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
 
     def restore(self) -> None:
         for module, mode in zip(self._modules, self._modes, strict=True):
             if module.training != mode:
                 module.training = mode
-        for outputs, length in self._lists.values():
-            if _is_result(outputs[length:]):
-                del outputs[length:]
         for metric, attributes, states in self._metrics:
             vars(metric).update(attributes)
             for name, saved in states.items():  # in place, because a MetricCollection shares states
@@ -100,8 +54,8 @@ class SideEffects:
                     attributes[name][:] = saved
 
     def _sums(self) -> dict[Key, dict[str, Any]]:
-        """Each metric state that is a sum and each running total, with the dict that holds it."""
-        found = {key: vars(module) for key, module in self._totals.items()}
+        """Each metric state that is a sum, with the dict that holds it."""
+        found: dict[Key, dict[str, Any]] = {}
         for metric, _, states in self._metrics:
             found |= {
                 (id(metric), name): vars(metric) for name in states if _reduction(metric, name) == "sum"
@@ -118,7 +72,7 @@ class SideEffects:
 
     def _outputs(self) -> dict[str, list[Any]]:
         """With the metric states that are lists, which a metric may replace."""
-        found = {name: outputs for name, (outputs, _) in self._lists.items()}
+        found = {name: each for name, each in collections_of(self._keepers).items() if type(each) is list}
         for place, (metric, _, states) in enumerate(self._metrics):
             own = {f"{type(metric).__name__}.{name} ({place + 1})": getattr(metric, name) for name in states}
             found |= {name: state for name, state in own.items() if isinstance(state, list)}
@@ -129,11 +83,6 @@ class SideEffects:
         self.set_sums({key: value * 0 for key, value in sums if type(value) is not int})
         for metric, name in self._extremes():
             vars(metric)[name] = metric._defaults[name].to(getattr(metric, name), copy=True)
-
-    def disturb_metrics(self) -> None:
-        """Shows which values a step computes from their running state."""
-        sums = enumerate(self.mark()["sums"].items(), 2)
-        self.set_sums({key: value + place**2 for place, (key, value) in sums if key not in self._totals})
 
     def set_sums(self, values: Mapping[Key, Any]) -> None:
         for key, own in self._sums().items():
@@ -149,7 +98,8 @@ class SideEffects:
         for key, before in mark["sums"].items():
             if key in now and getattr(before, "shape", ()) in ((), getattr(now[key], "shape", ())):
                 sums[key] = now[key] - before
-        lists = {name: outputs[mark["lists"].get(name, 0) :] for name, outputs in self._outputs().items()}
+        outputs = self._outputs()
+        lists = {name: outputs[name][length:] for name, length in mark["lists"].items() if name in outputs}
         extremes = {
             (id(m), f"{type(m).__name__}.{n}", _reduction(m, n)): getattr(m, n) for m, n in self._extremes()
         }

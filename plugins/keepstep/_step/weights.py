@@ -75,9 +75,6 @@ class MovingWeights:
             self.look(by_value) | {n for n, old in saved.items() if not old.equals(self._values(n))}
         )
 
-    def has_moved(self, parameters: Iterable[Tensor]) -> bool:
-        return not {id(self._weights[name]) for name in self._moved}.isdisjoint(map(id, parameters))
-
     def save(self) -> dict[str, HostCopy]:
         return (
             {n: HostCopy(w) for n, w in self._affordable(self._moving)}

@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from keepstep._distributed import as_final, is_out_of_memory, unless_out_of_memory, wait_for_device
@@ -16,14 +16,15 @@ from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._heap import instances_of
 from keepstep._report import listing
-from keepstep._step.attributes import SMALL, WITH_FLAGS, Key
+from keepstep._step.attributes import SMALL
 from keepstep._step.buffers import Check
+from keepstep._step.hand_updates import HandUpdates
+from keepstep._step.host_copies import HostCopy
 from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.outside_gradients import OutsideGradients
-from keepstep._step.saved_state import SavedState, StateSaver
+from keepstep._step.saved_state import PythonState, SavedState, StateSaver
 from keepstep._step.schedules import BatchSchedule, Values, changes
-from keepstep._step.side_effects import KEPT_ITEMS, Collections
 
 # How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
 nodes_made: Any = getattr(torch.autograd, "_get_sequence_nr", object)
@@ -38,9 +39,11 @@ class Record:
     kept: KeptBatch | None = None
     start: SavedState | None = None
     end: SavedState | None = None
-    collections: Collections | None = None
+    python: PythonState | None = None  # at its start
+    loss: HostCopy | None = None  # of its latest run, if that was one pass
     has_zeroed: bool = False
     around_zero_grad: tuple[SavedState, SavedState] | None = None
+    python_around_zero_grad: tuple[PythonState, PythonState] | None = None
     schedule_around_zero_grad: tuple[Values, Values] | None = None
 
 
@@ -57,6 +60,7 @@ class Window:
         self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
         self._host, self._topology, self.engine = host, topology, topology.engine
         self.outside = OutsideGradients(host, topology)
+        self.hand_updates = HandUpdates()
         self.count = 0  # of the windows that have been opened
         self._batches, self._stamp, self._problem = 0, object(), ""
         # Gradients that no replay brings back, if any item is true. Read only after a failure: it syncs.
@@ -79,6 +83,7 @@ class Window:
         if self.is_training:
             if self._batches == 1:
                 self._search(is_thorough=False)
+            self.hand_updates.before_batch(opens)
             self.outside.before_batch(opens)
         self.records.append(Record(step, BatchSchedule(self.saver.schedules.read())))
         return opens
@@ -88,6 +93,9 @@ class Window:
         optimizers = instances_of(Optimizer)
         self.outside.follow(optimizers)
         self.saver.schedules.follow(optimizers, is_thorough)
+        if is_thorough:
+            with unless_out_of_memory():  # The host's memory may be what has run out.
+                self.hand_updates.after_failure(optimizers)
 
     def parameters(self) -> Iterator[Tensor]:
         groups = [g["params"] for each in self._host.optimizers() for g in getattr(each, "param_groups", ())]
@@ -101,9 +109,8 @@ class Window:
                 self.saver.weights.open_window()
             elif self.is_training:
                 self.saver.weights.look(by_value=True)
-            record.collections = Collections(self.saver.keepers, largest=KEPT_ITEMS)
-            modules = self.saver.with_attributes if self._batches == 1 else self.saver.likely_stateful()
-            record.start = self.saver.save(self._check_of_buffers(), modules)
+            record.python = self.saver.save_python(of_all=self.count == 1, since=first.python)
+            record.start = self.saver.save(self._check_of_buffers())
             if self.is_training:
                 self.saver.weights.keep(record.start.weights)
         if self._foreign is None and (not first.step.has_zero_grad or first.has_zeroed):
@@ -125,6 +132,8 @@ class Window:
             return
         if record.around_zero_grad and microbatch.is_first:
             record.around_zero_grad[1].restore(unless_equal_to=record.around_zero_grad[0])
+        if record.python_around_zero_grad and microbatch.is_first:
+            record.python_around_zero_grad[1].redo(record.python_around_zero_grad[0])
         if record.schedule_around_zero_grad:
             self.saver.schedules.write(changes(*record.schedule_around_zero_grad))
         if record.step.has_zero_grad and not record.has_zeroed:
@@ -138,7 +147,9 @@ class Window:
             return
         state = self.saver.save()
         schedule = self.saver.schedules.read()
+        python = self.saver.save_python(of_all=False)
         record.step.zero_grad()
+        record.python_around_zero_grad = python, self.saver.save_python(of_all=False, since=python)
         record.schedule_around_zero_grad = schedule, self.saver.schedules.read()
         record.around_zero_grad = state, self.saver.save()
         record.has_zeroed = True
@@ -147,8 +158,10 @@ class Window:
         """After a batch's passes, learns which weights and attributes its step changes."""
         if self.is_training:
             self.saver.weights.look(by_value=True)
-        if self._batches == 1 and (start := self.records[0].start):
-            self.saver.stateful |= {i: start.attributes.modules[i] for i, _ in start.attributes.changed()}
+        if python := self.records[-1].python:
+            if self._batches == 1:
+                self.saver.note_changes(list(python.attributes.changed()))
+            self.saver.note_changes(python.attributes.written_without_copy())
 
     def end_batch(self, keeps_batches: bool) -> None:
         self.outside.after_passes()
@@ -160,11 +173,11 @@ class Window:
             if self.is_training:
                 self.saver.weights.close_window()
             return
-        self._stamp, modules = self.engine.gradient_stamp(self.parameters()), self.saver.likely_stateful()
+        self._stamp = self.engine.gradient_stamp(self.parameters())
         with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
-            self.records[-1].end = self.saver.save(attributes_of=modules, largest=SMALL)
+            self.records[-1].end = self.saver.save(largest=SMALL)
             return
-        self.records[-1].end = self.saver.save(attributes_of=modules, largest=-1)
+        self.records[-1].end = self.saver.save(largest=-1)
 
     def discard(self) -> None:
         """Forgets batches that were run only to be watched."""
@@ -229,28 +242,11 @@ class Window:
     def rewind(self) -> None:
         """Puts back the saved state of the window's start. The learning rate stays at its latest batch's."""
         self.saver.schedules.restore(self.records[-1].schedule)
-        for earlier, later in reversed(list(pairwise(self.records))):
-            if earlier.end and later.start:
-                earlier.end.attributes.redo(later.start.attributes)
-        if not (start := self.records[0].start):
-            return
-        saver, attributes = self.saver, start.attributes
-        saver.weights.look(by_value=self.is_training)
-        flags = {key: attributes.modules[key[0]] for key in attributes.changed([bool])}
-        saver.flags |= {key for key, m in flags.items() if isinstance(m, nn.Module) and start.has_moved(m)}
-        # A layer whose new cache is taken back must also forget that it has made it.
-        layers = start.rebuilt_caches() - {id(saver.modules[0])}
-        notes = [key for key in attributes.changed(WITH_FLAGS) if key[0] in layers] if layers else []
-        start.restore()
-        attributes.restore([*saver.carried, *notes])
-        if saver.carries_collections and (collections := self.records[0].collections):
-            collections.restore()
-
-    def saved_totals(self) -> dict[Key, Any]:
-        """The running totals as they were before the latest batch."""
-        start = self.records[-1].start
-        found = {key: start.attributes.saved(key) for key in self.saver.totals} if start else {}
-        return {key: value for key, value in found.items() if value is not None}
+        first = self.records[0]
+        if first.start and first.python:
+            self.saver.weights.look(by_value=self.is_training)
+            first.start.restore()
+            first.python.restore()
 
     def verify(self, error: BaseException | None) -> None:
         """Raises unless a replay gives all that the failure has undone."""
@@ -261,18 +257,21 @@ class Window:
             raise OutOfMemoryError(f"Cannot redo the step: {problem}\n{error or ''}") from error
         if self.records[0].start:
             self.records[0].start.verify()
-        self.verify_copies()
+        if problem := self.lacking_copies():
+            raise OutOfMemoryError(problem)
 
-    def verify_copies(self) -> None:
-        """Raises if the step has changed a weight or a carried attribute that was not saved before."""
-        if not (start := self.records[0].start):
-            return
-        carried, saved = self.saver.carried.items(), start.attributes.modules
-        lost = [f"{type(module).__name__}.{name}" for (i, name), module in carried if i not in saved]
-        if lost := lost + (self.saver.weights.lost(start.weights) if self.is_training else []):
-            raise OutOfMemoryError(
-                f"Cannot redo the step: it has changed {listing(lost, 3)}, of which there is no copy."
-            )
+    def lacking_copies(self) -> str:
+        """Why a redo would not be exact, if the step has written to a weight or an attribute with no copy."""
+        first = self.records[0]
+        if not (first.start and first.python):
+            return ""
+        attributes = first.python.attributes
+        lost = list(map(attributes.label, attributes.written_without_copy()))
+        if self.is_training:
+            lost += self.saver.weights.lost(first.start.weights)
+        if not lost:
+            return ""
+        return f"Cannot redo the step: it has changed {listing(lost, 3)}, of which there is no copy."
 
     def replay(self) -> Iterator[Record]:
         """Each record. What was changed between two batches is changed again before the later one."""
@@ -280,5 +279,7 @@ class Window:
         for earlier, later in pairwise(self.records):
             if later.start:
                 later.start.restore(unless_equal_to=earlier.end)
+            if later.python:
+                later.python.restore()
             later.step.before_replay()
             yield later

@@ -36,6 +36,7 @@ def fit(job):
     hooks.job = job
     options = {"train_dataloader": loader(job.batches), "optimizers": job.optimizer(model.parameters())}
     options |= {"max_duration": f"{1 + bool(job.resume)}ep", "load_path": job.resume and f"{job.resume}/last"}
+    options["device_train_microbatch_size"] = toy.BATCH  # With 'auto', a split comes before other remedies.
     if job.save:
         options |= {"save_folder": job.save, "save_filename": "last", "save_latest_filename": None}
     if job.validation:

@@ -13,14 +13,16 @@ from keepstep._guards.entry import is_count
 from keepstep._patching import replaced
 from keepstep._report import say
 from keepstep._step import Runner
+from keepstep._step.head import HeadCutting
 from keepstep._step.ladder import Ladder, Retrying
 from keepstep._step.offloading import Offloading
+from keepstep._step.optimizer_offloading import OptimizerOffloading
 from keepstep._step.recomputing import Recomputing
 from keepstep._step.splitting import InexactSplitting, Splitting
 from keepstep._tree import ModuleTree, named_paths
 
 _LOOPS = ("train", "eval")
-_LEARNT = ("train_batch", "eval_batch", "recompute", "offload", "inexact", "probe_fails", "wait")
+_LEARNT = ("train_batch", "eval_batch", "recompute", "head", "offload", "inexact", "wait")
 
 
 class AutoMicrobatch(Guard):
@@ -28,12 +30,19 @@ class AutoMicrobatch(Guard):
     part = "microbatch"
 
     def set_up(self) -> None:
-        vars(self.options).setdefault("allow_inexact_split", False)  # a pickled callback may lack it
-        self.splitting = Splitting(self.options, self.host.acts_after_backward())
-        self._recomputing, self._offloading = Recomputing(self.host.model), Offloading()
-        remedies = [self.splitting, self._recomputing, self._offloading, Retrying()]
-        if self.options.allow_inexact_split:
-            remedies.append(InexactSplitting(self.splitting, [self._recomputing, self._offloading]))
+        self.splitting = Splitting(self.host, self.options)
+        self._recomputing = Recomputing(self.host.model)
+        self._head = HeadCutting(self.host.model)
+        self._offloading = Offloading()
+        remedies = [
+            Retrying(),
+            self._recomputing,
+            self._head,
+            self.splitting,
+            self._offloading,
+            OptimizerOffloading(self.host),
+            InexactSplitting(self.splitting, [self._recomputing, self._offloading]),
+        ]
         self._ladder = Ladder(remedies, self.options)
         self._saved: dict[str, Any] = {}
         self._hardware: dict[str, int] = {}
@@ -66,11 +75,13 @@ class AutoMicrobatch(Guard):
             size = self.splitting.sizes[loop]
             size.value, size.batch, size.has_changed = saved[loop], saved[f"{loop}_batch"], True
             say(f"AutoMicrobatch: resuming at a microbatch size of {size.value} for {loop}.")
-        self.splitting.sizes["train"].is_inexact = bool(saved["inexact"] and self.options.allow_inexact_split)
-        self.splitting.sizes["train"].probe_fails = bool(saved["probe_fails"])
+        self.splitting.sizes["train"].is_inexact = bool(saved["inexact"])
+        self._head.chunks["train"] = saved["head"]
         self._recomputing.count, self._offloading.is_on = saved["recompute"], bool(saved["offload"])
         if saved["recompute"]:
             say(f"AutoMicrobatch: resuming with {saved['recompute']} blocks recomputed.")
+        if saved["head"]:
+            say(f"AutoMicrobatch: resuming with the logits in {saved['head']} chunks.")
         if saved["offload"]:
             say("AutoMicrobatch: resuming with the saved activations on the host.")
         if saved["wait"] and not self.options.grow_after:
@@ -78,14 +89,13 @@ class AutoMicrobatch(Guard):
 
     def save(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         train, evaluation = (self.splitting.sizes[loop] for loop in _LOOPS)
-        remedies = [self._recomputing.count, self._offloading.is_on]
+        remedies = [self._recomputing.count, self._head.chunks["train"], self._offloading.is_on]
         wait = self._ladder.paces["train"].wait if train.value or any(remedies) else 0
         values = [
             train.value and train.batch,
             evaluation.value and evaluation.batch,
             *remedies,
             train.is_inexact,
-            train.value and train.probe_fails,
             wait,
         ]
         learnt = {key: int(value) for key, value in zip(_LEARNT, values, strict=True) if value}

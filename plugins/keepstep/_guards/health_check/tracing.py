@@ -9,14 +9,13 @@ from keepstep._distributed import LateValues, wait_for_device
 from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._step import Host, Runner, Step
-from keepstep._step.attributes import WITH_FLAGS
 from keepstep._step.batches import tensors
 from keepstep._step.buffers import SavedBuffer
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.origins import Origins, is_finite
 from keepstep._step.own_generators import own_generators_put_back
 from keepstep._step.random_state import RandomState
-from keepstep._step.side_effects import Collections
+from keepstep._step.saved_state import Snapshot
 from keepstep._step.users_state import UsersState
 from keepstep._tree import ModuleTree
 
@@ -91,9 +90,7 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     if any(map(any, runner.coordinator.distinct([not can_undo]))):
         return None
     assert users is not None
-    state = saver.save(attributes_of=saver.with_attributes)
-    effects = saver.side_effects([*past.batches[-1].step.metrics, *users.metrics])
-    collections = Collections(saver.keepers)
+    snapshot = Snapshot(saver, [*past.batches[-1].step.metrics, *users.metrics])
 
     with own_generators_put_back(), users.put_back():
         found = trace(past, host, runner)
@@ -102,10 +99,7 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     runner.passes.abandon()
     wait_for_device(saver.device)
     window.engine.reset(training=True)
-    state.restore()
-    state.attributes.restore(state.attributes.changed(WITH_FLAGS))
-    effects.restore()
-    collections.restore()
+    snapshot.restore()
     return found
 
 

@@ -37,6 +37,7 @@ class Loss(enum.Enum):
 
 class LockstepPasses(PassRunner):
     can_skip = True
+    meets_after_forward = True
 
     def __init__(self, host: Host, coordinator: Coordinator, stand_in: StandIn, skips_nan: bool) -> None:
         super().__init__(coordinator.device)
@@ -68,7 +69,8 @@ class LockstepPasses(PassRunner):
             self.origins.forget()
         had_loss, self._rank_weight = self._loss is Loss.USABLE, step.rank_weight
         self._loss = self._left_out.get(step, Loss.USABLE)
-        self._may_commit = self._ends_with_backward and microbatch.is_first and microbatch.is_last
+        is_only_pass = microbatch.is_first and microbatch.is_last
+        self._may_commit = self._ends_with_backward and is_only_pass and not self.is_judged_later
         self._begin(window.is_training)
         result = super().run(window, step, microbatch)
         if self._phase is Phase.FORWARD:

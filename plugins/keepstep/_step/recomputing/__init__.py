@@ -1,6 +1,7 @@
 """The remedy of recomputing: some units keep only their inputs, and run forward again in backward."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -22,8 +23,6 @@ from keepstep._step.saved_state import StateSaver
 from keepstep._step.window import Window
 from keepstep._tree import children, inside_compiled
 
-_TRIES = 8  # the most attempts that it takes to come to all units
-
 
 class Recomputing(Remedy):
     def __init__(self, model: nn.Module) -> None:
@@ -31,6 +30,7 @@ class Recomputing(Remedy):
         self._model, self._units = model, list[Unit]()
         self._obstacle, self._copies_inputs, self._was_on = "", False, False
         self._batches, self._has_eased = 0, False  # since `count` last grew
+        self._has_grown = False  # for the batch that is running
 
     def begin(self, step: Step) -> bool:
         return step.is_training
@@ -43,19 +43,40 @@ class Recomputing(Remedy):
             raise Refusal("The model has no blocks to recompute.")
         if self.count >= len(self._units):
             raise Refusal(f"Recomputing all {len(self._units)} blocks in backward was not enough.")
-        stride = 1 if self._has_eased else -(-len(self._units) // _TRIES)  # one more was enough just now
-        return min(self.count + stride, len(self._units))
+        blocks = shortage.progress.checkpointed
+        if blocks and all(blocks.values()):
+            raise Refusal("Recomputing cannot help: the blocks are checkpointed already.")
+        if self._has_grown:
+            return len(self._units)
+        if self._has_eased:  # One more was enough just now.
+            return self.count + 1
+        return min(self.count + self._lacking(shortage), len(self._units))
+
+    def _lacking(self, shortage: Shortage) -> int:
+        """How many more units it should take, with a margin: the next try takes all."""
+        kept = len(self._units) - self.count
+        progress = shortage.progress
+        if progress.share < 1:
+            # The last one that was entered did not fit, and the loss and backward need room too.
+            fitted = max(0, len(progress.begun) - 1 - self.count)
+            return kept - 2 * fitted // 3
+        if shortage.room:
+            # A loss makes several tensors like the one that failed, and backward then repeats one unit.
+            return 1 + math.ceil(3 * shortage.requested * kept / shortage.used)
+        return math.ceil(kept / 2)
 
     def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
         self.count, self._batches, self._units = max(proposals), 0, find_units(self._model)
         self._has_eased = False
+        self._has_grown = True
         blocks = f"{self.count} of {len(self._units)} blocks"
-        say(f"AutoMicrobatch: out of memory in training. Redoing the batch with {blocks} recomputed.")
+        say(f"{shortage.headline} Redoing the batch with {blocks} recomputed.")
 
-    def probe(self, step: Step, probes: Probes) -> None:
+    def probe(self, probes: Probes) -> bool:
         """Recomputing may issue collectives, so all ranks give it up if one must."""
         if self.count and (obstacle := probes.first_of_all(self._obstacle)):
             self._obstacle, self.count = obstacle, 0
+        return True
 
     def around_passes(self, step: Step, window: Window, passes: PassRunner) -> AbstractContextManager[object]:
         return self._installed(window.saver) if self.count else nullcontext()
@@ -98,7 +119,7 @@ class Recomputing(Remedy):
 
     def _call_layers(self, sequential: nn.Module, units: list[Unit], input: Any) -> Any:
         layers, done = [layer for _, layer in children(sequential)], 0
-        for name, _, run in units:
+        for name, _, run, _ in units:
             assert run is not None
             own, input = layers[run.start : run.stop], _in_turn(layers[done : run.start], input)
             modules = [module for layer in own for module in layer.modules()]
@@ -112,6 +133,7 @@ class Recomputing(Remedy):
 
     def end(self, step: Step) -> None:
         self._batches += 1
+        self._has_grown = False
 
     def metrics(self, retries: int) -> dict[str, int]:
         return {"recomputed_blocks": self.count} if self._was_on else {}

@@ -20,6 +20,7 @@ class Unit(NamedTuple):
     name: str
     module: nn.Module
     layers: range | None = None  # a run of a Sequential's layers, in place of the whole module
+    is_repeated: bool = False  # whether it is one of several like blocks, which hold most activations
 
 
 def find_units(model: nn.Module) -> list[Unit]:
@@ -68,7 +69,7 @@ def _units_of(module: nn.Module, path: str, of_its_kind: int, total: int) -> Ite
     inner = list(_inside(bare, path, total)) if descends else []
     while FSDP1.is_unit(module):  # the unit runs inside the engine's hooks, which have gathered its weights
         module = module.module  # type: ignore[assignment]
-    yield from inner or [Unit(path, module)] * is_callable
+    yield from inner or [Unit(path, module, is_repeated=of_its_kind > 1)] * is_callable
 
 
 def _runs(sequential: nn.Module, path: str, indices: list[int]) -> Iterator[Unit]:

@@ -1,177 +1,251 @@
-"""The remedy of splitting: runs a batch in parts, where that is proven to give the same result."""
+"""The remedy of splitting: runs a batch in parts, if its loss is declared or known."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from keepstep._distributed import Coordinator, Redo
-from keepstep._errors import BatchError, OutOfMemoryError
+from keepstep._errors import BatchError
+from keepstep._integrations import stock_models
 from keepstep._patching import wrapped
-from keepstep._report import fingerprint, listing, say, warn, with_argument
-from keepstep._step.interface import NO_BATCH, Microbatch, Step
+from keepstep._report import say, warn
+from keepstep._step.interface import NO_BATCH, Host, Microbatch, Step
 from keepstep._step.passes import PassRunner
 from keepstep._step.probes import Probes
-from keepstep._step.readings import LOSS
 from keepstep._step.remedies import NeedsProbes, Refusal, Remedy, Shortage
-from keepstep._step.splitting.counts import WEIGHT
+from keepstep._step.rules import Rule
+from keepstep._step.splitting.checking import Check, Source
+from keepstep._step.splitting.counts import TRAINERS, WEIGHT, rule_of
+from keepstep._step.splitting.findings import AT_ONE_SAMPLE, Findings, NoRoom, NotSplit, Unchecked, Undeclared
 from keepstep._step.splitting.joining import Joining
-from keepstep._step.splitting.planning import Doubt, Planner, padded
-from keepstep._step.splitting.proof import AT_ONE_SAMPLE, Findings, Proof, Unproven
+from keepstep._step.splitting.planning import Planner, padded
 from keepstep._step.splitting.sizes import Size
-from keepstep._step.splitting.watch import Outdated, Watch
+from keepstep._step.splitting.watch import Watch
 from keepstep._step.window import Window
 
-_OPT_IN = with_argument("auto_microbatch", "allow_inexact_split", "True")
 _OWN_BACKWARD = "the module has a backward method of its own, which would run for each part"
-_HIDDEN_STATE = (
-    "Out of memory, and the step cannot be redone: it gives another loss each time, from state that keepstep "
-    "cannot put back, such as a global counter, a random generator of its own or what it has kept of the "
-    f"last batch. Keep that state in a buffer, or accept another result with {_OPT_IN}."
+_UNDECLARED = "its loss is neither declared nor a stock loss of transformers or TRL"
+_HOW_TO_DECLARE = (
+    'A split may be enough. To allow one, use {line}. weight="samples" asserts that the loss is a mean over '
+    'the batch\'s samples, weight="tokens" that it is a mean over the labels that are not ignored, and '
+    'weight="sum" that it is a sum over the samples. Each also asserts that no sample\'s loss or gradient '
+    "depends on another sample."
 )
 _PACKED = 2**31  # a proposal is a size times this, plus the samples of its batch
-_FIRST_GAP, _LONGEST_GAP = 16, 1024  # batches between two proofs
 
 
 class Splitting(Remedy):
-    def __init__(self, options: Any = None, acts_after_backward: bool = False) -> None:
-        """Without AutoMicrobatch's `options`, it does what the trainer would: cut and halve, unproven."""
-        self.options, self._acts_after_backward = options, acts_after_backward
+    def __init__(self, host: Host, options: Any = None) -> None:
+        """Without AutoMicrobatch's `options`, it does what the trainer would: cut and halve, unchecked."""
+        self.options = options
         self.sizes: dict[str, Size] = defaultdict(lambda: Size(is_inexact=not options))
+        self._host = host
+        self._acts_after_backward = bool(options) and host.acts_after_backward()
         self._findings: dict[tuple[str, Hashable], Findings] = defaultdict(Findings)
         self._planner = Planner(options and options.split, options and options.weight)
-        # For a batch that has been probed, why it is not split. Empty if it is proven.
-        self._verdicts: WeakKeyDictionary[Step, str] = WeakKeyDictionary()
-        self._doubt: Doubt | None = None  # this rank's reason to ask for a proof
-        self._objection: Unproven | None = None  # that this rank has found in the real passes
-        self._has_failed = self._has_shrunk = self._has_parts = False
+        # For a batch that has been checked, why it is not split. None if it is.
+        self._verdicts: WeakKeyDictionary[Step, NotSplit | None] = WeakKeyDictionary()
+        self._objection: NotSplit | None = None  # that this rank has found in the real passes
+        self._wants_check = False
+        self._has_parts = False
+        self._headline = ""  # of a failure that has made the size smaller, until that is told
+        self._tries = 0  # of smaller sizes, for the batch that is running
 
-    def _known(self, step: Step) -> Findings:
+    def _findings_of(self, step: Step) -> Findings:
         return self._findings[step.label, step.variant]
 
     def begin(self, step: Step) -> bool:
         size = self.sizes[step.label]
         size.is_automatic = bool(self.options and step.is_size_automatic)
+        if self.options and not self.may_be_inexact(step):  # as a checkpoint from another set-up may say
+            size.is_inexact = False
         if step.microbatch_size and step.microbatch_size != size.shown:
             size.reference = size.shown = step.microbatch_size
             size.value = size.value if size.value and size.value < size.reference else None
         if step.has_own_backward:
-            self._known(step).obstacle = _OWN_BACKWARD
+            self._findings_of(step).obstacle = NotSplit(_OWN_BACKWARD)
+        self._tries = 0
         return bool(self.options or size.reference)
 
+    def goes_first(self, step: Step) -> bool:
+        return step.is_size_automatic
+
+    def may_be_inexact(self, step: Step) -> bool:
+        """A trainer that finds its own microbatch size splits any loss, also without keepstep."""
+        return bool(self.options.allow_inexact_split or step.is_size_automatic)
+
+    def first_pass(self, step: Step, batch: Any) -> Any:
+        return self._planner.first_pass(step, batch, self.sizes[step.label].fixed)
+
+    def ends(self, step: Step, batch: Any) -> tuple[Any, Any] | None:
+        """Its first two samples and its last two, or one each of two. None if it cannot be cut."""
+        cutter = self._planner.cutter_or_none(step, batch)
+        if cutter is None or cutter.whole.samples <= cutter.smallest:
+            return None
+        units = 2 if cutter.whole.samples > 2 * cutter.smallest else 1
+        first, last = cutter.ends(units * cutter.smallest)
+        return first.batch, last.batch
+
     def propose(self, shortage: Shortage) -> int:
-        step, self._has_failed = shortage.step, True
+        step = shortage.step
         if not (self.options or step.is_size_automatic):
             raise Refusal
-        reason = self._known(step).obstacle or self._verdicts.get(step)
-        if reason and not self.sizes[step.label].is_inexact:
-            is_useless = reason == AT_ONE_SAMPLE or self.options.allow_inexact_split
-            advice = "" if is_useless else f" {_OPT_IN} would split it all the same, to another result."
-            raise Refusal(f"The batch is not split, because {reason}.{advice}")
-        return self.halved(shortage)
+        proposal = self.smaller(shortage)
+        reason = self._findings_of(step).obstacle or self._verdicts.get(step)
+        if not reason or self.sizes[step.label].is_inexact:
+            return proposal
+        told = f"The batch is not split, because {reason}."
+        if isinstance(reason, Undeclared) and not self._is_declared(step):
+            line = self._host.with_option('auto_microbatch={"weight": "samples"}')
+            told += f"\n  {_HOW_TO_DECLARE.format(line=line)}"
+        raise Refusal(told)
 
-    def halved(self, shortage: Shortage) -> int:
+    def smaller(self, shortage: Shortage) -> int:
         """A proposal, whether or not the split would be exact."""
-        _, step, batch, microbatch = shortage
-        if batch is NO_BATCH:  # this rank runs nothing of its own, so there is nothing to make smaller
+        step = shortage.step
+        if (
+            shortage.batch is NO_BATCH
+        ):  # this rank runs nothing of its own, so there is nothing to make smaller
             raise Refusal("This rank has no batch to split, and only stands in.")
-        size = self.sizes[step.label]
         try:
-            whole = self._planner.largest_pass(step, batch, size.fixed, self._known(step).is_stacked)
+            cutter = self._planner.cutter(step, self.first_pass(step, shortage.batch))
         except BatchError as unsplittable:
             raise Refusal(str(unsplittable)) from unsplittable
-        samples = min((microbatch and microbatch.samples) or whole, size.for_batch(whole) or whole)
-        if samples <= 1:
+        whole = cutter.whole.samples
+        samples = (shortage.microbatch and shortage.microbatch.samples) or whole
+        samples = min(samples, self.sizes[step.label].for_batch(whole) or whole)
+        if samples <= cutter.smallest:
             raise Refusal(f"The batch cannot be split any further: {AT_ONE_SAMPLE}.")
-        return -(-samples // 2) * _PACKED + whole
+        return max(cutter.smallest, self._next_size(shortage, samples)) * _PACKED + whole
+
+    def _next_size(self, shortage: Shortage, samples: int) -> int:
+        """The third try is the smallest. A size that is too small grows back."""
+        half = -(-samples // 2)
+        # An evaluation's check finds the size with no failed attempt, and a trainer's own search halves.
+        if not shortage.step.is_training or shortage.step.is_size_automatic:
+            return half
+        size = (half, math.isqrt(samples), 1)[min(self._tries, 2)]
+        if shortage.room:
+            need = (shortage.used + shortage.requested) / shortage.progress.share
+            size = min(size, int(samples * shortage.room / need))
+        return size
 
     def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
         size = self.sizes[shortage.step.label]
         size.value, size.batch = divmod(min(proposals), _PACKED)
-        size.has_changed = self._has_shrunk = True
+        size.has_changed = True
+        self._tries += 1
+        self._headline = shortage.headline
+        self._wants_check = not size.is_inexact and not self._is_checked(shortage.step)
 
-    def probe(self, step: Step, probes: Probes) -> None:
-        if not self.options:
-            return
-        size, known, objection = self.sizes[step.label], self._known(step), self._objection
-        is_unproven = step not in self._verdicts and not known.obstacle and known.due <= 0
-        own = [self._doubt or (size.value and is_unproven), self._has_failed and not known.is_examined]
-        own += [step.is_training and bool(probes.strays())]
-        rows = probes.ranks.exchange([*map(bool, own), bool(objection and objection.is_lasting)])
-        proves, examines, has_strays, is_lasting = map(any, zip(*rows, strict=True))
-        batch = self._doubt.batch if self._doubt else self._planner.first_pass(step, probes.batch, size.fixed)
-        probes.batch = probes.filler = batch
-        cutter = partial(self._planner.cutter_or_none, step)
-        proof = Proof(probes, known, cutter, self.options.weight or step.weight, step.is_training)
-        place = self._doubt.place if self._doubt else 0
-        self._doubt, self._objection, self._has_failed = None, None, False
-        if reason := probes.first_of_all(str(objection or "")):
-            self._refuse(step, Unproven(reason, is_lasting))
-        elif proves and size.value and not size.is_inexact:
-            self._prove(step, place, proof, probes)
-        # A step that carries a state for each row fails on the proof's few rows, before it is examined.
-        if (examines or has_strays) and not (probes.has_run and known.is_examined):
-            proof.examine()
-        if known.has_hidden_state and not self.options.allow_inexact_split:
-            raise OutOfMemoryError(_HIDDEN_STATE)
-        self._tell(step)
+    def _checks_each_batch(self, step: Step) -> bool:
+        """A trainer with microbatches of its own has said that an evaluation's metrics add up."""
+        return not (step.is_training or step.microbatch_size)
 
-    def _prove(self, step: Step, place: int, proof: Proof, probes: Probes) -> None:
-        size, known = self.sizes[step.label], self._known(step)
-        is_first = known.rules is None
-        try:
-            proof.prove(size, trusts_user=bool(self.options.weight or self.options.split))
-        except Unproven as unproven:
-            self._refuse(step, unproven)
-            return
-        self._verdicts[step] = ""
-        self._planner.own_rules.setdefault(step, {})[place] = known.rules
-        # Layers that start at zero hide on the first step what depends on them.
-        known.gap = 1 if probes.windows == 1 else min(max(_FIRST_GAP, 8 * known.gap), _LONGEST_GAP)
-        known.due = known.gap
-        rules = (known.rules or {}).get(LOSS, [])
-        if is_first and self.options.weight and rules and all(rule.over != WEIGHT for rule in rules):
-            warn(f"weight= does not fit the loss, which is {rules[0]}. Splitting by that instead.")
-        if is_first and known.unproven:
-            names = listing(list(dict.fromkeys(known.unproven)), 4)
-            warn(f"The weights stay exact, but a split batch gives only its parts' values of: {names}.")
+    def _is_checked(self, step: Step) -> bool:
+        if self._checks_each_batch(step):
+            return step in self._verdicts
+        return self._findings_of(step).weighting is not None
 
-    def _refuse(self, step: Step, unproven: Unproven) -> None:
-        self._verdicts[step], self.sizes[step.label].value = str(unproven), None
-        self._known(step).due = 0
-        if unproven.is_lasting:
-            self._known(step).obstacle = str(unproven)
-        say(f"AutoMicrobatch: the batch is not split, because {unproven}.")
+    def _is_declared(self, step: Step) -> bool:
+        return bool(self.options.weight or self.options.split or step.microbatch_size)
 
-    def _tell(self, step: Step) -> None:
-        size, rules = self.sizes[step.label], (self._known(step).rules or {}).get(LOSS)
-        if self._has_shrunk and size.value:
-            loop = "training" if step.is_training else "evaluation"
-            proven = (
-                f" Probes show the loss to be {rules[0]}."
-                if rules and step.is_training and not size.is_inexact
-                else ""
+    def _sources(self, step: Step) -> list[Source]:
+        """What says how the parts' losses are weighted, the most definite first."""
+        weight = self.options.weight
+        found = []
+        if weight == "tokens":
+            found.append(Source("weight= declares"))
+        elif weight:
+            found.append(
+                Source("weight= declares", Rule("mean", WEIGHT) if callable(weight) else rule_of(weight))
             )
-            parts = f"parts of {size.value}.{proven}"
-            say(f"AutoMicrobatch: out of memory in {loop}. Redoing the batch in {parts}")
-        self._has_shrunk = False
+        if stock_models.found_in(self._host.model.modules()):
+            found.append(Source("its stock loss should", is_known=True))
+        if not weight and step.microbatch_size:
+            found.append(
+                Source("the trainer weights it", Rule("mean", TRAINERS) if step.weight else Rule("mean"))
+            )
+        elif not weight and self.options.split:
+            found.append(Source("split= declares unless there is a weight=", Rule("mean")))
+        return found
+
+    def will_probe(self, step: Step) -> bool:
+        return self._wants_check and bool(self._sources(step))
+
+    def probe(self, probes: Probes) -> bool:
+        if not self.options:
+            return True
+        step = probes.step
+        size = self.sizes[step.label]
+        wants_check = self._wants_check
+        headline = self._headline
+        self._wants_check = False
+        self._headline = ""
+        try:
+            self._hear_objections(probes)
+            if wants_check:
+                self._check(probes)
+        except NotSplit as refusal:
+            self._refuse(step, refusal)
+            return not headline
+        if headline:
+            say(f"{headline} Redoing the batch in parts of {size.value}.")
+        return True
+
+    def _hear_objections(self, probes: Probes) -> None:
+        objection = self._objection
+        self._objection = None
+        if not probes.any(objection):
+            return
+        first = next(filter(None, probes.ranks.gather(objection)))
+        if not isinstance(first, Unchecked) or probes.step in self._verdicts:
+            raise first
+        self._check(probes)
+
+    def _check(self, probes: Probes) -> None:
+        step = probes.step
+        findings = self._findings_of(step)
+        if findings.obstacle:
+            raise findings.obstacle.copy()
+        cutter = self._planner.cutter_or_none(step, probes.batch)
+        check = Check(probes, findings, cutter, self._planner.weights(step), self.sizes[step.label])
+        if not step.is_training:
+            promise = step.promise() if cutter else None
+            check.of_evaluation(promise and rule_of(promise))
+        elif sources := self._sources(step):
+            check.of_training(sources)
+        else:
+            raise Undeclared(_UNDECLARED)
+        self._verdicts[step] = None
+
+    def _refuse(self, step: Step, refusal: NotSplit) -> None:
+        self.sizes[step.label].value = None
+        self._tries = 0
+        self._verdicts[step] = refusal.copy()
+        if refusal.is_lasting:
+            self._findings_of(step).obstacle = refusal.copy()
+        say(f"AutoMicrobatch: the batch is not split, because {refusal}.")
 
     def microbatches(self, step: Step, given: list[Microbatch], ranks: Coordinator) -> list[Microbatch]:
-        size, self._has_parts = self.sizes[step.label], False
+        size = self.sizes[step.label]
+        self._has_parts = False
+        if isinstance(self._verdicts.get(step), NoRoom):  # Another remedy may since have made room.
+            del self._verdicts[step]
         if not (size.value or size.reference):
             return given
-        found, self._doubt = list[Microbatch](), None
-        try:
-            found = self._planner.plan(
-                step, given[0].batch, size, self._known(step), self._verdicts.get(step)
-            )
-        except Doubt as doubt:
-            self._doubt = doubt.with_traceback(None)
-        own = [len(found), step.rank_weight, bool(self._doubt), sum(each.samples for each in found)]
-        needs, rank_weights, doubts, samples = zip(*ranks.exchange(own), strict=True)
-        if any(doubts):
+        findings = self._findings_of(step)
+        if not size.is_inexact and (findings.obstacle or self._verdicts.get(step)):
+            size = Size(reference=size.reference, is_automatic=size.is_automatic, batch=size.batch)
+        planned = self._planner.plan(step, given[0].batch, size, findings if self._is_checked(step) else None)
+        found = planned or []
+        own = [len(found), step.rank_weight, planned is None, sum(each.samples for each in found)]
+        needs, rank_weights, are_unchecked, samples = zip(*ranks.exchange(own), strict=True)
+        if any(are_unchecked):
+            self._wants_check = True
             raise NeedsProbes
         size.batch = size.batch or min(max(samples), size.reference or _PACKED)  # a checkpoint may not tell
         self._has_parts = any(each.part for each in found)
@@ -183,16 +257,13 @@ class Splitting(Remedy):
 
     @contextmanager
     def _watched(self, step: Step, window: Window, passes: PassRunner) -> Iterator[None]:
-        known = self._known(step)
-        watch = Watch(window, known, step in self._verdicts, self._acts_after_backward)
+        findings = self._findings_of(step)
+        watch = Watch(window, findings, self._acts_after_backward)
         try:
-            with wrapped(passes, "run", Joining(known.generators).run), watch.installed(passes):
+            with wrapped(passes, "run", Joining(findings).run), watch.installed(passes):
                 yield
-        except Unproven as objection:
-            self._objection = Unproven(str(objection), objection.is_lasting)
-            raise Redo from None
-        except Outdated:
-            known.due = 0
+        except NotSplit as objection:
+            self._objection = objection.copy()
             raise Redo from None
 
     def ease(self, step: Step, passes: int) -> bool:
@@ -203,24 +274,20 @@ class Splitting(Remedy):
 
     def end(self, step: Step) -> None:
         size = self.sizes[step.label]
-        self._known(step).due -= 1
         if step.microbatch_size:
             step.microbatch_size = size.shown = size.in_use()
 
     def agree(self, coordinator: Coordinator) -> None:
-        size, keys = self.sizes["eval"], [key for key in self._findings if key[0] == "eval"]
-        known = [
-            (repr(key), each.obstacle, each.rules is None, each.is_stacked)
-            for key in keys
-            if (each := self._findings[key]).is_examined
-        ]
-        rows = coordinator.exchange(
-            [size.value or _PACKED, size.batch, size.is_inexact, fingerprint(sorted(known))]
-        )
+        size = self.sizes["eval"]
+        has_obstacle = any(each.obstacle for key, each in self._findings.items() if key[0] == "eval")
+        rows = coordinator.exchange([size.value or _PACKED, size.batch, size.is_inexact, has_obstacle])
         value, size.batch, *_ = min(rows)
-        size.value, size.is_inexact = None if value == _PACKED else value, any(row[2] for row in rows)
-        for key in keys if len({row[3] for row in rows}) > 1 else ():
-            del self._findings[key]
+        size.value = None if value == _PACKED else value
+        size.is_inexact = any(row[2] for row in rows)
+        if any(row[3] for row in rows):
+            self._findings = defaultdict(
+                Findings, {k: v for k, v in self._findings.items() if k[0] != "eval"}
+            )
 
     def metrics(self, retries: int) -> dict[str, int]:
         has_news = retries or any(size.has_changed for size in self.sizes.values())
@@ -236,15 +303,23 @@ class InexactSplitting(Remedy):
     """The last resort, for a user who has opted in. It replaces the remedies that were not enough."""
 
     def __init__(self, splitting: Splitting, replaced: Sequence[Remedy]) -> None:
-        self._splitting, self._replaced = splitting, replaced
+        self._splitting = splitting
+        self._replaced = replaced
+
+    def begin(self, step: Step) -> bool:
+        return self._splitting.may_be_inexact(step)
 
     def propose(self, shortage: Shortage) -> int:
-        return self._splitting.halved(shortage)
+        return self._splitting.smaller(shortage)
 
     def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
-        warn("No exact remedy is left, so allow_inexact_split applies. Results will differ.")
-        self._splitting.sizes[shortage.step.label].is_inexact = True
+        step = shortage.step
+        if step.is_size_automatic:
+            warn("No exact remedy is left, so the batch is split as 'auto' splits it without keepstep.")
+        else:
+            warn("No exact remedy is left, so allow_inexact_split applies. Results will differ.")
+        self._splitting.sizes[step.label].is_inexact = True
         self._splitting.apply(shortage, proposals)
-        for remedy in self._replaced if shortage.step.is_training else ():
-            while remedy.ease(shortage.step, 1):
+        for remedy in self._replaced if step.is_training else ():
+            while remedy.ease(step, 1):
                 pass

@@ -1,7 +1,7 @@
 """What a loss may divide by: samples, labels that are not ignored, a mask, or the user's `weight=`."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ from torch import Tensor
 
 from keepstep._errors import BatchError
 from keepstep._step.batches import tensors
-from keepstep._step.rules import SAMPLES, Tally
+from keepstep._step.rules import SAMPLES, Rule, Tally
 from keepstep._step.splitting.cutting import Piece
 from keepstep._tensors import is_plain
 
 WEIGHT = "weight="
+TRAINERS = "the trainer's count"
+Weights = Mapping[str, Callable[[Any], Any]]  # the functions behind those two, which ranks cannot exchange
 _IGNORED = (-100, 0, -1, 255)  # the usual marks of a label that does not count, and of padding
 _SHIFTS = {0: "", 1: ", but for each row's first", -1: ", but for each row's last"}
 _FIELDS = 32
@@ -38,16 +40,23 @@ class Count(NamedTuple):
 
 
 def _fields(batch: Any) -> dict[str, Tensor]:
-    found = islice(tensors(batch), _FIELDS)
+    found = tensors(batch)
     return {
         path: t for path, t in found if t.ndim and t.numel() and is_plain(t.detach()) and not t.is_complex()
     }
 
 
-def possible_counts(batch: Any, has_weight: bool) -> list[Hashable]:
+def rule_of(weight: Any) -> Rule:
+    """For "samples", "sum", or a function of keepstep's own."""
+    if weight == "sum":
+        return Rule("sum")
+    return Rule("mean", weight)
+
+
+def possible_counts(batch: Any, weights: Weights) -> list[Hashable]:
     """The likeliest first."""
     found: list[Count] = []
-    for path, values in _fields(batch).items():
+    for path, values in islice(_fields(batch).items(), _FIELDS):
         ignored: list[int | None] = [None]
         if values.dtype is torch.bool:
             ignored = [0, 1]
@@ -62,21 +71,10 @@ def possible_counts(batch: Any, has_weight: bool) -> list[Hashable]:
     found.sort(
         key=lambda count: _IGNORED.index(count.ignored) if count.ignored in _IGNORED else len(_IGNORED)
     )
-    return [*[WEIGHT] * has_weight, SAMPLES, *found]
+    return [*weights, SAMPLES, *found]
 
 
-def by_row(batch: Any, counts: Iterable[Hashable], samples: int) -> dict[Hashable, Tensor]:
-    """Each count that has a value for each row, on the host."""
-    own = {path: values for path, values in _fields(batch).items() if len(values) == samples}
-    found: dict[Hashable, Tensor] = {
-        c: c.by_row(own[c.field]).cpu().double() for c in counts if isinstance(c, Count) and c.field in own
-    }
-    return {SAMPLES: torch.ones(samples, dtype=torch.float64, device="cpu"), **found}
-
-
-def tallies(
-    pieces: Sequence[Piece], counts: Iterable[Hashable], weight: Callable[[Any], Any] | None
-) -> list[Tally]:
+def tallies(pieces: Sequence[Piece], counts: Collection[Hashable], weights: Weights) -> list[Tally]:
     """NaN for what a piece has no field for. Syncs the device once for each count but that of the samples."""
     columns: dict[Hashable, list[float]] = {SAMPLES: [piece.samples for piece in pieces]}
     wanted = [count for count in counts if isinstance(count, Count)]
@@ -86,10 +84,12 @@ def tallies(
             [count.by_row(own[count.field]).sum() if count.field in own else math.nan for own in fields]
         )
         columns[count] = [total if total >= 0 else math.nan for total in sums]
-    if weight and WEIGHT in counts:
-        columns[WEIGHT] = weights = _numbers([weight(piece.batch) for piece in pieces])
-        if not all(0 <= each < math.inf for each in weights):
-            raise BatchError(f"weight(batch) must return a finite number that is not negative: {weights}.")
+    for other in counts:
+        function = weights.get(other) if isinstance(other, str) else other
+        if callable(function):
+            found = columns[other] = _numbers([function(piece.batch) for piece in pieces])
+            if not all(0 <= each < math.inf for each in found):
+                raise BatchError(f"weight(batch) must return a finite number that is not negative: {found}.")
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

@@ -1,6 +1,7 @@
 """Cuts a batch into pieces: along its rows, or with a function of the user's or the trainer's."""
 
 import itertools
+import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +14,16 @@ Split = Callable[[Any, int], Sequence[Any]]
 class Piece(NamedTuple):
     batch: Any
     samples: int
+    rows: Sequence[int] = ()  # of the whole batch, if it was cut by rows
 
 
 class Cutter:
     """With a `split(batch, size)`, which can only give runs of neighbouring samples."""
 
-    smallest = 1  # samples in a piece
-
-    def __init__(self, batch: Any, split: Split, count: Callable[[Any], int] | None) -> None:
-        self._split, self._count = split, count
+    def __init__(self, batch: Any, split: Split, count: Callable[[Any], int] | None, smallest: int) -> None:
+        self._split = split
+        self._count = count
+        self.smallest = smallest  # samples in a piece
         self.whole = self._piece(batch)
 
     def _piece(self, batch: Any) -> Piece:
@@ -32,36 +34,46 @@ class Cutter:
             raise BatchError(f"split(batch, size) must return a list of batches, not {pieces!r:.60}.")
         return pieces
 
-    def first(self, units: int) -> Piece:
-        return self._piece(self._cut(self.whole.batch, units)[0])
-
     def pieces(self, size: int, of: Piece | None = None) -> list[Piece]:
         return [self._piece(each) for each in self._cut((of or self.whole).batch, size)]
 
+    def ends(self, size: int) -> tuple[Piece, Piece]:
+        """The first piece and the last."""
+        pieces = self._cut(self.whole.batch, size)
+        return self._piece(pieces[0]), self._piece(pieces[-1])
+
+    def other_pieces(self, size: int, turn: int) -> list[Piece]:
+        """No larger than those of `pieces`, and with other samples together in each `turn`."""
+        return self.pieces(max(1, size - (turn + 1) * self.smallest))
+
 
 class RowCutter:
-    """If `is_stacked`, the first half of the rows is paired with the second, as chosen with rejected."""
+    smallest = 1
 
-    def __init__(self, batch: Any, rows: Rows, is_stacked: bool) -> None:
-        self._rows, self.whole, self.smallest = rows, Piece(batch, rows.count), 1 + is_stacked
-        self.units, is_odd = divmod(rows.count, self.smallest)  # rows, or pairs of rows
-        if is_odd:
-            raise BatchError(f"Cannot split the batch: its {rows.count} rows are not pairs.")
+    def __init__(self, batch: Any, rows: Rows) -> None:
+        self._rows = rows
+        self.whole = Piece(batch, rows.count, range(rows.count))
 
-    def take(self, units: Sequence[int]) -> Piece:
-        rows = units if self.smallest == 1 else [*units, *(unit + self.units for unit in units)]
-        return Piece(self._rows.take(rows), len(rows))
+    def _take(self, rows: Sequence[int]) -> Piece:
+        return Piece(self._rows.take(rows), len(rows), rows)
 
-    def first(self, units: int) -> Piece:
-        return self.take(range(units))
-
-    def ranges(self, size: int) -> list[range]:
+    def pieces(self, size: int, of: Piece | None = None) -> list[Piece]:
         """Of near equal length, the longer ones first."""
-        parts = max(1, -(-self.units // max(1, size // self.smallest)))
-        length, longer = divmod(self.units, parts)
+        whole = of or self.whole
+        parts = -(-whole.samples // size)
+        if parts < 2:
+            return [whole]
+        length, longer = divmod(whole.samples, parts)
         bounds = [index * length + min(index, longer) for index in range(parts + 1)]
-        return list(itertools.starmap(range, itertools.pairwise(bounds)))
+        return [self._take(whole.rows[start:stop]) for start, stop in itertools.pairwise(bounds)]
 
-    def pieces(self, size: int) -> list[Piece]:
-        ranges = self.ranges(size)
-        return [self.take(each) for each in ranges] if len(ranges) > 1 else [self.whole]
+    def ends(self, size: int) -> tuple[Piece, Piece]:
+        return self._take(self.whole.rows[:size]), self._take(self.whole.rows[-size:])
+
+    def other_pieces(self, size: int, turn: int) -> list[Piece]:
+        """The rows are dealt out one by one. From the second turn on they are shuffled first."""
+        rows = list(self.whole.rows)
+        if turn:
+            random.Random(turn).shuffle(rows)
+        parts = -(-self.whole.samples // size)
+        return [self._take(rows[first::parts]) for first in range(parts)]

@@ -14,7 +14,6 @@ class Size:
         False  # whether the trainer's size is a guess, so that the whole batch is the reference
     )
     shown: int | None = None  # what the trainer was last told
-    probe_fails: bool = False  # whether a whole batch is too large even with no gradients
     is_inexact: bool = False
     has_changed: bool = False
 

@@ -1,0 +1,36 @@
+"""Composer's `predict`. It calls the model in the middle of its loop, between two events."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from keepstep._adapter import Session, Step
+from keepstep._patching import wrapped
+
+
+class _PredictionStep(Step):
+    label = "predict"
+    batch_size_option = "the batch size of predict's loader"
+
+    def __init__(self, batch: Any, call: Any) -> None:
+        super().__init__(batch)
+        self._call = call
+
+    def forward(self, batch: Any) -> tuple[None, Any]:
+        return None, self._call(batch)
+
+
+class Prediction:
+    def __init__(self, trainer: Any, session: Session, patches: ExitStack) -> None:
+        self._state = trainer.state
+        self._session = session
+        self._until_the_call = patches.enter_context(ExitStack())
+
+    def before_forward(self) -> None:
+        """Only the loop's own call is guarded. A callback may make one on a single rank."""
+        model = self._state.model
+        name = "_compiled_call_impl" if model._compiled_call_impl else "_call_impl"
+        self._until_the_call.enter_context(wrapped(model, name, self._predict))
+
+    def _predict(self, call: Any, batch: Any) -> Any:
+        self._until_the_call.close()
+        return self._session.evaluate(_PredictionStep(batch, call)).outputs

@@ -1,0 +1,43 @@
+"""How much more the host can hold. The kernel kills a process that takes too much, with no error."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+_RESERVE = 0.1  # of the host's memory, which is left to the loaders and the rest of the job
+_LARGEST_RESERVE = 2**33
+_MEMINFO = Path("/proc/meminfo")
+# For each version of cgroups, a container's limit, its use, and the name of the cache that it can drop.
+_CONTAINERS = [
+    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
+    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+def spare_bytes() -> float:
+    """Infinite on a system that does not tell."""
+    limits = []
+    with suppress(OSError):
+        kibibytes = _table(_MEMINFO)
+        limits.append((1024 * kibibytes["MemTotal:"], 1024 * kibibytes["MemAvailable:"]))
+    for root, limit, used, cache in _CONTAINERS:
+        for folder in _own_groups(root):
+            with suppress(OSError, ValueError, KeyError):  # A group with no limit has "max".
+                total = int((folder / limit).read_text())
+                held = int((folder / used).read_text()) - _table(folder / "memory.stat")[cache]
+                limits.append((total, total - held))
+    return min((free - min(_RESERVE * total, _LARGEST_RESERVE) for total, free in limits), default=math.inf)
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _own_groups(root: Path) -> set[Path]:
+    """A container sees its group as the root. SLURM puts the limit on a group above that of the process."""
+    found = {root}
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            own = root / line.split(":", 2)[2].lstrip("/")
+            found.update(each for each in (own, *own.parents) if each.is_relative_to(root))
+    return found
