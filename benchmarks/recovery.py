@@ -42,10 +42,9 @@ def recovery(engine):
     armed, (model, optimizer) = fail_once(stack.blocks[0]), harness.wrap(engine, stack)
     healthy, failing = [], []
     with Guarded(model, optimizer, lockstep=False) as guarded:
-        splitting = guarded._session.find(AutoMicrobatch).splitting
+        ladder = guarded._session.find(AutoMicrobatch)._ladder
         for _ in range(5):
-            splitting.sizes["train"].value = None
-            splitting._findings.clear()  # so that each failure pays for a proof, as a run's first does
+            ladder.paces.clear()  # Each failure is then answered by a retry, as a run's first is.
             healthy.append(
                 min(harness.seconds(harness.guarded_step, guarded, model, optimizer, batch) for _ in range(4))
             )
@@ -60,7 +59,6 @@ def memory_after(engine, fails):
     armed, (model, optimizer) = fail_once(stack.blocks[0]), harness.wrap(engine, stack)
     with Guarded(model, optimizer, lockstep=False) as guarded:
         armed.append(fails)
-        guarded._session.find(AutoMicrobatch).splitting.sizes["train"].value = None if fails else ROWS // 2
         for _ in range(4):
             harness.guarded_step(guarded, model, optimizer, batch)
         ctypes.CDLL(None).malloc_trim(0)

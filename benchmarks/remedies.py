@@ -1,7 +1,20 @@
-"""Each remedy's time and peak memory, and the time of a proof, as ratios to a step with no remedy."""
+"""Each remedy's time and peak memory, as ratios to a step with no remedy.
 
+With TEST_DEVICE=simulated it reads that device's counters. Otherwise it takes the time on CPU ranks.
+"""
+
+import importlib
+import os
 import sys
 from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+# The simulated device must be loaded before torch.
+if os.environ.get("TEST_DEVICE") == "simulated":
+    sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+    simcuda = importlib.import_module("support.simcuda")
+    simcuda.stay_forkable()
 
 import harness
 import peft
@@ -9,89 +22,128 @@ import torch
 import transformers
 
 from keepstep._guards.auto_microbatch import AutoMicrobatch
-from keepstep._patching import wrapped
-from keepstep._step.splitting.proof import Proof
 from keepstep.loop import Guarded
-from support import losses
-from support.faults import Memory
+from support import devices
 
-LAYERS, ROWS, ROUNDS = 8, 8, 3
-SHORT, LONG = 64, 256  # tokens in a row
-# The microbatch size, the recomputed blocks, and whether activations go to the host.
-REMEDIES = {
-    "none": (None, 0, False),
-    "split in 2": (ROWS // 2, 0, False),
-    "split in 4": (ROWS // 4, 0, False),
-    "recompute half": (None, LAYERS // 2, False),
-    "recompute all": (None, LAYERS, False),
-    "and offload": (None, LAYERS, True),
+LAYERS = 8
+ROUNDS = 3
+
+
+class Plan(NamedTuple):
+    recomputed: int = 0
+    chunks: int = 0
+    size: int | None = None
+    offloads: bool = False
+
+
+class Workload(NamedTuple):
+    words: int
+    rows: int
+    tokens: int
+    plans: dict[str, Plan]
+    is_checkpointed: bool = False
+    has_lora: bool = True
+
+
+HEAD_PLANS = {"none": Plan(), "head in 8 chunks": Plan(chunks=8), "head in 64 chunks": Plan(chunks=64)}
+WORKLOADS = {
+    "many rows": Workload(
+        words=1024,
+        rows=8,
+        tokens=256,
+        plans={
+            "none": Plan(),
+            "recompute half": Plan(recomputed=LAYERS // 2),
+            "recompute all": Plan(recomputed=LAYERS),
+            "split in 2": Plan(size=4),
+            "split in 4": Plan(size=2),
+            "offload": Plan(offloads=True),
+        },
+    ),
+    "one long row": Workload(32000, 1, 1024, HEAD_PLANS, is_checkpointed=True),
+    "one long row, all weights train": Workload(32000, 1, 1024, HEAD_PLANS, True, has_lora=False),
 }
 
 
-def build():
+def build(workload):
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4, "use_cache": False}
-    config = transformers.LlamaConfig(vocab_size=1024, num_hidden_layers=LAYERS, **sizes)
-    return peft.get_peft_model(
-        transformers.LlamaForCausalLM(config), peft.LoraConfig(target_modules="all-linear")
-    )
+    config = transformers.LlamaConfig(vocab_size=workload.words, num_hidden_layers=LAYERS, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    if workload.is_checkpointed:
+        model.activation_checkpointing_enable()
+    if workload.has_lora:
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    return model
 
 
 @contextmanager
-def job(engine, length):
-    """The guard, a function that runs a step with a remedy, and one that times it once it has settled."""
+def job(engine, workload):
+    """Gives a function that brings the engine to rest under a plan, and one that makes a step."""
     harness.keep_freed_memory()
-    model, optimizer = harness.wrap(
-        engine, build(), (transformers.models.llama.modeling_llama.LlamaDecoderLayer,)
-    )
-    batch = losses.batch(0, rows=ROWS, length=length)
+    units = (transformers.models.llama.modeling_llama.LlamaDecoderLayer,)
+    model, optimizer = harness.wrap(engine, build(workload), units)
+    ids = torch.randint(workload.words, (workload.rows, workload.tokens))
+    labels = ids.masked_fill(torch.arange(workload.tokens) < torch.arange(workload.rows)[:, None], -100)
+    batch = {"input_ids": ids.to(devices.own()), "labels": labels.to(devices.own())}
 
-    def step(name):
-        size, guard._recomputing.count, guard._offloading.is_on = REMEDIES[name]
-        vars(guard.splitting.sizes["train"]).update(value=size, batch=ROWS)
-        guarded.backward(lambda b: model(b["ids"], attention_mask=b["mask"], labels=b["labels"]).loss, batch)
+    def step():
+        guarded.backward(lambda part: model(**part).loss, batch)
         guarded.step()
+        if devices.IS_SIMULATED:
+            torch.cuda.synchronize()
 
-    def settled_seconds(name):
-        for _ in range(6 if engine == "zero3" else 1):  # ZeRO-3 records its order of modules anew
-            step(name)
-        return harness.seconds(step, name)
+    def settle(plan):
+        guard._recomputing.count = plan.recomputed
+        guard._head.chunks["train"] = plan.chunks
+        guard._offloading.is_on = plan.offloads
+        guard.splitting.sizes["train"].value = plan.size
+        guard.splitting.sizes["train"].batch = workload.rows
+        step()
+        if engine == "zero3" and not devices.IS_SIMULATED:  # It records its order of modules anew.
+            for _ in range(5):
+                step()
 
     with Guarded(model, optimizer, auto_microbatch={"grow_after": 10**6}) as guarded:
         guard = guarded._session.find(AutoMicrobatch)
-        guard.splitting.end = lambda _: None  # so that no later proof falls due in a timed step
-        yield guard, step, settled_seconds
+        yield settle, step
 
 
-def remedies(engine):
-    times, peaks = {name: [] for name in REMEDIES}, {}
-    with job(engine, LONG) as (_, step, settled_seconds):
-        for name in [*REMEDIES] * ROUNDS:
-            times[name].append(settled_seconds(name))
-        for name in REMEDIES:
-            with Memory() as memory:
-                step(name)
-            peaks[name] = memory.peak
-    return {n: (harness.paired_ratio(times[n], times["none"]), peaks[n] / peaks["none"]) for n in REMEDIES}
+def times(engine, workload):
+    found = {name: [] for name in workload.plans}
+    with job(engine, workload) as (settle, step):
+        for name in [*workload.plans] * ROUNDS:
+            settle(workload.plans[name])
+            found[name].append(harness.seconds(step))
+    return {name: f"time x{harness.paired_ratio(own, found['none']):.2f}" for name, own in found.items()}
 
 
-def proof(engine, length):
-    steps, proofs = [], []
-
-    def timed(prove, *args, **kwargs):
-        proofs.append(harness.seconds(lambda: prove(*args, **kwargs)))
-
-    with job(engine, length) as (guard, step, settled_seconds), wrapped(Proof, "prove", timed):
-        for _ in range(ROUNDS):
-            steps.append(settled_seconds("none"))
-            guard.splitting._findings.clear()
-            step("split in 2")
-    return harness.paired_ratio(proofs, steps)
+def peaks(engine, workload):
+    """Above what is in use between two steps."""
+    on_device = {}
+    pinned = {}
+    with job(engine, workload) as (settle, step):
+        for name, plan in workload.plans.items():
+            settle(plan)
+            before = simcuda.statistics()
+            simcuda.reset_peaks()
+            step()
+            after = simcuda.statistics()
+            on_device[name] = after["peak"] - before["allocated"]
+            pinned[name] = after["pinned_peak"] - before["pinned"]
+    logits = 4 * workload.rows * workload.tokens * workload.words
+    found = {}
+    for name, peak in on_device.items():
+        found[name] = f"peak x{peak / on_device['none']:.2f}, or {peak / logits:.2f} copies of the logits"
+        if workload.plans[name].offloads:
+            found[name] += f"; pins {pinned[name] / (on_device['none'] - peak):.2f} of what it frees"
+    return found
 
 
 if __name__ == "__main__":
+    measure = peaks if devices.IS_SIMULATED else times
     for engine in sys.argv[1:] or harness.ENGINES:
-        short, long = (harness.on_ranks(proof, engine, length) for length in (SHORT, LONG))
-        print(f"{engine}: a proof takes {long:.1f} steps at {LONG} tokens, and {short:.1f} at {SHORT}")
-        for name, (time, memory) in harness.on_ranks(remedies, engine).items():
-            print(f"  {name:16}time x{time:.2f}   peak activations x{memory:.2f}", flush=True)
+        for title, workload in WORKLOADS.items():
+            print(f"{engine}, {title}")
+            for name, figures in harness.on_ranks(measure, engine, workload).items():
+                print(f"  {name:20}{figures}", flush=True)
