@@ -1,5 +1,6 @@
 """What modules hold as plain attributes, such as a counter, a flag or an LSTM's state."""
 
+import functools
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
@@ -29,6 +30,12 @@ def is_engines(name: object) -> bool:
     return isinstance(name, str) and name.startswith(
         ("ds_", "applied_pre", "applied_post", "_external_params")
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_be_state(kind: type) -> bool:
+    """A healthy batch asks this for every attribute, and most are configurations, functions and lists."""
+    return issubclass(kind, Tensor | tuple | int | float) or is_generator(kind)
 
 
 def _held(value: Any) -> Any:
@@ -92,29 +99,30 @@ class Attributes:
         self._versions: dict[Key, int] = {}  # of the tensors that have no copy
         self._generators: list[Any] = []
         for number, (_, items) in holders.items():
-            values = self._values[number] = {name: items[name] for name in items.keys() - _OF_EVERY_MODULE}
-            if not _SCALARS.issuperset(map(type, values.values())):
-                self._hold(number, values, copied is None or number in copied, replaced)
-
-    def _hold(
-        self, number: int, values: dict[Any, Any], copies: bool, replaced: ReplacedTensors | None
-    ) -> None:
-        for name, value in values.items():
-            if type(value) in _SCALARS:
-                continue
-            if is_generator(value):
-                self._generators.append(generator_restorer(value))
-            held: Any = _NOT_HELD if is_engines(name) else _held(value)
-            values[name] = held
-            if held is _NOT_HELD:
-                continue
-            if replaced:
-                values[name] = _with_stand_ins(held, (number, name), replaced)
-            if isinstance(values[name], Tensor):
-                if copies and is_plain(held) and held.numel() <= SMALL:
-                    self._copies[number, name] = held.detach().clone()
+            values = self._values[number] = {}
+            for name in items.keys() - _OF_EVERY_MODULE:
+                value = items[name]
+                if type(value) in _SCALARS:
+                    values[name] = value
+                elif _may_be_state(type(value)):
+                    copies = copied is None or number in copied
+                    values[name] = self._hold((number, name), value, copies, replaced)
                 else:
-                    self._versions[number, name] = version(held)
+                    values[name] = _NOT_HELD
+
+    def _hold(self, key: Key, value: Any, copies: bool, replaced: ReplacedTensors | None) -> Any:
+        if is_generator(type(value)):
+            self._generators.append(generator_restorer(value))
+        if is_engines(key[1]) or _held(value) is _NOT_HELD:
+            return _NOT_HELD
+        if replaced:
+            value = _with_stand_ins(value, key, replaced)
+        if isinstance(value, Tensor):
+            if copies and is_plain(value) and value.numel() <= SMALL:
+                self._copies[key] = value.detach().clone()
+            else:
+                self._versions[key] = version(value)
+        return value
 
     def saved(self, key: Key) -> Any:
         """None if it is not known."""

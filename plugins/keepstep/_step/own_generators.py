@@ -20,10 +20,10 @@ def _kinds() -> tuple[type, ...]:
     return kinds
 
 
-def is_generator(value: object) -> bool:
+def is_generator(kind: type) -> bool:
     numpy = sys.modules.get("numpy.random")
     kinds = (*_kinds(), numpy.Generator) if numpy else _kinds()
-    return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
+    return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
 
 
 def generator_restorer(generator: Any) -> Callable[[], object]:
@@ -52,7 +52,7 @@ def own_generators_put_back() -> Iterator[None]:
         generators |= {id(each): each for each in held if issubclass(type(each), kinds)}
         holders = list({id(each): each for each in held if _is_unlisted_holder(each)}.values())
     del held
-    restorers = [generator_restorer(each) for each in generators.values() if is_generator(each)]
+    restorers = [generator_restorer(each) for each in generators.values() if is_generator(type(each))]
     try:
         yield
     finally:
