@@ -22,10 +22,11 @@ import torch
 from torch import nn
 
 import on_cpu
-from support import engines, ranks
+from support import devices, engines, ranks
 
 with contextlib.suppress(ImportError):
-    on_cpu.import_deepspeed()
+    if not devices.IS_SIMULATED:
+        on_cpu.import_deepspeed()
     import torch._inductor.compile_fx  # deepspeed.initialize would, on each rank
 logging.disable(logging.WARNING)
 

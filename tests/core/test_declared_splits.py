@@ -40,17 +40,21 @@ def test_on_batches_of_any_shape(name, rows, room, window, seed):
     assert_is_split(loss, room, data=data, steps=4, window=window, **options)
 
 
-def test_the_error_prints_a_declaration_that_runs_and_says_what_it_asserts():
-    with pytest.raises(keepstep.OutOfMemoryError, match="neither declared nor") as stopped:
-        assert_is_split(losses.samples)
-    assert re.search(
-        'weight="samples" asserts.*weight="tokens".*weight="sum".*another sample', str(stopped.value)
-    )
-    line = re.search(r"use (Guarded\(.*?\))\.", str(stopped.value))[1]
+@pytest.mark.parametrize(
+    ("loss", "asserted"), [(losses.samples, "every sample"), (losses.labels, "the labels")]
+)
+def test_the_error_prints_declarations_that_run_and_says_what_each_asserts(loss, asserted):
+    with pytest.raises(
+        keepstep.OutOfMemoryError, match=r"(?s)neither declared nor.*another sample"
+    ) as stopped:
+        assert_is_split(loss)
+    lines = re.findall(r"Guarded\(.*", str(stopped.value))
+    assert len(lines) == 3 and '"tokens"' in lines[0]  # The batch has labels that are ignored.
+    (line,) = (each for each in lines if asserted in each)
     model = losses.Model()
     with eval(line, {"Guarded": Guarded, "model": model, "optimizer": None}) as guarded:
-        loss = guarded.backward(partial(losses.limited(losses.samples, 2), model), losses.batch(0))
-    torch.testing.assert_close(loss, losses.samples(model, losses.batch(0)))
+        found = guarded.backward(partial(losses.limited(loss, 2), model), losses.batch(0))
+    torch.testing.assert_close(found, loss(model, losses.batch(0)))
 
 
 def test_no_declaration_is_advised_for_one_sample():

@@ -116,6 +116,13 @@ def test_the_loss_the_gradients_and_the_logits(name):
     torch.testing.assert_close(logits.detach().numpy(), wanted.detach().numpy())
 
 
+@pytest.mark.parametrize("name", ["mean", "smoothed", "scaled", "capped", "over no items"])
+def test_a_batch_with_no_labels_has_torchs_gradient_of_zero(name):
+    loss = NEVER_WHOLE.get(name, lambda x, y: entropy(x, y, reduction="sum") / torch.tensor(0))
+    (value, gradients), _ = run(lambda x, y: loss(x, torch.full_like(y, -100)), True)
+    assert value.isnan() and not any(each.any() for each in gradients)
+
+
 def test_logits_that_are_kept_can_be_printed_copied_and_saved():
     logits, wanted = (run(entropy, is_cut)[1].detach() for is_cut in (True, False))
     torch.save(logits, file := io.BytesIO())

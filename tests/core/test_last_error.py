@@ -39,7 +39,7 @@ def test_it_names_the_step_the_batch_the_memory_the_remedies_and_the_checkpoint(
 def test_it_says_that_memory_has_grown_and_in_which_tensors():
     told = last_error((1000, 1001))
     assert re.search(
-        r"has grown, from .* at step 2 to .* at step 9\. 8 tensors of shape \(1000, 1001\)", told
+        r"has grown, from .* at step 2 to .* at step 9\. 8 tensors of shapes such as \(1000, 1001\)", told
     )
 
 

@@ -251,7 +251,9 @@ def test_the_last_error_has_the_allocators_figures():
     (error,) = ranks.errors(case, 1)
     held = r"cuda:0 held: weights 1 MiB, gradients 0 B, optimizer state 2 MiB, activations \d MiB"
     assert re.search(held, error), error
-    assert re.search(r"has grown, from 0 B at step 2 to .* tensors of shape \(1024, 512\)", error), error
+    assert re.search(r"has grown, from 0 B at step 2 to .* tensors of shapes such as \(1024, 512\)", error), (
+        error
+    )
 
 
 def test_an_evaluation_that_cannot_be_split_gets_the_optimizers_room():
@@ -325,14 +327,44 @@ def test_gathered_logits_do_not_fill_the_device(concatenates):
             eval_do_concat_batches=concatenates,
             per_device_eval_batch_size=1,
         )
-        if callbacks:
-            simcuda.allow(5 * heads.LOGITS_BYTES)
+        if callbacks:  # A batch takes two copies, so there is no room for the last batch's.
+            simcuda.allow(2.6 * heads.LOGITS_BYTES)
         rows = [
             {name: each[: heads.TOKENS - n] for name, each in row.items()}
             for n, row in enumerate(heads.rows(11))
         ]
-        return trainer.predict(rows)[:2], runs.metrics(trainer)
+        found = trainer.predict(rows)[:2]
+        assert trainer.args.eval_accumulation_steps is None
+        return found, runs.metrics(trainer)
 
     (((expected, _), (found, metrics)),) = ranks.run(lambda: (predict(), predict(KeepStep())), 1)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
     assert not metrics
+
+
+def test_the_head_is_cut_if_the_batch_fails_before_it_and_one_sample_fails_at_it():
+    def case():
+        sizes = {"vocab_size": 4096, "intermediate_size": 256, "max_position_embeddings": 128}
+        model = architectures.build("CAUSAL_LM", "llama", **sizes).to(devices.own())
+        model.activation_checkpointing_enable()
+        batch = rows_of_text(16, 128)
+        heads.loss(model, batch).backward()
+        wanted = model.lm_head.weight.grad.cpu()
+        model.zero_grad()
+        simcuda.allow(3.5e6)
+        with Guarded(model) as guarded:
+            guarded.backward(partial(heads.loss, model), batch)
+            torch.testing.assert_close(model.lm_head.weight.grad.cpu(), wanted)
+            assert {"head_chunks", "train_microbatch_size"} <= losses.metrics_of(guarded).keys()
+
+    ranks.run(case, 1)
+
+
+def test_an_evaluation_whose_logits_do_not_fit_names_the_batch_size():
+    def case():
+        trainer = runs.trainer(None, [KeepStep()], heads.MODELS["llama"], per_device_eval_batch_size=4)
+        simcuda.allow(3 * heads.LOGITS_BYTES)
+        with pytest.raises(keepstep.OutOfMemoryError, match="Set per_device_eval_batch_size to 1"):
+            trainer.predict(heads.rows(4))
+
+    ranks.run(case, 1)

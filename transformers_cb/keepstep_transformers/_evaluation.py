@@ -40,7 +40,7 @@ class Evaluation:
             if trainer is self._trainer:
                 patches.enter_context(replaced(self, "_prefix", kwargs.get("metric_key_prefix")))
                 if session.find(AutoMicrobatch):
-                    patches.enter_context(predictions_on_host())
+                    patches.enter_context(predictions_on_host(trainer.args))
                 if report := session.find(HangReport):
                     method = "predict" if description == "Prediction" else "evaluate"
                     report.agree(f"calling trainer.{method}", advice_for(method))

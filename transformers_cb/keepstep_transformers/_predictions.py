@@ -1,6 +1,8 @@
 """Keeps what an evaluation gathers on the host. The Trainer would join all of its logits on the device."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from transformers import trainer as trainer_module
@@ -11,11 +13,15 @@ from keepstep._patching import replaced
 
 
 class _OnHost(EvalLoopContainer):  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, arguments: Any, /, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._arguments = arguments
         self._runs: list[tuple[int, Any]] = []  # each with its number of batches
 
     def add(self, values: Any) -> None:
+        # Only with this setting does the loop let go of a batch's logits before it runs the next.
+        if any(each.ndim > 2 for _, each in tensors(values)):
+            self._arguments.eval_accumulation_steps = 1
         # A number for each sample, such as the loss, takes little room, and moving it would sync the device.
         is_small = all(each.ndim < 2 for _, each in tensors(values))
         if is_small and not self._runs:
@@ -44,5 +50,11 @@ class _OnHost(EvalLoopContainer):  # type: ignore[misc]
         return self._runs[0][1]
 
 
-def predictions_on_host() -> AbstractContextManager[None]:
-    return replaced(trainer_module, "EvalLoopContainer", _OnHost)
+@contextmanager
+def predictions_on_host(arguments: Any) -> Iterator[None]:
+    steps = arguments.eval_accumulation_steps
+    try:
+        with replaced(trainer_module, "EvalLoopContainer", partial(_OnHost, arguments)):
+            yield
+    finally:
+        arguments.eval_accumulation_steps = steps

@@ -301,6 +301,7 @@ class Attempts:
     @contextmanager
     def _around_probes(self) -> Iterator[None]:
         with ExitStack() as around:
+            around.enter_context(self._shortages.progress.watching_probes())
             for remedy in self.remedies:
                 around.enter_context(remedy.around_probes(self._current.step, self._window, self._passes))
             yield

@@ -102,9 +102,10 @@ class Attributes:
             values = self._values[number] = {}
             for name in items.keys() - _OF_EVERY_MODULE:
                 value = items[name]
-                if type(value) in _SCALARS:
+                kind: type = type(value)
+                if kind in _SCALARS:
                     values[name] = value
-                elif _may_be_state(type(value)):
+                elif _may_be_state(kind):
                     copies = copied is None or number in copied
                     values[name] = self._hold((number, name), value, copies, replaced)
                 else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from keepstep._errors import OutOfMemoryError
@@ -19,6 +19,8 @@ class _Suspect(NamedTuple):
 
 
 def _has_gradient(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter):  # A subclass may run any code when it is looked at.
+        return False
     if not (tensor.is_leaf and tensor.requires_grad) or tensor.grad is None:
         return False
     # An engine frees the memory of a weight that it has gathered, and leaves its shape.

@@ -1,6 +1,7 @@
 """How much more the host can hold. The kernel kills a process that takes too much, with no error."""
 
 import math
+import mmap
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +28,14 @@ def spare_bytes() -> float:
                 held = int((folder / used).read_text()) - _table(folder / "memory.stat")[cache]
                 limits.append((total, total - held))
     return min((free - min(_RESERVE * total, _LARGEST_RESERVE) for total, free in limits), default=math.inf)
+
+
+def own_bytes() -> int:
+    """What this process has allocated and touched. 0 on a system that does not tell."""
+    with suppress(OSError):
+        _, resident, shared, *_ = Path("/proc/self/statm").read_text().split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+    return 0
 
 
 def _table(path: Path) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """What fills the device: for the size of a remedy, and for the error when none is enough."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from keepstep._engines import Engine
 from keepstep._heap import held_tensors
 from keepstep._report import in_units, listing
+from keepstep._step import host_memory
 from keepstep._step.batches import tensors
 from keepstep._step.interface import Host
 from keepstep._step.window import Window
@@ -64,7 +65,6 @@ def optimizer_state(host: Host, engine: Engine) -> Iterator[Tensor]:
 class Usage(NamedTuple):
     """In bytes, on this rank's device."""
 
-    step: int
     total: int
     weights: int  # with the buffers
     gradients: int
@@ -101,7 +101,7 @@ def measure(host: Host, window: Window, batch: Any) -> Usage:
     else:
         counted |= storages_of(held_tensors(), device)
         total = sum(each.nbytes() for each in counted.values())
-    return Usage(host.step_count(), total, *sizes)
+    return Usage(total, *sizes)
 
 
 def shapes_of(batch: Any) -> str:
@@ -120,25 +120,47 @@ def account(at_failure: Usage, afterwards: Usage, device: torch.device) -> str:
     )
 
 
-def growth(early: Usage, now: Usage, model: torch.nn.Module, device: torch.device) -> str:
-    """Of what is held between two steps. Empty if that has not grown."""
-    if now.step <= early.step or now.other - early.other < max(_GROWTH_BYTES, _GROWTH_SHARE * now.total):
+class Level(NamedTuple):
+    step: int
+    held: int  # bytes
+
+
+def level(host: Host, window: Window, batch: Any) -> Level:
+    """What is held between two steps, at little cost. With no allocator to ask, it is the whole process's."""
+    if window.saver.device.type == "cuda":
+        return Level(host.step_count(), measure(host, window, batch).other)
+    return Level(host.step_count(), host_memory.own_bytes())
+
+
+def growth(early: Level, now: Level, total: int, model: torch.nn.Module, device: torch.device) -> str:
+    """Empty unless what is held has grown by a good share of the `total` of all tensors."""
+    grown = now.held - early.held
+    least = max(_GROWTH_BYTES, _GROWTH_SHARE * total)
+    if now.step <= early.step or grown < least:
+        return ""
+    pile = _largest_pile(model, device)
+    size = sum(nbytes for _, nbytes in pile)
+    # A process also grows for other reasons, so there the tensors themselves must be found.
+    if device.type != "cuda" and not (len(pile) > 2 and least <= size < 4 * grown):
         return ""
     told = (
-        f"What is held from step to step has grown, from {in_units(early.other)} at step {early.step} to "
-        f"{in_units(now.other)} at step {now.step}."
+        f"What is held from step to step has grown, from {in_units(early.held)} at step {early.step} to "
+        f"{in_units(now.held)} at step {now.step}."
     )
+    if len(pile) > 2 and (2 * size > grown or device.type != "cuda"):
+        told += f" {len(pile)} tensors of shapes such as {pile[-1][0]} hold {in_units(size)}."
+    return f"{told} Look for code that keeps the tensors of earlier steps, such as a list of outputs."
+
+
+def _largest_pile(model: torch.nn.Module, device: torch.device) -> list[tuple[tuple[int, ...], int]]:
+    """Shapes and bytes of tensors with one last dimension, as the outputs of batches of any length have."""
     weights = {tuple(each.shape) for each in model.parameters()}  # as their gradients and moments are shaped
-    counts: Counter[tuple[int, ...]] = Counter()
-    sizes: Counter[tuple[int, ...]] = Counter()
-    seen: set[int] = set()
+    piles: dict[tuple[int, ...], dict[int, tuple[tuple[int, ...], int]]] = defaultdict(dict)
     for tensor in held_tensors():
         for key, storage in storages_of([tensor], device).items():
-            if key not in seen and tuple(tensor.shape) not in weights:
-                seen.add(key)
-                counts[tuple(tensor.shape)] += 1
-                sizes[tuple(tensor.shape)] += storage.nbytes()
-    for shape, size in sizes.most_common(1):
-        if counts[shape] > 2 and 2 * size > now.other - early.other:
-            told += f" {counts[shape]} tensors of shape {shape} hold {in_units(size)}."
-    return f"{told} Look for code that keeps the tensors of earlier steps, such as a list of outputs."
+            with torch._C.DisableTorchFunctionSubclass():
+                shape = tuple(tensor.shape)
+            if shape not in weights:
+                piles[(len(shape), *shape[-1:])][key] = shape, storage.nbytes()
+    found = [list(each.values()) for each in piles.values()]
+    return max(found, key=lambda pile: sum(nbytes for _, nbytes in pile), default=[])

@@ -62,6 +62,19 @@ class Progress:
                 watch_calls(hooks, find_heads(self._model), self._at_head)
             yield
 
+    @contextmanager
+    def watching_probes(self) -> Iterator[None]:
+        """A probe of a few rows may run out at the head, which the whole batch has not come to."""
+        calls: list[None] = []
+        with ExitStack() as hooks:
+            if self.is_known:
+                watch_calls(hooks, find_heads(self._model), lambda *_: calls.append(None))
+            try:
+                yield
+            except Exception:
+                self._has_reached_the_head |= bool(calls)
+                raise
+
     def _at_unit(self, index: int, *_: object) -> None:
         self.begun.add(index)
 

@@ -111,9 +111,10 @@ def _of_tensor(values: Tensor) -> Digest:
     rows: list[float] = []
     if len(flat):
         matrix = flat.view(len(values) if values.ndim else 1, -1)
-        # A few rows at a time, as the device may have no room for a second copy.
-        for block in matrix.split(max(1, _LARGE // matrix.shape[1])):
-            parts = [part.float().abs().nan_to_num(0, 0, 0).sum(1) for part in block.split(64 * _LARGE, 1)]
+        # It takes a small share at a time, as the device may have no room for a second copy.
+        at_once = max(_LARGE, len(flat) // 64)
+        for block in matrix.split(max(1, at_once // matrix.shape[1])):
+            parts = [part.float().abs().nan_to_num(0, 0, 0).sum(1) for part in block.split(at_once, 1)]
             rows += torch.stack(parts).sum(0).tolist()
     return Digest(kind, tuple(values.shape), value, sum(rows), rows, bool((sample == sample.round()).all()))
 

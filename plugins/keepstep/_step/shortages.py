@@ -17,13 +17,13 @@ class Shortages:
         self.progress = Progress(host.model)
         self._host = host
         self._rank = rank
-        self._early: memory.Usage | None = None
+        self._early: memory.Level | None = None
         self._at_failure: memory.Usage | None = None
 
     def note_early_step(self, window: Window, batch: Any) -> None:
         """After the first optimizer step, all that a job holds for good has been allocated."""
         with unless_out_of_memory():
-            self._early = memory.measure(self._host, window, batch)
+            self._early = memory.level(self._host, window, batch)
 
     def note_failure(self, window: Window) -> None:
         """While the attempt still holds its memory."""
@@ -65,7 +65,8 @@ class Shortages:
             lines.append(
                 f"In the last attempt, {device} held: {memory.account(self._at_failure, now, device)}."
             )
-        if self._early and (grown := memory.growth(self._early, now, host.model, device)):
+        level = memory.level(host, shortage.window, shortage.step.batch)
+        if self._early and (grown := memory.growth(self._early, level, now.total, host.model, device)):
             lines.append(grown)
         if checkpoint := host.last_checkpoint():
             lines.append(f"The last checkpoint: {checkpoint}")

@@ -48,7 +48,9 @@ class HeadCutting(Remedy):
             raise Refusal(f"The logits cannot be cut by tokens, because {self._obstacle}.")
         chunks = self.chunks[shortage.step.label]
         if not chunks and shortage.progress.has_missed_the_head:
-            raise Refusal("Cutting the logits by tokens cannot help: memory ran out before they were made.")
+            raise Refusal(
+                "Cutting the logits by tokens cannot help: the head had not run when memory ran out."
+            )
         if not chunks:
             return _FEW_CHUNKS
         # The allocator rounds a request up, and torch prints it rounded.

@@ -104,6 +104,10 @@ class _CrossEntropy(torch.autograd.Function):
             gradient: Tensor = task.gradient(chunk, task.log_probabilities(chunk), of_losses)
             return gradient.to(dtype)
 
-        multiple = Multiple(products, of_loss) if products else None
+        multiple = None
+        if products:
+            # A mean over no labels hands back an infinite factor, and torch's gradient is zero all the same.
+            has_labels = (task.target != task.ignore_index).any()
+            multiple = Multiple(products, torch.where(has_labels, of_loss, 0))
         recipe = Recipe(rows, task.logits.chunk_size, multiple=multiple)
         return Deferred.of(recipe, shape, dtype, of_loss.device), None, None, None

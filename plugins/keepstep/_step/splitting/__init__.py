@@ -23,17 +23,21 @@ from keepstep._step.splitting.findings import AT_ONE_SAMPLE, Findings, NoRoom, N
 from keepstep._step.splitting.joining import Joining
 from keepstep._step.splitting.planning import Planner, padded
 from keepstep._step.splitting.sizes import Size
+from keepstep._step.splitting.tokens import has_ignored_labels
 from keepstep._step.splitting.watch import Watch
 from keepstep._step.window import Window
 
 _OWN_BACKWARD = "the module has a backward method of its own, which would run for each part"
 _UNDECLARED = "its loss is neither declared nor a stock loss of transformers or TRL"
 _HOW_TO_DECLARE = (
-    'A split may be enough. To allow one, use {line}. weight="samples" asserts that the loss is a mean over '
-    'the batch\'s samples, weight="tokens" that it is a mean over the labels that are not ignored, and '
-    'weight="sum" that it is a sum over the samples. Each also asserts that no sample\'s loss or gradient '
-    "depends on another sample."
+    "A split may be enough. Each of these lines allows one. It asserts that no sample's loss or gradient "
+    "depends on another sample, and what its comment says. A wrong one trains wrongly:"
 )
+_ASSERTED = {
+    "samples": "a mean in which every sample counts alike, whatever its length",
+    "tokens": "a mean over the labels that are not ignored, as cross-entropy's is",
+    "sum": "a sum over the samples",
+}
 _PACKED = 2**31  # a proposal is a size times this, plus the samples of its batch
 
 
@@ -99,9 +103,18 @@ class Splitting(Remedy):
             return proposal
         told = f"The batch is not split, because {reason}."
         if isinstance(reason, Undeclared) and not self._is_declared(step):
-            line = self._host.with_option('auto_microbatch={"weight": "samples"}')
-            told += f"\n  {_HOW_TO_DECLARE.format(line=line)}"
+            told += f"\n  {self._how_to_declare(shortage.batch)}"
         raise Refusal(told)
+
+    def _how_to_declare(self, batch: Any) -> str:
+        weights = list(_ASSERTED)
+        if has_ignored_labels(batch):
+            weights.sort(key=lambda each: each != "tokens")
+        lines = [_HOW_TO_DECLARE]
+        for weight in weights:
+            line = self._host.with_option(f'auto_microbatch={{"weight": "{weight}"}}')
+            lines.append(f"    {line}  # The loss is {_ASSERTED[weight]}.")
+        return "\n".join(lines)
 
     def smaller(self, shortage: Shortage) -> int:
         """A proposal, whether or not the split would be exact."""
@@ -118,7 +131,12 @@ class Splitting(Remedy):
         samples = (shortage.microbatch and shortage.microbatch.samples) or whole
         samples = min(samples, self.sizes[step.label].for_batch(whole) or whole)
         if samples <= cutter.smallest:
-            raise Refusal(f"The batch cannot be split any further: {AT_ONE_SAMPLE}.")
+            if step.is_training or whole <= cutter.smallest:
+                raise Refusal(f"The batch cannot be split any further: {AT_ONE_SAMPLE}.")
+            raise Refusal(
+                "The batch cannot be split any further: one sample does not fit beside the outputs of the "
+                f"others. Set {step.batch_size_option} to 1."
+            )
         return max(cutter.smallest, self._next_size(shortage, samples)) * _PACKED + whole
 
     def _next_size(self, shortage: Shortage, samples: int) -> int:

@@ -48,5 +48,10 @@ class Labels(TorchFunctionMode):
         return found
 
 
+def has_ignored_labels(batch: Any) -> bool:
+    """Whether a field has the value that cross-entropy ignores by default."""
+    return any(each.dtype is torch.int64 and bool((each == -100).any()) for _, each in tensors(batch))
+
+
 def _are_equal(labels: Tensor, target: Tensor) -> bool:
     return torch.equal(labels.flatten(), target.flatten())
