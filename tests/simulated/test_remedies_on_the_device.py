@@ -186,6 +186,29 @@ def test_offloading_pins_what_it_frees(precision):
     assert 0.3 < ratio < (1.05 if precision == "float32" else 0.8)
 
 
+def test_offloading_copies_a_storage_once_for_aliases_that_are_no_views():
+    class Detaching(torch.autograd.Function):
+        """ZeRO-3 passes each module's inputs through such a function."""
+
+        forward = staticmethod(lambda _, x: x.detach())
+        backward = staticmethod(lambda _, gradient: gradient)
+
+    def case():
+        layer = nn.Linear(8, 1024).to(devices.own())
+        x = torch.randn(256, 8, device=devices.own())
+
+        def compute(part):
+            hidden = layer(part)
+            return sum(Detaching.apply(hidden).sin().sum() for _ in range(4))
+
+        with Guarded(layer) as guarded:
+            guarded._session.find(AutoMicrobatch)._offloading.is_on = True
+            return measured(lambda: guarded.backward(compute, x))[1]
+
+    (pinned,) = ranks.run(case, 1)
+    assert 2**20 <= pinned < 1.2 * 2**20
+
+
 def test_offloading_keeps_views_that_are_written_to_in_turn():
     def case():
         cell = nn.Linear(8, 16).to(devices.own())

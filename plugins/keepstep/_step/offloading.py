@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from keepstep._report import in_units, say
 from keepstep._step import host_memory
+from keepstep._step.batches import tensors
 from keepstep._step.interface import Step
 from keepstep._step.passes import PassRunner
 from keepstep._step.remedies import Refusal, Remedy, Shortage
@@ -84,21 +85,33 @@ class _Saved(NamedTuple):
     offset: int
 
 
-class _Casts(TorchDispatchMode):
-    """Nothing else tells where the cast of a frozen weight comes from."""
+def _written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    if not (isinstance(operator, torch._ops.OpOverload) and operator._schema.is_mutable):
+        return []
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+
+
+class _Storages(TorchDispatchMode):
+    """Nothing else tells where the cast of a frozen weight comes from, or of a write through any alias."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.of_weights = WeakIdKeyDictionary()
+        self.casts = WeakIdKeyDictionary()
+        self.copies = WeakIdKeyDictionary()  # those that have been made since the last write
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
+        for _, each in tensors(_written_by(operator, args, kwargs or {})):
+            if is_plain(each):
+                self.copies.pop(each.untyped_storage(), None)
         if operator is torch.ops.aten._to_copy.default and _is_weight(weight := args[0]):
             is_cast = result.device == weight.device and result.dtype != weight.dtype
             if is_cast and is_plain(result) and result.is_contiguous() and weight.is_contiguous():
-                self.of_weights[result.untyped_storage()] = _Cast(weight, version(weight), result.dtype)
+                self.casts[result.untyped_storage()] = _Cast(weight, version(weight), result.dtype)
         return result
 
 
@@ -132,24 +145,22 @@ class Offloading(Remedy):
     def _installed(self, window: Window) -> Iterator[None]:
         self._was_on = True
         self._is_host_full = False
-        self._casts = _Casts()
-        # The key is the base of a view, because only tensors with one base share their version.
-        self._copies = WeakIdKeyDictionary()
+        self._storages = _Storages()
+        self._sees_writes = not inside_compiled(window.saver.modules)  # A dispatch mode would undo compiling.
         with ExitStack() as hooks:
-            if not inside_compiled(window.saver.modules):  # which a dispatch mode would undo
-                hooks.enter_context(self._casts)
+            if self._sees_writes:
+                hooks.enter_context(self._storages)
             hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
             yield
 
     def _pack(self, tensor: Tensor) -> Tensor | _Saved:
-        if _is_weight(
-            tensor
-        ):  # the very tensor, because an engine frees its memory and gathers into it again
+        # The very tensor is kept, because an engine frees a weight's memory and gathers into it again.
+        if _is_weight(tensor):
             return tensor
         if tensor.numel() < 2 or not is_plain(tensor):
             return tensor.detach()
         offset = int(tensor.storage_offset())
-        cast = self._casts.of_weights.get(tensor.untyped_storage())
+        cast = self._storages.casts.get(tensor.untyped_storage())
         if cast and cast.dtype == tensor.dtype and not version(tensor):
             return _Saved(cast, tensor.shape, tensor.stride(), offset)
         copy = self._copy_of(tensor)
@@ -161,7 +172,9 @@ class Offloading(Remedy):
         """None if the host has no room for it."""
         base = tensor if tensor._base is None else tensor._base
         span = _span_of(tensor)
-        copies = self._copies.setdefault(base, weakref.WeakSet())
+        # Otherwise only the version tells of a write, and that is shared only by the views of one base.
+        owner = tensor.untyped_storage() if self._sees_writes else base
+        copies = self._storages.copies.setdefault(owner, weakref.WeakSet())
         for each in copies:
             is_current = each.version == version(tensor) and each.dtype == tensor.dtype
             if is_current and each.span.start <= span.start and span.stop <= each.span.stop:

@@ -119,9 +119,7 @@ class Splitting(Remedy):
     def smaller(self, shortage: Shortage) -> int:
         """A proposal, whether or not the split would be exact."""
         step = shortage.step
-        if (
-            shortage.batch is NO_BATCH
-        ):  # this rank runs nothing of its own, so there is nothing to make smaller
+        if shortage.batch is NO_BATCH:
             raise Refusal("This rank has no batch to split, and only stands in.")
         try:
             cutter = self._planner.cutter(step, self.first_pass(step, shortage.batch))
