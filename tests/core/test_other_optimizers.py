@@ -143,35 +143,3 @@ def test_a_step_that_calls_zero_grad_keeps_the_gradient_of_the_whole_batch(engin
         return engines.full_weights(model), head.weight.detach()
 
     torch.testing.assert_close(ranks.run(case), reference(1, 2))
-
-
-def train_by_hand(engine, fault, is_updated=True):
-    model, optimizer = engines.wrap(engine, toy.Net(fault))
-    scale = torch.ones(toy.WIDTH, requires_grad=True)
-    with Guarded(model, optimizer) as guarded:
-        for fault.now in range(3):
-            guarded.backward(lambda x: toy.error(model(x) * scale, x), toy.batch(fault.now))
-            guarded.step()
-            if is_updated:
-                scale.data -= 0.1 * scale.grad
-                scale.grad.zero_()
-    return engines.full_weights(model)
-
-
-@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero3"))
-@pytest.mark.in_ci(engine=["fsdp2"])
-def test_an_update_by_hand_from_a_gradient_with_the_failed_attempt_in_it_stops(engine):
-    def case():
-        with pytest.raises(keepstep.OutOfMemoryError, match=r"shape \(8,\) has been updated by hand"):
-            train_by_hand(engine, toy.Fault("backward", 1))
-
-    ranks.run(case)
-
-
-@pytest.mark.parametrize(("place", "is_updated"), [("forward", True), ("backward", False)])
-def test_it_goes_on_if_that_gradient_was_not_reached_or_is_not_used(place, is_updated):
-    def case():
-        return [train_by_hand("ddp", fault, is_updated) for fault in (toy.Fault(place, 1), toy.Fault())]
-
-    for found, expected in ranks.run(case):
-        toy.assert_same([found], expected)

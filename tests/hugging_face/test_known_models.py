@@ -167,7 +167,7 @@ def mixtral():
 )
 def test_what_is_not_known_is_not_split(build, loss, reason):
     with pytest.raises(
-        keepstep.OutOfMemoryError, match=f"(?s)not split, because [^.]*{reason}.*To allow one"
+        keepstep.OutOfMemoryError, match=f"(?s)not split, because [^.]*{reason}.*A split may be enough"
     ):
         assert_is_split(build(), architectures.batch("CAUSAL_LM"), loss)
 

@@ -84,8 +84,6 @@ class Attempts:
         finally:
             for remedy in self.remedies:
                 remedy.release()
-        if self._is_redo:
-            window.hand_updates.after_redo()
         self._ladder.succeeded(self.remedies, current.step, self._pass_count)
         with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
             window.note_changes()

@@ -16,16 +16,16 @@ from keepstep._errors import OutOfMemoryError
 from keepstep._step.interface import Host
 from keepstep._tensors import dense_values, local, version
 
-Stamp = tuple[int, int] | None  # changes whenever a gradient does
+_Stamp = tuple[int, int] | None  # changes whenever a gradient does
 
 
-def stamp_of(parameter: Tensor) -> Stamp:
+def _stamp_of(parameter: Tensor) -> _Stamp:
     if parameter.grad is None:
         return None
     return id(parameter.grad), version(local(parameter.grad))
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """A wrapper has no groups of its own, and the optimizer inside it is found too."""
     return [each for group in vars(optimizer).get("param_groups", ()) for each in group["params"]]
 
@@ -38,7 +38,7 @@ class OutsideGradients:
         self._topology = topology
         # For each such optimizer, the ids of those of its parameters that are not outside.
         self._optimizers = WeakIdKeyDictionary()
-        self._stamps: dict[int, Stamp] = {}
+        self._stamps: dict[int, _Stamp] = {}
         # For each parameter that the window's batches have added to, whether it had no gradient before.
         self._had_none: dict[int, bool] = {}
         self._problem = ""
@@ -60,13 +60,13 @@ class OutsideGradients:
         inside = set(map(id, chain(optimized_parameters(optimizers), *models)))
         for each in candidates:
             if each not in self._optimizers:
-                own = set(map(id, parameters_of(each)))
+                own = set(map(id, _parameters_of(each)))
                 if not own <= inside:
                     self._optimizers[each] = own & inside
 
     def _parameters(self) -> Iterator[tuple[Tensor, Optimizer]]:
         for optimizer, inside in self._optimizers.items():
-            for parameter in parameters_of(optimizer):
+            for parameter in _parameters_of(optimizer):
                 if id(parameter) not in inside:
                     yield parameter, optimizer
 
@@ -77,7 +77,7 @@ class OutsideGradients:
         stamps = {}
         for parameter, optimizer in self._parameters():
             key = id(parameter)
-            stamps[key] = stamp_of(parameter)
+            stamps[key] = _stamp_of(parameter)
             if key in self._had_none and stamps[key] != self._stamps.get(key):
                 self._problem = (
                     f"it adds to the gradients of another optimizer ({type(optimizer).__name__}), which have "
@@ -88,7 +88,7 @@ class OutsideGradients:
     def after_passes(self) -> None:
         for parameter, _ in self._parameters():
             key = id(parameter)
-            stamp = stamp_of(parameter)
+            stamp = _stamp_of(parameter)
             if stamp != self._stamps.get(key):
                 # One that has only just been found may have had a gradient too.
                 self._had_none.setdefault(key, self._stamps.get(key, stamp) is None)

@@ -18,7 +18,6 @@ from keepstep._heap import instances_of
 from keepstep._report import listing
 from keepstep._step.attributes import SMALL
 from keepstep._step.buffers import Check
-from keepstep._step.hand_updates import HandUpdates
 from keepstep._step.host_copies import HostCopy
 from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.kept_batch import KeptBatch
@@ -60,7 +59,6 @@ class Window:
         self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
         self._host, self._topology, self.engine = host, topology, topology.engine
         self.outside = OutsideGradients(host, topology)
-        self.hand_updates = HandUpdates()
         self.count = 0  # of the windows that have been opened
         self._batches, self._stamp, self._problem = 0, object(), ""
         # Gradients that no replay brings back, if any item is true. Read only after a failure: it syncs.
@@ -83,7 +81,6 @@ class Window:
         if self.is_training:
             if self._batches == 1:
                 self._search(is_thorough=False)
-            self.hand_updates.before_batch(opens)
             self.outside.before_batch(opens)
         self.records.append(Record(step, BatchSchedule(self.saver.schedules.read())))
         return opens
@@ -93,9 +90,6 @@ class Window:
         optimizers = instances_of(Optimizer)
         self.outside.follow(optimizers)
         self.saver.schedules.follow(optimizers, is_thorough)
-        if is_thorough:
-            with unless_out_of_memory():  # The host's memory may be what has run out.
-                self.hand_updates.after_failure(optimizers)
 
     def parameters(self) -> Iterator[Tensor]:
         groups = [g["params"] for each in self._host.optimizers() for g in getattr(each, "param_groups", ())]
