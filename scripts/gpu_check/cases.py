@@ -23,8 +23,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 class Case(NamedTuple):
     workspace_in: str | None = None  # the phase in which the faulty rank runs out of memory
-    failing_attempts: int = 0  # If given, the loss is not declared, and only so many attempts fail.
-    has_logits: bool = False  # The head is then wide, and the loss a cross-entropy.
+    # What ends the failures: "split", "recompute", "head" or "offload". Only a split's loss is declared.
+    remedy: str = "split"
     skips_a_layer: bool = False
     spoils_gradient: bool = False
     is_killed: bool = False
@@ -45,9 +45,9 @@ class Case(NamedTuple):
         return self.dtype is torch.float16
 
     def keepstep_options(self):
-        if self.failing_attempts:
-            return dict(self.options)
-        return {"auto_microbatch": {"weight": "samples"}, **self.options}
+        if self.remedy == "split":
+            return {"auto_microbatch": {"weight": "samples"}, **self.options}
+        return dict(self.options)
 
 
 class Report(NamedTuple):
@@ -113,14 +113,14 @@ CASES = {
     "healthy": Case(),
     "oom-forward": Case(workspace_in="forward"),
     "oom-backward": Case(workspace_in="backward"),
-    "oom-recompute": Case(workspace_in="forward", failing_attempts=2),
-    "oom-head": Case(workspace_in="backward", failing_attempts=4, has_logits=True),
-    "oom-offload": Case(workspace_in="backward", failing_attempts=4),
+    "oom-recompute": Case(workspace_in="forward", remedy="recompute", logged="blocks recomputed"),
+    "oom-head": Case(workspace_in="backward", remedy="head", logged="its logits in"),
+    "oom-offload": Case(workspace_in="backward", remedy="offload", logged="activations on the host"),
     "skipped-layer": Case(skips_a_layer=True),
     "bf16-autocast": Case(workspace_in="forward", dtype=torch.bfloat16),
     "loss-scaler": Case(workspace_in="backward", dtype=torch.float16),
     "fused-optimizer": Case(workspace_in="backward", is_fused=True),
-    "dropout": Case(workspace_in="backward", failing_attempts=3, dropout=0.5),
+    "dropout": Case(workspace_in="backward", remedy="recompute", dropout=0.5, logged="blocks recomputed"),
     "resume": Case(dropout=0.5, resumes=True),
     "stray-collective": Case(after_step=stray_collective, error=_STRAY),
     "nan-gradient": Case(spoils_gradient=True, error=r"(?s)NonFiniteError: .*rank 1 .*SqrtBackward"),

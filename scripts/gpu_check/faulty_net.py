@@ -70,6 +70,7 @@ class Failures:
     """A retry would put back a count that was an attribute of the model itself."""
 
     count = 0
+    are_over = False  # The case's remedy is at work.
 
 
 class FaultyNet(nn.Module):
@@ -79,7 +80,7 @@ class FaultyNet(nn.Module):
         super().__init__()
         torch.manual_seed(seed)
         self.blocks = nn.ModuleList(Block(case) for _ in range(BLOCKS))
-        self.head = nn.Linear(WIDTH, CLASSES if case.has_logits else WIDTH)
+        self.head = nn.Linear(WIDTH, CLASSES if case.remedy == "head" else WIDTH)
         self.case = case
         self.step = 0
         self.rank = processes.rank()
@@ -106,7 +107,18 @@ class FaultyNet(nn.Module):
             x = block(x)
         if self.case.before_head and self.step == FAULTY_STEP:
             self.case.before_head(x.device)
-        return self.head(x)
+        output = self.head(x)
+        if self.failures.count and torch.is_grad_enabled() and self._shows_remedy(output):
+            self.failures.are_over = True
+        return output
+
+    def _shows_remedy(self, output):
+        """How many attempts precede these remedies depends on what the device's allocator tells."""
+        if self.case.remedy == "head":
+            return type(output) is not torch.Tensor
+        if self.case.remedy == "offload":
+            return output.sin().grad_fn._saved_self.data_ptr() != output.data_ptr()
+        return False
 
     def _meet_fault(self, x):
         if self.case.is_killed:
@@ -117,8 +129,6 @@ class FaultyNet(nn.Module):
             return x + (x * 0).sqrt()
         if self.case.scales_loss and self.step == OVERFLOWING_STEP:
             x.register_hook(lambda gradient: gradient * 2.0**15)
-        if self.case.failing_attempts and self.failures.count >= self.case.failing_attempts:
-            return x
         if self.case.workspace_in == "forward":
             self._allocate_workspace(x)
         if self.case.workspace_in == "backward":
@@ -126,8 +136,12 @@ class FaultyNet(nn.Module):
         return x
 
     def _allocate_workspace(self, x):
+        if self.failures.are_over:
+            return
         try:
             torch.empty(len(x) * WORKSPACE_MB_PER_ROW * 2**20, dtype=torch.uint8, device=x.device)
         except RuntimeError:
             self.failures.count += 1
+            # Recomputing is the first remedy after the retry.
+            self.failures.are_over = self.case.remedy == "recompute" and self.failures.count == 2
             raise

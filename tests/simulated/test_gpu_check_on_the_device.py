@@ -14,8 +14,8 @@ ENGINES = ["ddp", "fsdp1", "fsdp2", "zero2", "zero3"]
 # CI runs each setting and each kind of fault once. The contract suite has the rest.
 IN_CI = {
     ("plain", "fsdp2"): ["fused-optimizer", "gil-held", "save-after-abort"],
-    ("plain", "zero3"): ["oom-backward"],
-    ("lightning", "ddp"): ["loss-scaler", "dropout"],
+    ("plain", "zero3"): ["oom-backward", "oom-head"],
+    ("lightning", "ddp"): ["loss-scaler", "dropout", "oom-offload"],
     ("transformers", "fsdp1"): ["bf16-autocast", "resume"],
 }
 
