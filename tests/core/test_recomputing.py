@@ -54,6 +54,31 @@ def test_recomputing_keeps_random_numbers_and_buffers():
     assert remedy(assert_recovers(losses.labels, build=Noisy, tolerance=0)) == "recomputed"
 
 
+class Criterion(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cross_entropy = nn.CrossEntropyLoss()
+
+    def forward(self, model, batch):
+        return self.cross_entropy(model(batch["ids"]).mT, batch["labels"])
+
+
+class WithCriterion(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.criterion = Criterion()
+        self.net = losses.Model()
+
+    def forward(self, batch):
+        return self.criterion(self.net, batch)
+
+
+def test_a_loss_that_calls_the_model_is_no_block(caplog):
+    """Its repeat would run the whole model once more, beside all that the first run has kept."""
+    assert_recovers(lambda model, batch: model(batch), 0.8, build=WithCriterion, steps=1)
+    assert "of 4 blocks recomputed" in caplog.text
+
+
 def test_recomputing_composes_with_a_split():
     metrics = assert_recovers(
         losses.labels, 0.3, data=partial(losses.batch, rows=2, length=200), weight="tokens"

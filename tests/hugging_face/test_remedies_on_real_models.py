@@ -49,7 +49,7 @@ def test_the_cache_of_an_encoder_and_decoder_is_left_alone_too():
     metrics = assert_recovers(
         causal, 0.6, build=build, data=partial(losses.batch, rows=1, length=128), steps=1
     )
-    assert metrics["recomputed_blocks"] > 4  # some of the decoder's too
+    assert metrics["recomputed_blocks"] > 3  # some of the decoder's too
 
 
 def test_a_routers_small_loss_is_recomputed_whatever_the_number_of_layers_and_experts():

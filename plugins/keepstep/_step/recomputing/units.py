@@ -48,12 +48,19 @@ def _is_layer(module: nn.Module) -> bool:
     return not module._modules and type(module).__module__.startswith("torch.")
 
 
+def _has_layers(module: nn.Module) -> bool:
+    """A loss has none. It often calls the model, so recomputing it would repeat that with nothing freed."""
+    leaves = [each for each in _leaves(module) if each is not module]
+    return any(type(each).__module__ != nn.modules.loss.__name__ for each in leaves)
+
+
 def _inside(module: nn.Module, path: str, total: int) -> Iterator[Unit]:
     kinds, found = _kinds(module), list(enumerate(children(module)))
     for is_layer, run in itertools.groupby(found, lambda item: _is_layer(unwrapped(item[1][1]))):
         if not is_layer:
             for _, (name, child) in run:
-                yield from _units_of(child, join(path, name), kinds[type(unwrapped(child))], total)
+                if isinstance(module, _CONTAINERS) or _has_layers(unwrapped(child)):
+                    yield from _units_of(child, join(path, name), kinds[type(unwrapped(child))], total)
         elif type(module).forward is nn.Sequential.forward:
             yield from _runs(module, path, [index for index, _ in run])
 
