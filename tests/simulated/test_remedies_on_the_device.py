@@ -13,7 +13,7 @@ from keepstep._guards.auto_microbatch import AutoMicrobatch
 from keepstep._step import host_memory
 from keepstep.loop import Guarded
 from keepstep_transformers import KeepStep
-from support import architectures, devices, heads, losses, ranks, simcuda
+from support import architectures, devices, engines, heads, losses, ranks, simcuda
 from support import transformers_runs as runs
 
 
@@ -123,6 +123,25 @@ def measured(run):
     run()
     after = simcuda.statistics()
     return after["peak"] - before["allocated"], after["pinned_peak"] - before["pinned"]
+
+
+@pytest.mark.parametrize("engine", ["fsdp1", "fsdp2", "zero3"])
+@pytest.mark.in_ci(engine=["fsdp2"])
+def test_the_heads_remedy_takes_no_room_from_a_part_with_few_tokens(engine):
+    def case():
+        bare = architectures.build("CAUSAL_LM", "llama", vocab_size=4096, hidden_size=64)
+        model, optimizer = engines.wrap(engine, bare, (type(bare.model.layers[0]),))
+        batch = rows_of_text(1, 16)
+        peaks = {}
+        with Guarded(model, optimizer) as guarded:
+            for chunks in (0, 0, 0, 8):
+                guarded._session.find(AutoMicrobatch)._head.chunks["train"] = chunks
+                peaks[chunks], _ = measured(lambda: guarded.backward(partial(heads.loss, model), batch))
+                guarded.step()
+        return peaks
+
+    for peaks in ranks.run(case):
+        assert 0 < peaks[8] <= peaks[0]
 
 
 def rows_of_text(rows, length):

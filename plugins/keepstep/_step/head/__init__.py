@@ -17,7 +17,7 @@ from keepstep._step.batches import mapped
 from keepstep._step.head.cross_entropy import cross_entropy
 from keepstep._step.head.deferred import Deferred
 from keepstep._step.head.layers import find_heads
-from keepstep._step.head.projection import NeedsWholeLogits, Project, Projection
+from keepstep._step.head.projection import NeedsWholeLogits, Project, Projection, is_worth_a_copy
 from keepstep._step.interface import Result, Step
 from keepstep._step.passes import PassRunner
 from keepstep._step.remedies import Refusal, Remedy, Shortage
@@ -108,6 +108,9 @@ class HeadCutting(Remedy):
         is_cast = torch.is_autocast_enabled(input.device.type)
         is_product = is_plain(input) and is_plain(layer.weight.detach()) and input.is_floating_point()
         if tokens < 2 or not is_product or not (is_cast or input.dtype == layer.weight.dtype):
+            return forward(input)
+        # The copy of a gathered weight would take the room that a split of the batch has made.
+        if window.engine.gathers and not is_worth_a_copy(input, layer.weight):
             return forward(input)
         size = -(-min(tokens, _MOST_TOKENS) // chunks)
         self._largest = max(self._largest, 4 * size * layer.out_features)

@@ -16,6 +16,18 @@ class NeedsWholeLogits(Exception):
     """The step does what deferred logits cannot. The message says what."""
 
 
+def _dtype_of_product(hidden: Tensor) -> torch.dtype:
+    if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype is not torch.float64:
+        return torch.get_autocast_dtype(hidden.device.type)
+    return hidden.dtype
+
+
+def is_worth_a_copy(hidden: Tensor, weight: Tensor) -> bool:
+    """Deferring spares two float32 tensors like the logits: the log-probabilities and their gradient."""
+    spared = 2 * 4 * hidden.shape[:-1].numel() * len(weight)
+    return spared > weight.numel() * _dtype_of_product(hidden).itemsize
+
+
 class Projection:
     """One call of the layer. It holds what the logits are made from for as long as they may be read."""
 
@@ -25,9 +37,7 @@ class Projection:
         """If it `is_gathered`, the engine frees the weight as soon as the layer returns."""
         self.chunk_size = chunk_size
         self.needs_gradient = [each is not None and each.requires_grad for each in (hidden, weight, bias)]
-        self.dtype = hidden.dtype
-        if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype is not torch.float64:
-            self.dtype = torch.get_autocast_dtype(hidden.device.type)
+        self.dtype = _dtype_of_product(hidden)
         self.hidden = hidden.detach().to(self.dtype, copy=True).reshape(-1, hidden.shape[-1])
         self._bias = None if bias is None else bias.detach().to(self.dtype, copy=True)
         self._weight: Tensor | HostCopy = weight.detach().to(self.dtype, copy=is_gathered)
