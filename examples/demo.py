@@ -40,6 +40,11 @@ ZERO = {
 }
 
 
+def keepstep():
+    """The demo's loss is no stock loss, so a split needs this declaration that it is a mean over tokens."""
+    return KeepStep(auto_microbatch={"weight": "tokens"})
+
+
 def strategy(engine):
     if engine == "ddp":
         return "ddp"
@@ -104,8 +109,8 @@ def main():
         else:
             show(launch(train, engine, [], [fault], None, limit=15 * (fault == "layerdrop")))
 
-    print("\nWith callbacks=[KeepStep()], and all of these at once:", flush=True)
-    endings = launch(train, engine, [KeepStep(), TQDMProgressBar()], list(FAULTS), STEPS - 2)
+    print("\nWith KeepStep, and all of these at once:", flush=True)
+    endings = launch(train, engine, [keepstep(), TQDMProgressBar()], list(FAULTS), STEPS - 2)
     show(endings)
     if not all(finished for finished, _ in endings):
         sys.exit("The guarded run failed.")
@@ -113,7 +118,7 @@ def main():
     print("  loss:", " ".join(f"{loss:.2f}" for loss in losses))
 
     print("\nThe same with enough memory:", flush=True)
-    show(roomy := launch(train, engine, [KeepStep()], ["cycle", "layerdrop"], STEPS - 2))
+    show(roomy := launch(train, engine, [keepstep()], ["cycle", "layerdrop"], STEPS - 2))
     share = distance(updates(endings), updates(roomy))
     print(f"\nDistance between the two runs' weights, as a share of their update: {share:.0e}")
 

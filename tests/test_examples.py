@@ -81,7 +81,7 @@ def test_the_demos_guarded_run_starts():
         import demo
 
         demo.STEPS = 1
-        return demo.train("zero3", [demo.KeepStep()], list(demo.FAULTS), None)
+        return demo.train("zero3", [demo.keepstep()], list(demo.FAULTS), None)
 
     for losses, _ in ranks.run(case, deadline=300):
         assert len(losses) == 1 and 0 < losses[0] < 10

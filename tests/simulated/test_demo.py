@@ -35,7 +35,7 @@ def train_guarded(engine, faults):
     """Returns each rank's update, and how many allocations have failed on each."""
 
     def case():
-        _, update = demo.train(engine, [demo.KeepStep()], faults, LONG_STEP)
+        _, update = demo.train(engine, [demo.keepstep()], faults, LONG_STEP)
         return update, simcuda.statistics()["failures"]
 
     return zip(*ranks.run(case, deadline=DEADLINE), strict=True)
