@@ -41,6 +41,7 @@ from step_time import step_time  # noqa: E402
 from wrapping import ENGINES, ZERO_STAGES, import_deepspeed  # noqa: E402
 
 SECONDS_FOR_A_CASE = 60
+SECONDS_FOR_A_TIMING = 120  # Ranks that share a GPU reduce their gradients through a socket.
 SECONDS_IN_ALL = 540
 STARTED = time.monotonic()
 LIBRARIES = ["lightning", "transformers", "accelerate"]
@@ -102,15 +103,16 @@ def survey(placement):
     return f"{world} NCCL ranks, one on each GPU: {description}", at_once
 
 
-def seconds_left():
-    return min(SECONDS_FOR_A_CASE, STARTED + SECONDS_IN_ALL - time.monotonic())
+def seconds_left(limit=SECONDS_FOR_A_CASE):
+    return min(limit, STARTED + SECONDS_IN_ALL - time.monotonic())
 
 
 def check(placement, job):
     if seconds_left() < 5:
         return Result(False, "not run: out of time. Narrow the check with --loops", [])
     if job.is_timing:
-        outcomes = run_ranks(partial(step_time, job.engine, placement), placement.world, seconds_left())
+        seconds = seconds_left(SECONDS_FOR_A_TIMING)
+        outcomes = run_ranks(partial(step_time, job.engine, placement), placement.world, seconds)
         seen = outcomes[0].value or f"{outcomes[0].status} {first_sentence(outcomes[0].error)}"
         return Result(all(outcome.status == "ok" for outcome in outcomes), seen, outcomes)
 
