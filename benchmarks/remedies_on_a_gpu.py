@@ -57,7 +57,7 @@ WORKLOADS = {
     "head-tight": Workload(0.2, rows=1, tokens=8192, words=128256),
     "head-lora": Workload(0.3, rows=1, tokens=8192, words=128256, has_lora=True),
     "split": Workload(0.6, rows=32, tokens=1024),
-    "offload": Workload(0.7, rows=32, tokens=1024, layers=32, trainer=ContrastiveTrainer),
+    "offload": Workload(0.85, rows=32, tokens=1024, layers=32, trainer=ContrastiveTrainer),
 }
 
 
