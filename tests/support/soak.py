@@ -3,6 +3,7 @@
 Two ranks are killed in the middle of an epoch. Three resume from the last checkpoint.
 """
 
+import math
 import random
 
 import torch
@@ -37,14 +38,17 @@ class Soaking(lightning_runs.Module):
         step, draw = self.global_step, random.Random(f"fault {self.global_step}")
         if step == self.killed_at and ranks.rank() == 1:
             ranks.die()
-        self.failures += self.fault.fired
-        place = draw.choice(["forward", "backward"]) if step % 7 == 3 else "nowhere"
-        vars(self.fault).update(place=place, step=step, now=step, block=draw.randrange(3), fired=False)
-        vars(self.fault).update(skip=0, times=draw.choice([1, 2, toy.UNTIL_SPLIT]))
+        self.failures += self.fault.skip < 0
+        self.place = draw.choice(["forward", "backward"]) if step % 7 == 3 else "nowhere"
+        vars(self.fault).update(step=step, now=step, block=draw.randrange(3), fired=False, skip=0)
+        self.fault.times = draw.choice([1, math.inf])
         self.fault.ranks = (draw.randrange(ranks.world_size()),)
         self.sizes.append(data_size())
 
     def training_step(self, rows):
+        # Half a batch always fits. A fault that ignored the size would use up the remedies in a long run.
+        fits = self.fault.times == math.inf and len(rows) <= toy.BATCH // 2
+        self.fault.place = "nowhere" if fits else self.place
         x = routes.routed_batch(self.global_step)[rows]
         return toy.error(self(x), x) if has_loss(self.global_step, ranks.rank()) else None
 
