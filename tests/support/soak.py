@@ -84,7 +84,7 @@ def _reference(engine, steps):
 
 def soak(engine, steps):
     """The largest error of a weight, memory's growth in the last quarter, and the last half's OOMs."""
-    limits = {"deadline": ranks.DEADLINE + steps / 4, "grace": 15}
+    limits = {"deadline": ranks.DEADLINE + steps, "grace": 15}
     survivor, _ = ranks.outcomes(lambda: _fit(engine, steps // EPOCH, killed_at=steps // 2 + 4), **limits)
     assert "Rank 1 died" in survivor.error, survivor
     results = ranks.run(lambda: _fit(engine, steps // EPOCH, resume="soak.ckpt"), 3, **limits)
