@@ -12,6 +12,12 @@ from composer.core.data_spec import default_split_batch
 from keepstep._adapter import NO_BATCH, Padding, Session, Step
 from keepstep._patching import overridden, replaced, wrapped
 
+# The methods of a callback that a pass calls.
+_IN_A_PASS = (
+    *("run_event", "before_forward", "after_forward", "before_loss", "after_loss"),
+    *("before_backward", "after_backward", "eval_before_forward", "eval_after_forward"),
+)
+
 
 class ComposerStep(Step):
     def __init__(self, batch: Any, trainer: Any, spec: Any, split: Any) -> None:
@@ -22,6 +28,10 @@ class ComposerStep(Step):
 
     def load(self, batch: Any) -> None:
         self.state.batch = self._spec.microbatch_transforms(self.state.device.batch_to_device(batch))
+
+    def reaches(self) -> list[object]:
+        found = [getattr(callback, name) for callback in self.state.callbacks for name in _IN_A_PASS]
+        return found + [algorithm.apply for algorithm in self.state.algorithms]
 
     def release(self) -> None:
         self.state.outputs = self.state.loss = None

@@ -93,8 +93,8 @@ class _TrainingStep(_logs.HoldingStep):
         trainer = self._training.trainer
         hooks = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
         found = [getattr(callback, name) for callback in trainer.callbacks for name in hooks]
-        # A step gets its schedulers from a method of Lightning's, and so names no place that holds them.
-        return found + [each.scheduler for each in trainer.lr_scheduler_configs]
+        # A step gets these through Lightning's own code, and so names no place that holds them.
+        return [*found, *(each.scheduler for each in trainer.lr_scheduler_configs), trainer.datamodule]
 
     def telling(self, witness: Witness) -> AbstractContextManager[object]:
         """Lightning goes on to divide the loss by the window's length."""

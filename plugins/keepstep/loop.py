@@ -84,11 +84,11 @@ class _Evaluation(Step):
     def outer_state(self) -> OuterState:
         return self.closure.save(self.batch)
 
-
-class _Training(_Evaluation):
     def reaches(self) -> list[object]:
         return self.closure.reaches()
 
+
+class _Training(_Evaluation):
     @contextmanager
     def around_pass(self) -> Iterator[list[Logged]]:
         self.session.notify(Guard.before_forward)

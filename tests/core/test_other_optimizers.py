@@ -79,10 +79,15 @@ def test_gradients_that_were_used_inside_the_window_are_not_made_again():
         train(None, toy.Fault("backward", 4, ranks=(0,)), window=3, head_window=1)
 
 
-@pytest.mark.parametrize("job", [{"head_window": 3}, {"set_to_none": False}, {"is_late": True}])
+@pytest.mark.parametrize("job", [{"head_window": 3}, {"set_to_none": False}])
 def test_no_step_is_taken_on_gradients_that_have_an_attempt_too_many(job):
     with pytest.raises(keepstep.OutOfMemoryError, match="SGD cannot step: an attempt that was abandoned"):
         train(None, toy.Fault("backward", 4, ranks=(0,)), **job)
+
+
+def test_an_optimizer_that_is_made_after_the_first_batch():
+    found = train(None, toy.Fault("backward", 4, ranks=(0,)), is_late=True)
+    torch.testing.assert_close(found, train(None, toy.Fault(ranks=()), is_late=True))
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -143,3 +148,76 @@ def test_a_step_that_calls_zero_grad_keeps_the_gradient_of_the_whole_batch(engin
         return engines.full_weights(model), head.weight.detach()
 
     torch.testing.assert_close(ranks.run(case), reference(1, 2))
+
+
+def by_hand(engine, fault, window=1, period=1, clear=torch.Tensor.zero_, is_updated=True):
+    """A scale with no optimizer, which is updated every `period` batches."""
+    model = toy.Net(fault)
+    optimizer = toy.sgd(model.parameters())
+    if engine:
+        model, optimizer = engines.wrap(engine, model)
+    scale = torch.ones(toy.WIDTH, requires_grad=True)
+    with Guarded(model, optimizer) as guarded:
+        for fault.now in range(STEPS):
+            accumulate = (fault.now + 1) % window > 0
+            batch = toy.batch(fault.now)
+            guarded.backward(lambda x: toy.error(model(x) * scale, x), batch, accumulate=accumulate)
+            if not accumulate:
+                guarded.step()
+            if is_updated and (fault.now + 1) % period == 0:
+                scale.data -= 0.1 * scale.grad
+                if clear:
+                    clear(scale.grad)
+                else:
+                    scale.grad = None
+    return engines.full_weights(model), scale.detach()
+
+
+@pytest.mark.parametrize("clear", [torch.Tensor.zero_, lambda gradient: gradient.data.zero_(), None])
+@pytest.mark.parametrize(("step", "window"), [(0, 1), (3, 1), (2, 3), (4, 3)])
+def test_a_weight_that_is_updated_by_hand(step, window, clear):
+    fault = toy.Fault("backward", step, ranks=(0,))
+    found, expected = (by_hand(None, each, window, window, clear) for each in (fault, toy.Fault()))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert fault.fired
+
+
+@pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero3"))
+@pytest.mark.in_ci(engine=["fsdp1", "zero3"])
+def test_a_weight_that_is_updated_by_hand_on_two_ranks(engine):
+    def case():
+        return [by_hand(engine, fault) for fault in (toy.Fault("backward", 1), toy.Fault())]
+
+    for found, expected in ranks.run(case):
+        torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("step", [1, 5])
+def test_an_update_by_hand_from_a_gradient_with_an_attempt_too_many_stops(step):
+    with pytest.raises(keepstep.OutOfMemoryError, match=r"shape \(8,\) has been updated by hand"):
+        by_hand(None, toy.Fault("backward", step, ranks=(0,)), period=3)
+
+
+def test_an_update_by_hand_inside_the_window_is_not_made_again():
+    with pytest.raises(keepstep.OutOfMemoryError, match="a weight with no optimizer, which have been used"):
+        by_hand(None, toy.Fault("backward", 4, ranks=(0,)), window=3)
+
+
+def test_it_goes_on_if_that_gradient_is_never_used():
+    faults = toy.Fault("backward", 3, ranks=(0,)), toy.Fault()
+    found, expected = (by_hand(None, fault, is_updated=False) for fault in faults)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_the_gradient_of_an_input():
+    def gradients(fault):
+        model = toy.Net(fault)
+        inputs = [toy.batch(step).requires_grad_() for step in range(STEPS)]
+        with Guarded(model, toy.sgd(model.parameters())) as guarded:
+            for fault.now, batch in enumerate(inputs):
+                batch.register_post_accumulate_grad_hook(lambda _: fault.visit("end"))
+                guarded.backward(lambda x: toy.error(model(x), x), batch)
+                guarded.step()
+        return [each.grad for each in inputs]
+
+    torch.testing.assert_close(gradients(toy.Fault("end", 2, ranks=(0,))), gradients(toy.Fault()))

@@ -17,6 +17,7 @@ from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.ladder import Ladder
 from keepstep._step.merging import Outcome, merged, merged_logs
+from keepstep._step.outside_state import is_raised_by_user
 from keepstep._step.passes import PassRunner
 from keepstep._step.probes import Probes, rounding_on
 from keepstep._step.remedies import NeedsProbes
@@ -62,6 +63,8 @@ class Attempts:
         self.retries = 0  # for lack of memory
         self._is_redo = False  # whether the window's gradients have been dropped
         self._needs_probes = False
+        self._has_run = False  # whether the step has run for this batch, in an attempt or a probe
+        self._is_injected = False  # whether the user's own code has raised this rank's latest failure
         self._has_remedy = False  # whether one has answered the latest failure
         self._checks_state = window.is_training and ladder.is_on and not ladder.accepts_inexact
         self._is_state_checked = False
@@ -77,6 +80,7 @@ class Attempts:
         window, current = self._window, self._current
         window.running = current
         window.saver.refresh()
+        window.saver.outside.is_shortage_real = self._ladder.is_shortage_real
         self._engine.prepare(window.is_training)
         try:
             while (failure := self._coordinator.attempt(self._attempt, self._release)) or self._needs_probes:
@@ -86,7 +90,7 @@ class Attempts:
                 remedy.release()
         self._ladder.succeeded(self.remedies, current.step, self._pass_count)
         with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
-            window.note_changes()
+            window.note_changes(has_run_once=not self._has_run)
         return self._result
 
     def _attempt(self) -> None:
@@ -95,9 +99,11 @@ class Attempts:
         self._microbatch = None
         self._needs_probes = False
         self._shortages.progress.is_known = False
-        self._passes.is_judged_later = self._is_redo
+        self._passes.is_judged_later = self._has_run
         try:
             if current.kept is None:
+                if self.may_redo:
+                    window.save_outside()
                 current.kept = self._keep(current.step)
             window.save_start()
             self._side_effects = self._side_effects or window.saver.side_effects(current.step.metrics)
@@ -109,6 +115,7 @@ class Attempts:
             self._needs_probes = True
         except Exception as error:
             if self._ladder.is_on and is_out_of_memory(error):
+                self._is_injected = is_raised_by_user(error)
                 self._shortages.note_failure(window)
             raise
 
@@ -130,6 +137,7 @@ class Attempts:
             if record is not self._current:
                 self._run_passes(record)
                 self._window.release_batches([record])
+        self._window.saver.outside.rewind()
         return self._run_passes(self._current)
 
     def _run_passes(self, record: Record) -> list[Outcome]:
@@ -146,6 +154,8 @@ class Attempts:
         if self._is_redo:
             schedules.restore(record.schedule)
         with ExitStack() as around:
+            if self._has_run and record is self._current:
+                around.enter_context(window.saver.outside.running_again())
             for remedy in self.remedies:
                 around.enter_context(remedy.around_passes(step, window, self._passes))
             if self._checks_state and len(microbatches) == 1:
@@ -164,6 +174,7 @@ class Attempts:
                         outcomes.append(Outcome.of(self._passes.run(window, step, each), each))
                     else:
                         self._repeat(record, each._replace(batch=kept.alias(each.batch), factor=0.0))
+            self._redo_if_changed_twice(record)
         kept.verify_redone()
         if record is self._current:
             # What the replay of an earlier batch leaves gives way to the next batch's start.
@@ -175,8 +186,17 @@ class Attempts:
         saver = self._window.saver
         # A compiled model draws other random numbers than it does uncompiled, as a remedy may have it run.
         if record.loss and self.retries and not inside_compiled(saver.modules):
-            refuse_another_loss(record.loss, loss, rounding_on(saver.device, self._coarsest))
+            try:
+                refuse_another_loss(record.loss, loss, rounding_on(saver.device, self._coarsest))
+            except OutOfMemoryError:
+                self._redo_if_changed_twice(record)
+                raise
         record.loss = HostCopy(loss)
+
+    def _redo_if_changed_twice(self, record: Record) -> None:
+        if self._window.saver.outside.has_changed_twice():
+            record.loss = None  # It may have been computed from state that was not put back.
+            raise Redo
 
     def _repeat(self, record: Record, microbatch: Microbatch) -> None:
         """A pass that only keeps this rank in step, and must leave no trace."""
@@ -189,6 +209,7 @@ class Attempts:
 
     def _recover(self, failure: FailedAttempt | None) -> None:
         """Prepares the next attempt. With no `failure`, a remedy has only asked for probes."""
+        self._has_run = True
         if failure is None:
             self._probe()
             return
@@ -247,6 +268,7 @@ class Attempts:
     def _apply_remedy(self, error: BaseException | None) -> None:
         """`error` is None on a rank that had enough memory."""
         window, ranks = self._window, self._coordinator
+        window.saver.outside.note_failure()
         record = window.running or self._current
         batch = record.step.batch
         if record.kept:
@@ -255,8 +277,12 @@ class Attempts:
         shortage = self._shortages.of(error, window, record.step, batch, self._microbatch, not self.retries)
         describe = partial(self._shortages.describe, shortage)
         chosen = self._ladder.choose(self.remedies, shortage, ranks, describe)
+        failures = ranks.distinct([error is not None, error is not None and self._is_injected])
+        has_run_out, is_injected = map(any, zip(*failures, strict=True))
+        if has_run_out:
+            self._ladder.is_shortage_real = window.saver.outside.is_shortage_real = not is_injected
         # If a peer has run out and has no remedy, nothing is redone, and its error is the one to tell.
-        if chosen or not any(map(any, ranks.distinct([error is not None]))):
+        if chosen or not has_run_out:
             window.verify(error)
         # Ranks may have come to different batches of a replay. All probe the earliest.
         place = min(ranks.exchange([next(i for i, each in enumerate(window.records) if each is record)]))[0]

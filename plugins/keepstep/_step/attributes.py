@@ -1,21 +1,23 @@
 """What modules hold as plain attributes, such as a counter, a flag or an LSTM's state."""
 
 import functools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from keepstep._step.lists import COLLECTIONS
 from keepstep._step.own_generators import generator_restorer, is_generator
 from keepstep._step.replaced_tensors import Replaceable, ReplacedTensors
+from keepstep._step.saved_values import SMALL
 from keepstep._tensors import are_equal, is_plain, overwrite, version
+from keepstep._tree import wrapped_by
 
 Key = tuple[int, Any]  # the id of a module's dict of attributes, or of another dict, and a key in it
-SMALL = 4095  # elements of a tensor that is cheap to copy
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _LONGEST_TUPLE = 64
 _ABSENT = object()
 _NOT_HELD = object()
@@ -23,6 +25,11 @@ _NOT_HELD = object()
 
 def is_metric(module: nn.Module) -> bool:
     return "_defaults" in vars(module) and "_reductions" in vars(module)
+
+
+def keeps_own_state(module: nn.Module) -> bool:
+    """An engine resets its wrapper, a metric has its own states, and a lazy layer stays made."""
+    return wrapped_by(module) is not None or is_metric(module) or isinstance(module, LazyModuleMixin)
 
 
 def is_engines(name: object) -> bool:
@@ -84,7 +91,7 @@ class Attributes:
 
     def __init__(
         self,
-        holders: Mapping[int, tuple[str, dict[Any, Any]]],
+        holders: Mapping[int, tuple[str, MutableMapping[Any, Any]]],
         copied: Container[int] | None = None,
         replaced: ReplacedTensors | None = None,
     ) -> None:
@@ -100,7 +107,7 @@ class Attributes:
         self._generators: list[Any] = []
         for number, (_, items) in holders.items():
             values = self._values[number] = {}
-            for name in items.keys() - _OF_EVERY_MODULE:
+            for name in items.keys() - OF_EVERY_MODULE:
                 value = items[name]
                 kind: type = type(value)
                 if kind in _SCALARS:
@@ -135,13 +142,14 @@ class Attributes:
         return {(n, name): holders[n][1][name] for n, name in keys if n in holders and name in holders[n][1]}
 
     def label(self, key: Key) -> str:
-        return f"{self._holders[key[0]][0]}.{key[1]}"
+        owner = self._holders[key[0]][0]
+        return f"{owner}.{key[1]}" if owner else str(key[1])
 
     def changed(self) -> dict[Key, Any]:
         """The new values of those that `restore` would put back. It compares tensors, and so may sync."""
         found = {}
         for number, (_, items) in self._holders.items():
-            for name in items.keys() - _OF_EVERY_MODULE:
+            for name in items.keys() - OF_EVERY_MODULE:
                 if not is_engines(name) and self._differs((number, name), items[name]):
                     found[number, name] = items[name]
         return found

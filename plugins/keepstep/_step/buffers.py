@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from keepstep._distributed import LateValues, late
 from keepstep._errors import BatchError
-from keepstep._step.attributes import SMALL, Key
+from keepstep._step.attributes import Key
 from keepstep._step.host_copies import HostCopy
+from keepstep._step.saved_values import SMALL
 from keepstep._tensors import are_equal, is_plain, ordered_checksum, overwrite, version
 
 # The most that a rank keeps of large buffers that have not changed. GPTQ and AWQ keep all weights in such.

@@ -1,9 +1,14 @@
 """The lists, dicts, deques and sets that the model and the trainer hold as attributes."""
 
-import copy
+import operator
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from torch import Tensor
+
+from keepstep._step.saved_values import SMALL, Gone
 
 COLLECTIONS = frozenset({list, dict, defaultdict, deque, set})
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_external_params")
@@ -27,30 +32,76 @@ def small_dicts(collections: dict[str, Any]) -> dict[str, dict[Any, Any]]:
     return {name: each for name, each in found if isinstance(each, dict) and len(each) <= _KEPT_ITEMS}
 
 
-def _ids(collection: Any) -> list[int]:
-    return list(map(id, collection.values() if isinstance(collection, dict) else collection))
+def _items(collection: Any, start: int = 0) -> list[Any]:
+    if isinstance(collection, dict):
+        return list(collection.values())
+    return collection[start:] if start else list(collection)
 
 
-class _Saved(NamedTuple):
-    name: str
-    collection: Any
-    contents: Any
-    start: int = 0  # of a list, the first index that is saved
+def _is_large(item: object) -> bool:
+    return issubclass(type(item), Tensor) and cast(Tensor, item).numel() > SMALL
 
-    def now(self) -> Any:
-        return self.collection[self.start :] if self.start else self.collection
 
-    def restore(self) -> None:
-        if _ids(self.now()) == _ids(self.contents):
+class SavedCollection:
+    """Its contents as they were. It keeps alive no large tensor that the step drops, as an activation."""
+
+    def __init__(self, name: str, collection: Any, start: int = 0) -> None:
+        """Of a list, it saves the items from the index `start` on."""
+        self.name = name
+        self.start = start
+        self._keys = list(collection) if isinstance(collection, dict) else []
+        self._items = _items(collection, start)
+        self._large: dict[int, weakref.ref[Tensor]] = {}
+        has_tensors = any(issubclass(kind, Tensor) for kind in set(map(type, self._items)))
+        # A deque drops one item at a time, and is there to be read.
+        if has_tensors and type(collection) is not deque:
+            self._large = {i: weakref.ref(each) for i, each in enumerate(self._items) if _is_large(each)}
+        for index in self._large:
+            self._items[index] = None
+        # It is None if the collection itself would keep them alive after the step has replaced it.
+        self.original = None if self._large else collection
+
+    def _contents(self) -> list[Any]:
+        contents = list(self._items)
+        for index, reference in self._large.items():
+            contents[index] = reference()
+            if contents[index] is None:
+                contents[index] = Gone(
+                    f"it reads and drops a tensor in {self.name} that is too large to keep"
+                )
+        return contents
+
+    def is_in(self, collection: Any) -> bool:
+        return _are_same(self._contents(), _items(collection, self.start))
+
+    def is_like(self, other: "SavedCollection") -> bool:
+        return _are_same(self._contents(), other._contents())
+
+    def is_edited_in(self, collection: Any) -> bool:
+        """Whether it has been changed in another way than by appending to a list."""
+        now = _items(collection, self.start)
+        if type(collection) is list:
+            del now[len(self._items) :]
+        return not _are_same(self._contents(), now)
+
+    def restore(self, collection: Any) -> None:
+        if self.is_in(collection):
             return
-        if type(self.collection) is list:
-            self.collection[self.start :] = self.contents
+        if type(collection) is list:
+            collection[self.start :] = self._contents()
             return
-        self.collection.clear()
-        if type(self.collection) is deque:
-            self.collection.extend(self.contents)
+        collection.clear()
+        if isinstance(collection, dict):
+            for key, value in zip(self._keys, self._contents(), strict=True):
+                collection[key] = value
+        elif type(collection) is deque:
+            collection.extend(self._contents())
         else:
-            self.collection.update(self.contents)
+            collection.update(self._contents())
+
+
+def _are_same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 class Collections:
@@ -58,33 +109,39 @@ class Collections:
 
     def __init__(self, keepers: Sequence[object], since: "Collections | None" = None) -> None:
         """`since` may be restored before this one, so this keeps all that it would take away."""
+        self._keepers = keepers
         earlier = since._saved if since else {}
-        self._saved: dict[int, _Saved] = {}
+        self._saved: dict[int, SavedCollection] = {}
         for name, each in collections_of(keepers).items():
             if type(each) is list:
                 start = max(0, len(each) - _KEPT_ITEMS)
                 if id(each) in earlier:
                     start = min(start, earlier[id(each)].start)
-                self._saved[id(each)] = _Saved(name, each, each[start:], start)
+                self._saved[id(each)] = SavedCollection(name, each, start)
             elif len(each) <= _KEPT_ITEMS or id(each) in earlier:
-                self._saved[id(each)] = _Saved(name, each, copy.copy(each))
+                self._saved[id(each)] = SavedCollection(name, each)
+
+    def _present(self) -> Iterator[tuple[int, SavedCollection, Any]]:
+        """Those that are still there, each with its id and what was saved of it."""
+        now = collections_of(self._keepers)
+        for key, saved in self._saved.items():
+            collection = now.get(saved.name) if saved.original is None else saved.original
+            if id(collection) == key:
+                yield key, saved, collection
 
     def restore(self) -> None:
-        for each in self._saved.values():
-            each.restore()
+        for _, saved, collection in self._present():
+            saved.restore(collection)
 
     def redo(self, earlier: "Collections") -> None:
         """Restores those that were changed between an earlier state and this one."""
-        for key, each in self._saved.items():
-            if key in earlier._saved and _ids(earlier._saved[key].contents) != _ids(each.contents):
-                each.restore()
+        for key, saved, collection in self._present():
+            if key in earlier._saved and not saved.is_like(earlier._saved[key]):
+                saved.restore(collection)
 
     def edited(self) -> str:
         """Names one, other than a dict, that has been changed in another way than by appending to a list."""
-        for each in self._saved.values():
-            now = _ids(each.now())
-            if type(each.collection) is list:
-                del now[len(each.contents) :]
-            if not isinstance(each.collection, dict) and now != _ids(each.contents):
-                return each.name
+        for _, saved, collection in self._present():
+            if not isinstance(collection, dict) and saved.is_edited_in(collection):
+                return saved.name
         return ""

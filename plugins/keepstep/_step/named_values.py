@@ -9,20 +9,25 @@ from contextlib import ExitStack
 from types import FunctionType
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from keepstep._distributed import Redo
 from keepstep._step.batch_objects import size_in_bytes
 from keepstep._step.holders import DICTS, is_plain_object
 from keepstep._step.host_copies import HostCopy
-from keepstep._step.saved_values import MOST_ITEMS, Aside, SavedValue, arrays_in, refuse
+from keepstep._step.saved_values import (
+    COPIED_BYTES,
+    MOST_ITEMS,
+    Aside,
+    SavedValue,
+    arrays_in,
+    is_scalar,
+    refuse,
+)
 from keepstep._step.variables import UNSET, Variable, attributes_named_by
 
-_COPIED_BYTES = 2**20  # for each batch
 _DEPTH = 4
 
-_Scalar = int | float | str | torch.Size | torch.dtype | torch.device | None
 # A variable, and the keys and the attributes' names that lead on from it.
 _Path = tuple[Any, ...]
 
@@ -81,13 +86,6 @@ def _label(path: _Path) -> str:
     return ".".join([path[0].name, *keys])
 
 
-def _is_scalar(value: object) -> bool:
-    """Or a key that is made of them, such as a shape."""
-    if type(value) is tuple and len(value) <= MOST_ITEMS:
-        return all(map(_is_scalar, value))
-    return issubclass(type(value), _Scalar)
-
-
 class NamedValues:
     def __init__(self, variables: Iterable[Variable], names: frozenset[str], cut_from: set[int]) -> None:
         """`cut_from` has the ids of the tensors of which the batch holds views, and so shares the version."""
@@ -105,9 +103,9 @@ class NamedValues:
         values = _values_in(self._places())
         self._paths = {path for path, value in values.items() if value is not UNSET}
         self._holders = {path for path, value in values.items() if _dict_in(value) is not None}
-        self._scalars = {path: value for path, value in values.items() if _is_scalar(value)}
+        self._scalars = {path: value for path, value in values.items() if is_scalar(value)}
         sizes = {path: sum(map(size_in_bytes, arrays_in(value))) for path, value in values.items()}
-        room = _COPIED_BYTES
+        room = COPIED_BYTES
         # An empty list is saved too, as a hook may fill it.
         kept = [path for path, value in values.items() if sizes[path] or (type(value) is list and not value)]
         for path in sorted(kept, key=sizes.__getitem__):
@@ -159,7 +157,7 @@ class NamedValues:
         # may say what a tensor holds, such as a table's length, so all go back if a tensor does.
         has_moved = bool(moved)
         for path, value in values.items():
-            is_known = path in self._scalars or (self._is_new(path) and _is_scalar(value))
+            is_known = path in self._scalars or (self._is_new(path) and is_scalar(value))
             if is_known and (has_moved or self._is_setting(path)):
                 moved.add(path)
         if not self._is_own_turn:

@@ -1,6 +1,6 @@
-"""Gradients that a step adds for another optimizer, such as that of a loss with weights of its own."""
+"""Gradients that a step adds to weights outside the model, such as those of a loss."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from keepstep._engines.base import optimized_parameters
 from keepstep._engines.topology import Topology
 from keepstep._errors import OutOfMemoryError
+from keepstep._step.hand_updates import HandUpdates
 from keepstep._step.interface import Host
 from keepstep._tensors import dense_values, local, version
 
@@ -31,19 +32,23 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 class OutsideGradients:
-    """Of parameters that belong to no engine, and to no optimizer of the trainer's."""
+    """Of weights that belong to no engine, and to no optimizer of the trainer's."""
 
     def __init__(self, host: Host, topology: Topology) -> None:
         self._host = host
         self._topology = topology
         # For each such optimizer, the ids of those of its parameters that are not outside.
         self._optimizers = WeakIdKeyDictionary()
+        # For each weight with no optimizer, whether its gradient was other than zero before the window added
+        # to it. That is a tensor on the device, and is read only after a failure.
+        self._loose = WeakIdKeyDictionary()
         self._stamps: dict[int, _Stamp] = {}
         # For each parameter that the window's batches have added to, whether it had no gradient before.
         self._had_none: dict[int, bool] = {}
         self._problem = ""
         # By id, whether a parameter's gradient still has an attempt that could not be taken back.
         self._is_spoilt: dict[int, bool] = {}
+        self._hand_updates = HandUpdates()
         self._hooks = ExitStack()
 
     @property
@@ -51,26 +56,48 @@ class OutsideGradients:
         """Whether a batch of the latest window has."""
         return bool(self._had_none)
 
-    def follow(self, candidates: Iterable[Optimizer]) -> None:
-        """Those of them that have parameters outside."""
+    def _inside(self) -> set[int]:
         engines = [self._topology.engine, *self._topology.trained_beside]
         optimizers: list[Any] = list(self._host.optimizers())
         optimizers += [each for engine in engines for each in engine.stepping(self._host.optimizers())]
         models = (engine.model.parameters() for engine in engines)
-        inside = set(map(id, chain(optimized_parameters(optimizers), *models)))
+        return set(map(id, chain(optimized_parameters(optimizers), *models)))
+
+    def follow(self, candidates: Iterable[Optimizer]) -> None:
+        """Those of them that have parameters outside."""
+        inside = self._inside()
         for each in candidates:
             if each not in self._optimizers:
                 own = set(map(id, _parameters_of(each)))
                 if not own <= inside:
                     self._optimizers[each] = own & inside
 
-    def _parameters(self) -> Iterator[tuple[Tensor, Optimizer]]:
+    def follow_weights(self, candidates: Sequence[Tensor], has_run: bool) -> None:
+        """Those outside that have no optimizer. If the batch `has_run`, it may have added to them."""
+        known = self._inside() | {id(each) for each, _ in self._parameters()}
+        for weight in candidates:
+            if id(weight) not in known:
+                self._loose[weight] = True
+                if not has_run:
+                    self._note_gradient(weight)
+                    self._stamps[id(weight)] = _stamp_of(weight)
+
+    def _note_gradient(self, weight: Tensor) -> None:
+        self._loose[weight] = weight.grad is not None and dense_values(weight.grad).any()
+
+    def _parameters(self) -> Iterator[tuple[Tensor, Optimizer | None]]:
+        optimized = set()
         for optimizer, inside in self._optimizers.items():
             for parameter in _parameters_of(optimizer):
                 if id(parameter) not in inside:
+                    optimized.add(id(parameter))
                     yield parameter, optimizer
+        for weight in list(self._loose):
+            if id(weight) not in optimized:
+                yield weight, None
 
     def before_batch(self, opens_window: bool) -> None:
+        self._hand_updates.check()
         if opens_window:
             self._had_none.clear()
             self._problem = ""
@@ -78,10 +105,16 @@ class OutsideGradients:
         for parameter, optimizer in self._parameters():
             key = id(parameter)
             stamps[key] = _stamp_of(parameter)
-            if key in self._had_none and stamps[key] != self._stamps.get(key):
+            if key not in self._had_none:
+                if optimizer is None:
+                    self._note_gradient(parameter)
+            elif stamps[key] != self._stamps.get(key):
+                owner = "a weight with no optimizer"
+                if optimizer is not None:
+                    owner = f"another optimizer ({type(optimizer).__name__})"
                 self._problem = (
-                    f"it adds to the gradients of another optimizer ({type(optimizer).__name__}), which have "
-                    "been used or cleared between two batches of this accumulation window."
+                    f"it adds to the gradients of {owner}, which have been used or cleared between two "
+                    "batches of this accumulation window."
                 )
         self._stamps = stamps
 
@@ -99,11 +132,17 @@ class OutsideGradients:
         self.after_passes()
         for parameter, optimizer in self._parameters():
             key = id(parameter)
-            if self._had_none.get(key):
+            if key not in self._had_none:
+                continue
+            if self._had_none[key]:
                 parameter.grad = None
-                self._stamps[key] = None
-            elif key in self._had_none:
+            elif optimizer is not None:
                 self._spoil(parameter, optimizer)
+            elif self._loose[parameter]:
+                self._hand_updates.forbid(parameter)
+            elif parameter.grad is not None:
+                parameter.grad.detach().zero_()
+            self._stamps[key] = _stamp_of(parameter)
         return self._problem
 
     def _spoil(self, parameter: Tensor, optimizer: Optimizer) -> None:
@@ -129,5 +168,10 @@ class OutsideGradients:
                 "zero_grad(set_to_none=True) before each accumulation window."
             )
 
-    def close(self) -> None:
+    def __enter__(self) -> "OutsideGradients":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._hooks.close()
+        if kind is None:
+            self._hand_updates.check()

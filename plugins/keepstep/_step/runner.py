@@ -31,7 +31,7 @@ class Runner:
         others = [each.model for each in topology.trained_beside]
         saver = StateSaver(coordinator.device, host.model, others, host.holders)
         self.window, self._evaluation = (Window(host, topology, saver, mode) for mode in (True, False))
-        cleanup.callback(self.window.outside.close)
+        cleanup.enter_context(self.window.outside)
 
     def train(self, step: Step) -> Result:
         """Adds a batch's gradient. Collective."""

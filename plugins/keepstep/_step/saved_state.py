@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
-from keepstep._step.attributes import Attributes, Key, holders_of, is_metric
+from keepstep._step.attributes import Attributes, Key, holders_of, is_metric, keeps_own_state
 from keepstep._step.buffers import BufferCopier, Check, SavedBuffer
 from keepstep._step.host_copies import HostCopy
 from keepstep._step.lists import Collections, collections_of, small_dicts
+from keepstep._step.outside_state import OutsideState
 from keepstep._step.random_state import GENERATORS, RandomState
 from keepstep._step.replaced_tensors import ReplacedTensors
 from keepstep._step.schedules import Schedules
 from keepstep._step.side_effects import SideEffects
 from keepstep._step.weights import MovingWeights
-from keepstep._tree import ModuleTree, wrapped_by
+from keepstep._tree import ModuleTree
 
 _CHILDREN = 64  # of the model, on which a step may keep state whatever their class
 
@@ -78,6 +78,7 @@ class Snapshot:
         self.attributes = saver.attributes_and_items()
         self.collections = Collections(saver.keepers)
         self.effects = saver.side_effects(metrics)
+        self._restore_outside = saver.outside.keep()
 
     def restore_between_parts(self) -> None:
         self.state.restore()
@@ -87,16 +88,12 @@ class Snapshot:
         self.restore_between_parts()
         self.collections.restore()
         self.effects.restore()
+        self._restore_outside()
 
 
 def _is_torchs(module: nn.Module) -> bool:
     """FSDP2 gives a module a class of its own, on top of the user's."""
     return all(kind.__module__.startswith("torch.") for kind in type(module).__mro__[:-1])
-
-
-def _keeps_own_state(module: nn.Module) -> bool:
-    """An engine resets its wrapper, a metric has its own states, and a lazy layer stays made."""
-    return wrapped_by(module) is not None or is_metric(module) or isinstance(module, LazyModuleMixin)
 
 
 class StateSaver:
@@ -109,6 +106,7 @@ class StateSaver:
         self.keepers = [model, *holders]  # whose lists and dicts are put back too
         self.weights = MovingWeights()
         self.schedules = Schedules()
+        self.outside = OutsideState()
         self._stateful: set[int] = set()  # the ids of the dicts of attributes that were seen to change
         self._buffers = BufferCopier()
         self._replaced = ReplacedTensors()
@@ -130,7 +128,7 @@ class StateSaver:
         self.modules = list(self._by_id.values())
         self.outsiders = self._others
         self.with_attributes = [*self.modules, *self._holders]
-        modules = [each for each in self.modules if not _keeps_own_state(each)]
+        modules = [each for each in self.modules if not keeps_own_state(each)]
         self._everyones = holders_of([*modules, *self._holders])
         near = [*self.keepers, *islice(self._model.children(), _CHILDREN), *self._others]
         self._copied = self._stateful | holders_of(near).keys()
@@ -141,7 +139,12 @@ class StateSaver:
         self._metrics = list(filter(is_metric, self.modules))
 
     def side_effects(self, other_metrics: Sequence[Any]) -> SideEffects:
-        return SideEffects(self.modules, self.keepers, [*self._metrics, *other_metrics])
+        return SideEffects(self.modules, self._collections, [*self._metrics, *other_metrics])
+
+    def _collections(self) -> dict[str, Any]:
+        own = collections_of(self.keepers)
+        known = set(map(id, own.values()))
+        return own | {name: each for name, each in self.outside.lists().items() if id(each) not in known}
 
     def save_python(self, of_all: bool, since: PythonState | None = None) -> PythonState:
         """Unless `of_all`, it leaves out torch's own layers, and copies tensors only where they move."""
@@ -159,9 +162,10 @@ class StateSaver:
             self._usual = self._usual | {number: self._everyones[number]}
 
     def attributes_and_items(self) -> Attributes:
-        """Of all modules, and of the dicts that the model and the trainer hold."""
+        """Of all modules, of the dicts that the model and the trainer hold, and of the state outside."""
         dicts = small_dicts(collections_of(self.keepers)).items()
-        return Attributes(self._everyones | {id(items): (name, items) for name, items in dicts})
+        holders = self._everyones | {id(items): (name, items) for name, items in dicts}
+        return Attributes({**holders, id(self.outside): ("", self.outside.as_attributes())})
 
     def save(self, check: Check = Check.NONE, largest: float = math.inf) -> SavedState:
         weights = self.weights.save() if largest == math.inf else {}

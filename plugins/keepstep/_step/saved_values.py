@@ -2,11 +2,14 @@
 
 import weakref
 from contextlib import ExitStack
+from enum import Enum
 from functools import partial
+from numbers import Number
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from keepstep._errors import BatchError
 from keepstep._step.batch_objects import is_array, size_in_bytes
@@ -16,12 +19,23 @@ from keepstep._step.variables import Variable
 from keepstep._tensors import version
 
 MOST_ITEMS = 32  # A longer container is a data set or a log.
+SMALL = 4095  # elements of a tensor that is cheap to copy
+COPIED_BYTES = 2**20  # for each batch
+
+_SCALARS = (int, float, str, Enum, Number, torch.Size, torch.dtype, torch.device, type(None))
 
 
 def refuse(problem: str, *_: object) -> NoReturn:
     raise BatchError(
         f"Cannot redo the step: {problem}. Pass what the step needs in the batch, or keep it in the model."
     )
+
+
+def is_scalar(value: object) -> bool:
+    """Or a key that is made of them, such as a shape."""
+    if type(value) is tuple and len(value) <= MOST_ITEMS:
+        return all(map(is_scalar, value))
+    return issubclass(type(value), _SCALARS)
 
 
 def arrays_in(value: Any) -> list[Any]:
@@ -34,14 +48,25 @@ def arrays_in(value: Any) -> list[Any]:
     return []
 
 
-class _Gone(Tensor):
-    """Stands where a tensor was that cannot be put back. A step may replace it, but not read it."""
+class Gone:
+    """Stands where a tensor was that cannot be put back. A step may replace or drop it, but not read it.
 
-    problem: str
+    It is no tensor itself, so that saving the state around it does not count as reading it.
+    """
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    def _refuse(self, *_: object) -> NoReturn:
+        refuse(self._problem)
+
+    __getattr__ = __getitem__ = __iter__ = __len__ = __neg__ = __pow__ = __matmul__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        refuse(cls.problem)
+        leaves = tree_leaves((args, kwargs))
+        next(each for each in leaves if type(each) is Gone)._refuse()
 
 
 class _SavedArray:
@@ -154,16 +179,16 @@ class SavedValue:
             problem = (
                 f"state that cannot be put back keeps it from making {self.label} anew, as it did at first"
             )
-        gone: Tensor = torch.empty(0, device="cpu").as_subclass(type("Gone", (_Gone,), {"problem": problem}))
+        stand_in = Gone(problem)
         found = Aside(place)
 
         def take_back() -> None:
-            if any(each is gone for each in arrays_in(place.get())):
+            if any(each is stand_in for each in tree_leaves(place.get())):
                 found.put_back()
 
         after_call.callback(take_back)
         left = [None if self.has_copies else each.original() for each in self._arrays]
-        self._put(place, [gone if each is None else each for each in left])
+        self._put(place, [stand_in if each is None else each for each in left])
 
 
 class Aside:

@@ -1,14 +1,13 @@
 """What a pass adds up outside its result: torchmetrics states and collected outputs."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from keepstep._step.batches import fields
-from keepstep._step.lists import collections_of
 from keepstep._tree import read_all
 
 Key = tuple[int, str]  # a metric's id, because its hash changes, and the name of a state
@@ -33,11 +32,15 @@ class SideEffects:
     """Also holds the modules' train or eval modes."""
 
     def __init__(
-        self, modules: Sequence[nn.Module], keepers: Sequence[object], metrics: Sequence[Any]
+        self,
+        modules: Sequence[nn.Module],
+        collections: Callable[[], Mapping[str, Any]],
+        metrics: Sequence[Any],
     ) -> None:
+        """`collections` gives those in which a pass may collect its outputs, by their names."""
         self._modules = modules
         self._modes = read_all(modules, "training")
-        self._keepers = keepers
+        self._collections = collections
         self._metrics = [(metric, dict(vars(metric)), _states(metric)) for metric in metrics]
 
     def restore(self) -> None:
@@ -72,7 +75,7 @@ class SideEffects:
 
     def _outputs(self) -> dict[str, list[Any]]:
         """With the metric states that are lists, which a metric may replace."""
-        found = {name: each for name, each in collections_of(self._keepers).items() if type(each) is list}
+        found = {name: each for name, each in self._collections().items() if type(each) is list}
         for place, (metric, _, states) in enumerate(self._metrics):
             own = {f"{type(metric).__name__}.{name} ({place + 1})": getattr(metric, name) for name in states}
             found |= {name: state for name, state in own.items() if isinstance(state, list)}

@@ -14,7 +14,7 @@ UNSET: Any = object()  # the value of a variable that has none
 @dataclass(eq=False)
 class Variable:
     name: Any  # or the key in a dict
-    home: CellType | dict[Any, Any]  # a closure's cell, a module's globals, or any other dict
+    home: CellType | dict[Any, Any] | type  # a closure's cell, a module's globals or another dict, or a class
     is_assigned: bool = False  # whether the function gives it new values
 
     @property
@@ -25,6 +25,8 @@ class Variable:
     def get(self) -> Any:
         if isinstance(self.home, dict):
             return self.home.get(self.name, UNSET)
+        if isinstance(self.home, type):
+            return vars(self.home).get(self.name, UNSET)
         with suppress(ValueError):  # the cell is empty
             return self.home.cell_contents
         return UNSET
@@ -34,6 +36,10 @@ class Variable:
             self.home[self.name] = value
             if value is UNSET:
                 del self.home[self.name]
+        elif isinstance(self.home, type):
+            setattr(self.home, self.name, value)
+            if value is UNSET:
+                delattr(self.home, self.name)
         else:
             self.home.cell_contents = value
             if value is UNSET:

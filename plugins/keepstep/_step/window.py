@@ -1,6 +1,6 @@
 """The accumulation window. A failure drops all of its gradients, so its batches are kept for a replay."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -16,13 +16,15 @@ from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._heap import instances_of
 from keepstep._report import listing
-from keepstep._step.attributes import SMALL
+from keepstep._step.batches import tensors
 from keepstep._step.buffers import Check
 from keepstep._step.host_copies import HostCopy
 from keepstep._step.interface import Host, Microbatch, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.outside_gradients import OutsideGradients
+from keepstep._step.reach import Reach
 from keepstep._step.saved_state import PythonState, SavedState, StateSaver
+from keepstep._step.saved_values import SMALL
 from keepstep._step.schedules import BatchSchedule, Values, changes
 
 # How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
@@ -61,6 +63,7 @@ class Window:
         self.outside = OutsideGradients(host, topology)
         self.count = 0  # of the windows that have been opened
         self._batches, self._stamp, self._problem = 0, object(), ""
+        self._searched: set[Hashable] = set()  # the variants of the steps whose places are known
         # Gradients that no replay brings back, if any item is true. Read only after a failure: it syncs.
         self._foreign: Sequence[object] | None = ()  # None until `save_start` has looked
 
@@ -91,6 +94,27 @@ class Window:
         self.outside.follow(optimizers)
         self.saver.schedules.follow(optimizers, is_thorough)
 
+    def _reach(self) -> Reach:
+        return Reach(self.saver.with_attributes, self.records[-1].step.reaches(), self.is_training)
+
+    @property
+    def _looks_closely(self) -> bool:
+        """At batch 1, 2, 4 and so on, since it is slow."""
+        return self._batches.bit_count() == 1
+
+    def save_outside(self) -> None:
+        """Before a batch first runs."""
+        step = self.records[-1].step
+        weights = [each for _, each in tensors(step.batch) if each.requires_grad and each.is_leaf]
+        if self._looks_closely or step.variant not in self._searched:
+            self._searched.add(step.variant)
+            reach = self._reach()
+            self.saver.outside.places.add(reach)
+            weights += reach.weights()
+        if self.is_training and weights:
+            self.outside.follow_weights(weights, has_run=False)
+        self.saver.outside.begin_batch(step.reaches())
+
     def parameters(self) -> Iterator[Tensor]:
         groups = [g["params"] for each in self._host.optimizers() for g in getattr(each, "param_groups", ())]
         return chain.from_iterable(groups) if groups else self._host.model.parameters()
@@ -115,7 +139,7 @@ class Window:
         if self.count == 1:
             return Check.NOW
         # A check reads all constant buffers, so it is made ever more rarely.
-        if self._batches.bit_count() == 1:
+        if self._looks_closely:
             return Check.LATE
         return Check.NONE
 
@@ -148,16 +172,19 @@ class Window:
         record.around_zero_grad = state, self.saver.save()
         record.has_zeroed = True
 
-    def note_changes(self) -> None:
+    def note_changes(self, has_run_once: bool) -> None:
         """After a batch's passes, learns which weights and attributes its step changes."""
         if self.is_training:
             self.saver.weights.look(by_value=True)
+        if has_run_once and self._looks_closely:
+            self.saver.outside.note_changes()
         if python := self.records[-1].python:
             if self._batches == 1:
                 self.saver.note_changes(list(python.attributes.changed()))
             self.saver.note_changes(python.attributes.written_without_copy())
 
     def end_batch(self, keeps_batches: bool) -> None:
+        self.saver.outside.end_batch()
         self.outside.after_passes()
         self.release_batches(self.records)
         if self.keeps_latest:
@@ -195,6 +222,7 @@ class Window:
         if self.is_training:
             self.engine.drop_gradients(self.parameters())
             self._search(is_thorough=True)
+            self.outside.follow_weights(self._reach().weights(), has_run=True)
             self._problem = self.outside.drop() or self._problem
 
     def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
@@ -236,6 +264,7 @@ class Window:
     def rewind(self) -> None:
         """Puts back the saved state of the window's start. The learning rate stays at its latest batch's."""
         self.saver.schedules.restore(self.records[-1].schedule)
+        self.saver.outside.rewind()
         first = self.records[0]
         if first.start and first.python:
             self.saver.weights.look(by_value=self.is_training)

@@ -22,7 +22,7 @@ from keepstep._step.splitting import InexactSplitting, Splitting
 from keepstep._tree import ModuleTree, named_paths
 
 _LOOPS = ("train", "eval")
-_LEARNT = ("train_batch", "eval_batch", "recompute", "head", "offload", "inexact", "wait")
+_LEARNT = ("train_batch", "eval_batch", "recompute", "head", "offload", "inexact", "wait", "real")
 
 
 class AutoMicrobatch(Guard):
@@ -76,6 +76,7 @@ class AutoMicrobatch(Guard):
             size.value, size.batch, size.has_changed = saved[loop], saved[f"{loop}_batch"], True
             say(f"AutoMicrobatch: resuming at a microbatch size of {size.value} for {loop}.")
         self.splitting.sizes["train"].is_inexact = bool(saved["inexact"])
+        self._ladder.is_shortage_real = bool(saved["real"])
         self._head.chunks["train"] = saved["head"]
         self._recomputing.count, self._offloading.is_on = saved["recompute"], bool(saved["offload"])
         if saved["recompute"]:
@@ -97,6 +98,7 @@ class AutoMicrobatch(Guard):
             *remedies,
             train.is_inexact,
             wait,
+            self._ladder.is_shortage_real and (train.value or evaluation.value or any(remedies)),
         ]
         learnt = {key: int(value) for key, value in zip(_LEARNT, values, strict=True) if value}
         return self._hardware and {"train": train.value, "eval": evaluation.value} | learnt | self._hardware

@@ -130,6 +130,7 @@ class Call:
         with ExitStack() as undo:
             undo.callback(RandomState(self._settings.saver.device).restore)
             self._random.restore()
+            undo.enter_context(self._settings.saver.outside.leaving_no_trace(self._settings.compares_outputs))
             for state in self._states:
                 undo.enter_context(state.again())
             samples = self._sampled(self._forward(*args, **kwargs))

@@ -45,6 +45,8 @@ class Joining:
         self._set.append(Outcome.of(of_attributes(self._attributes, self._checked), microbatch))
         if edited := self._collections.edited():
             raise NotSplit(moves_state(f"the collection {edited}"))
+        if edited := self._edited_outside():
+            raise NotSplit(moves_state(edited))
         if part.is_last:
             self._effects.replace_added(self._start, merged(self._added))
             self._join_attributes()
@@ -56,6 +58,7 @@ class Joining:
         self._random = RandomState(saver.device)
         self._attributes = saver.attributes_and_items()
         self._collections = Collections(saver.keepers)
+        self._edited_outside = saver.outside.watch_edits()
         self._start = self._effects.mark()
         self._added: list[Outcome] = []
         self._set: list[Outcome] = []

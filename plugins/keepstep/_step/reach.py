@@ -1,0 +1,168 @@
+"""Finds what the user's own code can get at from a pass, by the names that it uses. It is slow."""
+
+import functools
+import io
+import site
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from keepstep._step.variables import Variable, attributes_named_by, variables_of
+
+_ITEMS = 4096  # A longer container is taken for a data set. It is put back, but not looked into.
+CONTAINERS = (dict, list, set, deque)
+# How the names of the methods end that a trainer calls during a pass.
+_IN_A_PASS = ("loss", "loss_metrics", "forward", "backward", "zero_grad")
+_IN_TRAINING = ("training_step",)
+_IN_EVALUATION = ("validation_step", "test_step", "predict_step", "prediction_step", "update_metric")
+NAMESPACES = ("types", "argparse")
+# What these keep is for the adapters and the engines to put back.
+_FRAMEWORKS = {
+    *("torch", "deepspeed", "accelerate", "torchmetrics", "composer"),
+    *("lightning", "lightning_fabric", "pytorch_lightning"),
+    *("transformers", "peft", "trl", "sentence_transformers"),
+}
+
+
+@functools.cache
+def is_installed(module: str) -> bool:
+    if module == "__main__":
+        return False
+    installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+    path = getattr(sys.modules.get(module), "__file__", None)
+    return not path or str(path).startswith(installed) or module.startswith("keepstep")
+
+
+def _package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _own_packages(parts: Iterable[object]) -> set[str]:
+    """Those that define the job's parts, such as its model and its step, wherever they are installed."""
+    definitions = (each if type(each) in (FunctionType, MethodType) else type(each) for each in parts)
+    packages = {_package_of(each.__module__) for each in definitions} - _FRAMEWORKS - sys.stdlib_module_names
+    return {each for each in packages if not each.startswith("keepstep")}
+
+
+def items_of(container: Any) -> list[object]:
+    if isinstance(container, dict):
+        return [*container.keys(), *container.values()]
+    return list(container)
+
+
+def is_iterator(value: object) -> bool:
+    return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+
+
+def _in_stateful(value: Any) -> list[object]:
+    """An object that a checkpoint would keep, such as a scheduler. Of an optimizer it takes the settings."""
+    if hasattr(value, "param_groups"):
+        return [value.param_groups]
+    attributes = getattr(value, "__dict__", {})
+    return [Variable(name, attributes) for name in attributes]
+
+
+class Reach:
+    """Finds what some code can get at. Of an object it takes only the attributes that the code names."""
+
+    def __init__(self, keepers: Sequence[object], others: Sequence[object], is_training: bool = True) -> None:
+        self.keepers = set(map(id, keepers))
+        self._endings = _IN_A_PASS + (_IN_TRAINING if is_training else _IN_EVALUATION)
+        self._classes: set[type] = set()  # those whose methods have been added to the names
+        self._own_packages = _own_packages([*keepers, *others])
+        self.names = {"__call__", "__enter__", "__exit__", "__getitem__", "__setitem__", "forward"}
+        self.has_bare_iterator = False  # one that is in no variable or attribute
+        count = 0
+        # A function that is found late may name more of an object that was found early.
+        while count < len(self.names):
+            count = len(self.names)
+            self.found: dict[object, Any] = {}
+            pending = [*keepers, *others]
+            for value in pending:
+                key = value.key if type(value) is Variable else id(value)
+                if key not in self.found and not issubclass(type(value), str | int | float):
+                    self.found[key] = value
+                    further = list(self._next_to(value))
+                    if type(value) is not Variable:
+                        self.has_bare_iterator |= any(map(is_iterator, further))
+                    pending += further
+
+    def weights(self) -> list[Tensor]:
+        """The tensors that it has found in which a gradient can accumulate, with those of the modules."""
+        found: list[Tensor] = []
+        for value in self.found.values():
+            if issubclass(type(value), Tensor):
+                found.append(value)
+            elif issubclass(type(value), nn.Module):
+                found += value.parameters(recurse=False)
+        return [each for each in found if each.requires_grad and each.is_leaf]
+
+    def is_users(self, module: str) -> bool:
+        """Any other package is not looked into, because its threads may be at work."""
+        return _package_of(module) in self._own_packages or not is_installed(module)
+
+    def _next_to(self, value: Any) -> Iterable[object]:
+        kind = type(value)
+        if kind is Variable:
+            return [value.get()]
+        if kind is FunctionType:
+            return self._in_function(value)
+        if kind is MethodType:
+            return [value.__func__, value.__self__]
+        if kind is functools.partial:
+            return [value.func, *value.args, *value.keywords.values()]
+        if kind in (staticmethod, classmethod):
+            return [value.__func__]
+        if kind is property:
+            return [value.fget]
+        if kind is ModuleType:
+            return self._named_in(value) if self.is_users(value.__name__) else ()
+        if issubclass(kind, type):
+            return self._in_class(value)
+        if issubclass(kind, (*CONTAINERS, tuple)):
+            return items_of(value) if len(value) <= _ITEMS else ()
+        if issubclass(kind, nn.Module) or id(value) in self.keepers:
+            return self._in_module(value)
+        if self.is_users(kind.__module__) or kind.__module__ in NAMESPACES:
+            return [kind, *self._named_in(value)]
+        if hasattr(kind, "load_state_dict"):
+            return _in_stateful(value)
+        return ()
+
+    def _named_in(self, holder: object) -> list[Variable]:
+        attributes = getattr(holder, "__dict__", {})
+        return [Variable(name, attributes) for name in self.names & attributes.keys()]
+
+    def _in_function(self, function: FunctionType) -> Iterator[object]:
+        yield getattr(function, "__wrapped__", None)
+        if self.is_users(function.__globals__.get("__name__", "")):
+            self.names |= attributes_named_by(function)
+            yield from variables_of(function)
+            yield from function.__defaults__ or ()
+
+    def _in_class(self, kind: type) -> Iterator[object]:
+        if self.is_users(kind.__module__):
+            yield from (Variable(name, kind) for name in self.names & vars(kind).keys())
+            yield from kind.__bases__
+
+    def _in_module(self, module: Any) -> Iterator[object]:
+        """Or in a trainer. A library may call what the user has overridden, or has given it to call."""
+        kind = type(module)
+        if kind not in self._classes and self.is_users(kind.__module__):
+            self._classes.add(kind)
+            self.names.update(name for name in dir(kind) if name.endswith(self._endings))
+        yield kind
+        yield from self._named_in(module)
+        for name, value in vars(module).items():
+            if name.endswith("_hooks") and isinstance(value, dict):
+                yield from value.values()
+            elif name.endswith("loss_func"):
+                yield value
+        if isinstance(module, nn.Module) and id(module) not in self.keepers:
+            yield from module.children()
+            yield from (Variable(name, module._buffers) for name in module._buffers)

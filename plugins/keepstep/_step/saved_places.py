@@ -1,0 +1,162 @@
+"""The values outside the model as they were at one moment."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from keepstep._step.batch_objects import is_huge, size_in_bytes
+from keepstep._step.lists import COLLECTIONS, SavedCollection
+from keepstep._step.own_generators import generator_restorer, is_generator
+from keepstep._step.places import Path, Places
+from keepstep._step.saved_values import COPIED_BYTES, SMALL, SavedValue, arrays_in, is_scalar
+from keepstep._step.variables import UNSET, Variable
+
+_COLLECTIONS = COLLECTIONS | {Counter, OrderedDict}
+_MOST_ITEMS = 4096  # A longer collection may be a data set. Of a list that long, only the end is saved.
+_END_OF_A_LIST = 64
+
+
+class Saved:
+    """What one place held."""
+
+    def has_changed(self, value: Any) -> bool:
+        """It may sync the device."""
+        raise NotImplementedError
+
+    def restore(self, place: Variable) -> None:
+        raise NotImplementedError
+
+
+class SavedScalar(Saved):
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def has_changed(self, value: Any) -> bool:
+        if value is self._value:
+            return False
+        return not (type(value) is type(self._value) and is_scalar(value) and value == self._value)
+
+    def restore(self, place: Variable) -> None:
+        place.set(self._value)
+
+
+class SavedArrays(Saved):
+    def __init__(self, value: Any, copies: bool, label: str) -> None:
+        self.value = SavedValue(value, copies, label)
+        self.is_small_tensor = issubclass(type(value), Tensor) and value.numel() <= SMALL
+
+    def has_changed(self, value: Any) -> bool:
+        if self.value.has_copies:
+            return self.value.has_changed(value)
+        return self.value.is_touched_in(value)
+
+    def restore(self, place: Variable) -> None:
+        if self.value.has_copies:
+            self.value.restore(place)
+
+
+class SavedItems(Saved):
+    def __init__(self, collection: Any, label: str) -> None:
+        start = 0
+        if len(collection) > _MOST_ITEMS:
+            start = len(collection) - _END_OF_A_LIST
+        self.items = SavedCollection(label, collection, start)
+        self.kind = type(collection)
+        self._id = id(collection)
+
+    def _is_original(self, value: object) -> bool:
+        return id(value) == self._id and type(value) is self.kind
+
+    def has_changed(self, value: Any) -> bool:
+        return not self._is_original(value) or not self.items.is_in(value)
+
+    def restore(self, place: Variable) -> None:
+        if self.items.original is not None:
+            place.set(self.items.original)
+        if self._is_original(place.get()):
+            self.items.restore(place.get())
+
+
+class SavedGenerator(Saved):
+    """Its state cannot be compared cheaply, and putting it back does no harm."""
+
+    def __init__(self, generator: object) -> None:
+        self._restore = generator_restorer(generator)
+
+    def has_changed(self, value: Any) -> bool:
+        return True
+
+    def restore(self, place: Variable) -> None:
+        self._restore()
+
+
+def _arrays_to_save(value: Any) -> list[Any]:
+    """An activation does not outlive its step, and a weight is not changed by it."""
+    if type(value) is list:
+        return []
+    arrays = arrays_in(value)
+    if any(getattr(each, "requires_grad", False) for each in arrays):
+        return []
+    return arrays
+
+
+class SavedPlaces:
+    """It refers to places by their paths, so that it keeps no object alive that the step replaces."""
+
+    def __init__(
+        self, places: Places, find: Callable[..., dict[Path, Variable]], large: Container[Path]
+    ) -> None:
+        """It copies the smallest arrays up to a limit, and beyond that those at the `large` paths."""
+        self._places = places
+        self._find = find
+        self._saved: dict[Path, Saved] = {}
+        self._holders: set[Path] = set()
+        self._paths: set[Path] = set()
+        arrays: list[tuple[int, Path, Any]] = []
+        for path, place in find().items():
+            self._paths.add(path)
+            value = place.get()
+            kind = type(value)
+            if value is UNSET or is_scalar(value):
+                self._saved[path] = SavedScalar(value)
+            elif places.dict_in(value) is not None:
+                self._holders.add(path)
+            elif kind in _COLLECTIONS and (kind is list or len(value) <= _MOST_ITEMS):
+                self._saved[path] = SavedItems(value, str(path))
+            elif is_generator(kind):
+                self._saved[path] = SavedGenerator(value)
+            elif found := _arrays_to_save(value):
+                arrays.append((sum(map(size_in_bytes, found)), path, value))
+        room = COPIED_BYTES
+        for size, path, value in sorted(arrays, key=lambda each: each[0]):
+            room -= size
+            copies = room >= 0 or (path in large and not any(map(is_huge, arrays_in(value))))
+            self._saved[path] = SavedArrays(value, copies, str(path))
+
+    def __iter__(self) -> Iterator[tuple[Path, Saved, Variable]]:
+        """Each place as it is now, with what it held. A key or an attribute may have come or gone since."""
+        now = self._find(self._holders)
+        for path, place in now.items():
+            if path in self._saved:
+                yield path, self._saved[path], place
+            elif path not in self._paths and path[:-1] in self._holders:
+                yield path, SavedScalar(UNSET), place
+        for path in self._saved.keys() - now.keys():
+            holder = now.get(Path(path[:-1]))
+            if holder and (items := self._places.dict_in(holder.get(), True)) is not None:
+                yield path, self._saved[path], Variable(path[-1], items)
+
+    def changed(self) -> dict[Path, Saved]:
+        return {path: saved for path, saved, place in self if saved.has_changed(place.get())}
+
+    def restore(self, is_wanted: Callable[[Path, Any], bool]) -> dict[Path, Saved]:
+        """Of the places whose path and value are wanted. Returns those that had changed."""
+        changed = {}
+        for path, saved, place in self:
+            value = place.get()
+            if is_wanted(path, value) and saved.has_changed(value):
+                saved.restore(place)
+                changed[path] = saved
+        return changed

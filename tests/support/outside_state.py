@@ -1,0 +1,177 @@
+"""State that a step keeps outside the model, and failures that come from a real allocator.
+
+Each kind has `update(value)`, which the step calls, and `read()`, which only the loop does.
+"""
+
+import random
+from collections import Counter, deque
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from support import toy
+
+COUNT = 0
+
+
+def allocate_too_much(_=None):
+    torch.empty(2**60, dtype=torch.uint8, device="cpu")
+
+
+@dataclass
+class Shortage(toy.Fault):
+    """A `toy.Fault` that asks the allocator for too much. What only its failures change is not put back."""
+
+    def visit(self, place, block=None):
+        is_due = False
+        try:
+            super().visit(place, block)
+        except torch.OutOfMemoryError:
+            is_due = True
+        if is_due:
+            allocate_too_much()
+
+
+class GlobalCount:
+    def __init__(self):
+        global COUNT
+        COUNT = 0
+
+    def update(self, value):
+        global COUNT
+        COUNT += 1
+
+    def read(self):
+        return COUNT
+
+
+class ClassCount:
+    count = 0
+
+    def __init__(self):
+        ClassCount.count = 0
+
+    def update(self, value):
+        ClassCount.count += 1
+
+    def read(self):
+        return ClassCount.count
+
+
+def average_in_a_closure():
+    average = 0.0
+
+    def update(value):
+        nonlocal average
+        average = 0.5 * average + value.mean().item()
+
+    return SimpleNamespace(update=update, read=lambda: average)
+
+
+class Ring:
+    """A memory bank and its pointer."""
+
+    def __init__(self):
+        self.bank = torch.zeros(16)
+        self.pointer = 0
+
+    def update(self, value):
+        self.bank[self.pointer % 16] = value.mean()
+        self.pointer += 1
+
+    def read(self):
+        return float(self.bank.cpu() @ torch.arange(16.0, device="cpu")) + self.pointer
+
+
+class History:
+    """As a loss-aware sampler of timesteps keeps it."""
+
+    def __init__(self):
+        self.losses = np.zeros(4)
+
+    def update(self, value):
+        self.losses[:-1] = self.losses[1:]
+        self.losses[-1] = value.mean().item()
+
+    def read(self):
+        return float(self.losses @ np.arange(1, 5))
+
+
+class Queue:
+    def __init__(self):
+        self.features = deque(maxlen=3)
+
+    def update(self, value):
+        self.features.append(value.mean(0))
+
+    def read(self):
+        return sum(float(each.sum()) for each in self.features)
+
+
+class Log:
+    def __init__(self):
+        self.entries = {"losses": [], "sizes": Counter()}
+
+    def update(self, value):
+        self.entries["losses"].append(value.mean().item())
+        self.entries["sizes"][value.shape[-1]] += 1
+
+    def read(self):
+        return sum(self.entries["losses"]) + sum(self.entries["sizes"].values())
+
+
+class Lazy:
+    """Its attribute is made by the first step."""
+
+    def update(self, value):
+        self.center = 0.5 * getattr(self, "center", 0) + value.mean(0)
+
+    def read(self):
+        return float(getattr(self, "center", torch.zeros(1)).sum())
+
+
+class Rebuilt:
+    """The step replaces the object that holds the count."""
+
+    def __init__(self):
+        self.state = SimpleNamespace(count=0)
+
+    def update(self, value):
+        self.state = SimpleNamespace(count=self.state.count + 1)
+
+    def read(self):
+        return self.state.count
+
+
+class EverySecond:
+    """What changes follows from a count, so a count that has run on hides it."""
+
+    def __init__(self):
+        self.calls = 0
+        self.total = 0.0
+
+    def update(self, value):
+        self.calls += 1
+        if self.calls % 2 == 0:
+            self.total += value.mean().item()
+
+    def read(self):
+        return self.total + self.calls
+
+
+class Draws:
+    def __init__(self):
+        self.generator = random.Random(0)
+        self.latest = 0.0
+
+    def update(self, value):
+        self.latest = self.generator.random()
+
+    def read(self):
+        return self.latest
+
+
+STATES = [GlobalCount, ClassCount, average_in_a_closure, Ring, History, Queue, Log, Lazy, Rebuilt]
+STATES += [EverySecond, Draws]
