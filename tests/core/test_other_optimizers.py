@@ -221,3 +221,18 @@ def test_the_gradient_of_an_input():
         return [each.grad for each in inputs]
 
     torch.testing.assert_close(gradients(toy.Fault("end", 2, ranks=(0,))), gradients(toy.Fault()))
+
+
+def test_a_teacher_that_follows_the_model_and_never_uses_its_gradient():
+    def run(fault):
+        model = toy.Net(fault)
+        teacher = toy.Net()
+        with Guarded(model, toy.sgd(model.parameters())) as guarded:
+            for fault.now in range(STEPS):
+                guarded.backward(lambda x: toy.error(model(x), teacher(x)), toy.batch(fault.now))
+                guarded.step()
+                for own, other in zip(teacher.parameters(), model.parameters(), strict=True):
+                    own.data.lerp_(other.data, 0.1)
+        return model.state_dict()
+
+    torch.testing.assert_close(run(toy.Fault("backward", 3, ranks=(0,))), run(toy.Fault()), rtol=0, atol=0)

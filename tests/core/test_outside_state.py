@@ -1,7 +1,9 @@
 """State outside the model ends as an unbroken run leaves it, also if only later steps read it."""
 
 import weakref
+from collections import deque
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -92,6 +94,21 @@ def test_the_count_that_injects_a_failure_runs_on():
 
     torch.testing.assert_close(train(model, loss, fault=toy.Fault()), toy.reference(STEPS, 1))
     assert calls.count(calls[2]) == 2
+
+
+def test_that_count_runs_on_beside_a_tensor_that_is_put_back():
+    model = toy.Net()
+    notes = {"calls": 0, "total": torch.zeros(())}
+
+    def note(_, inputs):
+        notes["total"] += inputs[0].sum()
+        notes["calls"] += 1
+        if notes["calls"] == 3:
+            raise torch.OutOfMemoryError("CUDA out of memory. (injected)")
+
+    model.register_forward_pre_hook(note)
+    train(model, lambda x: toy.error(model(x), x), fault=toy.Fault())
+    assert notes["total"] == sum(toy.batch(step).sum() for step in range(STEPS))
 
 
 def test_set_up_that_the_failed_attempt_has_done_is_not_done_again():
@@ -206,20 +223,88 @@ def test_the_parts_of_a_batch_add_up_to_its_totals_and_rows():
     }
 
 
-@pytest.mark.parametrize("kind", STATES)
-def test_a_split_leaves_it_as_the_whole_batch_would_or_is_refused(kind):
+@pytest.mark.parametrize("kind", [each for each in STATES if each not in (History, Queue)])
+def test_a_split_leaves_it_as_the_whole_batch_would(kind):
     state = kind()
     split(state.update, has_limit=False)
     expected = state.read()
     state = kind()
-    if kind in (History, Queue):
-        with pytest.raises(
-            keepstep.OutOfMemoryError, match=r"because the step changes \w+\.(losses|features)"
-        ):
-            split(state.update)
-    else:
-        split(state.update)
-        assert state.read() == pytest.approx(expected)
+    split(state.update)
+    assert state.read() == pytest.approx(expected)
+
+
+class Meter:
+    def __init__(self):
+        self.total = 0.0
+        self.count = 0
+        self.mean = 0.0
+        self.latest = deque(maxlen=100)
+
+    def update(self, x):
+        self.total += x.square().mean().item() * len(x)
+        self.count += len(x)
+        self.mean = self.total / self.count
+        self.latest.append(len(x))
+
+
+def test_an_object_that_cannot_be_joined_sees_each_part_once_and_no_probe():
+    meter = Meter()
+    torch.testing.assert_close(split(meter.update), toy.reference(STEPS, 1))
+    rows = torch.cat([toy.batch(step) for step in range(STEPS)])
+    assert meter.mean == pytest.approx(rows.square().mean().item())
+    assert list(meter.latest) == [toy.BATCH // 2] * 2 * STEPS
+
+
+def test_records_that_each_part_adds_do_not_stop_a_split():
+    rows = []
+    by_key = {}
+
+    def update(x):
+        rows.append({"samples": len(x)})
+        by_key.update(dict.fromkeys(x[:, 0].tolist(), 1))
+
+    torch.testing.assert_close(split(update), toy.reference(STEPS, 1))
+    assert sum(each["samples"] for each in rows) == STEPS * toy.BATCH
+    assert list(by_key) == torch.cat([toy.batch(step) for step in range(STEPS)])[:, 0].tolist()
+
+
+def test_a_total_that_is_added_to_in_place_stays_the_same_tensor():
+    def train_with(total):
+        split(lambda x: total.add_(x.sum()))
+
+    train_with(total := torch.zeros(()))
+    torch.testing.assert_close(total, sum(toy.batch(step).sum() for step in range(STEPS)))
+
+
+def test_a_replay_leaves_what_only_an_earlier_batch_has_changed():
+    def run(fault):
+        model = toy.Net(fault)
+        history = []
+
+        def loss(x):
+            if x.equal(toy.batch(2)):
+                history.append(x.sum().item())
+            return toy.error(model(x), x)
+
+        return train(model, loss, 2, fault), history
+
+    torch.testing.assert_close(run(Shortage("backward", 3, ranks=(0,))), run(None))
+
+
+@pytest.mark.parametrize("is_on_the_model", [True, False])
+def test_a_count_to_which_some_parts_add_nothing(is_on_the_model):
+    model = toy.Net()
+    holder = model if is_on_the_model else Ring()
+    holder.hits = 0
+
+    def evaluate(x):
+        if len(x) > toy.BATCH // 2:
+            allocate_too_much()
+        holder.hits += int((x[:, 0] > 4).sum())
+
+    with Guarded(model) as guarded:
+        guarded.evaluate(evaluate, torch.arange(8.0)[:, None])
+    assert holder.hits == 3
 
 
 def test_an_evaluation_counts_each_row_once():
@@ -289,25 +374,60 @@ def test_a_large_tensor_of_which_there_is_no_copy(update, step, problem):
 @pytest.mark.parametrize("is_on_the_model", [True, False])
 @pytest.mark.parametrize("is_replaced", [True, False])
 @pytest.mark.parametrize("place", ["nowhere", "backward"])
-def test_features_that_the_step_drops_are_freed_at_once_and_stop_no_redo(is_on_the_model, is_replaced, place):
+@pytest.mark.parametrize("collection", [list, partial(deque, maxlen=1)])
+@pytest.mark.parametrize("item", [lambda x: x, lambda x: ("name", x), lambda x: {"features": x}])
+def test_features_that_the_step_drops_are_freed_at_once_and_stop_no_redo(
+    is_on_the_model, is_replaced, place, collection, item
+):
     model = toy.Net(fault := Shortage(place, 4, ranks=(0,)))
     holder = model if is_on_the_model else Ring()
-    holder.features = []
+    holder.features = collection()
     alive = weakref.WeakSet()
 
     def collect(*_):
         if is_replaced:
-            holder.features = []
+            holder.features = collection()
         else:
             holder.features.clear()
         assert not alive or place != "nowhere"
-        holder.features.append(torch.ones(2**13))
-        alive.add(holder.features[0].untyped_storage())
+        features = torch.ones(2**13)
+        holder.features.append(item(features))
+        alive.add(features.untyped_storage())
 
     model.register_forward_pre_hook(collect)
     found = train(model, lambda x: toy.error(model(x), x), fault=fault)
     torch.testing.assert_close(found, toy.reference(STEPS, 1))
     assert fault.fired == (place != "nowhere")
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_queue_of_large_tensors_gets_its_oldest_back(window):
+    def run(fault):
+        model = toy.Net(fault)
+        model.queue = deque([torch.ones(2**13)], maxlen=2)
+
+        def loss(x):
+            weight = model.queue[0].mean()
+            model.queue.append(x.square().mean().repeat(2**13))
+            return toy.error(model(x), x) * weight
+
+        return train(model, loss, window, fault)
+
+    torch.testing.assert_close(run(Shortage("backward", 5, ranks=(0,))), run(None), rtol=0, atol=0)
+
+
+def test_large_outputs_of_a_windows_earlier_batches_stay_in_their_list():
+    def run(fault):
+        model = toy.Net(fault)
+        model.outputs = []
+
+        def loss(x):
+            model.outputs.append({"features": x.sum().repeat(2**13)})
+            return toy.error(model(x), x)
+
+        return train(model, loss, 4, fault), model.outputs
+
+    torch.testing.assert_close(run(Shortage("backward", 6, ranks=(0,))), run(None), rtol=0, atol=0)
 
 
 def test_a_large_tensor_that_the_step_has_read_and_dropped_stops_a_redo():
@@ -318,5 +438,5 @@ def test_a_large_tensor_that_the_step_has_read_and_dropped_stops_a_redo():
         model.bank.append(0.5 * model.bank.pop() + x.sum())
         return toy.error(model(x), x)
 
-    with pytest.raises(keepstep.BatchError, match="reads and drops a tensor in bank"):
+    with pytest.raises(keepstep.BatchError, match="reads and drops a large tensor in bank"):
         train(model, loss, fault=fault)

@@ -13,11 +13,11 @@ from keepstep._distributed import Redo, drop_queued_backward, is_out_of_memory, 
 from keepstep._distributed.coordinator import Coordinator, FailedAttempt
 from keepstep._errors import OutOfMemoryError
 from keepstep._step.host_copies import HostCopy
+from keepstep._step.injection import is_injected, names_behind
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.ladder import Ladder
 from keepstep._step.merging import Outcome, merged, merged_logs
-from keepstep._step.outside_state import is_raised_by_user
 from keepstep._step.passes import PassRunner
 from keepstep._step.probes import Probes, rounding_on
 from keepstep._step.remedies import NeedsProbes
@@ -115,7 +115,8 @@ class Attempts:
             self._needs_probes = True
         except Exception as error:
             if self._ladder.is_on and is_out_of_memory(error):
-                self._is_injected = is_raised_by_user(error)
+                self._is_injected = is_injected(error)
+                window.saver.outside.names_in_tests |= names_behind(error)
                 self._shortages.note_failure(window)
             raise
 
@@ -132,11 +133,15 @@ class Attempts:
 
     def _replay(self, effects: SideEffects) -> list[Outcome]:
         """Runs the whole window. Returns the outcomes of its last batch."""
-        for record in self._window.replay():
-            effects.restore()  # the metrics already hold the window's earlier batches
-            if record is not self._current:
-                self._run_passes(record)
-                self._window.release_batches([record])
+        with ExitStack() as undo:
+            # The metrics and the state outside the model already hold the window's earlier batches.
+            if len(self._window.records) > 1:
+                undo.callback(self._window.saver.outside.keep())
+            for record in self._window.replay():
+                effects.restore()
+                if record is not self._current:
+                    self._run_passes(record)
+                    self._window.release_batches([record])
         self._window.saver.outside.rewind()
         return self._run_passes(self._current)
 
@@ -278,9 +283,9 @@ class Attempts:
         describe = partial(self._shortages.describe, shortage)
         chosen = self._ladder.choose(self.remedies, shortage, ranks, describe)
         failures = ranks.distinct([error is not None, error is not None and self._is_injected])
-        has_run_out, is_injected = map(any, zip(*failures, strict=True))
+        has_run_out, is_a_test = map(any, zip(*failures, strict=True))
         if has_run_out:
-            self._ladder.is_shortage_real = window.saver.outside.is_shortage_real = not is_injected
+            self._ladder.is_shortage_real = window.saver.outside.is_shortage_real = not is_a_test
         # If a peer has run out and has no remedy, nothing is redone, and its error is the one to tell.
         if chosen or not has_run_out:
             window.verify(error)

@@ -149,9 +149,9 @@ class Attributes:
         """The new values of those that `restore` would put back. It compares tensors, and so may sync."""
         found = {}
         for number, (_, items) in self._holders.items():
-            for name in items.keys() - OF_EVERY_MODULE:
-                if not is_engines(name) and self._differs((number, name), items[name]):
-                    found[number, name] = items[name]
+            for name, value in items.items():
+                if not (name in OF_EVERY_MODULE or is_engines(name)) and self._differs((number, name), value):
+                    found[number, name] = value
         return found
 
     def _differs(self, key: Key, value: Any) -> bool:
@@ -170,8 +170,17 @@ class Attributes:
         return [key for key, old in self._versions.items() if version(self._values[key[0]][key[1]]) != old]
 
     def set(self, values: Mapping[Key, Any]) -> None:
+        """New keys come to lie in this order. A tensor that is written to in place stays the same tensor."""
         for (number, name), value in values.items():
-            self._holders[number][1][name] = value
+            items = self._holders[number][1]
+            saved = self._values[number].get(name, _ABSENT)
+            if saved is _ABSENT:
+                items.pop(name, None)
+            is_in_place = (number, name) in self._copies and items.get(name) is saved
+            if is_in_place and isinstance(value, Tensor) and value.shape == saved.shape:
+                overwrite(saved, value)
+            else:
+                items[name] = value
 
     def restore(self) -> None:
         for key in self.changed():

@@ -1,5 +1,7 @@
 """Weights with no optimizer, whose gradients still have an abandoned attempt in them."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -8,36 +10,46 @@ from keepstep._errors import OutOfMemoryError
 from keepstep._tensors import checksum, dense_values
 
 
-def _state_of(weight: Tensor) -> Tensor:
-    """The checksum of its values, and whether its gradient is other than zero."""
-    values = checksum(dense_values(weight.detach()))
+class _Spoilt(NamedTuple):
+    checksum: int  # of the weight
+    entry: int  # the index of an entry of its gradient that is not zero
+
+
+def _checksum_of(weight: Tensor) -> int:
+    return int(checksum(dense_values(weight.detach())))
+
+
+def _is_left(weight: Tensor, index: int) -> Tensor:
+    """Whether its gradient has not been cleared."""
     if weight.grad is None:
-        return torch.stack([values, torch.zeros_like(values)])
-    return torch.stack([values, dense_values(weight.grad).any().to(values)])
+        return torch.zeros((), dtype=torch.bool, device=weight.device)
+    return dense_values(weight.grad).flatten()[index : index + 1].any()
 
 
 class HandUpdates:
-    """Such a gradient is often never used, as a teacher's is not. So only an update that follows stops."""
+    """Such a gradient is often never used, as a teacher's is not. One that is used is also cleared."""
 
     def __init__(self) -> None:
-        self._checksums = WeakIdKeyDictionary()
+        self._spoilt = WeakIdKeyDictionary()
 
     def forbid(self, weight: Tensor) -> None:
-        """Until its gradient has been cleared."""
-        self._checksums[weight] = int(_state_of(weight)[0])
+        if weight.grad is not None and (gradient := dense_values(weight.grad)).numel():
+            self._spoilt[weight] = _Spoilt(_checksum_of(weight), int(gradient.abs().argmax()))
 
     def check(self) -> None:
         """It syncs the device while any is forbidden, as a write through `.data` shows in no other way."""
-        weights = list(self._checksums)
-        if not weights:
+        spoilt = list(self._spoilt.items())
+        if not spoilt:
             return
-        states = torch.stack([_state_of(each).to(weights[0].device) for each in weights]).tolist()
-        for weight, (values, has_gradient) in zip(weights, states, strict=True):
-            if values != self._checksums[weight]:
+        device = spoilt[0][0].device
+        are_left = torch.stack([_is_left(weight, each.entry).to(device) for weight, each in spoilt]).tolist()
+        for (weight, each), is_left in zip(spoilt, are_left, strict=True):
+            if is_left:
+                continue
+            del self._spoilt[weight]
+            if _checksum_of(weight) != each.checksum:
                 raise OutOfMemoryError(
                     f"A weight of shape {tuple(weight.shape)} has been updated by hand, and an attempt that "
                     "was abandoned has added to a gradient that it may have had already. Clear that "
-                    "gradient before each accumulation window."
+                    "gradient before each accumulation window, or run its module under torch.no_grad()."
                 )
-            if not has_gradient:
-                del self._checksums[weight]

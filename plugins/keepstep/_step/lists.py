@@ -1,14 +1,10 @@
 """The lists, dicts, deques and sets that the model and the trainer hold as attributes."""
 
-import operator
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
-from torch import Tensor
-
-from keepstep._step.saved_values import SMALL, Gone
+from keepstep._step.saved_collection import SavedCollection
 
 COLLECTIONS = frozenset({list, dict, defaultdict, deque, set})
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_external_params")
@@ -30,78 +26,6 @@ def collections_of(keepers: Sequence[object]) -> dict[str, Any]:
 def small_dicts(collections: dict[str, Any]) -> dict[str, dict[Any, Any]]:
     found = collections.items()
     return {name: each for name, each in found if isinstance(each, dict) and len(each) <= _KEPT_ITEMS}
-
-
-def _items(collection: Any, start: int = 0) -> list[Any]:
-    if isinstance(collection, dict):
-        return list(collection.values())
-    return collection[start:] if start else list(collection)
-
-
-def _is_large(item: object) -> bool:
-    return issubclass(type(item), Tensor) and cast(Tensor, item).numel() > SMALL
-
-
-class SavedCollection:
-    """Its contents as they were. It keeps alive no large tensor that the step drops, as an activation."""
-
-    def __init__(self, name: str, collection: Any, start: int = 0) -> None:
-        """Of a list, it saves the items from the index `start` on."""
-        self.name = name
-        self.start = start
-        self._keys = list(collection) if isinstance(collection, dict) else []
-        self._items = _items(collection, start)
-        self._large: dict[int, weakref.ref[Tensor]] = {}
-        has_tensors = any(issubclass(kind, Tensor) for kind in set(map(type, self._items)))
-        # A deque drops one item at a time, and is there to be read.
-        if has_tensors and type(collection) is not deque:
-            self._large = {i: weakref.ref(each) for i, each in enumerate(self._items) if _is_large(each)}
-        for index in self._large:
-            self._items[index] = None
-        # It is None if the collection itself would keep them alive after the step has replaced it.
-        self.original = None if self._large else collection
-
-    def _contents(self) -> list[Any]:
-        contents = list(self._items)
-        for index, reference in self._large.items():
-            contents[index] = reference()
-            if contents[index] is None:
-                contents[index] = Gone(
-                    f"it reads and drops a tensor in {self.name} that is too large to keep"
-                )
-        return contents
-
-    def is_in(self, collection: Any) -> bool:
-        return _are_same(self._contents(), _items(collection, self.start))
-
-    def is_like(self, other: "SavedCollection") -> bool:
-        return _are_same(self._contents(), other._contents())
-
-    def is_edited_in(self, collection: Any) -> bool:
-        """Whether it has been changed in another way than by appending to a list."""
-        now = _items(collection, self.start)
-        if type(collection) is list:
-            del now[len(self._items) :]
-        return not _are_same(self._contents(), now)
-
-    def restore(self, collection: Any) -> None:
-        if self.is_in(collection):
-            return
-        if type(collection) is list:
-            collection[self.start :] = self._contents()
-            return
-        collection.clear()
-        if isinstance(collection, dict):
-            for key, value in zip(self._keys, self._contents(), strict=True):
-                collection[key] = value
-        elif type(collection) is deque:
-            collection.extend(self._contents())
-        else:
-            collection.update(self._contents())
-
-
-def _are_same(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 class Collections:

@@ -8,31 +8,16 @@ A failure that the user's own code raises is a test's. Its counts and notes must
 for ever. They are then put back only along with a tensor beside them, such as the bank that they index.
 """
 
-import dis
 from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
 
-from keepstep._step.batch_objects import is_array
 from keepstep._step.places import Path, Places
-from keepstep._step.reach import is_installed
-from keepstep._step.saved_places import SavedArrays, SavedGenerator, SavedItems, SavedPlaces, SavedScalar
+from keepstep._step.saved_places import SavedArrays, SavedGenerator, SavedPlaces, SavedScalar
 from keepstep._step.saved_values import refuse
 from keepstep._step.variables import UNSET, Variable
-
-
-def is_raised_by_user(error: BaseException) -> bool:
-    """Whether it comes from a `raise` statement in the user's own code, and so from no allocator."""
-    last = error.__traceback__
-    if last is None:
-        return False
-    while last.tb_next:
-        last = last.tb_next
-    frame = last.tb_frame
-    is_raise = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return is_raise and not is_installed(frame.f_globals.get("__name__", ""))
 
 
 def _holds_a_graph(value: object) -> bool:
@@ -50,8 +35,9 @@ class _AsAttributes(MutableMapping[Path, Any]):
         self._places: dict[Path, Variable] = {}
 
     def __iter__(self) -> Iterator[Path]:
-        self._places |= self._find()
-        return (path for path, place in list(self._places.items()) if place.get() is not UNSET)
+        found = self._find()
+        self._places |= found
+        return (path for path, place in found.items() if place.get() is not UNSET)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -73,11 +59,15 @@ class OutsideState:
     def __init__(self) -> None:
         self.places = Places()
         self.is_shortage_real = False  # whether the latest failure has come from an allocator
+        self.names_in_tests: set[object] = set()  # of what may decide when an injected failure is raised
         self._others: Sequence[object] = ()  # what the running batch's step reaches besides the model
         self._start: SavedPlaces | None = None  # of the running batch
         self._after_failure: SavedPlaces | None = None  # its first
         self._moving: set[Path] = set()  # the places that every run of the step is taken to change
-        self._with_arrays: set[tuple[Any, ...]] = set()  # the holders of the arrays that were changed twice
+        self._arrays: set[Path] = set()  # that were changed twice
+        self._with_arrays: set[tuple[Any, ...]] = set()  # the paths of their holders
+        self._of_zero_grad: set[Path] = set()  # the places that its hooks have changed
+        self._after_zero_grad: SavedPlaces | None = None  # of the running batch
         self._is_moved_by_repeats = False
         self._left: set[Path] = set()  # changed by earlier runs of this batch, and not put back
         self._before_this_run: SavedPlaces | None = None
@@ -96,6 +86,7 @@ class OutsideState:
         self._others = ()
         self._start = None
         self._after_failure = None
+        self._after_zero_grad = None
 
     def note_failure(self) -> None:
         self._after_failure = self._after_failure or self._save()
@@ -106,9 +97,11 @@ class OutsideState:
         A large tensor that it has written to is copied from now on. A number that it has set may keep a redo
         from doing its work, as in `if step != last_step`, so a failure puts that back at once.
         """
-        for path, saved, place in self._start or ():
-            is_set = isinstance(saved, SavedScalar) and saved.has_changed(place.get())
-            if is_set or (isinstance(saved, SavedArrays) and saved.value.has_been_written_to()):
+        changed = self._start.changed(may_sync=False) if self._start else {}
+        for path in changed.keys() - self._of_zero_grad:
+            saved = changed[path]
+            is_written_to = isinstance(saved, SavedArrays) and saved.value.has_been_written_to()
+            if is_written_to or isinstance(saved, SavedScalar):
                 self._moving.add(path)
 
     def _is_put_back(self, path: Path, value: object = None) -> bool:
@@ -116,7 +109,9 @@ class OutsideState:
 
     def _is_watched(self, path: Path, value: object = None) -> bool:
         """Whether a probe, a part or a block's repeat must leave it as one whole pass would."""
-        return self.is_shortage_real or path[:-1] in self._with_arrays or _holds_a_graph(value)
+        if self.is_shortage_real or path in self._arrays or _holds_a_graph(value):
+            return True
+        return path[:-1] in self._with_arrays and path.name not in self.names_in_tests
 
     def rewind(self) -> None:
         """To the start of the running batch, also before the window's earlier batches are replayed."""
@@ -148,7 +143,8 @@ class OutsideState:
             return False
         twice = {path: saved for path, saved in self._before_this_run.changed().items() if path in self._left}
         self._moving |= twice.keys()
-        self._with_arrays |= {path[:-1] for path, saved in twice.items() if isinstance(saved, SavedArrays)}
+        self._arrays.update(path for path, saved in twice.items() if isinstance(saved, SavedArrays))
+        self._with_arrays = {path[:-1] for path in self._arrays}
         if not any(map(self._is_put_back, self._left)):
             return False
         (self._after_failure or self._before_this_run).restore(self._is_watched)
@@ -172,35 +168,43 @@ class OutsideState:
             changed = saved.restore(self._is_watched).values()
             self._is_moved_by_repeats |= not all(isinstance(each, SavedGenerator) for each in changed)
 
-    def as_attributes(self) -> MutableMapping[Path, Any]:
-        """The parts of a split batch treat these numbers and tensors as they do those of the model."""
-        return _AsAttributes(self._watched)
+    def as_attributes(self, holders: Container[Path] | None = None) -> MutableMapping[Path, Any]:
+        """The places in some holders, or in all. A split joins them as it does the model's attributes."""
+
+        def find() -> dict[Path, Variable]:
+            places = self._of_parts().items()
+            return {path: place for path, place in places if holders is None or path.holder in holders}
+
+        return _AsAttributes(find)
 
     def lists(self) -> dict[str, list[Any]]:
-        """They treat what they append to these as they do the model's outputs."""
-        values = {str(path): place.get() for path, place in self._watched().items()}
-        return {name: value for name, value in values.items() if type(value) is list}
+        """They join what they append to these as they do the model's outputs."""
+        return {str(path): value for path, value in self.as_attributes().items() if type(value) is list}
 
-    def _watched(self) -> dict[Path, Variable]:
-        return {path: place for path, place in self._find().items() if self._is_watched(path)}
+    def _of_parts(self) -> dict[Path, Variable]:
+        """What lies in a list's item is joined with that list."""
+        return {
+            path: place
+            for path, place in self._find().items()
+            if self._is_watched(path) and not (path in self._of_zero_grad or path.is_in_a_list)
+        }
 
-    def watch_edits(self) -> Callable[[], str]:
-        """Returns what names a change since now that no attribute's rule can join, if there is one."""
-        start = self._save()
+    @contextmanager
+    def around_zero_grad(self, is_split: bool) -> Iterator[None]:
+        """Its hooks run once for a batch, so what they change is not what a pass does."""
+        if self._start is None:
+            yield
+            return
+        before = self._save()
+        yield
+        found = before.changed(may_sync=is_split or self._after_failure is not None).items()
+        changed = [path for path, saved in found if not isinstance(saved, SavedGenerator)]
+        self._of_zero_grad.update(changed)
+        if changed:
+            self._after_zero_grad = self._save()
 
-        def edited() -> str:
-            for path, saved, place in start:
-                if self._is_watched(path) and _is_edited(saved, place.get()):
-                    return str(path)
-            return ""
-
-        return edited
-
-
-def _is_edited(saved: object, value: Any) -> bool:
-    if isinstance(saved, SavedItems):
-        return type(value) is not saved.kind or saved.items.is_edited_in(value)
-    if isinstance(saved, SavedArrays) and not saved.is_small_tensor:
-        is_numpy = is_array(value) and not issubclass(type(value), Tensor)
-        return saved.value.has_been_written_to() or (is_numpy and saved.has_changed(value))
-    return False
+    def redo_zero_grad(self) -> None:
+        """Where a later pass would have run those hooks."""
+        if self._after_zero_grad:
+            watched = {path for path in self._of_zero_grad if self._is_watched(path)}
+            self._after_zero_grad.restore(lambda path, _: path in watched)

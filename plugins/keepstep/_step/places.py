@@ -30,8 +30,26 @@ _CODE = (FunctionType, MethodType, ModuleType, type, property, staticmethod, cla
 _SAVED_ELSEWHERE = (nn.Module, Optimizer, LRScheduler)
 
 
+class _Index(int):
+    """Of an item in a list or a tuple."""
+
+
 class Path(tuple[Any, ...]):
     """Where a place is: the key of a variable, and then the keys and attributes that lead on from it."""
+
+    @property
+    def name(self) -> object:
+        """Of the variable, the attribute or the key itself."""
+        return self[-1] if len(self) > 1 else self[0][1]
+
+    @property
+    def holder(self) -> "Path":
+        """Of the object or the dict that it lies in. A variable stands for itself."""
+        return Path(self[:-1] or self)
+
+    @property
+    def is_in_a_list(self) -> bool:
+        return any(type(key) is _Index for key in self)
 
     def __str__(self) -> str:
         # A key may be a parameter, whose text would sync the device.
@@ -164,11 +182,12 @@ class Places:
     def _inside(self, value: Any, was_looked_into: bool) -> list[Variable]:
         kind = type(value)
         if kind in (list, tuple) and len(value) <= MOST_ITEMS:
-            return [_fixed(index, each) for index, each in enumerate(value) if not is_scalar(each)]
+            return [_fixed(_Index(index), each) for index, each in enumerate(value) if not is_scalar(each)]
         items = self.dict_in(value, was_looked_into)
         if items is None:
             return []
-        return [Variable(key, items) for key in (items if items is value else self._names & items.keys())]
+        keys = list(items)  # Another thread may be changing the dict.
+        return [Variable(key, items) for key in keys if items is value or key in self._names]
 
     def dict_in(self, value: Any, was_looked_into: bool = False) -> dict[Any, Any] | None:
         """The items of a short dict, or the attributes of an object of the user's. None for anything else."""

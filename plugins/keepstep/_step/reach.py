@@ -55,6 +55,16 @@ def items_of(container: Any) -> list[object]:
     return list(container)
 
 
+def _further_items(container: Any) -> list[object]:
+    """A data set may hold millions of numbers, which lead nowhere."""
+    if len(container) > _ITEMS:
+        return []
+    items = items_of(container)
+    if set(map(type, items)) <= {int, float, str}:
+        return []
+    return items
+
+
 def is_iterator(value: object) -> bool:
     return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
 
@@ -125,7 +135,7 @@ class Reach:
         if issubclass(kind, type):
             return self._in_class(value)
         if issubclass(kind, (*CONTAINERS, tuple)):
-            return items_of(value) if len(value) <= _ITEMS else ()
+            return _further_items(value)
         if issubclass(kind, nn.Module) or id(value) in self.keepers:
             return self._in_module(value)
         if self.is_users(kind.__module__) or kind.__module__ in NAMESPACES:

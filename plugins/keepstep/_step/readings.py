@@ -55,7 +55,7 @@ def of_attributes(attributes: Attributes, also: Iterable[Key]) -> dict[str, dict
     Those in `also` are there even if the pass has set them to what they were.
     """
     found: dict[str, dict[Key, Any]] = {"set": {}, "added": {}}
-    for key, value in (attributes.current(also) | attributes.changed()).items():
+    for key, value in (attributes.changed() | attributes.current(also)).items():
         if isinstance(value, Tensor):
             value = value.detach().clone()  # It may be the old tensor, which is about to be put back.
         elif not isinstance(value, int | float | str) and fields(value) is None:

@@ -4,18 +4,18 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
-from torch import Tensor
-
-from keepstep._step.batch_objects import is_huge, size_in_bytes
-from keepstep._step.lists import COLLECTIONS, SavedCollection
+from keepstep._step.batch_objects import size_in_bytes
+from keepstep._step.lists import COLLECTIONS
 from keepstep._step.own_generators import generator_restorer, is_generator
 from keepstep._step.places import Path, Places
-from keepstep._step.saved_values import COPIED_BYTES, SMALL, SavedValue, arrays_in, is_scalar
+from keepstep._step.saved_collection import SavedCollection
+from keepstep._step.saved_values import COPIED_BYTES, SavedValue, arrays_in, is_scalar
 from keepstep._step.variables import UNSET, Variable
 
 _COLLECTIONS = COLLECTIONS | {Counter, OrderedDict}
 _MOST_ITEMS = 4096  # A longer collection may be a data set. Of a list that long, only the end is saved.
 _END_OF_A_LIST = 64
+_LARGE_BYTES = 2**24  # for each batch
 
 
 class Saved:
@@ -24,6 +24,10 @@ class Saved:
     def has_changed(self, value: Any) -> bool:
         """It may sync the device."""
         raise NotImplementedError
+
+    def is_touched(self, value: Any) -> bool:
+        """Like `has_changed`, with no sync. It misses a write through `.data` or NumPy."""
+        return self.has_changed(value)
 
     def restore(self, place: Variable) -> None:
         raise NotImplementedError
@@ -45,11 +49,13 @@ class SavedScalar(Saved):
 class SavedArrays(Saved):
     def __init__(self, value: Any, copies: bool, label: str) -> None:
         self.value = SavedValue(value, copies, label)
-        self.is_small_tensor = issubclass(type(value), Tensor) and value.numel() <= SMALL
 
     def has_changed(self, value: Any) -> bool:
         if self.value.has_copies:
             return self.value.has_changed(value)
+        return self.is_touched(value)
+
+    def is_touched(self, value: Any) -> bool:
         return self.value.is_touched_in(value)
 
     def restore(self, place: Variable) -> None:
@@ -62,21 +68,21 @@ class SavedItems(Saved):
         start = 0
         if len(collection) > _MOST_ITEMS:
             start = len(collection) - _END_OF_A_LIST
-        self.items = SavedCollection(label, collection, start)
-        self.kind = type(collection)
+        self._items = SavedCollection(label, collection, start)
+        self._kind = type(collection)
         self._id = id(collection)
 
     def _is_original(self, value: object) -> bool:
-        return id(value) == self._id and type(value) is self.kind
+        return id(value) == self._id and type(value) is self._kind
 
     def has_changed(self, value: Any) -> bool:
-        return not self._is_original(value) or not self.items.is_in(value)
+        return not self._is_original(value) or not self._items.is_in(value)
 
     def restore(self, place: Variable) -> None:
-        if self.items.original is not None:
-            place.set(self.items.original)
+        if self._items.original is not None:
+            place.set(self._items.original)
         if self._is_original(place.get()):
-            self.items.restore(place.get())
+            self._items.restore(place.get())
 
 
 class SavedGenerator(Saved):
@@ -87,6 +93,9 @@ class SavedGenerator(Saved):
 
     def has_changed(self, value: Any) -> bool:
         return True
+
+    def is_touched(self, value: Any) -> bool:
+        return False
 
     def restore(self, place: Variable) -> None:
         self._restore()
@@ -130,9 +139,13 @@ class SavedPlaces:
             elif found := _arrays_to_save(value):
                 arrays.append((sum(map(size_in_bytes, found)), path, value))
         room = COPIED_BYTES
+        room_for_large = _LARGE_BYTES
         for size, path, value in sorted(arrays, key=lambda each: each[0]):
             room -= size
-            copies = room >= 0 or (path in large and not any(map(is_huge, arrays_in(value))))
+            copies = room >= 0
+            if not copies and path in large:
+                room_for_large -= size
+                copies = room_for_large >= 0
             self._saved[path] = SavedArrays(value, copies, str(path))
 
     def __iter__(self) -> Iterator[tuple[Path, Saved, Variable]]:
@@ -148,8 +161,10 @@ class SavedPlaces:
             if holder and (items := self._places.dict_in(holder.get(), True)) is not None:
                 yield path, self._saved[path], Variable(path[-1], items)
 
-    def changed(self) -> dict[Path, Saved]:
-        return {path: saved for path, saved, place in self if saved.has_changed(place.get())}
+    def changed(self, may_sync: bool = True) -> dict[Path, Saved]:
+        if may_sync:
+            return {path: saved for path, saved, place in self if saved.has_changed(place.get())}
+        return {path: saved for path, saved, place in self if saved.is_touched(place.get())}
 
     def restore(self, is_wanted: Callable[[Path, Any], bool]) -> dict[Path, Saved]:
         """Of the places whose path and value are wanted. Returns those that had changed."""

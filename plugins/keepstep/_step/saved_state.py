@@ -1,7 +1,7 @@
 """What an attempt may change, saved so that it can be redone from the same start and leaves no trace."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from keepstep._step.buffers import BufferCopier, Check, SavedBuffer
 from keepstep._step.host_copies import HostCopy
 from keepstep._step.lists import Collections, collections_of, small_dicts
 from keepstep._step.outside_state import OutsideState
+from keepstep._step.places import Path
 from keepstep._step.random_state import GENERATORS, RandomState
 from keepstep._step.replaced_tensors import ReplacedTensors
 from keepstep._step.schedules import Schedules
@@ -161,11 +162,11 @@ class StateSaver:
             self._copied.add(number)
             self._usual = self._usual | {number: self._everyones[number]}
 
-    def attributes_and_items(self) -> Attributes:
-        """Of all modules, of the dicts that the model and the trainer hold, and of the state outside."""
+    def attributes_and_items(self, outside: Container[Path] | None = None) -> Attributes:
+        """Of all modules, of the model's and the trainer's dicts, and of the holders `outside`, or of all."""
         dicts = small_dicts(collections_of(self.keepers)).items()
         holders = self._everyones | {id(items): (name, items) for name, items in dicts}
-        return Attributes({**holders, id(self.outside): ("", self.outside.as_attributes())})
+        return Attributes({**holders, id(self.outside): ("", self.outside.as_attributes(outside))})
 
     def save(self, check: Check = Check.NONE, largest: float = math.inf) -> SavedState:
         weights = self.weights.save() if largest == math.inf else {}

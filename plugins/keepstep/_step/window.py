@@ -154,11 +154,13 @@ class Window:
             record.python_around_zero_grad[1].redo(record.python_around_zero_grad[0])
         if record.schedule_around_zero_grad:
             self.saver.schedules.write(changes(*record.schedule_around_zero_grad))
+        if record is self.records[-1]:
+            self.saver.outside.redo_zero_grad()
         if record.step.has_zero_grad and not record.has_zeroed:
-            self._zero_grad(record)
+            self._zero_grad(record, is_split=microbatch.part is not None)
             self.save_start()
 
-    def _zero_grad(self, record: Record) -> None:
+    def _zero_grad(self, record: Record, is_split: bool) -> None:
         if not record.step.zero_grad_runs_user_code:
             record.step.zero_grad()
             record.has_zeroed = True
@@ -166,7 +168,8 @@ class Window:
         state = self.saver.save()
         schedule = self.saver.schedules.read()
         python = self.saver.save_python(of_all=False)
-        record.step.zero_grad()
+        with self.saver.outside.around_zero_grad(is_split):
+            record.step.zero_grad()
         record.python_around_zero_grad = python, self.saver.save_python(of_all=False, since=python)
         record.schedule_around_zero_grad = schedule, self.saver.schedules.read()
         record.around_zero_grad = state, self.saver.save()

@@ -71,9 +71,21 @@ class Agreement:
                     found.setdefault(path, []).append(digest)
         return found
 
+    def _fill_in_zeros(self) -> None:
+        """A part that has left a total as it was has added zero, as one with no correct prediction has."""
+        terms = [term for equation in self.equations for term in (*equation.left, *equation.right)]
+        for path, (digest, *_) in self._seen().items():
+            if path[0] != "added":
+                continue
+            zero = digest._replace(value=0.0, magnitude=0.0, rows=[0.0] * len(digest.rows), is_whole=True)
+            for term in terms:
+                if ("set", *path[1:]) not in term.values:
+                    term.values.setdefault(path, zero)
+
     def rules(self, refuted: dict[Path, set[Rule]]) -> Rules:
         """The items of a list of rows need none. It adds to `refuted`."""
         found: Rules = {}
+        self._fill_in_zeros()
         every = self._seen()
         has_metrics = any(path[0] == "sums" for path in every)
         for path, seen in sorted(every.items(), key=lambda item: len(item[0])):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from keepstep._errors import BatchError
 from keepstep._report import listing, warn
+from keepstep._step import places
 from keepstep._step.interface import Microbatch
 from keepstep._step.probes import Probes, Reading
 from keepstep._step.readings import LOSS, Path, name_of
@@ -146,7 +147,17 @@ class Check:
             first = self._parts[0].values
             unrepeatable = [path for path in rules if repr(reading.values.get(path)) != repr(first.get(path))]
             rules = {path: own for path, own in rules.items() if own or path not in unrepeatable}
-        return agreement, rules
+        return agreement, self._without_unjoined(agreement, rules)
+
+    def _without_unjoined(self, agreement: Agreement, rules: Rules) -> Rules:
+        """An object outside the model is joined whole or not at all. It then sees each part as a batch.
+
+        That is right for a meter, whose mean follows from its sum and its count. No loss can depend on it: a
+        known one is the stock loss, and a declared one depends on no other sample.
+        """
+        lacking = _without_rule(rules) + self._unsettled(agreement, rules)
+        unjoined = set(map(_outside_holder, lacking)) - {None}
+        return {path: own for path, own in rules.items() if _outside_holder(path) not in unjoined}
 
     def _is_in_doubt(self, agreement: Agreement, rules: Rules, turn: int) -> bool:
         if self._unsettled(agreement, rules):
@@ -301,6 +312,12 @@ class Check:
         if self._equations:
             on_host = {"python", "numpy"} if self._probes.has_noise_on_host else {"python", "numpy", "torch"}
             findings.generators = on_host - self._generators_by_row()
+
+
+def _outside_holder(path: Path) -> places.Path | None:
+    if path[0] in ("set", "added") and len(path) > 1 and isinstance(path[1][1], places.Path):
+        return path[1][1].holder
+    return None
 
 
 def _by_likelihood(rules: list[Rule], of_loss: Rule) -> list[Rule]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from keepstep._step import places
 from keepstep._step.attributes import Key
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.lists import Collections
@@ -45,8 +46,6 @@ class Joining:
         self._set.append(Outcome.of(of_attributes(self._attributes, self._checked), microbatch))
         if edited := self._collections.edited():
             raise NotSplit(moves_state(f"the collection {edited}"))
-        if edited := self._edited_outside():
-            raise NotSplit(moves_state(edited))
         if part.is_last:
             self._effects.replace_added(self._start, merged(self._added))
             self._join_attributes()
@@ -56,9 +55,9 @@ class Joining:
         saver = window.saver
         self._effects = saver.side_effects(step.metrics)
         self._random = RandomState(saver.device)
-        self._attributes = saver.attributes_and_items()
+        outside = {name.holder for _, name in self._checked if isinstance(name, places.Path)}
+        self._attributes = saver.attributes_and_items(outside)
         self._collections = Collections(saver.keepers)
-        self._edited_outside = saver.outside.watch_edits()
         self._start = self._effects.mark()
         self._added: list[Outcome] = []
         self._set: list[Outcome] = []
@@ -69,7 +68,7 @@ class Joining:
         return rule.kind not in ("sum", "rows") and path[0] != "extremes"
 
     def _join_attributes(self) -> None:
-        keys = {key for each in self._set for key in each.value["set"]}
+        keys = dict.fromkeys(key for each in self._set for key in each.value["set"])
         self._attributes.set({key: self._joined(key) for key in keys})
 
     def _joined(self, key: Key) -> Any:
@@ -77,6 +76,11 @@ class Joining:
             [each._replace(value=each.value[kind][key]) for each in self._set if key in each.value[kind]]
             for kind in ("added", "set")
         )
+        if isinstance(key[1], places.Path) and len(values) < len(self._set):
+            # Only some parts have set it, as they do a dict's entry for one sample or one token.
+            if len(added) == len(values):
+                return values[0].value + sum(each.value for each in added[1:])
+            return values[-1].value
         if self._rules.get(("added", key)) and len(added) == len(self._set):
             # The first part's value less its own share is the old one, in the type and place of the new.
             before = values[0].value - added[0].value
