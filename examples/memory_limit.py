@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import resource
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def _fill_free_heap():
 @contextlib.contextmanager
 def headroom(megabytes, device="cpu"):
     """Allows this much more than is in use."""
+    gc.collect()  # Garbage that is collected later would be room beyond the limit.
     if torch.device(device).type == "cuda":
         torch.cuda.empty_cache()
         allowed = torch.cuda.memory_reserved(device) + megabytes * 2**20

@@ -1,5 +1,6 @@
 """When no remedy is enough, the error says where memory has gone."""
 
+import gc
 import re
 from functools import partial
 
@@ -13,6 +14,7 @@ from support import losses
 
 
 def last_error(keeps):
+    gc.collect()  # The garbage of earlier tests would make up for the growth.
     model = losses.Model()
     optimizer = torch.optim.Adam(model.parameters())
     kept = []

@@ -15,7 +15,7 @@ from torch import nn
 import keepstep
 from keepstep._distributed import late
 from keepstep._guards.health_check import model_state
-from keepstep._step import users_state
+from keepstep._step import reach, users_state
 from keepstep.loop import Guarded
 from support import engines, ranks, toy
 
@@ -267,7 +267,7 @@ def by_a_schedule(_):
 
 
 def by_installed_code(monkeypatch):
-    monkeypatch.setattr(users_state, "_is_installed", lambda _: True)
+    monkeypatch.setattr(reach, "is_installed", lambda _: True)
     return Schedule().weight
 
 

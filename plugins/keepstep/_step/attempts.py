@@ -116,7 +116,8 @@ class Attempts:
         except Exception as error:
             if self._ladder.is_on and is_out_of_memory(error):
                 self._is_injected = is_injected(error)
-                window.saver.outside.names_in_tests |= names_behind(error)
+                if self._is_injected:
+                    window.saver.outside.names_in_tests |= names_behind(error)
                 self._shortages.note_failure(window)
             raise
 

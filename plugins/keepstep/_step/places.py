@@ -10,11 +10,11 @@ from contextlib import suppress
 from itertools import chain
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.weak import WeakIdKeyDictionary
 
 from keepstep._step.attributes import OF_EVERY_MODULE, is_engines, keeps_own_state
 from keepstep._step.batch_objects import is_array
@@ -64,9 +64,10 @@ def _fixed(name: object, value: object) -> Variable:
 
 class Places:
     def __init__(self) -> None:
-        # For each function, class, module or object, the variables or attributes to walk on from. They are
-        # held weakly, so that the user can free them.
-        self._owners = WeakIdKeyDictionary()
+        # The functions, classes, modules and objects to walk on from, by their ids. They are held weakly, so
+        # that the user can free them.
+        self._owners = WeakValueDictionary[int, Any]()
+        self._attributes: dict[int, list[str] | None] = {}  # of each owner, those to walk on from
         self._names: set[str] = set()  # of the attributes that the user's code names
         self._classes: set[type] = set()  # of the objects that are looked into
 
@@ -99,7 +100,8 @@ class Places:
         """With None for the names, they are looked up for each batch."""
         if names is None or names:
             with suppress(TypeError):  # It cannot be held weakly, but a variable may lead to it.
-                self._owners[owner] = names
+                self._owners[id(owner)] = owner
+                self._attributes[id(owner)] = names
 
     def _named(self, holder: object) -> list[str]:
         attributes = vars(holder)
@@ -123,7 +125,7 @@ class Places:
         """The places as they are now. The dicts at the `earlier` paths are looked into at any length."""
         places: dict[Path, Variable] = {}
         visited: set[int] = set()
-        owners = list(self._owners.items())
+        owners = [(owner, self._attributes[key]) for key, owner in self._owners.items()]
         helpers = [each for each, names in owners if names is None and type(each) in self._classes]
         variables = chain.from_iterable(self._variables_of(*each) for each in owners)
         self._walk(variables, places, visited, earlier)

@@ -87,6 +87,7 @@ class Reach:
         self._own_packages = _own_packages([*keepers, *others])
         self.names = {"__call__", "__enter__", "__exit__", "__getitem__", "__setitem__", "forward"}
         self.has_bare_iterator = False  # one that is in no variable or attribute
+        self.has_unread_object = False
         count = 0
         # A function that is found late may name more of an object that was found early.
         while count < len(self.names):
@@ -97,10 +98,18 @@ class Reach:
                 key = value.key if type(value) is Variable else id(value)
                 if key not in self.found and not issubclass(type(value), str | int | float):
                     self.found[key] = value
-                    further = list(self._next_to(value))
+                    further = self._read(value)
                     if type(value) is not Variable:
                         self.has_bare_iterator |= any(map(is_iterator, further))
                     pending += further
+
+    def _read(self, value: object) -> list[object]:
+        """An object's own code may fail when it is looked at, and that must not end the run."""
+        try:
+            return list(self._next_to(value))
+        except Exception:
+            self.has_unread_object = True
+            return []
 
     def weights(self) -> list[Tensor]:
         """The tensors that it has found in which a gradient can accumulate, with those of the modules."""

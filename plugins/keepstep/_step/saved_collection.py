@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from keepstep._step.batch_objects import is_array
 from keepstep._step.replaced_tensors import Replaceable
 from keepstep._step.saved_values import SMALL, Gone
 
@@ -45,7 +46,7 @@ def _large_tensor_in(item: object) -> Tensor | None:
     if issubclass(type(item), tuple | list | dict) and len(cast(Sized, item)) <= _SEARCHED:
         values = _items(item)
     for each in values:
-        if issubclass(type(each), Tensor) and cast(Tensor, each).numel() > SMALL:
+        if issubclass(type(each), Tensor) and is_array(each) and cast(Tensor, each).numel() > SMALL:
             return cast(Tensor, each)
     return None
 

@@ -73,7 +73,8 @@ class UsersState:
         self._arrays: list[Field] = []
         reach = Reach(keepers, others)
         # Whether a replay can be undone.
-        self.is_whole = not (reach.has_bare_iterator or any(map(_is_queue, reach.found.values())))
+        has_queue = any(map(_is_queue, reach.found.values()))
+        self.is_whole = not (reach.has_bare_iterator or reach.has_unread_object or has_queue)
         arrays = []
         for value in reach.found.values():
             kind = type(value)
