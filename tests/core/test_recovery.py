@@ -131,10 +131,11 @@ def test_ranks_with_batches_of_different_sizes(engine):
 @pytest.mark.in_ci(engine=["fsdp2"])
 def test_a_real_allocator_failure_on_one_rank(engine):
     def data(step, rank=None):
-        return toy.batch(step, rank, size=2**18 if step == 1 else 8)  # 8 MB for each activation
+        return toy.batch(step, rank, size=2**19 if step == 1 else 8)  # 16 MB for each activation
 
     def limit(step):
-        return headroom(60) if step == 1 and ranks.rank() == 1 else contextlib.nullcontext()
+        # A process that has run many tests may find more room, which must still not fit the whole batch.
+        return headroom(110) if step == 1 and ranks.rank() == 1 else contextlib.nullcontext()
 
     def case():
         sizes, forward = [], toy.Net.forward
@@ -142,7 +143,7 @@ def test_a_real_allocator_failure_on_one_rank(engine):
         return train(engine, toy.Fault(), 3, limit, data, {"auto_microbatch": {"weight": "samples"}}), sizes
 
     results = ranks.run(case)
-    assert 8 < results[0][1][-2] < 2**18
+    assert 8 < results[0][1][-2] < 2**19
     toy.assert_same([weights for weights, _ in results], toy.reference(3, data=data), tolerance=1e-5)
 
 
