@@ -1,5 +1,6 @@
 """What a step keeps outside the model ends as in an unbroken run, under each trainer."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -75,3 +76,37 @@ def test_after_a_resume_with_a_split(driver, engine):
 
     assert ranks.run(lambda: epoch(save="saved")) == [4, 4]
     assert ranks.run(lambda: epoch(resume="saved")) == [4, 4]
+
+
+def with_a_table(driver, engine, fault, keeps):
+    """It is too large to be copied, and only moves the loss of later batches."""
+    table = np.zeros(2**18)
+    settings = {"weight": 1.0}
+
+    def loss(output, x):
+        error = toy.error(output, x)
+        table[7] = keeps * table[7] + error.item()
+        return error * settings["weight"]
+
+    hooks = {
+        "before_batch": fault.set_step,
+        "after_batch": lambda _: settings.update(weight=1 / (1 + table[7])),
+    }
+    return driver.fit(Job(engine, toy.Net(fault), loss=loss, **hooks)).weights
+
+
+@contract("fsdp2", every=True)
+def test_a_large_array_that_the_step_overwrites(driver, engine):
+    def case():
+        return [
+            with_a_table(driver, engine, fault, keeps=0) for fault in (Shortage("forward", 2), toy.Fault())
+        ]
+
+    for found, expected in ranks.run(case):
+        torch.testing.assert_close(found, expected)
+
+
+@contract("ddp", every=True)
+def test_a_large_array_that_the_step_adds_to_stops_every_rank(driver, engine):
+    for error in ranks.errors(lambda: with_a_table(driver, engine, Shortage("backward", 2), keeps=1)):
+        assert "BatchError" in error and "each run changes table anew" in error, error

@@ -2,7 +2,6 @@
 
 import weakref
 from collections import deque
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -10,45 +9,18 @@ import torch
 from torch import nn
 
 import keepstep
-from keepstep.loop import Guarded
 from support import toy
-from support.outside_state import STATES, History, Queue, Ring, Shortage, allocate_too_much
-
-STEPS = 8
-
-
-def train(model, loss, window=1, fault=None, before_batch=lambda step: None, **options):
-    """With no `fault`, keepstep is left out."""
-    optimizer = toy.sgd(model.parameters())
-    with Guarded(model, optimizer, auto_microbatch=options or True) if fault else nullcontext() as guarded:
-        for step in range(STEPS):
-            before_batch(step)
-            is_last = (step + 1) % window == 0
-            if fault:
-                fault.now = step
-                guarded.backward(loss, toy.batch(step), accumulate=not is_last)
-            else:
-                loss(toy.batch(step)).backward()
-            if is_last and fault:
-                guarded.step()
-            elif is_last:
-                optimizer.step()
-                optimizer.zero_grad()
-    return model.state_dict()
-
-
-def steered(kind, fault=None, window=1):
-    """The state sets the next batch's loss weight, so nothing in its own batch shows it."""
-    model = toy.Net(fault)
-    state = kind()
-    settings = {}
-
-    def loss(x):
-        state.update(x)
-        return toy.error(model(x), x) * settings["weight"]
-
-    weights = train(model, loss, window, fault, lambda _: settings.update(weight=1 + state.read() / 10))
-    return weights, state.read()
+from support.outside_state import (
+    STATES,
+    STEPS,
+    GlobalCount,
+    History,
+    Ring,
+    Shortage,
+    allocate_too_much,
+    steered,
+    train,
+)
 
 
 @pytest.mark.parametrize("kind", STATES)
@@ -80,6 +52,18 @@ def test_state_that_moves_its_own_batchs_loss_is_put_back_too(kind, step):
 def test_an_injected_failure_puts_back_tensors_and_the_counts_beside_them(kind):
     found = steered(kind, toy.Fault("backward", 4, ranks=(0,)))
     torch.testing.assert_close(found, steered(kind), rtol=0, atol=0)
+
+
+def test_a_real_failure_that_the_step_raises_anew_is_no_tests():
+    class Wrapped(Shortage):
+        def visit(self, place, block=None):
+            try:
+                super().visit(place, block)
+            except RuntimeError as error:
+                raise torch.OutOfMemoryError(f"in block {block}") from error
+
+    found = steered(GlobalCount, Wrapped("backward", 4, ranks=(0,)))
+    torch.testing.assert_close(found, steered(GlobalCount), rtol=0, atol=0)
 
 
 def test_the_count_that_injects_a_failure_runs_on():
@@ -194,88 +178,6 @@ def test_auxiliary_losses_that_the_layers_collect_in_a_list(kind, place):
     torch.testing.assert_close(found, run(None))
 
 
-def split(update, has_limit=True):
-    model = toy.Net()
-
-    def loss(x):
-        update(x)
-        if has_limit and len(x) > toy.BATCH // 2:
-            allocate_too_much()
-        return toy.error(model(x), x)
-
-    return train(model, loss, fault=toy.Fault(), weight="samples")
-
-
-def test_the_parts_of_a_batch_add_up_to_its_totals_and_rows():
-    totals = {"rows": 0, "sum": 0.0, "firsts": []}
-
-    def update(x):
-        totals["rows"] += len(x)
-        totals["sum"] += x.sum().item()
-        totals["firsts"] += x[:, 0].tolist()
-
-    torch.testing.assert_close(split(update), toy.reference(STEPS, 1))
-    rows = torch.cat([toy.batch(step) for step in range(STEPS)])
-    assert totals == {
-        "rows": len(rows),
-        "sum": pytest.approx(rows.sum().item()),
-        "firsts": rows[:, 0].tolist(),
-    }
-
-
-@pytest.mark.parametrize("kind", [each for each in STATES if each not in (History, Queue)])
-def test_a_split_leaves_it_as_the_whole_batch_would(kind):
-    state = kind()
-    split(state.update, has_limit=False)
-    expected = state.read()
-    state = kind()
-    split(state.update)
-    assert state.read() == pytest.approx(expected)
-
-
-class Meter:
-    def __init__(self):
-        self.total = 0.0
-        self.count = 0
-        self.mean = 0.0
-        self.latest = deque(maxlen=100)
-
-    def update(self, x):
-        self.total += x.square().mean().item() * len(x)
-        self.count += len(x)
-        self.mean = self.total / self.count
-        self.latest.append(len(x))
-
-
-def test_an_object_that_cannot_be_joined_sees_each_part_once_and_no_probe():
-    meter = Meter()
-    torch.testing.assert_close(split(meter.update), toy.reference(STEPS, 1))
-    rows = torch.cat([toy.batch(step) for step in range(STEPS)])
-    assert meter.mean == pytest.approx(rows.square().mean().item())
-    assert list(meter.latest) == [toy.BATCH // 2] * 2 * STEPS
-
-
-def test_records_that_each_part_adds_do_not_stop_a_split():
-    rows = []
-    by_key = {}
-
-    def update(x):
-        rows.append({"samples": len(x)})
-        by_key.update(dict.fromkeys(x[:, 0].tolist(), 1))
-
-    torch.testing.assert_close(split(update), toy.reference(STEPS, 1))
-    assert sum(each["samples"] for each in rows) == STEPS * toy.BATCH
-    assert list(by_key) == torch.cat([toy.batch(step) for step in range(STEPS)])[:, 0].tolist()
-
-
-def test_a_total_that_is_added_to_in_place_stays_the_same_tensor():
-    def train_with(total):
-        split(lambda x: total.add_(x.sum()))
-
-    train_with(total := torch.zeros(()))
-    torch.testing.assert_close(total, sum(toy.batch(step).sum() for step in range(STEPS)))
-
-
 def test_a_replay_leaves_what_only_an_earlier_batch_has_changed():
     def run(fault):
         model = toy.Net(fault)
@@ -289,39 +191,6 @@ def test_a_replay_leaves_what_only_an_earlier_batch_has_changed():
         return train(model, loss, 2, fault), history
 
     torch.testing.assert_close(run(Shortage("backward", 3, ranks=(0,))), run(None))
-
-
-@pytest.mark.parametrize("is_on_the_model", [True, False])
-def test_a_count_to_which_some_parts_add_nothing(is_on_the_model):
-    model = toy.Net()
-    holder = model if is_on_the_model else Ring()
-    holder.hits = 0
-
-    def evaluate(x):
-        if len(x) > toy.BATCH // 2:
-            allocate_too_much()
-        holder.hits += int((x[:, 0] > 4).sum())
-
-    with Guarded(model) as guarded:
-        guarded.evaluate(evaluate, torch.arange(8.0)[:, None])
-    assert holder.hits == 3
-
-
-def test_an_evaluation_counts_each_row_once():
-    model = toy.Net()
-    seen = {"rows": 0, "outputs": []}
-
-    def evaluate(x):
-        seen["rows"] += len(x)
-        if len(x) > toy.BATCH // 2:
-            allocate_too_much()
-        seen["outputs"] += model(x)[:, 0].tolist()
-
-    with Guarded(model) as guarded, torch.no_grad():
-        for step in range(3):
-            guarded.evaluate(evaluate, toy.batch(step))
-        expected = model(torch.cat([toy.batch(step) for step in range(3)]))[:, 0].tolist()
-    assert seen == {"rows": 3 * toy.BATCH, "outputs": pytest.approx(expected, abs=1e-6)}
 
 
 class Large(nn.Module):

@@ -5,14 +5,17 @@ Each kind has `update(value)`, which the step calls, and `read()`, which only th
 
 import random
 from collections import Counter, deque
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+from keepstep.loop import Guarded
 from support import toy
 
+STEPS = 8
 COUNT = 0
 
 
@@ -173,5 +176,55 @@ class Draws:
         return self.latest
 
 
+class Meter:
+    """Its mean follows no rule if the counts are those of the rows."""
+
+    def __init__(self):
+        self.latest = 0.0
+        self.total = 0.0
+        self.count = 0
+        self.mean = 0.0
+
+    def update(self, value, count):
+        self.latest = value
+        self.total += value * count
+        self.count += count
+        self.mean = self.total / self.count
+
+
 STATES = [GlobalCount, ClassCount, average_in_a_closure, Ring, History, Queue, Log, Lazy, Rebuilt]
 STATES += [EverySecond, Draws]
+
+
+def train(model, loss, window=1, fault=None, before_batch=lambda step: None, **options):
+    """With no `fault`, keepstep is left out."""
+    optimizer = toy.sgd(model.parameters())
+    with Guarded(model, optimizer, auto_microbatch=options or True) if fault else nullcontext() as guarded:
+        for step in range(STEPS):
+            before_batch(step)
+            is_last = (step + 1) % window == 0
+            if fault:
+                fault.now = step
+                guarded.backward(loss, toy.batch(step), accumulate=not is_last)
+            else:
+                loss(toy.batch(step)).backward()
+            if is_last and fault:
+                guarded.step()
+            elif is_last:
+                optimizer.step()
+                optimizer.zero_grad()
+    return model.state_dict()
+
+
+def steered(kind, fault=None, window=1):
+    """The state sets the next batch's loss weight, so nothing in its own batch shows it."""
+    model = toy.Net(fault)
+    state = kind()
+    settings = {}
+
+    def loss(x):
+        state.update(x)
+        return toy.error(model(x), x) * settings["weight"]
+
+    weights = train(model, loss, window, fault, lambda _: settings.update(weight=1 + state.read() / 10))
+    return weights, state.read()

@@ -134,16 +134,17 @@ class Attempts:
 
     def _replay(self, effects: SideEffects) -> list[Outcome]:
         """Runs the whole window. Returns the outcomes of its last batch."""
+        outside = self._window.saver.outside
         with ExitStack() as undo:
             # The metrics and the state outside the model already hold the window's earlier batches.
             if len(self._window.records) > 1:
-                undo.callback(self._window.saver.outside.keep())
+                undo.callback(outside.restore, outside.save())
             for record in self._window.replay():
                 effects.restore()
                 if record is not self._current:
                     self._run_passes(record)
                     self._window.release_batches([record])
-        self._window.saver.outside.rewind()
+        outside.rewind()
         return self._run_passes(self._current)
 
     def _run_passes(self, record: Record) -> list[Outcome]:
@@ -185,6 +186,8 @@ class Attempts:
         if record is self._current:
             # What the replay of an earlier batch leaves gives way to the next batch's start.
             schedules.verify(record.schedule)
+            if window.saver.outside.has_changed_unsaved():
+                raise Redo
         return outcomes
 
     def _compare_loss(self, record: Record, loss: Tensor) -> None:
@@ -290,6 +293,7 @@ class Attempts:
         # If a peer has run out and has no remedy, nothing is redone, and its error is the one to tell.
         if chosen or not has_run_out:
             window.verify(error)
+            window.watch_unsaved()
         # Ranks may have come to different batches of a replay. All probe the earliest.
         place = min(ranks.exchange([next(i for i, each in enumerate(window.records) if each is record)]))[0]
         window.running = window.records[place]

@@ -14,7 +14,7 @@ from keepstep._step.batch_objects import TakenApart
 from keepstep._step.batches import tensors
 from keepstep._step.host_copies import HostCopy
 from keepstep._step.named_values import NamedValues
-from keepstep._step.variables import UNSET, Variable, attributes_named_by, variables_of
+from keepstep._step.variables import UNSET, Variable, attributes_named_by, holding, variables_of
 from keepstep._tensors import is_plain
 
 
@@ -30,10 +30,6 @@ def _on_device(value: object) -> object:
     whole = value.put_together(lambda each: each.copy.values.to(each.device, copy=True))
     value.release()
     return whole
-
-
-def _own(name: str, value: object) -> Variable:
-    return Variable(name, CellType(value))
 
 
 def _values(variables: dict[str, Variable]) -> dict[str, Any]:
@@ -61,8 +57,8 @@ class Closure:
         self._is_decorated = inner is not function
         names = self._code.co_varnames if self._code else ()
         names += ("an argument",) * len(arguments)
-        self._arguments = list(map(_own, names, arguments))
-        self._keywords = {name: _own(name, each) for name, each in keywords.items()}
+        self._arguments = list(map(holding, names, arguments))
+        self._keywords = {name: holding(name, each) for name, each in keywords.items()}
         self._names: frozenset[str] = frozenset()  # of the attributes that the code uses
         self._read: dict[Variable, Variable] = {}  # for each outer variable that it only reads, the value
         self._others: list[Variable] = []  # those that it assigns, and those of the functions that it calls
@@ -73,7 +69,7 @@ class Closure:
         if isinstance(inner, FunctionType):
             self._look_into(inner)
         else:
-            self._others.append(_own("compute_loss", function))
+            self._others.append(holding("compute_loss", function))
         values = [function, *(each.get() for each in self._given())]
         self.modules = [each for each in values if isinstance(each, nn.Module)]
 
@@ -84,10 +80,10 @@ class Closure:
         self._cells = direct[: len(code.co_freevars)]
         names = code.co_varnames[: code.co_argcount][::-1]
         defaults = zip(names, (function.__defaults__ or ())[::-1], strict=False)
-        self._defaults = {name: _own(name, each) for name, each in reversed(list(defaults))}
-        self._keyword_defaults = {k: _own(k, each) for k, each in (function.__kwdefaults__ or {}).items()}
+        self._defaults = {name: holding(name, each) for name, each in reversed(list(defaults))}
+        self._keyword_defaults = {k: holding(k, each) for k, each in (function.__kwdefaults__ or {}).items()}
         known = self._with_helpers(function, direct)
-        self._read = {each: _own(each.name, each.get()) for each in direct if not each.is_assigned}
+        self._read = {each: holding(each.name, each.get()) for each in direct if not each.is_assigned}
         self._others = [each for each in known if each not in self._read]
 
     def _with_helpers(self, function: FunctionType, direct: list[Variable]) -> list[Variable]:

@@ -4,6 +4,7 @@ import dis
 import traceback
 from types import FrameType
 
+from keepstep._distributed import is_out_of_memory
 from keepstep._step.reach import is_installed
 
 
@@ -12,7 +13,10 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def is_injected(error: BaseException) -> bool:
-    """Whether it comes from a `raise` statement in the user's own code."""
+    """Whether it comes from a `raise` statement in the user's own code, and passes on no real failure."""
+    earlier = error.__cause__ or error.__context__
+    if earlier and is_out_of_memory(earlier):
+        return is_injected(earlier)
     last = error.__traceback__
     if last is None:
         return False

@@ -15,8 +15,10 @@ from typing import Any
 from torch import Tensor
 
 from keepstep._step.places import Path, Places
+from keepstep._step.reach import Reach
 from keepstep._step.saved_places import SavedArrays, SavedGenerator, SavedPlaces, SavedScalar
 from keepstep._step.saved_values import refuse
+from keepstep._step.unsaved_state import UnsavedState
 from keepstep._step.variables import UNSET, Variable
 
 
@@ -64,32 +66,52 @@ class OutsideState:
         self._start: SavedPlaces | None = None  # of the running batch
         self._after_failure: SavedPlaces | None = None  # its first
         self._moving: set[Path] = set()  # the places that every run of the step is taken to change
-        self._arrays: set[Path] = set()  # that were changed twice
-        self._with_arrays: set[tuple[Any, ...]] = set()  # the paths of their holders
+        self._arrays: dict[tuple[Any, ...], set[Path]] = {}  # that were changed twice, by where they lie
         self._of_zero_grad: set[Path] = set()  # the places that its hooks have changed
         self._after_zero_grad: SavedPlaces | None = None  # of the running batch
         self._is_moved_by_repeats = False
         self._left: set[Path] = set()  # changed by earlier runs of this batch, and not put back
         self._before_this_run: SavedPlaces | None = None
+        self._unsaved: UnsavedState | None = None  # since the running batch's first failure
+        self._has_changed_unsaved = False
 
     def _find(self, earlier: Container[Path] = ()) -> dict[Path, Variable]:
         return self.places.find(self._others, earlier)
 
-    def _save(self) -> SavedPlaces:
+    def save(self) -> SavedPlaces:
         return SavedPlaces(self.places, self._find, self._moving)
 
     def begin_batch(self, others: Sequence[object]) -> None:
         self._others = others
-        self._start = self._save()
+        self._start = self.save()
 
     def end_batch(self) -> None:
         self._others = ()
         self._start = None
         self._after_failure = None
         self._after_zero_grad = None
+        if self._unsaved:
+            self._unsaved.close()
+        self._unsaved = None
+        self._has_changed_unsaved = False
 
     def note_failure(self) -> None:
-        self._after_failure = self._after_failure or self._save()
+        self._after_failure = self._after_failure or self.save()
+
+    def watch_unsaved(self, search: Callable[[], tuple[Reach, set[object]]]) -> None:
+        """After a failure. `search` gives what the step can get at, and what is saved with the model."""
+        if self._unsaved is None:
+            reach, with_model = search()
+            saved = with_model | self.save().contents()
+            self._unsaved = UnsavedState(reach, saved, arrays_only=not self.is_shortage_real)
+
+    def has_changed_unsaved(self) -> bool:
+        """After a whole redo. If so, another one must show that the step only overwrites that state."""
+        changed = self._unsaved.changed() if self._unsaved else []
+        if changed and self._has_changed_unsaved:
+            refuse(f"each run changes {changed[0]} anew, of which there is no copy")
+        self._has_changed_unsaved |= bool(changed)
+        return bool(changed)
 
     def note_changes(self) -> None:
         """After a batch that has run once, with no device sync.
@@ -109,9 +131,10 @@ class OutsideState:
 
     def _is_watched(self, path: Path, value: object = None) -> bool:
         """Whether a probe, a part or a block's repeat must leave it as one whole pass would."""
-        if self.is_shortage_real or path in self._arrays or _holds_a_graph(value):
+        if self.is_shortage_real or _holds_a_graph(value):
             return True
-        return path[:-1] in self._with_arrays and path.name not in self.names_in_tests
+        arrays = self._arrays.get(path[:-1])
+        return arrays is not None and (path in arrays or path.name not in self.names_in_tests)
 
     def rewind(self) -> None:
         """To the start of the running batch, also before the window's earlier batches are replayed."""
@@ -133,7 +156,7 @@ class OutsideState:
                         refuse(f"{path} was changed in place, and is too large to be copied")
                     saved.value.forbid_reading(place, undo)
             if self._left:
-                self._before_this_run = self._save()
+                self._before_this_run = self.save()
                 undo.callback(setattr, self, "_before_this_run", None)
             yield
 
@@ -143,17 +166,17 @@ class OutsideState:
             return False
         twice = {path: saved for path, saved in self._before_this_run.changed().items() if path in self._left}
         self._moving |= twice.keys()
-        self._arrays.update(path for path, saved in twice.items() if isinstance(saved, SavedArrays))
-        self._with_arrays = {path[:-1] for path in self._arrays}
+        for path, saved in twice.items():
+            if isinstance(saved, SavedArrays):
+                self._arrays.setdefault(path[:-1], set()).add(path)
         if not any(map(self._is_put_back, self._left)):
             return False
         (self._after_failure or self._before_this_run).restore(self._is_watched)
         return True
 
-    def keep(self) -> Callable[[], object]:
-        """Returns what puts the state back as it is now, after passes that must leave no trace."""
-        saved = self._save()
-        return lambda: saved.restore(self._is_watched)
+    def restore(self, saved: SavedPlaces) -> None:
+        """After passes that must leave no trace."""
+        saved.restore(self._is_watched)
 
     @contextmanager
     def leaving_no_trace(self, may_sync: bool) -> Iterator[None]:
@@ -161,33 +184,46 @@ class OutsideState:
         if not (may_sync or self._is_moved_by_repeats):
             yield
             return
-        saved = self._save()
+        saved = self.save()
         try:
             yield
         finally:
             changed = saved.restore(self._is_watched).values()
             self._is_moved_by_repeats |= not all(isinstance(each, SavedGenerator) for each in changed)
 
-    def as_attributes(self, holders: Container[Path] | None = None) -> MutableMapping[Path, Any]:
-        """The places in some holders, or in all. A split joins them as it does the model's attributes."""
+    def as_attributes(self, chosen: Container[Path] | None = None) -> MutableMapping[Path, Any]:
+        """The places that are in `chosen`, or all. A split joins them as it does the model's attributes."""
+
+        def is_wanted(path: Path) -> bool:
+            if chosen is not None and not path.is_in(chosen):
+                return False
+            # A list's items may move, and what is appended is joined with the list.
+            return self._is_of_parts(path) and not path.is_in_a_list
 
         def find() -> dict[Path, Variable]:
-            places = self._of_parts().items()
-            return {path: place for path, place in places if holders is None or path.holder in holders}
+            return {path: place for path, place in self._find().items() if is_wanted(path)}
 
         return _AsAttributes(find)
+
+    def changes(self, since: SavedPlaces) -> dict[Path, Any]:
+        """The new values of the places that a split's parts may change, other than lists. It may sync."""
+        found = {}
+        for path, saved, place in since:
+            value = place.get()
+            is_joined_elsewhere = type(value) is list or isinstance(saved, SavedGenerator)
+            if self._is_of_parts(path) and not is_joined_elsewhere and saved.has_changed(value):
+                found[path] = value
+        return found
 
     def lists(self) -> dict[str, list[Any]]:
         """They join what they append to these as they do the model's outputs."""
         return {str(path): value for path, value in self.as_attributes().items() if type(value) is list}
 
-    def _of_parts(self) -> dict[Path, Variable]:
-        """What lies in a list's item is joined with that list."""
-        return {
-            path: place
-            for path, place in self._find().items()
-            if self._is_watched(path) and not (path in self._of_zero_grad or path.is_in_a_list)
-        }
+    def values(self, paths: Container[Path]) -> dict[Path, Any]:
+        return {path: place.get() for path, place in self._find().items() if path in paths}
+
+    def _is_of_parts(self, path: Path) -> bool:
+        return self._is_watched(path) and path not in self._of_zero_grad
 
     @contextmanager
     def around_zero_grad(self, is_split: bool) -> Iterator[None]:
@@ -195,13 +231,13 @@ class OutsideState:
         if self._start is None:
             yield
             return
-        before = self._save()
+        before = self.save()
         yield
         found = before.changed(may_sync=is_split or self._after_failure is not None).items()
         changed = [path for path, saved in found if not isinstance(saved, SavedGenerator)]
         self._of_zero_grad.update(changed)
         if changed:
-            self._after_zero_grad = self._save()
+            self._after_zero_grad = self.save()
 
     def redo_zero_grad(self) -> None:
         """Where a later pass would have run those hooks."""

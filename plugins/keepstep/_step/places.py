@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
@@ -21,7 +21,7 @@ from keepstep._step.batch_objects import is_array
 from keepstep._step.holders import DICTS
 from keepstep._step.reach import CONTAINERS, NAMESPACES, Reach
 from keepstep._step.saved_values import MOST_ITEMS, is_scalar
-from keepstep._step.variables import Variable, variables_of
+from keepstep._step.variables import Variable, holding, variables_of
 
 _DEPTH = 6
 _MOST_KEYS = 64  # A longer dict is one value, and is not looked into.
@@ -51,15 +51,14 @@ class Path(tuple[Any, ...]):
     def is_in_a_list(self) -> bool:
         return any(type(key) is _Index for key in self)
 
+    def is_in(self, paths: Container["Path"]) -> bool:
+        """Itself, or with its whole holder."""
+        return self in paths or self.holder in paths
+
     def __str__(self) -> str:
         # A key may be a parameter, whose text would sync the device.
         keys = (self[0][1], *self[1:])
         return ".".join(str(key) if isinstance(key, str | int) else type(key).__name__ for key in keys)
-
-
-def _fixed(name: object, value: object) -> Variable:
-    """For a value that cannot be replaced, but may hold others."""
-    return Variable(name, CellType(value))
 
 
 class Places:
@@ -72,6 +71,7 @@ class Places:
         self._classes: set[type] = set()  # of the objects that are looked into
 
     def add(self, reach: Reach) -> None:
+        self._attributes = {key: self._attributes[key] for key in self._owners}
         self._names |= reach.names
         kinds = set(map(type, reach.found.values()))
         self._classes |= {each for each in kinds if _is_helper(each, reach)}
@@ -134,7 +134,7 @@ class Places:
         for helper in helpers:
             if id(helper) not in visited:
                 path = Path([(id(helper), type(helper).__name__)])
-                self._walk([(path, _fixed("", helper))], places, visited, earlier)
+                self._walk([(path, holding("", helper))], places, visited, earlier)
         return places
 
     def _variables_of(self, owner: Any, names: list[str] | None) -> Iterator[tuple[Path, Variable]]:
@@ -143,9 +143,9 @@ class Places:
         if kind is FunctionType:
             variables = variables_of(owner)
             if owner.__defaults__:
-                yield Path([(id(owner), owner.__name__)]), _fixed("", owner.__defaults__)
+                yield Path([(id(owner), owner.__name__)]), holding("", owner.__defaults__)
         elif kind is functools.partial:
-            yield Path([(id(owner), "partial")]), _fixed("", (*owner.args, *owner.keywords.values()))
+            yield Path([(id(owner), "partial")]), holding("", (*owner.args, *owner.keywords.values()))
         elif issubclass(kind, type):
             variables = [Variable(name, owner) for name in self._named(owner)]
         elif kind is ModuleType or names:
@@ -159,9 +159,9 @@ class Places:
             if type(other) is FunctionType:
                 yield from self._variables_of(other, None)
             elif type(other) is Variable:
-                yield Path([(index, other.name)]), _fixed("", other.get())
+                yield Path([(index, other.name)]), holding("", other.get())
             elif type(other) in self._classes:
-                yield Path([(index, type(other).__name__)]), _fixed("", other)
+                yield Path([(index, type(other).__name__)]), holding("", other)
 
     def _walk(
         self,
@@ -184,7 +184,7 @@ class Places:
     def _inside(self, value: Any, was_looked_into: bool) -> list[Variable]:
         kind = type(value)
         if kind in (list, tuple) and len(value) <= MOST_ITEMS:
-            return [_fixed(_Index(index), each) for index, each in enumerate(value) if not is_scalar(each)]
+            return [holding(_Index(index), each) for index, each in enumerate(value) if not is_scalar(each)]
         items = self.dict_in(value, was_looked_into)
         if items is None:
             return []

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -12,9 +12,12 @@ from torch import Tensor
 from keepstep._distributed import Coordinator
 from keepstep._distributed.coordinator import FailedAttempt
 from keepstep._distributed.failures import release_frames
+from keepstep._step import places
+from keepstep._step.attributes import Attributes
 from keepstep._step.batches import mapped
 from keepstep._step.interface import Microbatch, Step
 from keepstep._step.noiseless import Noiseless, Precision
+from keepstep._step.outside_numbers import Cut, Numbers, numbers_in
 from keepstep._step.passes import PassRunner
 from keepstep._step.random_state import RandomState
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_attributes, of_result
@@ -61,6 +64,7 @@ class Probes:
         self.has_noise_on_host = False  # whether a probe has drawn for its rows from torch's generator there
         self.has_noise_left = False  # whether it has drawn noise that Noiseless cannot take out
         self.labels: dict[Path, str] = {}  # of the attributes that a probe has set
+        self.changed_outside: dict[places.Path, Numbers] = {}  # what the latest probe to do so has left there
         self._filler = Microbatch(self.batch)  # what this rank runs while its peers have more to probe
         self._needs_mode = True  # until a probe shows that the step can do without Noiseless, which is slow
         self._window = window
@@ -119,16 +123,46 @@ class Probes:
     ) -> list[Reading]:
         """As the parts of a batch run: each from the same state, but for what metrics and lists collect."""
         assert self._snapshot is not None
+        readings = self._read_parts(parts, self._snapshot.attributes, has_noise, around)
+        self.changed_outside |= self._read_outside()
+        self._put_back()
+        return readings
+
+    def read_cut(self, parts: Sequence[Microbatch], joined: Container[places.Path]) -> Cut:
+        """What the parts change outside the model, if each finds there what the last has left.
+
+        Only the `joined` places are the same for each part, and they are left out.
+        """
+        self._read_parts(parts, self.saver.attributes_and_items(joined), False, None)
+        after = {path: each for path, each in self._read_outside().items() if not path.is_in(joined)}
+        self._put_back()
+        before = self.saver.outside.values(after)
+        return Cut({path: numbers_in(before.get(path)) for path in after}, after)
+
+    def _read_outside(self) -> dict[places.Path, Numbers]:
+        assert self._snapshot is not None
+        changes = self.saver.outside.changes(self._snapshot.outside)
+        return {path: numbers_in(value) for path, value in changes.items()}
+
+    def _read_parts(
+        self,
+        parts: Sequence[Microbatch],
+        attributes: Attributes,
+        has_noise: bool,
+        around: AbstractContextManager[object] | None,
+    ) -> list[Reading]:
+        """Each starts from these `attributes`."""
+        assert self._snapshot is not None
         self._snapshot.effects.clear_sums()  # a large sum would round away what these passes add
         readings: list[Reading] = []
         for part in parts:
             if readings:
                 self.step.release()
-                self._snapshot.restore_between_parts()
+                self._snapshot.state.restore()
+                attributes.restore()
             self.any(True)
             self._filler = part
             readings.append(self._read(part, has_noise, around))
-        self._put_back()
         return readings
 
     def _read(

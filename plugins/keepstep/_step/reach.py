@@ -1,18 +1,19 @@
 """Finds what the user's own code can get at from a pass, by the names that it uses. It is slow."""
 
 import functools
-import io
 import site
 import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from keepstep._step.variables import Variable, attributes_named_by, variables_of
+from keepstep._step.iterators import is_iterator
+from keepstep._step.variables import Variable, attributes_assigned_by, attributes_named_by, variables_of
 
 _ITEMS = 4096  # A longer container is taken for a data set. It is put back, but not looked into.
 CONTAINERS = (dict, list, set, deque)
@@ -45,8 +46,8 @@ def _package_of(module: object) -> str:
 def _own_packages(parts: Iterable[object]) -> set[str]:
     """Those that define the job's parts, such as its model and its step, wherever they are installed."""
     definitions = (each if type(each) in (FunctionType, MethodType) else type(each) for each in parts)
-    packages = {_package_of(each.__module__) for each in definitions} - _FRAMEWORKS - sys.stdlib_module_names
-    return {each for each in packages if not each.startswith("keepstep")}
+    packages = {_package_of(each.__module__) for each in definitions} - sys.stdlib_module_names
+    return {each for each in packages if not _is_frameworks(each)}
 
 
 def items_of(container: Any) -> list[object]:
@@ -65,8 +66,19 @@ def _further_items(container: Any) -> list[object]:
     return items
 
 
-def is_iterator(value: object) -> bool:
-    return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+def _is_frameworks(module: object) -> bool:
+    package = _package_of(module)
+    return package in _FRAMEWORKS or package.startswith("keepstep")
+
+
+def _attributes_of(holder: object, names: set[str]) -> list[Variable]:
+    attributes = getattr(holder, "__dict__", {})
+    return [Variable(name, attributes) for name in names & attributes.keys()]
+
+
+def own_weights(module: object) -> list[Any]:
+    """None of the module's code runs."""
+    return [each for each in vars(module).get("_parameters", {}).values() if each is not None]
 
 
 def _in_stateful(value: Any) -> list[object]:
@@ -80,28 +92,55 @@ def _in_stateful(value: Any) -> list[object]:
 class Reach:
     """Finds what some code can get at. Of an object it takes only the attributes that the code names."""
 
-    def __init__(self, keepers: Sequence[object], others: Sequence[object], is_training: bool = True) -> None:
+    def __init__(
+        self,
+        keepers: Sequence[object],
+        others: Sequence[object],
+        is_training: bool = True,
+        enters_frameworks: bool = True,
+    ) -> None:
+        """If it `enters_frameworks`, it looks into those of their objects that a checkpoint would keep."""
         self.keepers = set(map(id, keepers))
         self._endings = _IN_A_PASS + (_IN_TRAINING if is_training else _IN_EVALUATION)
+        self._enters_frameworks = enters_frameworks
         self._classes: set[type] = set()  # those whose methods have been added to the names
         self._own_packages = _own_packages([*keepers, *others])
-        self.names = {"__call__", "__enter__", "__exit__", "__getitem__", "__setitem__", "forward"}
+        self.names = {
+            "__call__",
+            "__enter__",
+            "__exit__",
+            "__getitem__",
+            "__setitem__",
+            "__next__",
+            "forward",
+        }
+        self._assigned: set[str] = set()  # the attributes that are followed in another package's objects too
         self.has_bare_iterator = False  # one that is in no variable or attribute
         self.has_unread_object = False
+        self.found: dict[object, Any] = {}  # by the id of a value, or the key of a variable
+        self.labels: dict[object, object] = {}  # for each of those, the name of the nearest variable
         count = 0
         # A function that is found late may name more of an object that was found early.
-        while count < len(self.names):
-            count = len(self.names)
-            self.found: dict[object, Any] = {}
-            pending = [*keepers, *others]
-            for value in pending:
-                key = value.key if type(value) is Variable else id(value)
-                if key not in self.found and not issubclass(type(value), str | int | float):
-                    self.found[key] = value
-                    further = self._read(value)
-                    if type(value) is not Variable:
-                        self.has_bare_iterator |= any(map(is_iterator, further))
-                    pending += further
+        while count < len(self.names) + len(self._assigned):
+            count = len(self.names) + len(self._assigned)
+            self._search([*keepers, *others])
+
+    def _search(self, roots: list[object]) -> None:
+        self.found = {}
+        pending: list[tuple[Any, object]] = [(each, type(each).__name__) for each in roots]
+        for value, label in pending:
+            key: object = id(value)
+            if type(value) is Variable:
+                key = value.key
+                label = value.name
+            if key in self.found or issubclass(type(value), str | int | float):
+                continue
+            self.found[key] = value
+            self.labels[key] = label
+            further = self._read(value)
+            if type(value) is not Variable:
+                self.has_bare_iterator |= any(map(is_iterator, further))
+            pending += zip(further, repeat(label))
 
     def _read(self, value: object) -> list[object]:
         """An object's own code may fail when it is looked at, and that must not end the run."""
@@ -118,7 +157,7 @@ class Reach:
             if issubclass(type(value), Tensor):
                 found.append(value)
             elif issubclass(type(value), nn.Module):
-                found += value.parameters(recurse=False)
+                found += own_weights(value)
         return [each for each in found if each.requires_grad and each.is_leaf]
 
     def is_users(self, module: str) -> bool:
@@ -140,7 +179,7 @@ class Reach:
         if kind is property:
             return [value.fget]
         if kind is ModuleType:
-            return self._named_in(value) if self.is_users(value.__name__) else ()
+            return _attributes_of(value, self.names) if self.is_users(value.__name__) else ()
         if issubclass(kind, type):
             return self._in_class(value)
         if issubclass(kind, (*CONTAINERS, tuple)):
@@ -148,19 +187,18 @@ class Reach:
         if issubclass(kind, nn.Module) or id(value) in self.keepers:
             return self._in_module(value)
         if self.is_users(kind.__module__) or kind.__module__ in NAMESPACES:
-            return [kind, *self._named_in(value)]
-        if hasattr(kind, "load_state_dict"):
+            return [kind, *_attributes_of(value, self.names)]
+        if hasattr(kind, "load_state_dict") and (
+            self._enters_frameworks or not _is_frameworks(kind.__module__)
+        ):
             return _in_stateful(value)
-        return ()
-
-    def _named_in(self, holder: object) -> list[Variable]:
-        attributes = getattr(holder, "__dict__", {})
-        return [Variable(name, attributes) for name in self.names & attributes.keys()]
+        return _attributes_of(value, self._assigned)
 
     def _in_function(self, function: FunctionType) -> Iterator[object]:
         yield getattr(function, "__wrapped__", None)
         if self.is_users(function.__globals__.get("__name__", "")):
             self.names |= attributes_named_by(function)
+            self._assigned |= attributes_assigned_by(function)
             yield from variables_of(function)
             yield from function.__defaults__ or ()
 
@@ -176,12 +214,15 @@ class Reach:
             self._classes.add(kind)
             self.names.update(name for name in dir(kind) if name.endswith(self._endings))
         yield kind
-        yield from self._named_in(module)
+        yield from _attributes_of(module, self.names)
         for name, value in vars(module).items():
             if name.endswith("_hooks") and isinstance(value, dict):
                 yield from value.values()
             elif name.endswith("loss_func"):
                 yield value
+        for weight in own_weights(module):
+            for hooks in filter(None, (weight._backward_hooks, weight._post_accumulate_grad_hooks)):
+                yield from hooks.values()
         if isinstance(module, nn.Module) and id(module) not in self.keepers:
             yield from module.children()
             yield from (Variable(name, module._buffers) for name in module._buffers)

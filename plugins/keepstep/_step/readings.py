@@ -16,6 +16,7 @@ from keepstep._tensors import is_plain
 
 Path = tuple[Any, ...]
 LOSS: Path = ("loss",)
+FLIPS = 0.02  # the share of its predictions that rounding may change in a batch, besides one
 _LARGE = 2**16  # elements
 _ITEMS = 32  # of a list. A longer one has an item for each sample.
 

@@ -40,7 +40,7 @@ def _items(collection: Any, start: int = 0) -> list[Any]:
     return collection[start:] if start else list(collection)
 
 
-def _large_tensor_in(item: object) -> Tensor | None:
+def large_tensor_in(item: object) -> Tensor | None:
     """The item itself, or one of its own values."""
     values: Iterable[object] = [item]
     if issubclass(type(item), tuple | list | dict) and len(cast(Sized, item)) <= _SEARCHED:
@@ -49,6 +49,19 @@ def _large_tensor_in(item: object) -> Tensor | None:
         if issubclass(type(each), Tensor) and is_array(each) and cast(Tensor, each).numel() > SMALL:
             return cast(Tensor, each)
     return None
+
+
+def refill(collection: Any, contents: Any) -> None:
+    """Of a dict from a dict, and of any other from a list."""
+    collection.clear()
+    if isinstance(collection, dict):
+        # A Counter's `update` would add.
+        for key, value in contents.items():
+            collection[key] = value
+    elif isinstance(collection, set):
+        collection.update(contents)
+    else:
+        collection.extend(contents)
 
 
 class SavedCollection:
@@ -62,7 +75,7 @@ class SavedCollection:
         self._items = _items(collection, start)
         self._ids = list(map(id, self._items))
         self._large: dict[int, _Large] = {}  # by index, for the items that are not held
-        if any(_large_tensor_in(each) is not None for each in self._items[-_SEARCHED:]):
+        if any(large_tensor_in(each) is not None for each in self._items[-_SEARCHED:]):
             self._let_go_of_large_items()
         # A full deque is a queue of earlier batches. The step drops its oldest, which a redo will need.
         is_queue = type(collection) is deque and len(collection) == collection.maxlen
@@ -75,14 +88,14 @@ class SavedCollection:
 
     def _let_go_of_large_items(self) -> None:
         for index, item in enumerate(self._items):
-            if (tensor := _large_tensor_in(item)) is not None:
+            if (tensor := large_tensor_in(item)) is not None:
                 self._large[index] = _stand_in_for(item, tensor)
                 self._items[index] = None
 
     def _contents(self, collection: Any) -> list[Any]:
         # What is there now is kept, since this save or that of a later batch may put it in again.
         for item in _items(collection, self.start):
-            if (large := _stand_ins.get(id(item))) and large.tensor() is _large_tensor_in(item):
+            if (large := _stand_ins.get(id(item))) and large.tensor() is large_tensor_in(item):
                 large.item = item
         contents = list(self._items)
         for index, large in self._large.items():
@@ -121,12 +134,7 @@ class SavedCollection:
         contents = self._contents(collection)
         if type(collection) is list:
             collection[self.start :] = contents
-            return
-        collection.clear()
-        if isinstance(collection, dict):
-            for key, value in zip(self._keys, contents, strict=True):
-                collection[key] = value
-        elif type(collection) is deque:
-            collection.extend(contents)
+        elif isinstance(collection, dict):
+            refill(collection, dict(zip(self._keys, contents, strict=True)))
         else:
-            collection.update(contents)
+            refill(collection, contents)

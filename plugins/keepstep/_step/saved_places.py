@@ -13,8 +13,10 @@ from keepstep._step.saved_values import COPIED_BYTES, SavedValue, arrays_in, is_
 from keepstep._step.variables import UNSET, Variable
 
 _COLLECTIONS = COLLECTIONS | {Counter, OrderedDict}
-_MOST_ITEMS = 4096  # A longer collection may be a data set. Of a list that long, only the end is saved.
-_END_OF_A_LIST = 64
+LONGEST_COLLECTION = (
+    4096  # A longer collection may be a data set. Of a list that long, only the end is saved.
+)
+END_OF_A_LIST = 64
 _LARGE_BYTES = 2**24  # for each batch
 
 
@@ -66,8 +68,8 @@ class SavedArrays(Saved):
 class SavedItems(Saved):
     def __init__(self, collection: Any, label: str) -> None:
         start = 0
-        if len(collection) > _MOST_ITEMS:
-            start = len(collection) - _END_OF_A_LIST
+        if len(collection) > LONGEST_COLLECTION:
+            start = len(collection) - END_OF_A_LIST
         self._items = SavedCollection(label, collection, start)
         self._kind = type(collection)
         self._id = id(collection)
@@ -132,7 +134,7 @@ class SavedPlaces:
                 self._saved[path] = SavedScalar(value)
             elif places.dict_in(value) is not None:
                 self._holders.add(path)
-            elif kind in _COLLECTIONS and (kind is list or len(value) <= _MOST_ITEMS):
+            elif kind in _COLLECTIONS and (kind is list or len(value) <= LONGEST_COLLECTION):
                 self._saved[path] = SavedItems(value, str(path))
             elif is_generator(kind):
                 self._saved[path] = SavedGenerator(value)
@@ -160,6 +162,21 @@ class SavedPlaces:
             holder = now.get(Path(path[:-1]))
             if holder and (items := self._places.dict_in(holder.get(), True)) is not None:
                 yield path, self._saved[path], Variable(path[-1], items)
+
+    def contents(self) -> set[object]:
+        """The keys of the variables, and the ids of the values that it has just saved whole."""
+        found: set[object] = set()
+        for path, place in self._find().items():
+            found.add(place.key)
+            value = place.get()
+            saved = self._saved.get(path)
+            if isinstance(saved, SavedArrays) and saved.value.has_copies:
+                found.update(map(id, arrays_in(value)))
+            elif isinstance(saved, SavedItems) and len(value) <= LONGEST_COLLECTION:
+                found.add(id(value))
+            elif path in self._holders:
+                found.add(id(self._places.dict_in(value)))
+        return found
 
     def changed(self, may_sync: bool = True) -> dict[Path, Saved]:
         if may_sync:

@@ -6,7 +6,7 @@ from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from keepstep._step.attributes import Attributes, Key, holders_of, is_metric, keeps_own_state
 from keepstep._step.buffers import BufferCopier, Check, SavedBuffer
@@ -16,6 +16,7 @@ from keepstep._step.outside_state import OutsideState
 from keepstep._step.places import Path
 from keepstep._step.random_state import GENERATORS, RandomState
 from keepstep._step.replaced_tensors import ReplacedTensors
+from keepstep._step.saved_values import SMALL
 from keepstep._step.schedules import Schedules
 from keepstep._step.side_effects import SideEffects
 from keepstep._step.weights import MovingWeights
@@ -79,17 +80,15 @@ class Snapshot:
         self.attributes = saver.attributes_and_items()
         self.collections = Collections(saver.keepers)
         self.effects = saver.side_effects(metrics)
-        self._restore_outside = saver.outside.keep()
-
-    def restore_between_parts(self) -> None:
-        self.state.restore()
-        self.attributes.restore()
+        self.outside = saver.outside.save()
+        self._saver = saver
 
     def restore(self) -> None:
-        self.restore_between_parts()
+        self.state.restore()
+        self.attributes.restore()
         self.collections.restore()
         self.effects.restore()
-        self._restore_outside()
+        self._saver.outside.restore(self.outside)
 
 
 def _is_torchs(module: nn.Module) -> bool:
@@ -163,7 +162,7 @@ class StateSaver:
             self._usual = self._usual | {number: self._everyones[number]}
 
     def attributes_and_items(self, outside: Container[Path] | None = None) -> Attributes:
-        """Of all modules, of the model's and the trainer's dicts, and of the holders `outside`, or of all."""
+        """Of all modules, of the model's and the trainer's dicts, and of the places `outside`, or of all."""
         dicts = small_dicts(collections_of(self.keepers)).items()
         holders = self._everyones | {id(items): (name, items) for name, items in dicts}
         return Attributes({**holders, id(self.outside): ("", self.outside.as_attributes(outside))})
@@ -178,6 +177,16 @@ class StateSaver:
                 elif not (buffer.is_meta or nn.parameter.is_lazy(buffer)) and buffer.numel() <= largest:
                     state.copies[id(owner), name] = self._buffers.save(owner, name, buffer, check)
         return state
+
+    def contents(self) -> set[object]:
+        """The ids of the dicts of attributes and of the tensors whose changes it sees."""
+        found: list[object] = []
+        for attributes in map(vars, self.with_attributes):
+            found.append(attributes)
+            found += (each for each in attributes.values() if type(each) is Tensor and each.numel() <= SMALL)
+        for module in self.modules:
+            found += (*module._parameters.values(), *module._buffers.values())
+        return set(map(id, found))
 
     def may_change(self, owner: nn.Module, name: str) -> bool:
         """False for a large buffer that has been constant so far."""

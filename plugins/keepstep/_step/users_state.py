@@ -13,25 +13,14 @@ from torch import Tensor, nn
 from keepstep._errors import UnsupportedError
 from keepstep._step.attributes import is_metric
 from keepstep._step.batch_objects import is_array, size_in_bytes
+from keepstep._step.iterators import WatchedIterator, is_iterator
 from keepstep._step.kept_fields import Field, copied
-from keepstep._step.reach import CONTAINERS, Reach, is_iterator, items_of
+from keepstep._step.reach import CONTAINERS, Reach, items_of
+from keepstep._step.saved_collection import refill
 from keepstep._step.variables import Variable
 from keepstep._tensors import version
 
 _ARRAY_BYTES = 2**28
-
-
-def _refill(container: Any, saved: Any) -> None:
-    if list(map(id, items_of(container))) == list(map(id, items_of(saved))):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in saved.items():
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(saved)
-    else:
-        container.extend(saved)
 
 
 def _is_queue(value: object) -> bool:
@@ -45,23 +34,15 @@ def _may_be_written_to(array: Any) -> bool:
     return bool(array.flags.writeable)
 
 
-class _Withheld:
-    """Stands for an iterator. An item that a replay took would be lost, so the replay ends instead."""
+def _withheld(iterator: Iterator[Any]) -> WatchedIterator:
+    """An item that a replay took would be lost, so the replay ends instead."""
+    replaying = threading.current_thread()
 
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self._iterator = iterator
-        self._replaying = threading.current_thread()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterator, name)
-
-    def __iter__(self) -> "_Withheld":
-        return self
-
-    def __next__(self) -> Any:
-        if threading.current_thread() is self._replaying:
+    def refuse() -> None:
+        if threading.current_thread() is replaying:
             raise UnsupportedError("The step takes from an iterator.")
-        return next(self._iterator)
+
+    return WatchedIterator(iterator, refuse)
 
 
 class UsersState:
@@ -99,7 +80,7 @@ class UsersState:
         """Around the replay."""
         for variable, value in self._variables:
             if is_iterator(value):
-                variable.set(_Withheld(value))
+                variable.set(_withheld(value))
         try:
             yield
         finally:
@@ -110,6 +91,7 @@ class UsersState:
             if variable.get() is not value:
                 variable.set(value)
         for container, saved in self._containers:
-            _refill(container, saved)
+            if list(map(id, items_of(container))) != list(map(id, items_of(saved))):
+                refill(container, saved)
         for array in self._arrays:
             array.restore()

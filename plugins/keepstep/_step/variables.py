@@ -50,6 +50,7 @@ class _Names(NamedTuple):
     of_globals: list[str]
     assigned: set[str]  # outer variables
     of_attributes: frozenset[str]
+    of_assigned_attributes: frozenset[str]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,6 +66,7 @@ def _names(code: CodeType) -> _Names:
         sorted({name for operation, name in found if operation in ("LOAD_GLOBAL", "STORE_GLOBAL")}),
         {name for operation, name in found if operation in ("STORE_GLOBAL", "STORE_DEREF")},
         frozenset(texts | {name for operation, name in found if operation.endswith(("_ATTR", "_METHOD"))}),
+        frozenset(name for operation, name in found if operation == "STORE_ATTR"),
     )
 
 
@@ -72,9 +74,18 @@ def attributes_named_by(function: FunctionType) -> frozenset[str]:
     return _names(function.__code__).of_attributes
 
 
+def attributes_assigned_by(function: FunctionType) -> frozenset[str]:
+    return _names(function.__code__).of_assigned_attributes
+
+
+def holding(name: object, value: object) -> Variable:
+    """A variable of its own, for a value that is in none."""
+    return Variable(name, CellType(value))
+
+
 def variables_of(function: FunctionType) -> Iterator[Variable]:
     """Its cells come first, in their order."""
-    named, assigned, _ = _names(function.__code__)
+    named, assigned, *_ = _names(function.__code__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Variable(name, cell, name in assigned)
     for name in named:

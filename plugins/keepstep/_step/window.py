@@ -94,8 +94,15 @@ class Window:
         self.outside.follow(optimizers)
         self.saver.schedules.follow(optimizers, is_thorough)
 
-    def _reach(self) -> Reach:
-        return Reach(self.saver.with_attributes, self.records[-1].step.reaches(), self.is_training)
+    def _reach(self, enters_frameworks: bool = True) -> Reach:
+        others = self.records[-1].step.reaches()
+        return Reach(self.saver.with_attributes, others, self.is_training, enters_frameworks)
+
+    def watch_unsaved(self) -> None:
+        """After a failure, and before the step runs again."""
+        self.saver.outside.watch_unsaved(
+            lambda: (self._reach(enters_frameworks=False), self.saver.contents())
+        )
 
     @property
     def _looks_closely(self) -> bool:

@@ -275,8 +275,9 @@ class Splitting(Remedy):
     def _watched(self, step: Step, window: Window, passes: PassRunner) -> Iterator[None]:
         findings = self._findings_of(step)
         watch = Watch(window, findings, self._acts_after_backward)
+        joining = Joining(findings, self._is_declared(step))
         try:
-            with wrapped(passes, "run", Joining(findings).run), watch.installed(passes):
+            with wrapped(passes, "run", joining.run), watch.installed(passes):
                 yield
         except NotSplit as objection:
             self._objection = objection.copy()

@@ -4,11 +4,9 @@ import math
 from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
-from keepstep._step.readings import LOSS, Digest, Path
+from keepstep._step.readings import FLIPS, LOSS, Digest, Path
 from keepstep._step.rules import Rule, Tally, is_score, possible_rules
 from keepstep._step.splitting.findings import Rules
-
-_FLIPS = 0.02  # the share of its predictions that rounding may change in a batch, besides one
 
 
 class Term(NamedTuple):
@@ -59,8 +57,8 @@ class Agreement:
         """If it `may_flip`, rounding or noise can change a prediction. The `padded` values may be ragged."""
         self.equations: list[Equation] = []
         self._counts = counts
-        self._rounding = rounding
-        self._may_flip = may_flip
+        self.rounding = rounding
+        self.may_flip = may_flip
         self._padded = padded
 
     def _seen(self) -> dict[Path, list[Digest]]:
@@ -134,7 +132,7 @@ class Agreement:
 
     def _in_tolerances(self, a: float, b: float, seen: list[Digest]) -> float:
         scale = max(abs(a), abs(b), *(each.magnitude for each in seen if math.isfinite(each.magnitude)))
-        return abs(a - b) / scale / self._rounding if scale else 0.0
+        return abs(a - b) / scale / self.rounding if scale else 0.0
 
     def _error_of_rows(self, equation: Equation, path: Path, seen: list[Digest]) -> float:
         left, right = ([term.values[path] for term in side] for side in (equation.left, equation.right))
@@ -147,15 +145,15 @@ class Agreement:
         # Nothing tells with what the whole batch would have padded rows of different lengths.
         if len({each.shape[1:] for each in seen}) > 1:
             return math.inf
-        if not equation.is_in_order or (seen[0].kind == "integer" and self._may_flip):
+        if not equation.is_in_order or (seen[0].kind == "integer" and self.may_flip):
             return 0.0
         rows = ([row for each in side for row in each.rows] for side in (left, right))
         gap = max((abs(a - b) for a, b in zip(*rows, strict=True)), default=0)
-        return gap / max(row for each in seen for row in each.rows) / (10 * self._rounding) if gap else 0.0
+        return gap / max(row for each in seen for row in each.rows) / (10 * self.rounding) if gap else 0.0
 
     def _has_flipped(self, path: Path, rule: Rule) -> bool:
         """Whether the value counts predictions, as an accuracy does, and the counts differ by very few."""
-        if not self._may_flip or rule.kind not in ("mean", "sum"):
+        if not self.may_flip or rule.kind not in ("mean", "sum"):
             return False
         halves = [each for each in self.equations if each.is_in_order]
         others = [[each] for each in self.equations if not each.is_in_order]
@@ -199,7 +197,7 @@ def _differ_by_flips(equations: Sequence[Equation], path: Path, rule: Rule) -> b
         count = sum(term.tally[rule.over] for term in equation.right)
         flips += abs(left - right) * (count if rule.kind == "mean" else 1)
         total += count if rule.kind == "mean" else max(count, abs(right))
-    return flips <= 1.01 + _FLIPS * total
+    return flips <= 1.01 + FLIPS * total
 
 
 def _is_a_count(term: Term, path: Path, rule: Rule) -> bool:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from keepstep._errors import BatchError
 from keepstep._report import listing, warn
-from keepstep._step import places
 from keepstep._step.interface import Microbatch
 from keepstep._step.probes import Probes, Reading
 from keepstep._step.readings import LOSS, Path, name_of
@@ -21,11 +20,14 @@ from keepstep._step.splitting.findings import (
     NoRoom,
     NotSplit,
     NotThisBatch,
+    Ratios,
     Rules,
     Undeclared,
     moves_state,
 )
 from keepstep._step.splitting.known import Witness
+from keepstep._step.splitting.outside import OutsideCheck, outside_place
+from keepstep._step.splitting.ratios import possible_ratios
 from keepstep._step.splitting.sizes import Size
 from keepstep._step.splitting.tokens import Labels
 
@@ -69,6 +71,8 @@ class Check:
         self._parts: list[Term] = []
         self._in_turn: list[Term] = []  # the same parts, each adding to what the last has left in the metrics
         self._readings: list[Reading] = []  # of one part's halves, and of that part
+        self._ratios: Ratios = {}
+        self._outside = OutsideCheck(probes, self._run)
 
     def of_training(self, sources: Sequence[Source]) -> None:
         """Fills in the findings by the first source that holds, or raises NotSplit. Collective."""
@@ -90,6 +94,7 @@ class Check:
             self._equations = []
             agreement = self._agreement(1)
             rules = {}
+            self._outside.give_up()
         rounding = self._probes.rounding
         is_broken = any(breaks_weighting(each, rule, rounding) for each in self._equations)
         if self._probes.any(is_broken and not self._has_noise_left()):
@@ -100,7 +105,11 @@ class Check:
         state = [moves_state(self._name(path)) for path in lacking if path[0] == "set"]
         if reason := self._probes.first_of_all(next(iter(state), "")):
             raise NotSplit(reason)
-        names = list(dict.fromkeys(self._name(path) for path in lacking if path[0] != "outputs"))
+        # A later batch may depend on such state. Only a declaration says that none does.
+        unjoined = self._outside.unjoined
+        if source.is_known and (name := self._probes.first_of_all(next(iter(unjoined), ""))):
+            raise Undeclared(moves_state(name))
+        names = list(dict.fromkeys(self._name(path) for path in lacking if path[0] != "outputs")) + unjoined
         if names and not self._findings.rules:
             inexact = listing(names, 4)
             warn(f"The weights stay exact, but a split batch gives only its parts' values of: {inexact}.")
@@ -121,11 +130,13 @@ class Check:
             if self._probes.any(promised is None and self._cutter):
                 reason = f"only one sample fits, so no second cut can check it. {self._advice(1)}"
                 raise NoRoom(reason) from None
+            self._outside.give_up()
             self._conclude(rule, {})
             return
         reason = ""
-        for path in (_without_rule(rules) + self._unsettled(agreement, rules))[:1]:
-            reason = f"{self._name(path)} does not follow from its values for the parts. "
+        names = [*map(self._name, _without_rule(rules) + self._unsettled(agreement, rules))]
+        for name in (names + self._outside.unjoined)[:1]:
+            reason = f"{name} does not follow from its values for the parts. "
             reason += self._advice(self._limit())
         if reason := self._probes.first_of_all(reason):
             raise NotThisBatch(reason)
@@ -142,22 +153,37 @@ class Check:
                 break
             self._run(partial(self._read_other_parts, rule, turn, again))
             rules = agreement.rules(self._findings.refuted)
+        rules = self._with_joined_outside(agreement, rules, rule)
         for reading in again[:1]:
             # A value that differs from run to run, such as a time, has no exact form.
             first = self._parts[0].values
             unrepeatable = [path for path in rules if repr(reading.values.get(path)) != repr(first.get(path))]
             rules = {path: own for path, own in rules.items() if own or path not in unrepeatable}
-        return agreement, self._without_unjoined(agreement, rules)
+        return agreement, rules
 
-    def _without_unjoined(self, agreement: Agreement, rules: Rules) -> Rules:
-        """An object outside the model is joined whole or not at all. It then sees each part as a batch.
+    def _with_joined_outside(self, agreement: Agreement, rules: Rules, rule: Rule) -> Rules:
+        """Of the rules for places outside the model, it keeps those by which the parts will be joined."""
+        outside = {path: place for path in rules if (place := outside_place(path))}
+        rules = rules | {path: [] for path in self._unsettled(agreement, rules) if path in outside}
+        self._ratios = possible_ratios(rules, self._equations)
+        by_ratio = {path[1] for path in _without_rule(rules) if path[0] == "set"} & self._ratios.keys()
+        rules = {path: own for path, own in rules.items() if not (path in outside and path[1] in by_ratio)}
+        lacking = _without_rule(rules)
+        # Only some parts set a dict's entry for one sample or one token.
+        for part in self._parts:
+            lacking += [path for path in outside if path[0] == "set" and path[:2] not in part.values]
+        without_rule = {outside[path] for path in lacking if path in outside}
+        self._outside.run(set(outside.values()), without_rule, partial(self._two_cuts, rule), agreement)
+        unjoined = {path for path, place in outside.items() if not place.is_in(self._outside.joined)}
+        return {path: own for path, own in rules.items() if path not in unjoined}
 
-        That is right for a meter, whose mean follows from its sum and its count. No loss can depend on it: a
-        known one is the stock loss, and a declared one depends on no other sample.
-        """
-        lacking = _without_rule(rules) + self._unsettled(agreement, rules)
-        unjoined = set(map(_outside_holder, lacking)) - {None}
-        return {path: own for path, own in rules.items() if _outside_holder(path) not in unjoined}
+    def _two_cuts(self, rule: Rule) -> list[list[Microbatch]]:
+        """The parts, and their halves."""
+        if not self._cutter:
+            return []
+        pieces = self._cutter.pieces(self._limit())
+        halves = [half for each in pieces for half in self._cutter.pieces(-(-each.samples // 2), of=each)]
+        return [list(self._weighted(cut, rule, 1.0)) for cut in (pieces, halves)]
 
     def _is_in_doubt(self, agreement: Agreement, rules: Rules, turn: int) -> bool:
         if self._unsettled(agreement, rules):
@@ -308,16 +334,13 @@ class Check:
         findings = self._findings
         findings.weighting = rule
         findings.rules = rules
+        findings.joined = self._outside.joined
+        findings.ratios = self._ratios
+        findings.running_on = self._outside.running_on
         findings.generators = set()
         if self._equations:
             on_host = {"python", "numpy"} if self._probes.has_noise_on_host else {"python", "numpy", "torch"}
             findings.generators = on_host - self._generators_by_row()
-
-
-def _outside_holder(path: Path) -> places.Path | None:
-    if path[0] in ("set", "added") and len(path) > 1 and isinstance(path[1][1], places.Path):
-        return path[1][1].holder
-    return None
 
 
 def _by_likelihood(rules: list[Rule], of_loss: Rule) -> list[Rule]:

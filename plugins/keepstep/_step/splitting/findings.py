@@ -3,10 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from keepstep._step import places
+from keepstep._step.attributes import Key
 from keepstep._step.readings import Path
 from keepstep._step.rules import Rule
 
 Rules = dict[Path, list[Rule]]  # for each value that a step gives, the likeliest first
+Ratios = dict[Key, list[tuple[Key, Key]]]  # for an attribute, the pairs of which it may be the ratio
 
 AT_ONE_SAMPLE = "it runs out of memory even at one sample"
 
@@ -29,6 +32,10 @@ class Unchecked(NotSplit):
     """The parts have set an attribute that they did not set when they were checked."""
 
 
+class UncheckedOutside(Unchecked, Undeclared):
+    """The same for state outside the model, which a declaration would let see each part."""
+
+
 class NotThisBatch(NotSplit):
     is_lasting = False
 
@@ -42,6 +49,9 @@ class Findings:
     weighting: Rule | None = None  # of the parts' losses. None until the step has been checked.
     is_known: bool = False  # whether each part must be seen to return a stock loss
     rules: Rules = field(default_factory=dict)
+    joined: set[places.Path] = field(default_factory=set)  # outside the model
+    running_on: set[places.Path] = field(default_factory=set)  # the other places that were seen to change
+    ratios: Ratios = field(default_factory=dict)
     generators: set[str] = field(default_factory=set)  # that draw once for a batch, as LayerDrop's does
     refuted: dict[Path, set[Rule]] = field(default_factory=lambda: defaultdict(set))  # by earlier batches
     obstacle: NotSplit | None = None  # to any split, for the rest of the run

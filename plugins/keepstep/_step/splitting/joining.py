@@ -5,24 +5,29 @@ from typing import Any
 
 import torch
 
-from keepstep._step import places
 from keepstep._step.attributes import Key
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.lists import Collections
 from keepstep._step.merging import Outcome, merged
+from keepstep._step.outside_numbers import numbers_in
 from keepstep._step.random_state import RandomState
 from keepstep._step.readings import of_attributes
 from keepstep._step.rules import Rule
-from keepstep._step.splitting.findings import Findings, NotSplit, Unchecked, moves_state
+from keepstep._step.splitting.findings import Findings, NotSplit, Unchecked, UncheckedOutside, moves_state
+from keepstep._step.splitting.ratios import holds
 from keepstep._step.window import Window
 
 
 class Joining:
     """Each part starts from the same attributes and sums, and from the same state of some generators."""
 
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self, findings: Findings, is_declared: bool) -> None:
+        self._is_declared = is_declared
         self._generators = findings.generators
         self._rules = findings.rules
+        self._joined_outside = findings.joined
+        self._running_on = findings.running_on
+        self._ratios = findings.ratios
         self._checked = {path[1] for path in self._rules if path[0] == "set"}
 
     def run(self, run: Callable[..., Result], window: Window, step: Step, microbatch: Microbatch) -> Result:
@@ -43,10 +48,12 @@ class Joining:
             for kind, each in added.items()
         }
         self._added.append(Outcome.of(own, microbatch))
-        self._set.append(Outcome.of(of_attributes(self._attributes, self._checked), microbatch))
+        changes = of_attributes(self._attributes, self._checked | self._ratios.keys())
+        self._set.append(Outcome.of(changes, microbatch))
         if edited := self._collections.edited():
             raise NotSplit(moves_state(f"the collection {edited}"))
         if part.is_last:
+            self._refuse_unchecked_outside()
             self._effects.replace_added(self._start, merged(self._added))
             self._join_attributes()
         return result
@@ -55,8 +62,11 @@ class Joining:
         saver = window.saver
         self._effects = saver.side_effects(step.metrics)
         self._random = RandomState(saver.device)
-        outside = {name.holder for _, name in self._checked if isinstance(name, places.Path)}
-        self._attributes = saver.attributes_and_items(outside)
+        self._attributes = saver.attributes_and_items(self._joined_outside)
+        self._outside = saver.outside
+        self._outside_start = None
+        if step.is_training and not self._is_declared:  # An evaluation's every batch is checked.
+            self._outside_start = saver.outside.save()
         self._collections = Collections(saver.keepers)
         self._start = self._effects.mark()
         self._added: list[Outcome] = []
@@ -69,18 +79,33 @@ class Joining:
 
     def _join_attributes(self) -> None:
         keys = dict.fromkeys(key for each in self._set for key in each.value["set"])
-        self._attributes.set({key: self._joined(key) for key in keys})
+        pairs = {key: pair for key in keys if (pair := self._ratio_for(key))}
+        values = {key: self._joined(key) for key in keys if key in self._checked or key not in pairs}
+        ratios = {key: values[a] / values[b] for key, (a, b) in pairs.items() if values[b]}
+        self._attributes.set(values | ratios)
+
+    def _ratio_for(self, key: Key) -> tuple[Key, Key] | None:
+        for pair in self._ratios.get(key, ()):
+            if all(holds(key, pair, each.value["set"]) for each in self._set):
+                return pair
+        return None
+
+    def _refuse_unchecked_outside(self) -> None:
+        """A later batch may depend on it. No probe has seen what a hook keeps of the gradients, for one."""
+        if self._outside_start is None:
+            return
+        for path, value in self._outside.changes(self._outside_start).items():
+            if not (
+                path.is_in(self._joined_outside) or path in self._running_on or numbers_in(value).is_note
+            ):
+                self._outside.restore(self._outside_start)
+                raise UncheckedOutside(moves_state(str(path)))
 
     def _joined(self, key: Key) -> Any:
         added, values = (
             [each._replace(value=each.value[kind][key]) for each in self._set if key in each.value[kind]]
             for kind in ("added", "set")
         )
-        if isinstance(key[1], places.Path) and len(values) < len(self._set):
-            # Only some parts have set it, as they do a dict's entry for one sample or one token.
-            if len(added) == len(values):
-                return values[0].value + sum(each.value for each in added[1:])
-            return values[-1].value
         if self._rules.get(("added", key)) and len(added) == len(self._set):
             # The first part's value less its own share is the old one, in the type and place of the new.
             before = values[0].value - added[0].value

@@ -1,0 +1,130 @@
+"""What the user's code names, but no batch saves, such as a large array, a long dict or an iterator.
+
+It cannot be put back. A redo is right all the same if the step only overwrites it, as it does a table of each
+sample's last loss. A second redo then leaves it as the first one has.
+"""
+
+import weakref
+import zlib
+from collections.abc import Callable, Container
+from contextlib import ExitStack
+from functools import partial
+from itertools import starmap
+from typing import Any
+
+from torch import Tensor, nn
+
+from keepstep._step.batch_objects import is_array
+from keepstep._step.iterators import WatchedIterator, is_iterator
+from keepstep._step.kept_fields import is_dense
+from keepstep._step.reach import CONTAINERS, Reach, items_of, own_weights
+from keepstep._step.saved_collection import large_tensor_in
+from keepstep._step.saved_places import END_OF_A_LIST, LONGEST_COLLECTION
+from keepstep._step.saved_values import is_scalar
+from keepstep._step.variables import Variable
+from keepstep._tensors import checksum, local
+
+
+def _checksum_of(reference: Callable[[], Any]) -> list[object] | None:
+    array = reference()
+    if isinstance(array, Tensor):
+        values = local(array).detach()
+        if not (is_dense(values) and values.numel()):
+            return None
+        return [int(checksum(values.as_subclass(Tensor)))]
+    if array is None or array.dtype.hasobject or not array.flags.writeable:
+        return None
+    return [zlib.crc32(array.ravel("K").view("u1"))]
+
+
+def _scalar_in(variable: Variable) -> list[object]:
+    value = variable.get()
+    return [value] if is_scalar(value) else [None]
+
+
+def _is_same(a: object, b: object) -> bool:
+    return a is b or (is_scalar(a) and is_scalar(b) and repr(a) == repr(b))
+
+
+class _Watched:
+    def __init__(self, label: str, read: Callable[[], list[object] | None]) -> None:
+        """`read` gives None for what cannot be read, as when it has been freed."""
+        self.label = label
+        self._read = read
+        self._contents = read()
+
+    def has_changed(self) -> bool:
+        """Since the last call."""
+        before = self._contents
+        self._contents = self._read()
+        if before is None or self._contents is None:
+            return False
+        if len(before) != len(self._contents):
+            return True
+        return not all(starmap(_is_same, zip(before, self._contents, strict=True)))
+
+
+class UnsavedState:
+    """It is slow and syncs the device, so it is only for what follows a failure."""
+
+    def __init__(self, reach: Reach, saved: Container[object], arrays_only: bool) -> None:
+        """`saved` has the ids of the values that are put back, and the keys of such variables."""
+        self._watched: list[_Watched] = []
+        self._undo = ExitStack()
+        self._stand_ins: dict[int, WatchedIterator] = {}
+        for key, value in reach.found.items():
+            label = str(reach.labels[key])
+            kind = type(value)
+            if issubclass(kind, nn.Module) and key not in reach.keepers:
+                for weight in own_weights(value):
+                    self._watch_array(f"a weight of {label}", weight, saved)
+            elif is_array(value) or issubclass(kind, nn.Parameter):
+                self._watch_array(label, value, saved)
+            elif arrays_only:
+                continue
+            elif kind is Variable:
+                self._watch_variable(label, value, reach, saved)
+            elif issubclass(kind, CONTAINERS) and key not in saved:
+                self._watch_container(label, value)
+
+    def _watch_array(self, label: str, array: Any, saved: Container[object]) -> None:
+        if id(array) not in saved and getattr(array, "grad_fn", None) is None:
+            self._watched.append(_Watched(label, partial(_checksum_of, weakref.ref(array))))
+
+    def _watch_container(self, label: str, container: Any) -> None:
+        if type(container) is list and len(container) > LONGEST_COLLECTION:
+            unsaved = slice(len(container) - END_OF_A_LIST)
+            self._watched.append(_Watched(label, lambda: container[unsaved]))
+        # A model's output must not be kept alive.
+        elif large_tensor_in(container) is None:
+            self._watched.append(_Watched(label, partial(items_of, container)))
+
+    def _watch_variable(self, label: str, variable: Variable, reach: Reach, saved: Container[object]) -> None:
+        value = variable.get()
+        # The attributes of an iterator that the user has written are put back.
+        if is_iterator(value) and not reach.is_users(type(value).__module__):
+            self._watch_iterator(label, variable)
+        elif variable.key not in saved and id(variable.home) not in saved:
+            self._watched.append(_Watched(label, partial(_scalar_in, variable)))
+
+    def _watch_iterator(self, label: str, variable: Variable) -> None:
+        iterator = variable.get()
+        if id(iterator) not in self._stand_ins:
+            taken: list[object] = []
+            self._stand_ins[id(iterator)] = WatchedIterator(iterator, partial(taken.append, None))
+            self._watched.append(_Watched(f"the iterator {label}", taken.copy))
+        stand_in = self._stand_ins[id(iterator)]
+
+        def put_back() -> None:
+            if variable.get() is stand_in:
+                variable.set(iterator)
+
+        variable.set(stand_in)
+        self._undo.callback(put_back)
+
+    def changed(self) -> list[str]:
+        """Names what has changed since the last call."""
+        return [each.label for each in self._watched if each.has_changed()]
+
+    def close(self) -> None:
+        self._undo.close()

@@ -1,0 +1,166 @@
+"""A known loss is split only if the state that the step keeps beside it ends as for the whole batch."""
+
+import time
+from collections import Counter, deque
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+
+import keepstep
+from keepstep.loop import Guarded
+from support import architectures, toy
+from support.outside_state import Meter, allocate_too_much
+
+
+def train(update, has_limit=True, on_gradient=None, **options):
+    """With no limit, keepstep is left out."""
+    torch.manual_seed(0)
+    model = architectures.build("SEQUENCE_CLASSIFICATION", "llama")
+    optimizer = toy.sgd(model.parameters())
+    if on_gradient:
+        model.score.weight.register_hook(on_gradient)
+    whole = architectures.batch("SEQUENCE_CLASSIFICATION")
+
+    def compute(batch):
+        loss = model(**batch).loss
+        update(loss.item(), batch["input_ids"])
+        if has_limit and torch.is_grad_enabled() and len(batch["input_ids"]) > 3:
+            allocate_too_much()
+        return loss
+
+    guard = Guarded(model, optimizer, auto_microbatch=options or True) if has_limit else nullcontext()
+    with guard as guarded:
+        for step in range(3):
+            batch = {name: each.roll(step, 0) for name, each in whole.items()}
+            if has_limit:
+                guarded.backward(compute, batch)
+                guarded.step()
+            else:
+                compute(batch).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    return model.state_dict()
+
+
+def meter_of_rows():
+    meter = Meter()
+    return lambda loss, tokens: meter.update(loss, len(tokens)), lambda: vars(meter)
+
+
+def meter_of_batches():
+    meter = Meter()
+    return lambda loss, _: meter.update(loss, 1), lambda: vars(meter)
+
+
+def meters_in_a_dict():
+    meters = {"loss": Meter(), "time": Meter()}
+
+    def update(loss, tokens):
+        meters["loss"].update(loss, len(tokens))
+        meters["time"].update(time.perf_counter(), 1)
+
+    return update, lambda: vars(meters["loss"])
+
+
+def counts_of_tokens():
+    counts = Counter()
+    return lambda _, tokens: counts.update(tokens[:, 1].tolist()), lambda: dict(counts)
+
+
+def counts_of_tokens_and_calls():
+    counts = Counter()
+    return lambda _, tokens: counts.update(["calls", *tokens[:, 1].tolist()]), lambda: dict(counts)
+
+
+def histogram():
+    counts = np.zeros(16)
+    return lambda _, tokens: np.add.at(counts, tokens.flatten().numpy() % 16, 1), counts.tolist
+
+
+def running_average():
+    notes = {"average": 0.0}
+    return lambda loss, _: notes.update(average=0.9 * notes["average"] + 0.1 * loss), lambda: notes
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        meter_of_rows,
+        meter_of_batches,
+        meters_in_a_dict,
+        counts_of_tokens,
+        counts_of_tokens_and_calls,
+        histogram,
+        running_average,
+    ],
+)
+def test_it_ends_as_for_the_whole_batch(kind):
+    update, read = kind()
+    weights = train(update)
+    update, read_expected = kind()
+    torch.testing.assert_close(weights, train(update, has_limit=False))
+    assert read() == pytest.approx(read_expected(), rel=1e-5)
+
+
+def test_notes_of_sizes_see_each_part():
+    sizes = deque()
+    train(lambda _, tokens: sizes.append(len(tokens)))
+    assert list(sizes) == [3] * 6
+
+
+def in_a_deque():
+    recent = deque(maxlen=10)
+    return lambda loss, _: recent.append(loss)
+
+
+def in_an_array():
+    recent = np.zeros(10)
+    return lambda loss, _: np.copyto(recent, np.append(recent[1:], loss))
+
+
+def best_so_far():
+    recent = {"best": 10.0, "square": 0.0}
+    return lambda loss, _: recent.update(best=min(recent["best"], loss), square=recent["square"] + loss**4)
+
+
+def in_a_list_of_meters():
+    recent = [Meter()]
+    return lambda loss, _: recent[0].update(loss, 1)
+
+
+@pytest.mark.parametrize("kind", [in_a_deque, in_an_array, best_so_far, in_a_list_of_meters])
+def test_state_that_depends_on_the_cut_needs_a_declaration(kind):
+    told = "(?s)the step changes recent.*once for each part.*A split may be enough"
+    with pytest.raises(keepstep.OutOfMemoryError, match=told):
+        train(kind())
+    with pytest.warns(UserWarning, match="only its parts' values of: recent"):
+        found = train(kind(), weight="tokens")
+    torch.testing.assert_close(found, train(kind(), has_limit=False))
+
+
+def test_state_that_only_a_later_batch_changes_is_checked_then():
+    def run(has_limit):
+        notes = {"batches": 0}
+        late = Meter()
+
+        def update(loss, _):
+            notes["batches"] += 1
+            if notes["batches"] > 1:
+                late.update(loss, 1)
+
+        train(update, has_limit)
+        return vars(late)
+
+    assert run(True) == pytest.approx(run(False), rel=1e-5)
+
+
+def test_what_a_hook_keeps_of_the_gradients_needs_a_declaration():
+    importance = torch.zeros(())
+
+    def note(gradient):
+        importance.add_(gradient.abs().sum())
+
+    with pytest.raises(keepstep.OutOfMemoryError, match=r"(?s)changes importance.*A split may be enough"):
+        train(lambda *_: None, on_gradient=note)
