@@ -4,7 +4,7 @@ What only the failed attempt has changed stays: one run would have changed it to
 that no retry undoes, such as registering a hook. What the redo changes as well is put back, along with all
 that has followed from it, and the batch runs again.
 
-A failure that the user's own code raises is a test's. Its counts and notes must run on, or it would be raised
+A failure that the user's own code makes up is a test's. Its counts and notes must run on, or it would be raised
 for ever. They are then put back only along with a tensor beside them, such as the bank that they index.
 """
 
