@@ -110,3 +110,22 @@ def test_a_large_array_that_the_step_overwrites(driver, engine):
 def test_a_large_array_that_the_step_adds_to_stops_every_rank(driver, engine):
     for error in ranks.errors(lambda: with_a_table(driver, engine, Shortage("backward", 2), keeps=1)):
         assert "BatchError" in error and "each run changes table anew" in error, error
+
+
+@contract("ddp", "fsdp2", every=True)
+def test_after_a_gradient_that_is_not_finite_has_been_left_out(driver, engine):
+    def case():
+        count = GlobalCount()
+        table = np.zeros(2**18)
+
+        def loss(output, x):
+            count.update(x)
+            table[7] = count.read()
+            if x.cpu().equal(toy.batch(2, 1)):
+                output.register_hook(lambda gradient: gradient * torch.nan)
+            return toy.error(output, x)
+
+        driver.fit(Job(engine, toy.Net(), options={"lockstep": {"skip_non_finite": True}}, loss=loss))
+        return count.read(), table[7]
+
+    assert ranks.run(case) == [(4, 4), (4, 4)]

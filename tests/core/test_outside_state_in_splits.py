@@ -5,6 +5,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 
 import keepstep
 from keepstep.loop import Guarded
@@ -151,3 +152,41 @@ def test_an_evaluation_whose_state_depends_on_the_cut_stops(kind, name):
         keepstep.OutOfMemoryError, match=f"{name} does not follow from its values for the parts"
     ):
         evaluated(kind().update)
+
+
+@pytest.mark.parametrize("is_on_the_model", [True, False])
+@pytest.mark.parametrize("rows", [slice(None), 0, -1])
+def test_a_stash_that_begins_as_none(is_on_the_model, rows):
+    model = toy.Net()
+    holder = model if is_on_the_model else Ring()
+    holder.stash = None
+
+    def evaluate(x):
+        if len(x) > toy.BATCH // 2:
+            allocate_too_much()
+        holder.stash = x[rows] * 2
+
+    with Guarded(model) as guarded:
+        guarded.evaluate(evaluate, toy.batch(0))
+    torch.testing.assert_close(holder.stash, toy.batch(0)[rows] * 2)
+
+
+@pytest.mark.parametrize("in_a_collection", [True, False])
+def test_a_metric_that_is_no_part_of_the_model(in_a_collection):
+    metric = torchmetrics.SumMetric()
+    named = torchmetrics.MetricCollection([metric]) if in_a_collection else metric
+    split(lambda x: named.update(len(x)))
+    assert metric.compute() == STEPS * toy.BATCH
+
+
+def test_two_lists_of_one_name():
+    def recorder():
+        means = []
+        return lambda x: means.append(x.mean().item()), means
+
+    first, first_means = recorder()
+    second, second_means = recorder()
+    split(lambda x: (first(x), second(x)))
+    expected = pytest.approx([toy.batch(step).mean().item() for step in range(STEPS)], abs=1e-6)
+    assert first_means == expected
+    assert second_means == expected

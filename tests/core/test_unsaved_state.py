@@ -1,20 +1,23 @@
 """State of which no batch makes a copy: a step may overwrite it, and is refused if it builds on it."""
 
 import argparse
+import io
 import itertools
 import time
 import weakref
 from collections import UserString
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
+from tqdm import tqdm
 
 import keepstep
 from support import toy
-from support.outside_state import Shortage, steered, train
+from support.outside_state import Shortage, allocate_too_much, steered, train
 
 
 class LargeArray:
@@ -97,8 +100,20 @@ class LibrarysObject:
         return self.config.table
 
 
+@dataclass(slots=True)
+class Slots:
+    step: object
+    table: float = 0.0
+
+    def update(self, value):
+        self.table = self.step(self.table, value.mean().item())
+
+    def read(self):
+        return self.table
+
+
 KINDS = [LargeArray, LongDict, LongList, DictOfAnotherKind, LargeTensorsData, ManyTensors, Teacher]
-KINDS += [LibrarysObject]
+KINDS += [LibrarysObject, Slots]
 
 
 def adding(old, new):
@@ -112,7 +127,7 @@ def overwriting(old, new):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("step", "window"), [(0, 1), (4, 1), (5, 3)])
 def test_a_step_that_builds_on_it_is_refused(kind, step, window):
-    with pytest.raises(keepstep.BatchError, match=r"each run changes (a weight of )?table anew"):
+    with pytest.raises(keepstep.BatchError, match=r"each run changes (a weight of )?\w+.table anew"):
         steered(partial(kind, adding), Shortage("backward", step, ranks=(0,)), window)
 
 
@@ -138,7 +153,7 @@ def test_a_step_that_overwrites_it_is_redone(kind, step, window, is_written_firs
 
 
 def test_a_large_array_is_checked_after_an_injected_failure_too():
-    with pytest.raises(keepstep.BatchError, match="each run changes table anew"):
+    with pytest.raises(keepstep.BatchError, match=r"each run changes state\.table anew"):
         steered(partial(LargeArray, adding), toy.Fault("backward", 4, ranks=(0,)))
 
 
@@ -158,7 +173,7 @@ def test_a_step_that_takes_from_an_iterator_is_refused(make, is_on_the_model):
         return toy.error(model(x), x)
 
     original = tasks
-    with pytest.raises(keepstep.BatchError, match="each run changes the iterator tasks anew"):
+    with pytest.raises(keepstep.BatchError, match=r"each run changes the iterator \S*tasks anew"):
         train(model, loss, fault=fault)
     assert tasks is original
     assert model.tasks is original
@@ -234,3 +249,51 @@ def test_a_stashed_output_is_not_kept_alive_in_the_redo():
         return toy.error(model(x), x)
 
     torch.testing.assert_close(train(model, loss, fault=fault), toy.reference(8, 1))
+
+
+@pytest.mark.parametrize("record", [torch.clone, Tensor.numpy, lambda row: {"row": row.tolist()}])
+def test_a_long_dict_whose_records_are_made_anew(record):
+    model = toy.Net(fault := Shortage("backward", 4, ranks=(0,)))
+    table = dict.fromkeys(range(5000))
+
+    def loss(x):
+        table[fault.now] = record(x[0])
+        return toy.error(model(x), x)
+
+    torch.testing.assert_close(train(model, loss, fault=fault), toy.reference(8, 1))
+    torch.testing.assert_close(table[4], record(toy.batch(4)[0]))
+
+
+def test_a_progress_bar_beside_a_meter_with_the_same_attribute():
+    model = toy.Net(fault := Shortage("backward", 4, ranks=(0,)))
+    bar = tqdm(file=io.StringIO())
+    meter = argparse.Namespace(n=0)
+    batches = iter(toy.loader(8))
+
+    def loss(x):
+        meter.n += len(batches)
+        bar.update()
+        return toy.error(model(x), x)
+
+    with bar:
+        torch.testing.assert_close(train(model, loss, fault=fault), toy.reference(8, 1))
+    assert meter.n == 8 * 8
+
+
+def test_a_remedy_that_comes_between_the_two_redos_may_write_other_values(tmp_path):
+    model = toy.Net()
+    table = np.zeros(2**18)
+    runs = tmp_path / "runs"  # No retry puts a file back.
+    runs.write_text("")
+
+    def loss(x):
+        if len(x) == toy.BATCH and torch.is_grad_enabled():
+            runs.write_text(runs.read_text() + "x")
+            if len(runs.read_text()) != 2:
+                allocate_too_much()
+        table[0] = len(x)
+        return toy.error(model(x), x)
+
+    with pytest.warns(UserWarning, match="only its parts' values of: table"):
+        found = train(model, loss, fault=toy.Fault(), weight="samples")
+    torch.testing.assert_close(found, toy.reference(8, 1))

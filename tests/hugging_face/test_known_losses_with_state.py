@@ -79,6 +79,11 @@ def histogram():
     return lambda _, tokens: np.add.at(counts, tokens.flatten().numpy() % 16, 1), counts.tolist
 
 
+def large_table_of_samples():
+    table = np.zeros(2**18)
+    return lambda _, tokens: table.put(tokens.sum(1).numpy(), tokens[:, 1].numpy()), table.sum
+
+
 def running_average():
     notes = {"average": 0.0}
     return lambda loss, _: notes.update(average=0.9 * notes["average"] + 0.1 * loss), lambda: notes
@@ -93,6 +98,7 @@ def running_average():
         counts_of_tokens,
         counts_of_tokens_and_calls,
         histogram,
+        large_table_of_samples,
         running_average,
     ],
 )
@@ -120,6 +126,11 @@ def in_an_array():
     return lambda loss, _: np.copyto(recent, np.append(recent[1:], loss))
 
 
+def in_a_large_array():
+    recent = np.ones(2**18)
+    return lambda loss, _: recent.put(0, loss)
+
+
 def best_so_far():
     recent = {"best": 10.0, "square": 0.0}
     return lambda loss, _: recent.update(best=min(recent["best"], loss), square=recent["square"] + loss**4)
@@ -130,7 +141,9 @@ def in_a_list_of_meters():
     return lambda loss, _: recent[0].update(loss, 1)
 
 
-@pytest.mark.parametrize("kind", [in_a_deque, in_an_array, best_so_far, in_a_list_of_meters])
+@pytest.mark.parametrize(
+    "kind", [in_a_deque, in_an_array, in_a_large_array, best_so_far, in_a_list_of_meters]
+)
 def test_state_that_depends_on_the_cut_needs_a_declaration(kind):
     told = "(?s)the step changes recent.*once for each part.*A split may be enough"
     with pytest.raises(keepstep.OutOfMemoryError, match=told):
@@ -164,3 +177,9 @@ def test_what_a_hook_keeps_of_the_gradients_needs_a_declaration():
 
     with pytest.raises(keepstep.OutOfMemoryError, match=r"(?s)changes importance.*A split may be enough"):
         train(lambda *_: None, on_gradient=note)
+
+
+def test_a_time_that_a_hook_takes_needs_none():
+    timer = {"started": 0.0}
+    found = train(lambda *_: None, on_gradient=lambda _: timer.update(started=time.perf_counter()))
+    torch.testing.assert_close(found, train(lambda *_: None, has_limit=False))

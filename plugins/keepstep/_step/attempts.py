@@ -80,7 +80,7 @@ class Attempts:
         window, current = self._window, self._current
         window.running = current
         window.saver.refresh()
-        window.saver.outside.is_shortage_real = self._ladder.is_shortage_real
+        window.saver.outside.puts_back_all = bool(self._ladder.is_shortage_real)
         self._engine.prepare(window.is_training)
         try:
             while (failure := self._coordinator.attempt(self._attempt, self._release)) or self._needs_probes:
@@ -289,7 +289,9 @@ class Attempts:
         failures = ranks.distinct([error is not None, error is not None and self._is_injected])
         has_run_out, is_a_test = map(any, zip(*failures, strict=True))
         if has_run_out:
-            self._ladder.is_shortage_real = window.saver.outside.is_shortage_real = not is_a_test
+            self._ladder.is_shortage_real = not is_a_test
+        # A batch is also redone for other reasons, as for a gradient that is not finite.
+        window.saver.outside.puts_back_all = self._ladder.is_shortage_real is not False
         # If a peer has run out and has no remedy, nothing is redone, and its error is the one to tell.
         if chosen or not has_run_out:
             window.verify(error)
@@ -299,6 +301,7 @@ class Attempts:
         window.running = window.records[place]
         self._has_remedy = chosen is not None
         if chosen:
+            window.saver.outside.note_remedy()
             chosen[0].apply(shortage, chosen[1])
 
     def _probe(self) -> bool:

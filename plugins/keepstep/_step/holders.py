@@ -18,7 +18,7 @@ DICTS = (dict, OrderedDict, defaultdict)
 
 
 @functools.lru_cache(maxsize=256)
-def _slots(kind: type) -> tuple[MemberDescriptorType, ...] | None:
+def slots_of(kind: type) -> tuple[MemberDescriptorType, ...] | None:
     """None unless its slots and its dict are all there is to an instance."""
     if kind is SimpleNamespace:
         return ()
@@ -38,7 +38,7 @@ def _slots(kind: type) -> tuple[MemberDescriptorType, ...] | None:
 def is_plain_object(value: object) -> bool:
     """Whether it is written in Python, and has a dict of attributes."""
     kind: type = type(value)
-    return _slots(kind) is not None and bool(kind.__dictoffset__)
+    return slots_of(kind) is not None and bool(kind.__dictoffset__)
 
 
 def is_tuple(kind: type) -> bool:
@@ -58,7 +58,7 @@ def contents_of(value: Any, limit: int) -> dict[Any, Any] | None:
         return dict(value) if len(value) <= limit else None
     if kind is list or is_tuple(kind):
         return dict(enumerate(value)) if len(value) <= limit else None
-    slots = _slots(kind)
+    slots = slots_of(kind)
     if slots is None:
         return None
     contents = dict(_dict_of(value))
@@ -81,7 +81,7 @@ def fill(holder: Any, contents: dict[Any, Any]) -> None:
         holder[:] = contents.values()
         return
     contents = dict(contents)
-    for slot in _slots(kind) or ():
+    for slot in slots_of(kind) or ():
         if slot in contents:
             slot.__set__(holder, contents.pop(slot))
         else:

@@ -1,8 +1,8 @@
 """Stand-ins for the user's iterators. What is taken from one cannot be put back, and leaves no sign."""
 
 import io
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, cast
 
 
 def is_iterator(value: object) -> bool:
@@ -16,6 +16,13 @@ class WatchedIterator:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._iterator, name)
+
+    def __len__(self) -> int:
+        """That of a data loader has one."""
+        return len(cast(Sized, self._iterator))
+
+    def __bool__(self) -> bool:
+        return bool(self._iterator)
 
     def __iter__(self) -> "WatchedIterator":
         return self

@@ -51,7 +51,8 @@ class Ladder:
         self.remedies = remedies
         self.is_on = bool(options)
         self.accepts_inexact = bool(options and options.allow_inexact_split)
-        self.is_shortage_real = False  # whether the latest failure has come from an allocator, not a test
+        # Whether the latest failure has come from an allocator, and not from a test. None before the first.
+        self.is_shortage_real: bool | None = None
         self._grow_after = options and options.grow_after
         self.paces: dict[str, Pace] = defaultdict(lambda: Pace(self._grow_after or _FIRST_WAIT))
 

@@ -64,11 +64,11 @@ class Cut(NamedTuple):
 
 def _are_apart(before: Numbers, a: Numbers, b: Numbers, rounding: float, may_flip: bool) -> bool:
     """They are measured by what the batch has changed, since a large total would hide any difference."""
-    change = a.values
+    gaps = (a.values - b.values).abs()
+    change = a.values[gaps > 0]
     if before.values.shape == a.values.shape:
         change = a.values - before.values
     size = float(change.abs().sum())
-    gaps = (a.values - b.values).abs()
     allowed = 10 * (rounding * size + a.precision * float(a.values[gaps > 0].abs().sum()))
     if may_flip and not a.is_note and change.equal(change.round()):
         allowed += 2 * (1 + FLIPS * size)  # A prediction leaves one count, and joins another.

@@ -4,16 +4,17 @@ What only the failed attempt has changed stays: one run would have changed it to
 that no retry undoes, such as registering a hook. What the redo changes as well is put back, along with all
 that has followed from it, and the batch runs again.
 
-A failure that the user's own code makes up is a test's. Its counts and notes must run on, or it would be raised
-for ever. They are then put back only along with a tensor beside them, such as the bank that they index.
+A failure that the user's own code makes up is a test's. Its counts and notes must run on, or it would be
+raised for ever. They are then put back only with a tensor beside them, such as the bank that they index.
 """
 
 from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from keepstep._errors import BatchError
 from keepstep._step.places import Path, Places
 from keepstep._step.reach import Reach
 from keepstep._step.saved_places import SavedArrays, SavedGenerator, SavedPlaces, SavedScalar
@@ -60,7 +61,7 @@ class _AsAttributes(MutableMapping[Path, Any]):
 class OutsideState:
     def __init__(self) -> None:
         self.places = Places()
-        self.is_shortage_real = False  # whether the latest failure has come from an allocator
+        self.puts_back_all = False  # rather than only the arrays, as after a failure that a test has made up
         self.names_in_tests: set[object] = set()  # of what may decide when an injected failure is raised
         self._others: Sequence[object] = ()  # what the running batch's step reaches besides the model
         self._start: SavedPlaces | None = None  # of the running batch
@@ -103,13 +104,24 @@ class OutsideState:
         if self._unsaved is None:
             reach, with_model = search()
             saved = with_model | self.save().contents()
-            self._unsaved = UnsavedState(reach, saved, arrays_only=not self.is_shortage_real)
+            self._unsaved = UnsavedState(reach, saved, arrays_only=not self.puts_back_all)
+
+    def note_remedy(self) -> None:
+        """A redo with another remedy may write other values, by rounding or by dropout."""
+        self._has_changed_unsaved = False
+
+    def overwritten(self) -> dict[Path, object]:
+        """What the step has changed since the running batch's failure, and no probe puts back."""
+        return self._unsaved.overwritten() if self._unsaved else {}
 
     def has_changed_unsaved(self) -> bool:
         """After a whole redo. If so, another one must show that the step only overwrites that state."""
         changed = self._unsaved.changed() if self._unsaved else []
         if changed and self._has_changed_unsaved:
-            refuse(f"each run changes {changed[0]} anew, of which there is no copy")
+            raise BatchError(
+                f"Cannot redo the step: each run changes {changed[0]} anew, of which there is no copy. "
+                "Change it once for each batch, outside the step, or keep it in a buffer of the model."
+            )
         self._has_changed_unsaved |= bool(changed)
         return bool(changed)
 
@@ -131,7 +143,7 @@ class OutsideState:
 
     def _is_watched(self, path: Path, value: object = None) -> bool:
         """Whether a probe, a part or a block's repeat must leave it as one whole pass would."""
-        if self.is_shortage_real or _holds_a_graph(value):
+        if self.puts_back_all or _holds_a_graph(value):
             return True
         arrays = self._arrays.get(path[:-1])
         return arrays is not None and (path in arrays or path.name not in self.names_in_tests)
@@ -215,9 +227,13 @@ class OutsideState:
                 found[path] = value
         return found
 
-    def lists(self) -> dict[str, list[Any]]:
+    def metrics(self) -> list[nn.Module]:
+        """The torchmetrics that the running batch's step names."""
+        return self._start.metrics if self._start else []
+
+    def lists(self) -> dict[Path, list[Any]]:
         """They join what they append to these as they do the model's outputs."""
-        return {str(path): value for path, value in self.as_attributes().items() if type(value) is list}
+        return {path: value for path, value in self.as_attributes().items() if type(value) is list}
 
     def values(self, paths: Container[Path]) -> dict[Path, Any]:
         return {path: place.get() for path, place in self._find().items() if path in paths}

@@ -135,6 +135,7 @@ class Probes:
         """
         self._read_parts(parts, self.saver.attributes_and_items(joined), False, None)
         after = {path: each for path, each in self._read_outside().items() if not path.is_in(joined)}
+        after |= {path: numbers_in(value) for path, value in self.saver.outside.overwritten().items()}
         self._put_back()
         before = self.saver.outside.values(after)
         return Cut({path: numbers_in(before.get(path)) for path in after}, after)

@@ -5,15 +5,18 @@ import site
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import repeat
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from keepstep._step.holders import slots_of
 from keepstep._step.iterators import is_iterator
 from keepstep._step.variables import Variable, attributes_assigned_by, attributes_named_by, variables_of
+
+_Label = tuple[object, ...]  # the name of the nearest variable, after that of its holder
 
 _ITEMS = 4096  # A longer container is taken for a data set. It is put back, but not looked into.
 CONTAINERS = (dict, list, set, deque)
@@ -71,9 +74,9 @@ def _is_frameworks(module: object) -> bool:
     return package in _FRAMEWORKS or package.startswith("keepstep")
 
 
-def _attributes_of(holder: object, names: set[str]) -> list[Variable]:
+def _attributes_of(holder: object, names: set[str], but: Container[str] = ()) -> list[Variable]:
     attributes = getattr(holder, "__dict__", {})
-    return [Variable(name, attributes) for name in names & attributes.keys()]
+    return [Variable(name, attributes) for name in names & attributes.keys() if name not in but]
 
 
 def own_weights(module: object) -> list[Any]:
@@ -114,33 +117,45 @@ class Reach:
             "__next__",
             "forward",
         }
-        self._assigned: set[str] = set()  # the attributes that are followed in another package's objects too
+        self._assigned: set[str] = set()  # the attributes that the code sets
+        self._own_attributes: set[str] = set()  # those of the names that the user's own objects have
         self.has_bare_iterator = False  # one that is in no variable or attribute
         self.has_unread_object = False
         self.found: dict[object, Any] = {}  # by the id of a value, or the key of a variable
-        self.labels: dict[object, object] = {}  # for each of those, the name of the nearest variable
+        self._labels: dict[object, _Label] = {}
         count = 0
         # A function that is found late may name more of an object that was found early.
-        while count < len(self.names) + len(self._assigned):
-            count = len(self.names) + len(self._assigned)
+        while count < self._count_of_names():
+            count = self._count_of_names()
             self._search([*keepers, *others])
+
+    def _count_of_names(self) -> int:
+        return len(self.names) + len(self._assigned) + len(self._own_attributes)
 
     def _search(self, roots: list[object]) -> None:
         self.found = {}
-        pending: list[tuple[Any, object]] = [(each, type(each).__name__) for each in roots]
+        pending: list[tuple[Any, _Label]] = [(each, ()) for each in roots]
         for value, label in pending:
             key: object = id(value)
             if type(value) is Variable:
                 key = value.key
-                label = value.name
+                label = (*label[-1:], value.name)
+            elif type(value) is FunctionType:
+                label = ()
+            elif not label:
+                label = (type(value).__name__,)
             if key in self.found or issubclass(type(value), str | int | float):
                 continue
             self.found[key] = value
-            self.labels[key] = label
+            self._labels[key] = label
             further = self._read(value)
             if type(value) is not Variable:
                 self.has_bare_iterator |= any(map(is_iterator, further))
             pending += zip(further, repeat(label))
+
+    def label(self, key: object) -> str:
+        """Of something that it has found."""
+        return ".".join(map(str, self._labels[key]))
 
     def _read(self, value: object) -> list[object]:
         """An object's own code may fail when it is looked at, and that must not end the run."""
@@ -187,12 +202,22 @@ class Reach:
         if issubclass(kind, nn.Module) or id(value) in self.keepers:
             return self._in_module(value)
         if self.is_users(kind.__module__) or kind.__module__ in NAMESPACES:
-            return [kind, *_attributes_of(value, self.names)]
+            return [kind, *self._named_in(value), *self._named_slots(value)]
         if hasattr(kind, "load_state_dict") and (
             self._enters_frameworks or not _is_frameworks(kind.__module__)
         ):
             return _in_stateful(value)
-        return _attributes_of(value, self._assigned)
+        # A meter's `self.n += 1` says nothing of a progress bar's `n`.
+        return _attributes_of(value, self._assigned, self._own_attributes)
+
+    def _named_slots(self, own: object) -> list[Variable]:
+        kind: type = type(own)
+        return [Variable(each.__name__, own) for each in slots_of(kind) or () if each.__name__ in self.names]
+
+    def _named_in(self, own: object) -> list[Variable]:
+        found = _attributes_of(own, self.names)
+        self._own_attributes.update(each.name for each in found)
+        return found
 
     def _in_function(self, function: FunctionType) -> Iterator[object]:
         yield getattr(function, "__wrapped__", None)
@@ -214,7 +239,7 @@ class Reach:
             self._classes.add(kind)
             self.names.update(name for name in dir(kind) if name.endswith(self._endings))
         yield kind
-        yield from _attributes_of(module, self.names)
+        yield from self._named_in(module)
         for name, value in vars(module).items():
             if name.endswith("_hooks") and isinstance(value, dict):
                 yield from value.values()

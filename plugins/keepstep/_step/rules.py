@@ -28,6 +28,7 @@ class Rule(NamedTuple):
     exp, root: of a mean, such as a perplexity or a root mean square error
     total: a mean times the number of samples
     last: the last part's value is the batch's, as that of a constant or of a running metric is
+    first: the first part's is, as that of an attribute which keeps the batch's first row
     rows: a tensor or a list with rows for each sample
     fields: a list whose items have rules of their own
     """
@@ -51,6 +52,8 @@ class Rule(NamedTuple):
             return functools.reduce(pick[isinstance(values[0], torch.Tensor)], values)
         if self.kind in ("last", "fields"):
             return values[-1]
+        if self.kind == "first":
+            return values[0]
         weights, samples = [tally[self.over] for tally in tallies], [tally[SAMPLES] for tally in tallies]
         if self.kind == "exp":
             return math.prod(v ** (w / sum(weights)) for v, w in zip(values, weights, strict=True) if w)
@@ -94,6 +97,8 @@ def possible_rules(
         return [Rule(path[1][-1])]
     means = [Rule("mean", count) for count in counts if first.kind == "float"]
     found = [Rule("sum"), *means] if path[0] in ("sums", "added") else [*means, Rule("sum")]
+    if first.shape and path[0] == "set":
+        return [Rule("rows"), *found, Rule("last"), Rule("first")]
     if first.shape:
         return [Rule("rows"), *found, Rule("last")]
     if first.kind == "float" and all(is_score(each.value) for each in seen):

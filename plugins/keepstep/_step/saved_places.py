@@ -4,6 +4,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+from torch import nn
+
+from keepstep._step.attributes import is_metric
 from keepstep._step.batch_objects import size_in_bytes
 from keepstep._step.lists import COLLECTIONS
 from keepstep._step.own_generators import generator_restorer, is_generator
@@ -113,6 +116,13 @@ def _arrays_to_save(value: Any) -> list[Any]:
     return arrays
 
 
+def _metrics_in(module: nn.Module) -> list[nn.Module]:
+    """A metric itself, or those of a MetricCollection."""
+    if isinstance(module, nn.ModuleDict):
+        return list(filter(is_metric, module.children()))
+    return [module] if is_metric(module) else []
+
+
 class SavedPlaces:
     """It refers to places by their paths, so that it keeps no object alive that the step replaces."""
 
@@ -125,6 +135,7 @@ class SavedPlaces:
         self._saved: dict[Path, Saved] = {}
         self._holders: set[Path] = set()
         self._paths: set[Path] = set()
+        self.metrics: list[nn.Module] = []  # which are saved with the model's
         arrays: list[tuple[int, Path, Any]] = []
         for path, place in find().items():
             self._paths.add(path)
@@ -136,6 +147,8 @@ class SavedPlaces:
                 self._holders.add(path)
             elif kind in _COLLECTIONS and (kind is list or len(value) <= LONGEST_COLLECTION):
                 self._saved[path] = SavedItems(value, str(path))
+            elif issubclass(kind, nn.Module):
+                self.metrics += _metrics_in(value)
             elif is_generator(kind):
                 self._saved[path] = SavedGenerator(value)
             elif found := _arrays_to_save(value):

@@ -139,12 +139,14 @@ class StateSaver:
         self._metrics = list(filter(is_metric, self.modules))
 
     def side_effects(self, other_metrics: Sequence[Any]) -> SideEffects:
-        return SideEffects(self.modules, self._collections, [*self._metrics, *other_metrics])
+        metrics = {id(each): each for each in (*self._metrics, *other_metrics, *self.outside.metrics())}
+        return SideEffects(self.modules, self._collections, list(metrics.values()))
 
-    def _collections(self) -> dict[str, Any]:
+    def _collections(self) -> dict[object, Any]:
         own = collections_of(self.keepers)
         known = set(map(id, own.values()))
-        return own | {name: each for name, each in self.outside.lists().items() if id(each) not in known}
+        outside = {path: each for path, each in self.outside.lists().items() if id(each) not in known}
+        return dict([*own.items(), *outside.items()])
 
     def save_python(self, of_all: bool, since: PythonState | None = None) -> PythonState:
         """Unless `of_all`, it leaves out torch's own layers, and copies tensors only where they move."""

@@ -34,10 +34,10 @@ class SideEffects:
     def __init__(
         self,
         modules: Sequence[nn.Module],
-        collections: Callable[[], Mapping[str, Any]],
+        collections: Callable[[], Mapping[object, Any]],
         metrics: Sequence[Any],
     ) -> None:
-        """`collections` gives those in which a pass may collect its outputs, by their names."""
+        """`collections` gives those in which a pass may collect its outputs, by their names or places."""
         self._modules = modules
         self._modes = read_all(modules, "training")
         self._collections = collections
@@ -73,7 +73,7 @@ class SideEffects:
             if _reduction(m, n) in ("max", "min") and not getattr(m._defaults[n], "ndim", 1)
         ]
 
-    def _outputs(self) -> dict[str, list[Any]]:
+    def _outputs(self) -> dict[object, list[Any]]:
         """With the metric states that are lists, which a metric may replace."""
         found = {name: each for name, each in self._collections().items() if type(each) is list}
         for place, (metric, _, states) in enumerate(self._metrics):

@@ -9,20 +9,23 @@ import zlib
 from collections.abc import Callable, Container
 from contextlib import ExitStack
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 from torch import Tensor, nn
 
 from keepstep._step.batch_objects import is_array
+from keepstep._step.holders import contents_of
 from keepstep._step.iterators import WatchedIterator, is_iterator
 from keepstep._step.kept_fields import is_dense
+from keepstep._step.places import Path
 from keepstep._step.reach import CONTAINERS, Reach, items_of, own_weights
 from keepstep._step.saved_collection import large_tensor_in
 from keepstep._step.saved_places import END_OF_A_LIST, LONGEST_COLLECTION
 from keepstep._step.saved_values import is_scalar
 from keepstep._step.variables import Variable
 from keepstep._tensors import checksum, local
+
+_DEPTH = 4  # to which two records are compared
 
 
 def _checksum_of(reference: Callable[[], Any]) -> list[object] | None:
@@ -42,26 +45,43 @@ def _scalar_in(variable: Variable) -> list[object]:
     return [value] if is_scalar(value) else [None]
 
 
-def _is_same(a: object, b: object) -> bool:
-    return a is b or (is_scalar(a) and is_scalar(b) and repr(a) == repr(b))
+def _is_same(a: Any, b: Any, depth: int = _DEPTH) -> bool:
+    """Each run may make a record anew, with the same contents."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if is_scalar(a):
+        return repr(a) == repr(b)
+    if is_array(a):
+        return _checksum_of(lambda: a) == _checksum_of(lambda: b)
+    first = contents_of(a, LONGEST_COLLECTION)
+    second = contents_of(b, LONGEST_COLLECTION)
+    if not depth or first is None or second is None or first.keys() != second.keys():
+        return False
+    return all(_is_same(first[key], second[key], depth - 1) for key in first)
 
 
 class _Watched:
-    def __init__(self, label: str, read: Callable[[], list[object] | None]) -> None:
-        """`read` gives None for what cannot be read, as when it has been freed."""
+    def __init__(
+        self, label: str, read: Callable[[], list[object] | None], value: Callable[[], object] | None = None
+    ) -> None:
+        """`read` gives None for what cannot be read. `value` is needed if it gives only a checksum."""
         self.label = label
+        self.value = value or read
+        self.has_ever_changed = False
         self._read = read
         self._contents = read()
 
     def has_changed(self) -> bool:
         """Since the last call."""
         before = self._contents
-        self._contents = self._read()
-        if before is None or self._contents is None:
+        after = self._contents = self._read()
+        if before is None or after is None:
             return False
-        if len(before) != len(self._contents):
-            return True
-        return not all(starmap(_is_same, zip(before, self._contents, strict=True)))
+        is_same = len(before) == len(after) and all(map(_is_same, before, after))
+        self.has_ever_changed |= not is_same
+        return not is_same
 
 
 class UnsavedState:
@@ -73,7 +93,7 @@ class UnsavedState:
         self._undo = ExitStack()
         self._stand_ins: dict[int, WatchedIterator] = {}
         for key, value in reach.found.items():
-            label = str(reach.labels[key])
+            label = reach.label(key)
             kind = type(value)
             if issubclass(kind, nn.Module) and key not in reach.keepers:
                 for weight in own_weights(value):
@@ -89,7 +109,8 @@ class UnsavedState:
 
     def _watch_array(self, label: str, array: Any, saved: Container[object]) -> None:
         if id(array) not in saved and getattr(array, "grad_fn", None) is None:
-            self._watched.append(_Watched(label, partial(_checksum_of, weakref.ref(array))))
+            reference = weakref.ref(array)
+            self._watched.append(_Watched(label, partial(_checksum_of, reference), reference))
 
     def _watch_container(self, label: str, container: Any) -> None:
         if type(container) is list and len(container) > LONGEST_COLLECTION:
@@ -125,6 +146,12 @@ class UnsavedState:
     def changed(self) -> list[str]:
         """Names what has changed since the last call."""
         return [each.label for each in self._watched if each.has_changed()]
+
+    def overwritten(self) -> dict[Path, object]:
+        """The values of all that has changed since the failure."""
+        self.changed()
+        found = (each for each in self._watched if each.has_ever_changed)
+        return {Path([(id(each), each.label)]): each.value() for each in found}
 
     def close(self) -> None:
         self._undo.close()

@@ -14,7 +14,7 @@ UNSET: Any = object()  # the value of a variable that has none
 @dataclass(eq=False)
 class Variable:
     name: Any  # or the key in a dict
-    home: CellType | dict[Any, Any] | type  # a closure's cell, a module's globals or another dict, or a class
+    home: Any  # a closure's cell, a module's globals or another dict, a class, or an object with slots
     is_assigned: bool = False  # whether the function gives it new values
 
     @property
@@ -27,6 +27,8 @@ class Variable:
             return self.home.get(self.name, UNSET)
         if isinstance(self.home, type):
             return vars(self.home).get(self.name, UNSET)
+        if not isinstance(self.home, CellType):
+            return getattr(self.home, self.name, UNSET)
         with suppress(ValueError):  # the cell is empty
             return self.home.cell_contents
         return UNSET
@@ -36,14 +38,14 @@ class Variable:
             self.home[self.name] = value
             if value is UNSET:
                 del self.home[self.name]
-        elif isinstance(self.home, type):
-            setattr(self.home, self.name, value)
-            if value is UNSET:
-                delattr(self.home, self.name)
-        else:
+        elif isinstance(self.home, CellType):
             self.home.cell_contents = value
             if value is UNSET:
                 del self.home.cell_contents
+        else:
+            setattr(self.home, self.name, value)
+            if value is UNSET:
+                delattr(self.home, self.name)
 
 
 class _Names(NamedTuple):

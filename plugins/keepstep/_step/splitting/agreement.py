@@ -117,7 +117,7 @@ class Agreement:
             return self._error_of_rows(equation, path, seen)
         if len({each.shape for each in seen}) > 1:
             return math.inf
-        if rule.kind == "fields":
+        if rule.kind == "fields" or (rule.kind == "first" and not equation.is_in_order):
             return 0.0
         if digests[0].kind == "text":
             return 0.0 if len({each.value for each in seen}) == 1 else math.inf

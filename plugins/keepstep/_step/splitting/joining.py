@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from keepstep._distributed import Redo
 from keepstep._step.attributes import Key
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.lists import Collections
@@ -23,11 +24,8 @@ class Joining:
 
     def __init__(self, findings: Findings, is_declared: bool) -> None:
         self._is_declared = is_declared
-        self._generators = findings.generators
         self._rules = findings.rules
-        self._joined_outside = findings.joined
-        self._running_on = findings.running_on
-        self._ratios = findings.ratios
+        self._findings = findings
         self._checked = {path[1] for path in self._rules if path[0] == "set"}
 
     def run(self, run: Callable[..., Result], window: Window, step: Step, microbatch: Microbatch) -> Result:
@@ -36,7 +34,7 @@ class Joining:
         if part.is_first:
             self._begin(window, step)
         else:
-            self._random.restore(self._generators)
+            self._random.restore(self._findings.generators)
             self._attributes.restore()
             sums = self._start["sums"].items()
             self._effects.set_sums({key: value for key, value in sums if self._is_no_sum(("sums", key))})
@@ -48,7 +46,7 @@ class Joining:
             for kind, each in added.items()
         }
         self._added.append(Outcome.of(own, microbatch))
-        changes = of_attributes(self._attributes, self._checked | self._ratios.keys())
+        changes = of_attributes(self._attributes, self._checked | self._findings.ratios.keys())
         self._set.append(Outcome.of(changes, microbatch))
         if edited := self._collections.edited():
             raise NotSplit(moves_state(f"the collection {edited}"))
@@ -62,7 +60,7 @@ class Joining:
         saver = window.saver
         self._effects = saver.side_effects(step.metrics)
         self._random = RandomState(saver.device)
-        self._attributes = saver.attributes_and_items(self._joined_outside)
+        self._attributes = saver.attributes_and_items(self._findings.joined)
         self._outside = saver.outside
         self._outside_start = None
         if step.is_training and not self._is_declared:  # An evaluation's every batch is checked.
@@ -85,7 +83,7 @@ class Joining:
         self._attributes.set(values | ratios)
 
     def _ratio_for(self, key: Key) -> tuple[Key, Key] | None:
-        for pair in self._ratios.get(key, ()):
+        for pair in self._findings.ratios.get(key, ()):
             if all(holds(key, pair, each.value["set"]) for each in self._set):
                 return pair
         return None
@@ -94,19 +92,32 @@ class Joining:
         """A later batch may depend on it. No probe has seen what a hook keeps of the gradients, for one."""
         if self._outside_start is None:
             return
+        findings = self._findings
+        earlier = findings.unchecked
+        findings.unchecked = {}
         for path, value in self._outside.changes(self._outside_start).items():
-            if not (
-                path.is_in(self._joined_outside) or path in self._running_on or numbers_in(value).is_note
-            ):
-                self._outside.restore(self._outside_start)
-                raise UncheckedOutside(moves_state(str(path)))
+            if path.is_in(findings.joined) or path in findings.running_on or path in findings.unrepeatable:
+                continue
+            numbers = numbers_in(value)
+            if path in earlier and not numbers.values.equal(earlier[path].values):
+                findings.unrepeatable.add(path)
+            elif not numbers.is_note:
+                findings.unchecked[path] = numbers
+        if not findings.unchecked:
+            return
+        self._outside.restore(self._outside_start)
+        if earlier:
+            raise UncheckedOutside(moves_state(str(next(iter(findings.unchecked)))))
+        raise Redo  # A second run shows which of them are times, which have no exact form.
 
     def _joined(self, key: Key) -> Any:
         added, values = (
             [each._replace(value=each.value[kind][key]) for each in self._set if key in each.value[kind]]
             for kind in ("added", "set")
         )
-        if self._rules.get(("added", key)) and len(added) == len(self._set):
+        # Rows that replace None are no total that began at zero.
+        is_added_to = any(rule.kind != "rows" for rule in self._rules.get(("added", key), ())[:1])
+        if is_added_to and len(added) == len(self._set):
             # The first part's value less its own share is the old one, in the type and place of the new.
             before = values[0].value - added[0].value
             # From zero, the check could not tell adding the rows' count from setting it.

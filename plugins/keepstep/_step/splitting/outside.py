@@ -37,7 +37,8 @@ class OutsideCheck:
         self.joined = {path.holder for path in changed} - {path.holder for path in without_rule}
         self.running_on = set()
         self.unjoined = []
-        if not probes.any(not all(path.is_in(self.joined) for path in (*changed, *probes.changed_outside))):
+        every = [*changed, *probes.changed_outside, *probes.saver.outside.overwritten()]
+        if not probes.any(not all(path.is_in(self.joined) for path in every)):
             return
         while True:
             self._run_stage(partial(self._compare, cuts, agreement))
