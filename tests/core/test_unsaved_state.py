@@ -5,7 +5,6 @@ import io
 import itertools
 import time
 import weakref
-from collections import UserString
 from dataclasses import dataclass
 from functools import partial
 
@@ -87,19 +86,6 @@ class Teacher:
         return self.table[0].weight.item()
 
 
-class LibrarysObject:
-    def __init__(self, step):
-        self.config = UserString("")
-        self.config.table = 0.0
-        self.step = step
-
-    def update(self, value):
-        self.config.table = self.step(self.config.table, value.mean().item())
-
-    def read(self):
-        return self.config.table
-
-
 @dataclass(slots=True)
 class Slots:
     step: object
@@ -113,7 +99,7 @@ class Slots:
 
 
 KINDS = [LargeArray, LongDict, LongList, DictOfAnotherKind, LargeTensorsData, ManyTensors, Teacher]
-KINDS += [LibrarysObject, Slots]
+KINDS += [Slots]
 
 
 def adding(old, new):

@@ -4,7 +4,7 @@ Each kind has `update(value)`, which the step calls, and `read()`, which only th
 """
 
 import random
-from collections import Counter, deque
+from collections import Counter, UserString, deque
 from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -176,6 +176,20 @@ class Draws:
         return self.latest
 
 
+class OnALibrarysObject:
+    """As a count is that the user keeps on a trainer's state."""
+
+    def __init__(self):
+        self.text = UserString("")
+        self.text.rows = 0
+
+    def update(self, value):
+        self.text.rows += len(value)
+
+    def read(self):
+        return self.text.rows
+
+
 class Meter:
     """Its mean follows no rule if the counts are those of the rows."""
 
@@ -193,7 +207,7 @@ class Meter:
 
 
 STATES = [GlobalCount, ClassCount, average_in_a_closure, Ring, History, Queue, Log, Lazy, Rebuilt]
-STATES += [EverySecond, Draws]
+STATES += [EverySecond, Draws, OnALibrarysObject]
 
 
 def train(model, loss, window=1, fault=None, before_batch=lambda step: None, **options):

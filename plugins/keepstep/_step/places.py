@@ -86,6 +86,8 @@ class Places:
                 self._own(value.__self__, None)
             elif _is_users_code(value, reach) or (kind in self._classes and callable(value)):
                 self._own(value, None)
+            elif id(value) in reach.set_in_libraries:
+                self._own(value, reach.set_in_libraries[id(value)])
 
     def _state_of_module(self, module: nn.Module) -> list[str]:
         """Of one that is no part of the model, such as a loss in a global."""

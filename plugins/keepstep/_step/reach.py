@@ -122,6 +122,9 @@ class Reach:
         self.has_bare_iterator = False  # one that is in no variable or attribute
         self.has_unread_object = False
         self.found: dict[object, Any] = {}  # by the id of a value, or the key of a variable
+        self.set_in_libraries: dict[
+            int, list[str]
+        ] = {}  # by an object's id, the attributes that the code sets
         self._labels: dict[object, _Label] = {}
         count = 0
         # A function that is found late may name more of an object that was found early.
@@ -134,6 +137,7 @@ class Reach:
 
     def _search(self, roots: list[object]) -> None:
         self.found = {}
+        self.set_in_libraries = {}
         pending: list[tuple[Any, _Label]] = [(each, ()) for each in roots]
         for value, label in pending:
             key: object = id(value)
@@ -208,7 +212,10 @@ class Reach:
         ):
             return _in_stateful(value)
         # A meter's `self.n += 1` says nothing of a progress bar's `n`.
-        return _attributes_of(value, self._assigned, self._own_attributes)
+        found = _attributes_of(value, self._assigned, self._own_attributes)
+        if found:
+            self.set_in_libraries[id(value)] = [each.name for each in found]
+        return found
 
     def _named_slots(self, own: object) -> list[Variable]:
         kind: type = type(own)
