@@ -283,3 +283,13 @@ def test_a_remedy_that_comes_between_the_two_redos_may_write_other_values(tmp_pa
     with pytest.warns(UserWarning, match="only its parts' values of: table"):
         found = train(model, loss, fault=toy.Fault(), weight="samples")
     torch.testing.assert_close(found, toy.reference(8, 1))
+
+
+def test_a_module_whose_weights_are_not_made_yet():
+    model = toy.Net(fault := Shortage("backward", 4, ranks=(0,)))
+    spare = nn.LazyLinear(2)
+
+    def loss(x):
+        return toy.error(model(x), x) * spare.out_features / 2
+
+    torch.testing.assert_close(train(model, loss, fault=fault), toy.reference(8, 1))

@@ -110,8 +110,13 @@ class OutsideState:
         """A redo with another remedy may write other values, by rounding or by dropout."""
         self._has_changed_unsaved = False
 
+    def begin_check(self) -> None:
+        """What only the real passes have changed, such as an average of the weights, is not the check's."""
+        if self._unsaved:
+            self._unsaved.forget_changes()
+
     def overwritten(self) -> dict[Path, object]:
-        """What the step has changed since the running batch's failure, and no probe puts back."""
+        """What the probes of a split's check have changed, and cannot put back."""
         return self._unsaved.overwritten() if self._unsaved else {}
 
     def has_changed_unsaved(self) -> bool:

@@ -24,6 +24,7 @@ CONTAINERS = (dict, list, set, deque)
 _IN_A_PASS = ("loss", "loss_metrics", "forward", "backward", "zero_grad")
 _IN_TRAINING = ("training_step",)
 _IN_EVALUATION = ("validation_step", "test_step", "predict_step", "prediction_step", "update_metric")
+_CALLED_UNNAMED = ("__call__", "__enter__", "__exit__", "__getitem__", "__setitem__", "__next__", "forward")
 NAMESPACES = ("types", "argparse")
 # What these keep is for the adapters and the engines to put back.
 _FRAMEWORKS = {
@@ -108,23 +109,14 @@ class Reach:
         self._enters_frameworks = enters_frameworks
         self._classes: set[type] = set()  # those whose methods have been added to the names
         self._own_packages = _own_packages([*keepers, *others])
-        self.names = {
-            "__call__",
-            "__enter__",
-            "__exit__",
-            "__getitem__",
-            "__setitem__",
-            "__next__",
-            "forward",
-        }
+        self.names = set(_CALLED_UNNAMED)
         self._assigned: set[str] = set()  # the attributes that the code sets
         self._own_attributes: set[str] = set()  # those of the names that the user's own objects have
         self.has_bare_iterator = False  # one that is in no variable or attribute
         self.has_unread_object = False
         self.found: dict[object, Any] = {}  # by the id of a value, or the key of a variable
-        self.set_in_libraries: dict[
-            int, list[str]
-        ] = {}  # by an object's id, the attributes that the code sets
+        # By the id of another package's object, those of its attributes that the code sets.
+        self.set_in_libraries: dict[int, list[str]] = {}
         self._labels: dict[object, _Label] = {}
         count = 0
         # A function that is found late may name more of an object that was found early.

@@ -9,11 +9,12 @@ import zlib
 from collections.abc import Callable, Container
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from keepstep._step.batch_objects import is_array
+from keepstep._distributed import is_out_of_memory
+from keepstep._step.batch_objects import is_array, is_huge
 from keepstep._step.holders import contents_of
 from keepstep._step.iterators import WatchedIterator, is_iterator
 from keepstep._step.kept_fields import is_dense
@@ -38,6 +39,11 @@ def _checksum_of(reference: Callable[[], Any]) -> list[object] | None:
     if array is None or array.dtype.hasobject or not array.flags.writeable:
         return None
     return [zlib.crc32(array.ravel("K").view("u1"))]
+
+
+def _checksum_as_a_result(reference: Callable[[], Any]) -> list[float]:
+    """For an array of which the host has no room for copies. Two cuts must then leave the same bits."""
+    return [float(cast(int, each)) for each in _checksum_of(reference) or ()]
 
 
 def _scalar_in(variable: Variable) -> list[object]:
@@ -71,12 +77,21 @@ class _Watched:
         self.value = value or read
         self.has_ever_changed = False
         self._read = read
-        self._contents = read()
+        self._contents = self._read_contents()
+
+    def _read_contents(self) -> list[object] | None:
+        """An object's own code may fail when it is read, as a lazy layer's weight does."""
+        try:
+            return self._read()
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return None
 
     def has_changed(self) -> bool:
         """Since the last call."""
         before = self._contents
-        after = self._contents = self._read()
+        after = self._contents = self._read_contents()
         if before is None or after is None:
             return False
         is_same = len(before) == len(after) and all(map(_is_same, before, after))
@@ -110,7 +125,8 @@ class UnsavedState:
     def _watch_array(self, label: str, array: Any, saved: Container[object]) -> None:
         if id(array) not in saved and getattr(array, "grad_fn", None) is None:
             reference = weakref.ref(array)
-            self._watched.append(_Watched(label, partial(_checksum_of, reference), reference))
+            value = partial(_checksum_as_a_result, reference) if is_huge(array) else reference
+            self._watched.append(_Watched(label, partial(_checksum_of, reference), value))
 
     def _watch_container(self, label: str, container: Any) -> None:
         if type(container) is list and len(container) > LONGEST_COLLECTION:
@@ -147,8 +163,13 @@ class UnsavedState:
         """Names what has changed since the last call."""
         return [each.label for each in self._watched if each.has_changed()]
 
+    def forget_changes(self) -> None:
+        self.changed()
+        for each in self._watched:
+            each.has_ever_changed = False
+
     def overwritten(self) -> dict[Path, object]:
-        """The values of all that has changed since the failure."""
+        """The values of all that has changed since `forget_changes`."""
         self.changed()
         found = (each for each in self._watched if each.has_ever_changed)
         return {Path([(id(each), each.label)]): each.value() for each in found}

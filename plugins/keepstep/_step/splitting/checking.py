@@ -144,7 +144,7 @@ class Check:
 
     def _compare_cuts(self, rule: Rule, slack: float) -> tuple[Agreement, Rules]:
         """The parts and their halves, and further cuts for as long as those leave a doubt."""
-        self._run(partial(self._read_halves, rule))
+        self._run(partial(self._outside.watch, partial(self._read_halves, rule)))
         agreement = self._agreement(slack)
         rules = agreement.rules(self._findings.refuted)
         again: list[Reading] = []

@@ -30,6 +30,14 @@ class OutsideCheck:
         self._probes = probes
         self._run_stage = run_stage
         self._by_cut: set[Path] = set()
+        self._overwritten: list[Path] = []
+
+    def watch(self, stage: Callable[[], None]) -> None:
+        """Runs the check's first stage. Looking at unsaved state takes memory, so it is a part of that."""
+        outside = self._probes.saver.outside
+        outside.begin_check()
+        stage()
+        self._overwritten = list(outside.overwritten())
 
     def run(self, changed: set[Path], without_rule: set[Path], cuts: Cuts, agreement: Agreement) -> None:
         """`changed` has the places for which rules were sought. Collective."""
@@ -37,7 +45,7 @@ class OutsideCheck:
         self.joined = {path.holder for path in changed} - {path.holder for path in without_rule}
         self.running_on = set()
         self.unjoined = []
-        every = [*changed, *probes.changed_outside, *probes.saver.outside.overwritten()]
+        every = [*changed, *probes.changed_outside, *self._overwritten]
         if not probes.any(not all(path.is_in(self.joined) for path in every)):
             return
         while True:
