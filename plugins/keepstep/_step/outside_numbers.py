@@ -19,7 +19,7 @@ class Numbers(NamedTuple):
 
     values: Tensor  # flat, on the host
     precision: float  # of their coarsest type
-    is_note: bool  # whether they are all Python's integers, such as the sizes of the batches
+    is_note: bool
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -34,6 +34,11 @@ def _leaves(value: Any) -> list[Any]:
     return [value] if isinstance(value, Real) else []
 
 
+def is_note(value: object) -> bool:
+    """Whether all its numbers are Python's integers, such as the sizes of the batches."""
+    return all(isinstance(each, int) for each in _leaves(value))
+
+
 def numbers_in(value: object) -> Numbers:
     leaves = _leaves(value)
     arrays = [each for each in leaves if isinstance(each, Tensor)]
@@ -42,7 +47,7 @@ def numbers_in(value: object) -> Numbers:
     flat += [each.cpu().flatten().double() for each in arrays]
     types = [torch.float64, *(each.dtype for each in arrays if each.is_floating_point())]
     precision = max(torch.finfo(each).eps for each in types)
-    return Numbers(torch.cat(flat).nan_to_num(0, 0, 0), precision, all(isinstance(i, int) for i in leaves))
+    return Numbers(torch.cat(flat).nan_to_num(0, 0, 0), precision, is_note(value))
 
 
 class Cut(NamedTuple):
@@ -50,6 +55,10 @@ class Cut(NamedTuple):
 
     before: Mapping[Path, Numbers]
     after: Mapping[Path, Numbers]
+
+    @classmethod
+    def of(cls, after: Mapping[Path, Numbers], put_back: Mapping[Path, object]) -> "Cut":
+        return cls({path: numbers_in(put_back.get(path)) for path in after}, after)
 
     def differences(self, other: "Cut", rounding: float, may_flip: bool) -> set[Path]:
         """If it `may_flip`, rounding can change a prediction, and so move a count."""

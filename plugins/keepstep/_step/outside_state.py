@@ -102,8 +102,9 @@ class OutsideState:
     def watch_unsaved(self, search: Callable[[], tuple[Reach, set[object]]]) -> None:
         """After a failure. `search` gives what the step can get at, and what is saved with the model."""
         if self._unsaved is None:
+            assert self._after_failure is not None
             reach, with_model = search()
-            saved = with_model | self.save().contents()
+            saved = with_model | self._after_failure.contents()
             self._unsaved = UnsavedState(reach, saved, arrays_only=not self.puts_back_all)
 
     def note_remedy(self) -> None:

@@ -17,7 +17,7 @@ from keepstep._step.attributes import Attributes
 from keepstep._step.batches import mapped
 from keepstep._step.interface import Microbatch, Step
 from keepstep._step.noiseless import Noiseless, Precision
-from keepstep._step.outside_numbers import Cut, Numbers, numbers_in
+from keepstep._step.outside_numbers import Cut, is_note, numbers_in
 from keepstep._step.passes import PassRunner
 from keepstep._step.random_state import RandomState
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_attributes, of_result
@@ -64,7 +64,7 @@ class Probes:
         self.has_noise_on_host = False  # whether a probe has drawn for its rows from torch's generator there
         self.has_noise_left = False  # whether it has drawn noise that Noiseless cannot take out
         self.labels: dict[Path, str] = {}  # of the attributes that a probe has set
-        self.changed_outside: dict[places.Path, Numbers] = {}  # what the latest probe to do so has left there
+        self.changed_outside: dict[places.Path, bool] = {}  # for each place, whether it holds only a note
         self._filler = Microbatch(self.batch)  # what this rank runs while its peers have more to probe
         self._needs_mode = True  # until a probe shows that the step can do without Noiseless, which is slow
         self._window = window
@@ -124,7 +124,8 @@ class Probes:
         """As the parts of a batch run: each from the same state, but for what metrics and lists collect."""
         assert self._snapshot is not None
         readings = self._read_parts(parts, self._snapshot.attributes, has_noise, around)
-        self.changed_outside |= self._read_outside()
+        changes = self.saver.outside.changes(self._snapshot.outside)
+        self.changed_outside |= {path: is_note(value) for path, value in changes.items()}
         self._put_back()
         return readings
 
@@ -133,17 +134,13 @@ class Probes:
 
         Only the `joined` places are the same for each part, and they are left out.
         """
-        self._read_parts(parts, self.saver.attributes_and_items(joined), False, None)
-        after = {path: each for path, each in self._read_outside().items() if not path.is_in(joined)}
-        after |= {path: numbers_in(value) for path, value in self.saver.outside.overwritten().items()}
-        self._put_back()
-        before = self.saver.outside.values(after)
-        return Cut({path: numbers_in(before.get(path)) for path in after}, after)
-
-    def _read_outside(self) -> dict[places.Path, Numbers]:
         assert self._snapshot is not None
-        changes = self.saver.outside.changes(self._snapshot.outside)
-        return {path: numbers_in(value) for path, value in changes.items()}
+        outside = self.saver.outside
+        self._read_parts(parts, self.saver.attributes_and_items(joined), False, None)
+        changes = outside.changes(self._snapshot.outside) | outside.overwritten()
+        after = {path: numbers_in(value) for path, value in changes.items() if not path.is_in(joined)}
+        self._put_back()
+        return Cut.of(after, outside.values(after))
 
     def _read_parts(
         self,

@@ -18,7 +18,7 @@ from keepstep._step.variables import Variable, attributes_assigned_by, attribute
 
 _Label = tuple[object, ...]  # the name of the nearest variable, after that of its holder
 
-_ITEMS = 4096  # A longer container is taken for a data set. It is put back, but not looked into.
+LONGEST_COLLECTION = 4096  # A longer one is taken for a data set, and is not looked into.
 CONTAINERS = (dict, list, set, deque)
 # How the names of the methods end that a trainer calls during a pass.
 _IN_A_PASS = ("loss", "loss_metrics", "forward", "backward", "zero_grad")
@@ -62,7 +62,7 @@ def items_of(container: Any) -> list[object]:
 
 def _further_items(container: Any) -> list[object]:
     """A data set may hold millions of numbers, which lead nowhere."""
-    if len(container) > _ITEMS:
+    if len(container) > LONGEST_COLLECTION:
         return []
     items = items_of(container)
     if set(map(type, items)) <= {int, float, str}:

@@ -11,15 +11,13 @@ from keepstep._step.batch_objects import size_in_bytes
 from keepstep._step.lists import COLLECTIONS
 from keepstep._step.own_generators import generator_restorer, is_generator
 from keepstep._step.places import Path, Places
+from keepstep._step.reach import LONGEST_COLLECTION
 from keepstep._step.saved_collection import SavedCollection
 from keepstep._step.saved_values import COPIED_BYTES, SavedValue, arrays_in, is_scalar
 from keepstep._step.variables import UNSET, Variable
 
 _COLLECTIONS = COLLECTIONS | {Counter, OrderedDict}
-LONGEST_COLLECTION = (
-    4096  # A longer collection may be a data set. Of a list that long, only the end is saved.
-)
-END_OF_A_LIST = 64
+END_OF_A_LIST = 64  # the items that are saved of a list that may be a data set
 _LARGE_BYTES = 2**24  # for each batch
 
 

@@ -19,9 +19,9 @@ from keepstep._step.holders import contents_of
 from keepstep._step.iterators import WatchedIterator, is_iterator
 from keepstep._step.kept_fields import is_dense
 from keepstep._step.places import Path
-from keepstep._step.reach import CONTAINERS, Reach, items_of, own_weights
+from keepstep._step.reach import CONTAINERS, LONGEST_COLLECTION, Reach, items_of, own_weights
 from keepstep._step.saved_collection import large_tensor_in
-from keepstep._step.saved_places import END_OF_A_LIST, LONGEST_COLLECTION
+from keepstep._step.saved_places import END_OF_A_LIST
 from keepstep._step.saved_values import is_scalar
 from keepstep._step.variables import Variable
 from keepstep._tensors import checksum, local

@@ -182,7 +182,7 @@ class Check:
         if not self._cutter:
             return []
         pieces = self._cutter.pieces(self._limit())
-        halves = [half for each in pieces for half in self._cutter.pieces(-(-each.samples // 2), of=each)]
+        halves = [half for each in pieces for half in self._halves(each)]
         return [list(self._weighted(cut, rule, 1.0)) for cut in (pieces, halves)]
 
     def _is_in_doubt(self, agreement: Agreement, rules: Rules, turn: int) -> bool:
@@ -274,6 +274,10 @@ class Check:
                     raise
                 size.value = -(-samples // 2)
 
+    def _halves(self, piece: Piece) -> list[Piece]:
+        assert self._cutter is not None
+        return self._cutter.pieces(-(-piece.samples // 2), of=piece)
+
     def _read_halves(self, rule: Rule) -> None:
         self._equations = []
         self._parts = []
@@ -283,7 +287,7 @@ class Check:
         self._counts = list(dict.fromkeys(counts))
         pieces = self._cutter.pieces(self._limit())
         for piece, part in zip(pieces, self._weighted(pieces, rule, 1.0), strict=True):
-            halves = self._cutter.pieces(-(-piece.samples // 2), of=piece)
+            halves = self._halves(piece)
             readings = []
             if len(halves) > 1:
                 readings = self._probes.read_in_turn(list(self._weighted(halves, rule, part.weight)))

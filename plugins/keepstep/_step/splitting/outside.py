@@ -60,7 +60,7 @@ class OutsideCheck:
         """If the check does not fit in memory."""
         self.joined = set()
         changed = self._probes.changed_outside.items()
-        self.unjoined = [str(path) for path, numbers in changed if not numbers.is_note]
+        self.unjoined = [str(path) for path, is_note in changed if not is_note]
 
     def _compare(self, cuts: Cuts, agreement: Agreement) -> None:
         self._by_cut = set()
