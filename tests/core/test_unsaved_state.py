@@ -98,8 +98,18 @@ class Slots:
         return self.table
 
 
+class SlotsWithATensor(Slots):
+    __slots__ = ()
+
+    def update(self, value):
+        self.table = self.step(self.table, value.mean())
+
+    def read(self):
+        return float(self.table)
+
+
 KINDS = [LargeArray, LongDict, LongList, DictOfAnotherKind, LargeTensorsData, ManyTensors, Teacher]
-KINDS += [Slots]
+KINDS += [Slots, SlotsWithATensor]
 
 
 def adding(old, new):
@@ -293,3 +303,28 @@ def test_a_module_whose_weights_are_not_made_yet():
         return toy.error(model(x), x) * spare.out_features / 2
 
     torch.testing.assert_close(train(model, loss, fault=fault), toy.reference(8, 1))
+
+
+def test_a_large_tensor_whose_values_only_change_places():
+    model = toy.Net(fault := Shortage("backward", 4, ranks=(0,)))
+    order = torch.arange(2.0**20)
+
+    def loss(x):
+        order.data.copy_(order.roll(1))
+        return toy.error(model(x), x)
+
+    with pytest.raises(keepstep.BatchError, match="each run changes order anew"):
+        train(model, loss, fault=fault)
+
+
+@pytest.mark.parametrize("collection", [list, tuple, lambda items: dict(enumerate(items))])
+def test_an_iterator_in_a_collection_is_refused(collection):
+    model = toy.Net(fault := Shortage("backward", 4, ranks=(0,)))
+    tasks = collection([itertools.count()])
+
+    def loss(x):
+        next(tasks[0])
+        return toy.error(model(x), x)
+
+    with pytest.raises(keepstep.BatchError, match="may take from an iterator in tasks"):
+        train(model, loss, fault=fault)

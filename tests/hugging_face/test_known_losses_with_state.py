@@ -1,5 +1,6 @@
 """A known loss is split only if the state that the step keeps beside it ends as for the whole batch."""
 
+import math
 import time
 from collections import Counter, deque
 from contextlib import nullcontext
@@ -142,7 +143,8 @@ def in_a_list_of_meters():
 
 
 @pytest.mark.parametrize(
-    "kind", [in_a_deque, in_an_array, in_a_large_array, best_so_far, in_a_list_of_meters]
+    "kind",
+    [in_a_deque, in_an_array, in_a_large_array, best_so_far, in_a_list_of_meters],
 )
 def test_state_that_depends_on_the_cut_needs_a_declaration(kind):
     told = "(?s)the step changes recent.*once for each part.*A split may be enough"
@@ -183,3 +185,21 @@ def test_a_time_that_a_hook_takes_needs_none():
     timer = {"started": 0.0}
     found = train(lambda *_: None, on_gradient=lambda _: timer.update(started=time.perf_counter()))
     torch.testing.assert_close(found, train(lambda *_: None, has_limit=False))
+
+
+def test_a_list_of_gradient_norms_needs_a_declaration():
+    norms = []
+    with pytest.raises(keepstep.OutOfMemoryError, match=r"(?s)changes norms.*A split may be enough"):
+        train(lambda *_: None, on_gradient=lambda gradient: norms.append(gradient.norm().item()))
+
+
+def test_a_list_of_times_needs_none():
+    times = []
+    found = train(lambda *_: None, on_gradient=lambda _: times.append(time.perf_counter()))
+    torch.testing.assert_close(found, train(lambda *_: None, has_limit=False))
+
+
+def test_a_list_whose_items_follow_no_rule_needs_a_declaration():
+    recent = []
+    with pytest.raises(keepstep.OutOfMemoryError, match=r"(?s)changes recent.*A split may be enough"):
+        train(lambda loss, _: recent.append(math.sin(100 * loss)))

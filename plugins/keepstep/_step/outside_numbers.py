@@ -60,6 +60,14 @@ class Cut(NamedTuple):
     def of(cls, after: Mapping[Path, Numbers], put_back: Mapping[Path, object]) -> "Cut":
         return cls({path: numbers_in(put_back.get(path)) for path in after}, after)
 
+    def unrepeatable(self, again: "Cut", device: torch.device) -> set[Path]:
+        """The places that differ between two runs of one cut, as times do. They have no exact form.
+
+        A GPU's kernels may add in any order, so there a small difference shows nothing.
+        """
+        rounding = 0.0 if device.type == "cpu" else torch.finfo(torch.bfloat16).eps
+        return self.differences(again, rounding, may_flip=False) & self.after.keys() & again.after.keys()
+
     def differences(self, other: "Cut", rounding: float, may_flip: bool) -> set[Path]:
         """If it `may_flip`, rounding can change a prediction, and so move a count."""
         found = set()

@@ -60,7 +60,7 @@ def items_of(container: Any) -> list[object]:
     return list(container)
 
 
-def _further_items(container: Any) -> list[object]:
+def further_items(container: Any) -> list[object]:
     """A data set may hold millions of numbers, which lead nowhere."""
     if len(container) > LONGEST_COLLECTION:
         return []
@@ -194,7 +194,7 @@ class Reach:
         if issubclass(kind, type):
             return self._in_class(value)
         if issubclass(kind, (*CONTAINERS, tuple)):
-            return _further_items(value)
+            return further_items(value)
         if issubclass(kind, nn.Module) or id(value) in self.keepers:
             return self._in_module(value)
         if self.is_users(kind.__module__) or kind.__module__ in NAMESPACES:

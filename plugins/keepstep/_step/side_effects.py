@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._step.batches import fields
+from keepstep._step.host_copies import HostCopy
+from keepstep._step.saved_values import SMALL
 from keepstep._tree import read_all
 
 Key = tuple[int, str]  # a metric's id, because its hash changes, and the name of a state
@@ -19,9 +21,19 @@ def _is_result(value: Any) -> bool:
     return isinstance(value, Tensor | float) or any(map(_is_result, (fields(value) or {}).values()))
 
 
+def _copy_of(state: Any) -> Any:
+    """A large state, such as a confusion matrix, must not take the device's memory twice."""
+    if not isinstance(state, Tensor):
+        return list(state)
+    return HostCopy(state) if state.numel() > SMALL else state.detach().clone()
+
+
+def _tensor_in(saved: Tensor | HostCopy) -> Tensor:
+    return saved.values if isinstance(saved, HostCopy) else saved
+
+
 def _states(metric: Any) -> dict[str, Any]:
-    states = {name: getattr(metric, name) for name in metric._defaults}
-    return {name: s.detach().clone() if isinstance(s, Tensor) else list(s) for name, s in states.items()}
+    return {name: _copy_of(getattr(metric, name)) for name in metric._defaults}
 
 
 def _reduction(metric: Any, state: str) -> str:
@@ -50,9 +62,9 @@ class SideEffects:
         for metric, attributes, states in self._metrics:
             vars(metric).update(attributes)
             for name, saved in states.items():  # in place, because a MetricCollection shares states
-                if isinstance(saved, Tensor):
+                if isinstance(saved, Tensor | HostCopy):
                     with torch.inference_mode(attributes[name].is_inference()), torch.no_grad():
-                        attributes[name].copy_(saved)
+                        attributes[name].copy_(_tensor_in(saved))
                 else:
                     attributes[name][:] = saved
 
@@ -126,7 +138,7 @@ class SideEffects:
             if isinstance(now := getattr(metric, name), list):
                 vars(twin)[name] = now[len(saved) :]
             elif _reduction(metric, name) == "sum":
-                vars(twin)[name] = now - saved
+                vars(twin)[name] = now - _tensor_in(saved).to(now.device)
             else:
                 return None
         value = type(metric).compute(twin) if before else None  # the class's method does not sync

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from keepstep._distributed import is_out_of_memory
 from keepstep._step.batch_objects import is_array, is_huge
-from keepstep._step.holders import contents_of
+from keepstep._step.holders import DICTS, contents_of
 from keepstep._step.iterators import WatchedIterator, is_iterator
 from keepstep._step.kept_fields import is_dense
 from keepstep._step.places import Path
-from keepstep._step.reach import CONTAINERS, LONGEST_COLLECTION, Reach, items_of, own_weights
+from keepstep._step.reach import CONTAINERS, LONGEST_COLLECTION, Reach, further_items, items_of, own_weights
 from keepstep._step.saved_collection import large_tensor_in
 from keepstep._step.saved_places import END_OF_A_LIST
-from keepstep._step.saved_values import is_scalar
+from keepstep._step.saved_values import is_scalar, refuse
 from keepstep._step.variables import Variable
-from keepstep._tensors import checksum, local
+from keepstep._tensors import local, ordered_checksum
 
 _DEPTH = 4  # to which two records are compared
 
@@ -35,7 +35,7 @@ def _checksum_of(reference: Callable[[], Any]) -> list[object] | None:
         values = local(array).detach()
         if not (is_dense(values) and values.numel()):
             return None
-        return [int(checksum(values.as_subclass(Tensor)))]
+        return [int(ordered_checksum(values.as_subclass(Tensor)))]
     if array is None or array.dtype.hasobject or not array.flags.writeable:
         return None
     return [zlib.crc32(array.ravel("K").view("u1"))]
@@ -46,8 +46,11 @@ def _checksum_as_a_result(reference: Callable[[], Any]) -> list[float]:
     return [float(cast(int, each)) for each in _checksum_of(reference) or ()]
 
 
-def _scalar_in(variable: Variable) -> list[object]:
+def _contents_of(variable: Variable) -> list[object] | None:
+    """An array counts by its checksum, since holding it would keep it alive once it has been replaced."""
     value = variable.get()
+    if is_array(value) and getattr(value, "grad_fn", None) is None:
+        return _checksum_of(lambda: value)
     return [value] if is_scalar(value) else [None]
 
 
@@ -66,6 +69,19 @@ def _is_same(a: Any, b: Any, depth: int = _DEPTH) -> bool:
     if not depth or first is None or second is None or first.keys() != second.keys():
         return False
     return all(_is_same(first[key], second[key], depth - 1) for key in first)
+
+
+def _is_librarys_iterator(value: object, reach: Reach) -> bool:
+    """The attributes of an iterator that the user has written are put back."""
+    return is_iterator(value) and not reach.is_users(type(value).__module__)
+
+
+def _refuse_hidden_iterators(reach: Reach) -> None:
+    """A stand-in can only be put into a variable or an attribute."""
+    for key, value in reach.found.items():
+        is_plain_collection = type(value) in (*DICTS, list, tuple)
+        if is_plain_collection and any(_is_librarys_iterator(each, reach) for each in further_items(value)):
+            refuse(f"it may take from an iterator in {reach.label(key)}, which cannot be watched")
 
 
 class _Watched:
@@ -107,6 +123,8 @@ class UnsavedState:
         self._watched: list[_Watched] = []
         self._undo = ExitStack()
         self._stand_ins: dict[int, WatchedIterator] = {}
+        if not arrays_only:
+            _refuse_hidden_iterators(reach)
         for key, value in reach.found.items():
             label = reach.label(key)
             kind = type(value)
@@ -137,12 +155,10 @@ class UnsavedState:
             self._watched.append(_Watched(label, partial(items_of, container)))
 
     def _watch_variable(self, label: str, variable: Variable, reach: Reach, saved: Container[object]) -> None:
-        value = variable.get()
-        # The attributes of an iterator that the user has written are put back.
-        if is_iterator(value) and not reach.is_users(type(value).__module__):
+        if _is_librarys_iterator(variable.get(), reach):
             self._watch_iterator(label, variable)
         elif variable.key not in saved and id(variable.home) not in saved:
-            self._watched.append(_Watched(label, partial(_scalar_in, variable)))
+            self._watched.append(_Watched(label, partial(_contents_of, variable)))
 
     def _watch_iterator(self, label: str, variable: Variable) -> None:
         iterator = variable.get()

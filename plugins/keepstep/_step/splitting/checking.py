@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from keepstep._errors import BatchError
 from keepstep._report import listing, warn
+from keepstep._step import places
 from keepstep._step.interface import Microbatch
 from keepstep._step.probes import Probes, Reading
 from keepstep._step.readings import LOSS, Path, name_of
@@ -107,7 +108,8 @@ class Check:
             raise NotSplit(reason)
         # A later batch may depend on such state. Only a declaration says that none does.
         unjoined = self._outside.unjoined
-        if source.is_known and (name := self._probes.first_of_all(next(iter(unjoined), ""))):
+        lists = [str(path[1]) for path in lacking if path[0] == "lists" and isinstance(path[1], places.Path)]
+        if source.is_known and (name := self._probes.first_of_all(next(iter(unjoined + lists), ""))):
             raise Undeclared(moves_state(name))
         names = list(dict.fromkeys(self._name(path) for path in lacking if path[0] != "outputs")) + unjoined
         if names and not self._findings.rules:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from keepstep._step import places
 from keepstep._step.attributes import Key
-from keepstep._step.outside_numbers import Numbers
+from keepstep._step.outside_numbers import Cut
 from keepstep._step.readings import Path
 from keepstep._step.rules import Rule
 
@@ -52,7 +52,7 @@ class Findings:
     rules: Rules = field(default_factory=dict)
     joined: set[places.Path] = field(default_factory=set)  # outside the model
     running_on: set[places.Path] = field(default_factory=set)  # the other places that were seen to change
-    unchecked: dict[places.Path, Numbers] = field(default_factory=dict)  # what the last parts left elsewhere
+    unchecked: Cut | None = None  # what the last parts left elsewhere
     unrepeatable: set[places.Path] = field(default_factory=set)  # where two runs of the same parts differed
     ratios: Ratios = field(default_factory=dict)
     generators: set[str] = field(default_factory=set)  # that draw once for a batch, as LayerDrop's does

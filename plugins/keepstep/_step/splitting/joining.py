@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from keepstep._distributed import Redo
+from keepstep._step import places
 from keepstep._step.attributes import Key
 from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.lists import Collections
 from keepstep._step.merging import Outcome, merged
-from keepstep._step.outside_numbers import numbers_in
+from keepstep._step.outside_numbers import Cut, is_note, numbers_in
 from keepstep._step.random_state import RandomState
 from keepstep._step.readings import of_attributes
 from keepstep._step.rules import Rule
@@ -61,6 +62,7 @@ class Joining:
         self._effects = saver.side_effects(step.metrics)
         self._random = RandomState(saver.device)
         self._attributes = saver.attributes_and_items(self._findings.joined)
+        self._device = saver.device
         self._outside = saver.outside
         self._outside_start = None
         if step.is_training and not self._is_declared:  # An evaluation's every batch is checked.
@@ -94,21 +96,38 @@ class Joining:
             return
         findings = self._findings
         earlier = findings.unchecked
-        findings.unchecked = {}
-        for path, value in self._outside.changes(self._outside_start).items():
-            if path.is_in(findings.joined) or path in findings.running_on or path in findings.unrepeatable:
-                continue
-            numbers = numbers_in(value)
-            if path in earlier and not numbers.values.equal(earlier[path].values):
-                findings.unrepeatable.add(path)
-            elif not numbers.is_note:
-                findings.unchecked[path] = numbers
-        if not findings.unchecked:
+        findings.unchecked = None
+        after = {path: numbers_in(value) for path, value in self._unchecked_outside().items()}
+        if not after:
             return
         self._outside.restore(self._outside_start)
-        if earlier:
-            raise UncheckedOutside(moves_state(str(next(iter(findings.unchecked)))))
-        raise Redo  # A second run shows which of them are times, which have no exact form.
+        # Of a list, only what the parts have appended is compared.
+        before = {path: each for path, each in self._outside.values(after).items() if type(each) is not list}
+        cut = Cut.of(after, before)
+        if earlier is None:
+            findings.unchecked = cut
+            raise Redo  # A second run shows which of them are times.
+        findings.unrepeatable |= cut.unrepeatable(earlier, self._device)
+        for path in after:
+            if path not in findings.unrepeatable:
+                findings.unchecked = cut
+                raise UncheckedOutside(moves_state(str(path)))
+        raise Redo
+
+    def _unchecked_outside(self) -> dict[places.Path, Any]:
+        assert self._outside_start is not None
+        findings = self._findings
+        found = {
+            path: value
+            for path, value in self._outside.changes(self._outside_start).items()
+            if not (path.is_in(findings.joined) or path in findings.running_on)
+        }
+        for name, items in self._effects.added_since(self._start)["lists"].items():
+            if isinstance(name, places.Path) and ("lists", name) not in self._rules:
+                found[name] = items
+        return {
+            path: each for path, each in found.items() if not (path in findings.unrepeatable or is_note(each))
+        }
 
     def _joined(self, key: Key) -> Any:
         added, values = (

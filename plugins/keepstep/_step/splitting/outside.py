@@ -73,6 +73,6 @@ class OutsideCheck:
         self.running_on = set(after)
         results = {path for path in self._by_cut if not after[path].is_note}
         if results:
-            # A value that differs from run to run, such as a time, has no exact form.
-            results -= parts.differences(self._probes.read_cut(found[0], self.joined), 0, may_flip=False)
+            again = self._probes.read_cut(found[0], self.joined)
+            results -= parts.unrepeatable(again, self._probes.saver.device)
         self.unjoined = sorted(map(str, results))
