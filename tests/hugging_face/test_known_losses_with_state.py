@@ -8,10 +8,12 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import keepstep
 from keepstep.loop import Guarded
-from support import architectures, toy
+from keepstep_lightning import KeepStep
+from support import architectures, lightning_runs, toy
 from support.outside_state import Meter, allocate_too_much
 
 
@@ -203,3 +205,52 @@ def test_a_list_whose_items_follow_no_rule_needs_a_declaration():
     recent = []
     with pytest.raises(keepstep.OutOfMemoryError, match=r"(?s)changes recent.*A split may be enough"):
         train(lambda loss, _: recent.append(math.sin(100 * loss)))
+
+
+class Reporting(lightning_runs.Module):
+    def __init__(self, report, has_scheduler):
+        super().__init__()
+        self.net = architectures.build("SEQUENCE_CLASSIFICATION", "llama")
+        self.history = []
+        self.report = report
+        self.has_scheduler = has_scheduler
+
+    def training_step(self, batch):
+        loss = self.net(**batch).loss
+        self.report(self, (100 * loss.detach()).sin())
+        if torch.is_grad_enabled() and len(batch["input_ids"]) > 3:
+            allocate_too_much()
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        if not self.has_scheduler:
+            return optimizer
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "score"}}
+
+
+def append_score(module, score):
+    module.history.append(score)
+
+
+def log_score(module, score):
+    module.log("score", score)
+
+
+def fit(report, has_scheduler=False):
+    loader = DataLoader([architectures.batch("SEQUENCE_CLASSIFICATION")] * 2, None)
+    lightning_runs.trainer("single", [KeepStep()]).fit(Reporting(report, has_scheduler), loader)
+
+
+@pytest.mark.parametrize(
+    ("report", "has_scheduler", "name"), [(append_score, False, "history"), (log_score, True, "'score'")]
+)
+def test_a_modules_value_with_no_rule_needs_a_declaration_if_it_may_steer(report, has_scheduler, name):
+    with pytest.raises(keepstep.OutOfMemoryError, match=f"(?s){name}, and would.*A split may be enough"):
+        fit(report, has_scheduler)
+
+
+def test_one_that_is_only_logged_needs_none():
+    with pytest.warns(UserWarning, match="only its parts' values of: the logged 'score'"):
+        fit(log_score)

@@ -148,6 +148,11 @@ class StateSaver:
         outside = {path: each for path, each in self.outside.lists().items() if id(each) not in known}
         return dict([*own.items(), *outside.items()])
 
+    def places_of_lists(self) -> dict[object, Path]:
+        """For each list that the user's code names, also on the model, by its name in `side_effects`."""
+        places = {id(each): path for path, each in self.outside.lists().items()}
+        return {name: places[id(each)] for name, each in self._collections().items() if id(each) in places}
+
     def save_python(self, of_all: bool, since: PythonState | None = None) -> PythonState:
         """Unless `of_all`, it leaves out torch's own layers, and copies tensors only where they move."""
         if of_all:

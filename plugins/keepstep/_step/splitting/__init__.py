@@ -180,7 +180,8 @@ class Splitting(Remedy):
                 Source("weight= declares", Rule("mean", WEIGHT) if callable(weight) else rule_of(weight))
             )
         if stock_models.found_in(self._host.model.modules()):
-            found.append(Source("its stock loss should", is_known=True))
+            follows_logs = self._host.follows_a_metric()
+            found.append(Source("its stock loss should", is_known=True, follows_logs=follows_logs))
         if not weight and step.microbatch_size:
             found.append(
                 Source("the trainer weights it", Rule("mean", TRAINERS) if step.weight else Rule("mean"))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from keepstep._errors import BatchError
 from keepstep._report import listing, warn
-from keepstep._step import places
 from keepstep._step.interface import Microbatch
 from keepstep._step.probes import Probes, Reading
 from keepstep._step.readings import LOSS, Path, name_of
@@ -47,6 +46,7 @@ class Source(NamedTuple):
     says: str  # as in "as weight= declares"
     rule: Rule | None = None  # None if a probe must see which labels or which stock loss the step uses
     is_known: bool = False
+    follows_logs: bool = False  # whether a scheduler may read a logged value
 
 
 class Check:
@@ -108,15 +108,27 @@ class Check:
             raise NotSplit(reason)
         # A later batch may depend on such state. Only a declaration says that none does.
         unjoined = self._outside.unjoined
-        lists = [str(path[1]) for path in lacking if path[0] == "lists" and isinstance(path[1], places.Path)]
-        if source.is_known and (name := self._probes.first_of_all(next(iter(unjoined + lists), ""))):
-            raise Undeclared(moves_state(name))
+        if source.is_known:
+            read_later = unjoined + self._read_later(lacking, source)
+            if name := self._probes.first_of_all(next(iter(read_later), "")):
+                raise Undeclared(moves_state(name))
         names = list(dict.fromkeys(self._name(path) for path in lacking if path[0] != "outputs")) + unjoined
         if names and not self._findings.rules:
             inexact = listing(names, 4)
             warn(f"The weights stay exact, but a split batch gives only its parts' values of: {inexact}.")
         self._conclude(rule, rules | {LOSS: [rule]})
         self._findings.is_known = source.is_known
+
+    def _read_later(self, reported: list[Path], source: Source) -> list[str]:
+        """Names those of the values that a later batch may depend on."""
+        lists = self._probes.saver.places_of_lists()
+        found = []
+        for path in reported:
+            if path[0] == "lists" and path[1] in lists:
+                found.append(str(lists[path[1]]))
+            elif path[0] == "logged" and source.follows_logs:
+                found.append(self._name(path))
+        return found
 
     def of_evaluation(self, promised: Rule | None) -> None:
         """Fills in the findings for this batch, or raises NotSplit. Collective.

@@ -62,7 +62,7 @@ class Joining:
         self._effects = saver.side_effects(step.metrics)
         self._random = RandomState(saver.device)
         self._attributes = saver.attributes_and_items(self._findings.joined)
-        self._device = saver.device
+        self._saver = saver
         self._outside = saver.outside
         self._outside_start = None
         if step.is_training and not self._is_declared:  # An evaluation's every batch is checked.
@@ -107,7 +107,7 @@ class Joining:
         if earlier is None:
             findings.unchecked = cut
             raise Redo  # A second run shows which of them are times.
-        findings.unrepeatable |= cut.unrepeatable(earlier, self._device)
+        findings.unrepeatable |= cut.unrepeatable(earlier, self._saver.device)
         for path in after:
             if path not in findings.unrepeatable:
                 findings.unchecked = cut
@@ -122,9 +122,10 @@ class Joining:
             for path, value in self._outside.changes(self._outside_start).items()
             if not (path.is_in(findings.joined) or path in findings.running_on)
         }
+        lists = self._saver.places_of_lists()
         for name, items in self._effects.added_since(self._start)["lists"].items():
-            if isinstance(name, places.Path) and ("lists", name) not in self._rules:
-                found[name] = items
+            if name in lists and ("lists", name) not in self._rules:
+                found[lists[name]] = items
         return {
             path: each for path, each in found.items() if not (path in findings.unrepeatable or is_note(each))
         }
