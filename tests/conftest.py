@@ -94,9 +94,9 @@ def pytest_ignore_collect(collection_path, config):
             return True
         if not devices.IS_SIMULATED and collection_path.name == "simulated":
             return True
-    folders = {"composer_adapter": "composer", "hugging_face": "current", "transformers_adapter": "current"}
+    folders = {"composer_adapter": "composer", "integrations": "current", "transformers_adapter": "current"}
     if not config.getoption("--full"):
-        folders |= {"core": "current", "asynchronous": "current", "lightning_adapter": "current"}
+        folders |= {"core": "current", "lightning_adapter": "current"}
     only_for = folders.get(collection_path.name)
     return True if only_for not in (None, config.getoption("--environment")) else None
 

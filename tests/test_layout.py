@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 CORE = ROOT / "plugins" / "keepstep"
-LAYERS = ["loop", "_adapter", "_guards", "_step", "_engines", "_distributed"]
+LAYERS = ["loop", "_session", "_guards", "_step", "_engines", "_distributed"]
 ADAPTERS = [CORE / "loop.py", *ROOT.glob("*_cb/keepstep_*/")]
 # Of nn.Module and Tensor. torch's own modules rely on them as much as keepstep does.
 STABLE = {"_parameters", "_modules", "_backward_hooks", "_post_accumulate_grad_hooks", "_C", "_getframe"}
@@ -37,8 +37,8 @@ def test_imports_point_down(layer):
 
 @pytest.mark.parametrize("adapter", ADAPTERS, ids=lambda path: path.stem)
 def test_an_adapter_imports_only_its_interface(adapter):
-    allowed = {"keepstep", "keepstep._adapter", "keepstep._config", "keepstep._patching"}
-    assert {"keepstep._adapter"} <= core_modules_imported_by(adapter) <= allowed
+    allowed = {"keepstep", "keepstep._session", "keepstep._config", "keepstep._patching"}
+    assert {"keepstep._session"} <= core_modules_imported_by(adapter) <= allowed
 
 
 @pytest.mark.parametrize("folder", sorted(CORE.glob("_engines/[a-z]*/")), ids=lambda path: path.name)

@@ -9,8 +9,8 @@ from composer import Event, Time, TimeUnit
 from composer.core import TrainerMode
 from composer.core.data_spec import default_split_batch
 
-from keepstep._adapter import NO_BATCH, Padding, Session, Step
 from keepstep._patching import overridden, replaced, wrapped
+from keepstep._session import NO_BATCH, Padding, Session, Step
 
 # The methods of a callback that a pass calls.
 _IN_A_PASS = (

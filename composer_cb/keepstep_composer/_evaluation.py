@@ -9,8 +9,8 @@ from composer import Event
 from composer.core import get_precision_context
 from composer.utils import dist
 
-from keepstep._adapter import NO_BATCH, Session
 from keepstep._patching import replaced, wrapped
+from keepstep._session import NO_BATCH, Session
 from keepstep_composer._batches import Batches, ComposerStep
 
 

@@ -10,8 +10,8 @@ from composer.callbacks import CheckpointSaver
 from composer.utils import dist
 
 from keepstep import UnsupportedError
-from keepstep._adapter import Branch, Host, unwrapped
 from keepstep._patching import replaced, require, require_used
+from keepstep._session import Branch, Host, unwrapped
 from keepstep_composer._upstream import probe_sync_hooks
 
 

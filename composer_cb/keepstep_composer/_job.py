@@ -7,8 +7,8 @@ from typing import Any
 
 from composer import Callback, Event, Logger, State
 
-from keepstep._adapter import AutoMicrobatch, ExactResume, Guard, Session
 from keepstep._patching import replaced
+from keepstep._session import AutoMicrobatch, ExactResume, Guard, Session
 from keepstep_composer import _upstream
 from keepstep_composer._batches import Batches
 from keepstep_composer._evaluation import Evaluation

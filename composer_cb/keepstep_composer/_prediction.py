@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 from typing import Any
 
-from keepstep._adapter import Session, Step
 from keepstep._patching import wrapped
+from keepstep._session import Session, Step
 
 
 class _PredictionStep(Step):

@@ -12,8 +12,8 @@ from typing import Any
 from composer.core import TrainerMode
 from composer.utils import reproducibility
 
-from keepstep._adapter import ExactResume, Fetching, Session
 from keepstep._patching import replaced, wrapped
+from keepstep._session import ExactResume, Fetching, Session
 from keepstep_composer import _upstream
 
 _KEY = "keepstep"

@@ -10,8 +10,8 @@ from typing import Any
 
 from composer import State
 
-from keepstep._adapter import FSDP2, AutoMicrobatch, Session
 from keepstep._patching import wrapped
+from keepstep._session import FSDP2, AutoMicrobatch, Session
 from keepstep_composer import _upstream
 
 _KEY = "keepstep_microbatch"

@@ -6,7 +6,7 @@ from typing import Any
 from composer import Event
 from torch import nn
 
-from keepstep._adapter import FSDP1, Guard
+from keepstep._session import FSDP1, Guard
 from keepstep_composer import _upstream
 
 

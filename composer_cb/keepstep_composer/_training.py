@@ -10,7 +10,8 @@ from composer import Event
 from composer.core import get_precision_context
 from composer.distributed import ddp_sync_context
 
-from keepstep._adapter import (
+from keepstep._patching import overridden, replaced, wrapped
+from keepstep._session import (
     NO_BATCH,
     FusedStep,
     Lockstep,
@@ -21,7 +22,6 @@ from keepstep._adapter import (
     Witness,
     tensors,
 )
-from keepstep._patching import overridden, replaced, wrapped
 from keepstep_composer._batches import Batches, ComposerStep
 
 

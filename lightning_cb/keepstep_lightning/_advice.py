@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 from typing import Any
 
-from keepstep._adapter import Branch
 from keepstep._patching import wrapped
+from keepstep._session import Branch
 
 _METRICS = "is collective at the end of an epoch, where it syncs the logged values: read it on every rank."
 CALLED = {

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from keepstep._adapter import ElasticResume, save_remembered
 from keepstep._config import winning_requests
 from keepstep._patching import wrapped
+from keepstep._session import ElasticResume, save_remembered
 
 _SAVE_SHARDS = "_distributed_checkpoint_save"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from keepstep._adapter import NO_BATCH, Lockstep, Padding, Session
 from keepstep._patching import replaced, wrapped
+from keepstep._session import NO_BATCH, Lockstep, Padding, Session
 from keepstep_lightning._host import module_of
 from keepstep_lightning._logs import reduction_of
 

@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 from typing import Any
 
-from keepstep._adapter import NO_BATCH, Session
 from keepstep._patching import wrapped
+from keepstep._session import NO_BATCH, Session
 from keepstep_lightning import _data, _logs
 from keepstep_lightning._host import evaluation_loops, module_of
 

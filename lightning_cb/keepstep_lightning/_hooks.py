@@ -33,7 +33,7 @@ class Hooks(Options):
         # Being lent `log` is the only notice of the model before other callbacks walk it in `setup`.
         module = getattr(value, "__self__", None) if name == "log" else None
         if module is not None and "LossCycleGuard" in winning_requests(module.trainer.callbacks):
-            importlib.import_module("keepstep._adapter").cut_and_tell(module, set())
+            importlib.import_module("keepstep._session").cut_and_tell(module, set())
 
     def _before_pickling(self) -> None:
         """The process that spawns the ranks runs no hook, yet it loads their weights at the end."""

@@ -7,8 +7,8 @@ from inspect import signature
 from typing import Any
 
 from keepstep import UnsupportedError
-from keepstep._adapter import Branch, Host
 from keepstep._patching import replaced, require, require_used
+from keepstep._session import Branch, Host
 from keepstep_lightning import _advice
 
 _STEPS = {"fit": ["training", "validation"], "validate": ["validation"], "test": ["test"]}

@@ -4,7 +4,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from keepstep import CheckpointError, NonFiniteError
-from keepstep._adapter import (
+from keepstep._patching import replaced, wrapped
+from keepstep._session import (
     ElasticResume,
     ExactResume,
     Guard,
@@ -14,7 +15,6 @@ from keepstep._adapter import (
     TrainMode,
     warn,
 )
-from keepstep._patching import replaced, wrapped
 from keepstep_lightning import _checkpoints, _data, _logs, _modes
 from keepstep_lightning._discovery import drop_stale_discoveries
 from keepstep_lightning._evaluation import Evaluation

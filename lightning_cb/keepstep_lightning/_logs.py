@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from keepstep._adapter import Guard, Logged, Session, Step
 from keepstep._patching import overridden, replaced, wrapped
+from keepstep._session import Guard, Logged, Session, Step
 from keepstep_lightning._host import evaluation_loops
 
 # The options of `log` that a rank needs to repeat a peer's call.

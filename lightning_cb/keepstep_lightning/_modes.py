@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from keepstep._adapter import TrainMode
 from keepstep._patching import wrapped
+from keepstep._session import TrainMode
 from keepstep_lightning._host import is_users
 
 _HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_batch_start")

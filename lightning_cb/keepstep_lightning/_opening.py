@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from keepstep._adapter import ExactResume
 from keepstep._patching import replaced
+from keepstep._session import ExactResume
 
 
 def will_resume(trainer: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from keepstep._adapter import Bookmark, ExactResume, Fetching, say
 from keepstep._patching import replaced, wrapped
+from keepstep._session import Bookmark, ExactResume, Fetching, say
 from keepstep_lightning._host import is_hooked, module_of
 from keepstep_lightning._opening import look_ahead, open_without_fetching, opening_late, put_back, will_resume
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from keepstep._adapter import NO_BATCH, Logged, Session, Witness
 from keepstep._patching import wrapped
+from keepstep._session import NO_BATCH, Logged, Session, Witness
 from keepstep_lightning import _logs
 from keepstep_lightning._data import TrainingBatches
 from keepstep_lightning._host import is_hooked, is_users, module_of

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from keepstep import ConfigurationError
-from keepstep._adapter import (
+from keepstep._config import KeepStepOptions
+from keepstep._session import (
     Closure,
     ExactResume,
     Guard,
@@ -25,7 +26,6 @@ from keepstep._adapter import (
     is_distributed,
     unwrapped,
 )
-from keepstep._config import KeepStepOptions
 
 __all__ = ["Guarded"]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from keepstep._distributed import linking
+from keepstep._distributed.transport import linking
 from support import devices, ranks, toy, traces
 from support.drivers import Job
 

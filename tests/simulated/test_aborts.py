@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 import keepstep
 from keepstep._distributed.c10d import flight_recorder
 from keepstep._distributed.c10d.link import Link
-from keepstep._distributed.mailbox import Mailbox
+from keepstep._distributed.transport.mailbox import Mailbox
 from keepstep.loop import Guarded
 from keepstep_lightning import KeepStep
 from support import devices, engines, lightning_runs, ranks, simcuda, toy

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import keepstep
-from keepstep._distributed import LateValues, last_resort
+from keepstep._distributed import LateValues
+from keepstep._distributed.recovery import last_resort
 from keepstep.loop import Guarded
 from support import engines, ranks, simcuda, toy
 

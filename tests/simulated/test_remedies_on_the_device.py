@@ -10,7 +10,7 @@ from torch import nn
 
 import keepstep
 from keepstep._guards.auto_microbatch import AutoMicrobatch
-from keepstep._step import host_memory
+from keepstep._remedies import host_memory
 from keepstep.loop import Guarded
 from keepstep_transformers import KeepStep
 from support import architectures, devices, engines, heads, losses, ranks, simcuda

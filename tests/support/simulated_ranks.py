@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import torch
 
-from keepstep._adapter import Host
-from keepstep._distributed import journal
 from keepstep._distributed.c10d.operators import signature
 from keepstep._distributed.coordinator import GroupCoordinator
-from keepstep._distributed.ledger import Ledger
-from keepstep._distributed.mailbox import Mailbox
-from keepstep._distributed.progress import Collective, GroupId, Spec
-from keepstep._distributed.tree import Tree, neighbours
+from keepstep._distributed.log import journal
+from keepstep._distributed.log.ledger import Ledger
+from keepstep._distributed.log.progress import Collective, GroupId, Spec
+from keepstep._distributed.transport.mailbox import Mailbox
+from keepstep._distributed.transport.tree import Tree, neighbours
 from keepstep._guards.hang_report import diagnosis
 from keepstep._guards.hang_report.surveys import Surveys
 from keepstep._patching import replaced
+from keepstep._session import Host
 
 NODE = 8  # ranks
 

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from keepstep._adapter import Guard, Host, Session, Step, unwrapped
 from keepstep._config import KeepStepOptions
+from keepstep._session import Guard, Host, Session, Step, unwrapped
 from support.toy_trainer import Callback, Loop
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_callback import CallbackHandler
 
-from keepstep._adapter import instances_of
 from keepstep._patching import wrapped
+from keepstep._session import instances_of
 from keepstep_transformers._entry_points import EntryPoints, cut_cycles
 
 _waiting: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

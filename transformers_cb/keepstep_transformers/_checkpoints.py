@@ -11,8 +11,8 @@ from transformers import trainer as trainer_module
 from transformers import trainer_jit_checkpoint
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from keepstep._adapter import ElasticResume, ExactResume, Session, warn
 from keepstep._patching import replaced, wrapped
+from keepstep._session import ElasticResume, ExactResume, Session, warn
 from keepstep_transformers._position import Position
 from keepstep_transformers._resume import Resume
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, TrainerCallback
 
-from keepstep._adapter import HangReport, Session
 from keepstep._config import Options
 from keepstep._patching import wrapped
+from keepstep._session import HangReport, Session
 
 _ACTIONS = ("should_log", "should_evaluate", "should_save")  # each is collective, and fires events
 _FLAGS = ("should_training_stop", "should_epoch_stop", *_ACTIONS)

@@ -11,8 +11,8 @@ import torch
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import has_length
 
-from keepstep._adapter import NO_BATCH, Padding, Session
 from keepstep._patching import wrapped
+from keepstep._session import NO_BATCH, Padding, Session
 
 _IGNORED_LABEL = -100
 

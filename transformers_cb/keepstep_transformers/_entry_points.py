@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from keepstep._adapter import AutoMicrobatch, HangReport, cut_and_tell, expect_all_ranks
 from keepstep._config import Options, winning_requests
 from keepstep._patching import replaced, wrapped
+from keepstep._session import AutoMicrobatch, HangReport, cut_and_tell, expect_all_ranks
 from keepstep_transformers._host import advice_for, gathers_to_save, world_size
 from keepstep_transformers._job import Job
 

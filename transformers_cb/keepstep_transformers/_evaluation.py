@@ -8,8 +8,8 @@ from typing import Any
 from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import Trainer
 
-from keepstep._adapter import AutoMicrobatch, HangReport, Lockstep, Session
 from keepstep._patching import replaced, wrapped
+from keepstep._session import AutoMicrobatch, HangReport, Lockstep, Session
 from keepstep_transformers._data import Filler, Turnout
 from keepstep_transformers._gathers import ragged_gather
 from keepstep_transformers._host import advice_for

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepstep._adapter import mapped
 from keepstep._patching import wrapped
+from keepstep._session import mapped
 
 
 def ragged_gather(counts: bool, gather: Any, values: Any) -> Any:

@@ -8,8 +8,8 @@ from torch import nn
 from transformers import Trainer
 
 from keepstep import UnsupportedError
-from keepstep._adapter import Branch, Host, unwrapped
 from keepstep._patching import replaced
+from keepstep._session import Branch, Host, unwrapped
 
 _CONTROL = "Set `control` alike on every rank."
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from keepstep import bind_model
-from keepstep._adapter import Guard, HangReport, Lockstep, LossCycleGuard, Session
 from keepstep._patching import replaced, wrapped
+from keepstep._session import Guard, HangReport, Lockstep, LossCycleGuard, Session
 from keepstep_transformers._checkpoints import Checkpoints, saving_at_once_on_signal
 from keepstep_transformers._control import Control
 from keepstep_transformers._data import TrainingBatches

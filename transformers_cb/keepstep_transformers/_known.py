@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from keepstep._adapter import Witness, stock_models, stock_trainers
 from keepstep._patching import wrapped
+from keepstep._session import Witness, stock_models, stock_trainers
 
 
 @contextmanager

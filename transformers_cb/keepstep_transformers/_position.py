@@ -9,8 +9,8 @@ from transformers import TrainerState
 from transformers.trainer_utils import has_length
 
 from keepstep import CheckpointError
-from keepstep._adapter import say
 from keepstep._patching import wrapped
+from keepstep._session import say
 from keepstep_transformers._order import Order
 from keepstep_transformers._skipping import instead_of_skipping, skips_as_stock
 

@@ -8,8 +8,8 @@ from typing import Any
 from transformers import trainer as trainer_module
 from transformers.trainer_pt_utils import EvalLoopContainer, nested_concat, nested_numpify
 
-from keepstep._adapter import tensors
 from keepstep._patching import replaced
+from keepstep._session import tensors
 
 
 class _OnHost(EvalLoopContainer):  # type: ignore[misc]

@@ -10,8 +10,8 @@ from typing import Any
 
 from accelerate import skip_first_batches
 
-from keepstep._adapter import Bookmark, ExactResume, Fetching
 from keepstep._patching import replaced, wrapped
+from keepstep._session import Bookmark, ExactResume, Fetching
 from keepstep_transformers._skipping import instead_of_skipping, skips_as_stock
 
 

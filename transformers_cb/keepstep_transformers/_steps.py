@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from transformers import Trainer
 
-from keepstep._adapter import Packing, RunningMetrics, Step, mapped, pairs, stock_trainers
 from keepstep._patching import replaced
+from keepstep._session import Packing, RunningMetrics, Step, mapped, pairs, stock_trainers
 from keepstep_transformers._data import Turnout
 from keepstep_transformers._gathers import ragged
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import Trainer
 
 from keepstep import UnsupportedError
-from keepstep._adapter import (
+from keepstep._patching import overridden, replaced, wrapped
+from keepstep._session import (
     NO_BATCH,
     FusedStep,
     Guard,
@@ -23,7 +24,6 @@ from keepstep._adapter import (
     mapped,
     tensors,
 )
-from keepstep._patching import overridden, replaced, wrapped
 from keepstep_transformers._data import TrainingBatches, Turnout
 from keepstep_transformers._host import seam
 from keepstep_transformers._known import watching_stock_losses

@@ -1,6 +1,5 @@
 """How ranks agree on a step, abandon it, or stop together."""
 
-from keepstep._distributed.abort import Phase
 from keepstep._distributed.c10d.groups import wait_for_device
 from keepstep._distributed.coordinator import Coordinator, GroupCoordinator, Redo, connect
 from keepstep._distributed.failures import (
@@ -12,5 +11,6 @@ from keepstep._distributed.failures import (
 )
 from keepstep._distributed.handshake import Handshake, RollCall
 from keepstep._distributed.late import LateValues, LateVotes
-from keepstep._distributed.linking import Unreachable
+from keepstep._distributed.recovery.abort import Phase
+from keepstep._distributed.transport.linking import Unreachable
 from keepstep._distributed.votes import Rider, Tally

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from keepstep._distributed.abandoning import Abandoned, Abandonment, Undrainable
-from keepstep._distributed.abort import Phase, Stop, Stopped
 from keepstep._distributed.c10d import groups
 from keepstep._distributed.c10d.dummies import Dummies
 from keepstep._distributed.c10d.log import CollectiveLog
 from keepstep._distributed.failures import Failure, is_lost_peer, is_out_of_memory, is_timeout, release_frames
-from keepstep._distributed.ledger import Call
-from keepstep._distributed.linking import job_name, link_ranks
-from keepstep._distributed.mailbox import Mailbox
-from keepstep._distributed.mismatches import DEADLOCK, GARBAGE, mismatch_report, sizes_report
+from keepstep._distributed.log.ledger import Call
+from keepstep._distributed.log.mismatches import DEADLOCK, GARBAGE, mismatch_report, sizes_report
+from keepstep._distributed.recovery.abandoning import Abandoned, Abandonment, Undrainable
+from keepstep._distributed.recovery.abort import Phase, Stop, Stopped
 from keepstep._distributed.signals import HeldSignals
-from keepstep._distributed.tree import Cancelled, Tree
+from keepstep._distributed.transport.linking import job_name, link_ranks
+from keepstep._distributed.transport.mailbox import Mailbox
+from keepstep._distributed.transport.tree import Cancelled, Tree
 from keepstep._distributed.votes import Ballot, Rider, Tally, merge
 from keepstep._errors import HangError, OutOfMemoryError
 from keepstep._frames import Line, calling_line, is_blocking_on_own_tensors, is_in_forward

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from keepstep._config import Request
 from keepstep._distributed.c10d.groups import default_store
-from keepstep._distributed.restarts import generation
+from keepstep._distributed.transport.restarts import generation
 from keepstep._errors import ConfigurationError
 from keepstep._report import rank_ranges
 

@@ -12,20 +12,20 @@ from torch import Tensor
 from keepstep._distributed import Redo, drop_queued_backward, is_out_of_memory, unless_out_of_memory
 from keepstep._distributed.coordinator import Coordinator, FailedAttempt
 from keepstep._errors import OutOfMemoryError
-from keepstep._step.host_copies import HostCopy
-from keepstep._step.injection import is_injected, names_behind
+from keepstep._remedies.base import NeedsProbes
+from keepstep._remedies.ladder import Ladder
+from keepstep._remedies.shortages import Shortages
+from keepstep._remedies.splitting import Splitting
 from keepstep._step.interface import Microbatch, Result, Step
-from keepstep._step.kept_batch import KeptBatch
-from keepstep._step.ladder import Ladder
 from keepstep._step.merging import Outcome, merged, merged_logs
 from keepstep._step.passes import PassRunner
 from keepstep._step.probes import Probes, rounding_on
-from keepstep._step.remedies import NeedsProbes
 from keepstep._step.repeatability import refuse_another_loss, refuse_hidden_state
-from keepstep._step.saved_state import Snapshot
-from keepstep._step.shortages import Shortages
-from keepstep._step.side_effects import SideEffects
-from keepstep._step.splitting import Splitting
+from keepstep._step.state.host_copies import HostCopy
+from keepstep._step.state.injection import is_injected, names_behind
+from keepstep._step.state.kept_batch import KeptBatch
+from keepstep._step.state.saved_state import Snapshot
+from keepstep._step.state.side_effects import SideEffects
 from keepstep._step.window import Record, Window
 from keepstep._tree import inside_compiled
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._patching import wrapped
-from keepstep._step.kept_batch import OuterState
+from keepstep._step.state.kept_batch import OuterState
 
 if TYPE_CHECKING:
-    from keepstep._step.splitting.known import Witness
+    from keepstep._remedies.splitting.known import Witness
 
 NO_BATCH: Any = object()  # the batch of a rank that has run out of data
 

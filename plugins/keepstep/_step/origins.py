@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from keepstep._containers.batches import tensors
 from keepstep._heap import instances_of
 from keepstep._patching import EagerHook, after_forward, before_forward
-from keepstep._step.batches import tensors
 from keepstep._tensors import dense_values
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepstep._step.batches import mapped
+from keepstep._containers.batches import mapped
 from keepstep._step.interface import NO_BATCH, FusedStep, Microbatch, Result, Step
 from keepstep._step.origins import Origins
 from keepstep._step.window import Window

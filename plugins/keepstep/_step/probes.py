@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from keepstep._containers.batches import mapped
 from keepstep._distributed import Coordinator
 from keepstep._distributed.coordinator import FailedAttempt
 from keepstep._distributed.failures import release_frames
-from keepstep._step import places
-from keepstep._step.attributes import Attributes
-from keepstep._step.batches import mapped
 from keepstep._step.interface import Microbatch, Step
 from keepstep._step.noiseless import Noiseless, Precision
-from keepstep._step.outside_numbers import Cut, is_note, numbers_in
 from keepstep._step.passes import PassRunner
-from keepstep._step.random_state import RandomState
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_attributes, of_result
-from keepstep._step.saved_state import Snapshot
-from keepstep._step.schedules import Values
+from keepstep._step.state import places
+from keepstep._step.state.attributes import Attributes
+from keepstep._step.state.outside_numbers import Cut, is_note, numbers_in
+from keepstep._step.state.random_state import RandomState
+from keepstep._step.state.saved_state import Snapshot
+from keepstep._step.state.schedules import Values
 from keepstep._step.window import Window
 
 

@@ -4,14 +4,14 @@ from contextlib import ExitStack, nullcontext
 
 from keepstep._distributed import Coordinator
 from keepstep._engines.topology import Topology
+from keepstep._remedies.ladder import Ladder
+from keepstep._remedies.shortages import Shortages
+from keepstep._remedies.splitting import Splitting
 from keepstep._step.attempts import Attempts
 from keepstep._step.interface import Host, Result, Step
-from keepstep._step.ladder import Ladder
 from keepstep._step.merging import with_fillers
 from keepstep._step.passes import PassRunner
-from keepstep._step.saved_state import StateSaver
-from keepstep._step.shortages import Shortages
-from keepstep._step.splitting import Splitting
+from keepstep._step.state.saved_state import StateSaver
 from keepstep._step.window import Window
 
 

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from keepstep._containers.batches import tensors
 from keepstep._distributed import as_final, is_out_of_memory, unless_out_of_memory, wait_for_device
 from keepstep._engines import DDP
 from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._heap import instances_of
 from keepstep._report import listing
-from keepstep._step.batches import tensors
-from keepstep._step.buffers import Check
-from keepstep._step.host_copies import HostCopy
 from keepstep._step.interface import Host, Microbatch, Step
-from keepstep._step.kept_batch import KeptBatch
-from keepstep._step.outside_gradients import OutsideGradients
-from keepstep._step.reach import Reach
-from keepstep._step.saved_state import PythonState, SavedState, StateSaver
-from keepstep._step.saved_values import SMALL
-from keepstep._step.schedules import BatchSchedule, Values, changes
+from keepstep._step.state.buffers import Check
+from keepstep._step.state.host_copies import HostCopy
+from keepstep._step.state.kept_batch import KeptBatch
+from keepstep._step.state.outside_gradients import OutsideGradients
+from keepstep._step.state.reach import Reach
+from keepstep._step.state.saved_state import PythonState, SavedState, StateSaver
+from keepstep._step.state.saved_values import SMALL
+from keepstep._step.state.schedules import BatchSchedule, Values, changes
 
 # How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
 nodes_made: Any = getattr(torch.autograd, "_get_sequence_nr", object)

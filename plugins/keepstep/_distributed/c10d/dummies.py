@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from keepstep._distributed.c10d import groups
 from keepstep._distributed.c10d.operators import issue_dummy
-from keepstep._distributed.progress import Collective, GroupId
+from keepstep._distributed.log.progress import Collective, GroupId
 
 
 class Dummies:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from keepstep._distributed.c10d import groups
 from keepstep._distributed.c10d.operators import OPERATORS, argument_names, needs_equal_sizes, signature
-from keepstep._distributed.ledger import Call, Ledger
-from keepstep._distributed.progress import Collective, GroupId, Spec
+from keepstep._distributed.log.ledger import Call, Ledger
+from keepstep._distributed.log.progress import Collective, GroupId, Spec
 from keepstep._errors import UnsupportedError
 from keepstep._frames import Line, issuing_line
 from keepstep._patching import never_compiled, require

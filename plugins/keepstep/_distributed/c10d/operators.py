@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from keepstep._distributed.progress import Collective, Spec
+from keepstep._distributed.log.progress import Collective, Spec
 
 
 class _Operator(NamedTuple):

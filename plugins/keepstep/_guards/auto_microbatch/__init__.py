@@ -11,14 +11,14 @@ from keepstep._errors import UnsupportedError
 from keepstep._guards.base import Guard
 from keepstep._guards.entry import is_count
 from keepstep._patching import replaced
+from keepstep._remedies.head import HeadCutting
+from keepstep._remedies.ladder import Ladder, Retrying
+from keepstep._remedies.offloading import Offloading
+from keepstep._remedies.optimizer_offloading import OptimizerOffloading
+from keepstep._remedies.recomputing import Recomputing
+from keepstep._remedies.splitting import InexactSplitting, Splitting
 from keepstep._report import say
 from keepstep._step import Runner
-from keepstep._step.head import HeadCutting
-from keepstep._step.ladder import Ladder, Retrying
-from keepstep._step.offloading import Offloading
-from keepstep._step.optimizer_offloading import OptimizerOffloading
-from keepstep._step.recomputing import Recomputing
-from keepstep._step.splitting import InexactSplitting, Splitting
 from keepstep._tree import ModuleTree, named_paths
 
 _LOOPS = ("train", "eval")

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch.distributed as dist
 
+from keepstep._data import catching_up
+from keepstep._data import loaders as about
+from keepstep._data.aside import Aside
+from keepstep._data.bookmark import Bookmark, TooLargeError
+from keepstep._data.catching_up import Rest
+from keepstep._data.placing import Placing
+from keepstep._data.reading import Fetching, Reading
 from keepstep._distributed import Coordinator
 from keepstep._guards import entry
 from keepstep._guards.base import Guard
-from keepstep._guards.exact_resume import catching_up
-from keepstep._guards.exact_resume import loaders as about
-from keepstep._guards.exact_resume.aside import Aside
-from keepstep._guards.exact_resume.bookmark import Bookmark, TooLargeError
-from keepstep._guards.exact_resume.catching_up import Rest
-from keepstep._guards.exact_resume.placing import Placing
-from keepstep._guards.exact_resume.reading import Fetching, Reading
 from keepstep._integrations.datasets import forget_loaded_state
 from keepstep._patching import replaced
 from keepstep._report import say, warn
-from keepstep._step.random_state import GENERATORS, RandomState
+from keepstep._step.state.random_state import GENERATORS, RandomState
 
 
 def _warn_of_unsaved(error: Exception) -> None:

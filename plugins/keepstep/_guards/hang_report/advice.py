@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from keepstep._distributed.mismatches import SAME_ORDER, advice_on_arguments
-from keepstep._distributed.progress import History, first_mismatch, ranks_in, union
+from keepstep._distributed.log.mismatches import SAME_ORDER, advice_on_arguments
+from keepstep._distributed.log.progress import History, first_mismatch, ranks_in, union
 from keepstep._guards.hang_report.diagnosis import Place
 from keepstep._guards.hang_report.whereabouts import Activity
 from keepstep._report import rank_ranges

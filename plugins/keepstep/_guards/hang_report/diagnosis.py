@@ -5,8 +5,8 @@ A set of ranks is a bit mask, so ranks that are at the same place take no more r
 
 from typing import NamedTuple
 
-from keepstep._distributed.mismatches import kind_of
-from keepstep._distributed.progress import (
+from keepstep._distributed.log.mismatches import kind_of
+from keepstep._distributed.log.progress import (
     History,
     Issued,
     Progress,

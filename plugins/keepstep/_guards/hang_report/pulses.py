@@ -7,8 +7,8 @@ neighbours of which neither is merely ahead.
 import struct
 from typing import NamedTuple
 
-from keepstep._distributed.ledger import Ledger
-from keepstep._distributed.tree import Tree
+from keepstep._distributed.log.ledger import Ledger
+from keepstep._distributed.transport.tree import Tree
 
 _FORMAT = struct.Struct("<qqq")
 

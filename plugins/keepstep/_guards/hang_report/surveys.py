@@ -8,9 +8,9 @@ from typing import Any
 
 from keepstep._distributed import GroupCoordinator
 from keepstep._distributed.c10d import flight_recorder, groups
-from keepstep._distributed.mailbox import Topic
-from keepstep._distributed.mismatches import DEADLOCK
-from keepstep._distributed.progress import GroupId, History, merge_ranks, unsettled
+from keepstep._distributed.log.mismatches import DEADLOCK
+from keepstep._distributed.log.progress import GroupId, History, merge_ranks, unsettled
+from keepstep._distributed.transport.mailbox import Topic
 from keepstep._frames import is_library_file
 from keepstep._guards.hang_report import diagnosis
 from keepstep._guards.hang_report.advice import Advisor

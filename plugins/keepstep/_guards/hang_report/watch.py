@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from keepstep._distributed import Failure, GroupCoordinator
 from keepstep._distributed.c10d import groups
-from keepstep._distributed.progress import History, ranks_in
+from keepstep._distributed.log.progress import History, ranks_in
 from keepstep._errors import HangError
 from keepstep._guards.hang_report import diagnosis
 from keepstep._guards.hang_report.diagnosis import Survey

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from keepstep._data.excerpts import Excerpt
 from keepstep._distributed import LateVotes
 from keepstep._report import fingerprint, rank_ranges, warn
 from keepstep._step import NO_BATCH, Host, Runner
-from keepstep._step.excerpts import Excerpt
 
 _BATCHES, _ROWS, _VALUES = 8, 64, 512  # that are looked at
 _RANKS_WITH_ROWS = 8

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 import torch
 
+from keepstep._containers.batches import tensors
 from keepstep._distributed import LateValues, wait_for_device
 from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._step import Host, Runner, Step
-from keepstep._step.batches import tensors
-from keepstep._step.buffers import SavedBuffer
-from keepstep._step.kept_batch import KeptBatch
 from keepstep._step.origins import Origins, is_finite
-from keepstep._step.own_generators import own_generators_put_back
-from keepstep._step.random_state import RandomState
-from keepstep._step.saved_state import Snapshot
-from keepstep._step.users_state import UsersState
+from keepstep._step.state.buffers import SavedBuffer
+from keepstep._step.state.kept_batch import KeptBatch
+from keepstep._step.state.own_generators import own_generators_put_back
+from keepstep._step.state.random_state import RandomState
+from keepstep._step.state.saved_state import Snapshot
+from keepstep._step.state.users_state import UsersState
 from keepstep._tree import ModuleTree
 
 

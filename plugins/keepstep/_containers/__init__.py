@@ -1,0 +1,1 @@
+"""Reaches the tensors in batches, outputs and other nested objects."""

@@ -1,0 +1,1 @@
+"""The epoch iterator: uneven ranks, the bookmark, and catching up after a resume."""

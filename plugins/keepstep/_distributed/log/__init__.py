@@ -1,0 +1,1 @@
+"""The record of the collectives that each rank has issued."""

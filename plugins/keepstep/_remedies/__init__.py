@@ -1,0 +1,1 @@
+"""What to try after a rank has run out of memory, and in which order."""

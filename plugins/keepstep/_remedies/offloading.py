@@ -1,0 +1,223 @@
+"""The remedy of moving the activations that autograd saves to the host, until backward needs them."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from keepstep._containers.batches import tensors
+from keepstep._remedies import host_memory
+from keepstep._remedies.base import Refusal, Remedy, Shortage
+from keepstep._report import in_units, say
+from keepstep._step.interface import Step
+from keepstep._step.passes import PassRunner
+from keepstep._step.window import Window
+from keepstep._tensors import is_plain, version
+from keepstep._tree import inside_compiled
+
+_SMALLEST_PIECE = 2**20  # bytes
+_LOOK_EVERY = 2**26  # bytes. The other ranks of the host take from the same memory meanwhile.
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def _span_of(tensor: Tensor) -> range:
+    """The elements of its storage between its first and its last."""
+    start = int(tensor.storage_offset())
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return range(start, start + 1 + sum((size - 1) * stride for size, stride in steps))
+
+
+class _Copy:
+    """A span of one storage, on the host. All saved views of it share it, also when it is brought back."""
+
+    def __init__(self, tensor: Tensor, span: range) -> None:
+        self.span = span
+        self.version = version(tensor)
+        self.dtype = tensor.dtype
+        self._device = tensor.device
+        self._on_device: weakref.ref[Any] | None = None
+        # Torch rounds each pinned block up to a power of two, so the pieces have such a size already.
+        piece_bytes = max(_SMALLEST_PIECE, 2 ** (len(span) * tensor.element_size()).bit_length() // 16)
+        self._piece_length = piece_bytes // tensor.element_size()
+        self._pieces = []
+        for piece in tensor.detach().as_strided((len(span),), (1,), span.start).split(self._piece_length):
+            on_host = torch.empty(len(piece), dtype=piece.dtype, device="cpu", pin_memory=piece.is_cuda)
+            self._pieces.append(on_host.copy_(piece, non_blocking=piece.is_cuda))
+
+    def values(self) -> Tensor:
+        storage = self._on_device() if self._on_device else None
+        if storage is not None:
+            return torch.empty(0, dtype=self.dtype, device=self._device).set_(storage)
+        values = torch.empty(len(self.span), dtype=self.dtype, device=self._device)
+        for target, piece in zip(values.split(self._piece_length), self._pieces, strict=True):
+            target.copy_(piece, non_blocking=True)
+        self._on_device = weakref.ref(values.untyped_storage())
+        return values
+
+
+class _Cast(NamedTuple):
+    """A weight in another precision, as autocast makes it. It is made again, and needs no copy."""
+
+    weight: Tensor
+    version: int
+    dtype: torch.dtype
+
+    def values(self) -> Tensor:
+        if version(self.weight) != self.version:
+            raise RuntimeError("A weight that backward needs has been modified by an inplace operation.")
+        return self.weight.detach().to(self.dtype)
+
+
+class _Saved(NamedTuple):
+    """Its strides come back too, because kernels and compiled graphs rely on them."""
+
+    source: _Copy | _Cast
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+
+def _written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    if not (isinstance(operator, torch._ops.OpOverload) and operator._schema.is_mutable):
+        return []
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+
+
+class _Storages(TorchDispatchMode):
+    """Nothing else tells where the cast of a frozen weight comes from, or of a write through any alias."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.casts = WeakIdKeyDictionary()
+        self.copies = WeakIdKeyDictionary()  # those that have been made since the last write
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        for _, each in tensors(_written_by(operator, args, kwargs or {})):
+            if is_plain(each):
+                self.copies.pop(each.untyped_storage(), None)
+        if operator is torch.ops.aten._to_copy.default and _is_weight(weight := args[0]):
+            is_cast = result.device == weight.device and result.dtype != weight.dtype
+            if is_cast and is_plain(result) and result.is_contiguous() and weight.is_contiguous():
+                self.casts[result.untyped_storage()] = _Cast(weight, version(weight), result.dtype)
+        return result
+
+
+class Offloading(Remedy):
+    def __init__(self) -> None:
+        self.is_on = False
+        self._was_on = False
+        self._held = 0  # bytes on the host
+        # Torch keeps pinned memory for its next use, so the host is asked only for what goes past this.
+        self._granted = 0.0
+        self._is_host_full = False
+
+    def begin(self, step: Step) -> bool:
+        return step.is_training
+
+    def propose(self, shortage: Shortage) -> int:
+        if not self.is_on:
+            return 1
+        if self._is_host_full:
+            raise Refusal(f"The host had room for only {in_units(self._granted)} of the saved activations.")
+        raise Refusal("Moving the saved activations to the host was not enough.")
+
+    def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
+        self.is_on = True
+        say(f"{shortage.headline} Redoing the batch with its activations on the host.")
+
+    def around_passes(self, step: Step, window: Window, passes: PassRunner) -> AbstractContextManager[object]:
+        return self._installed(window) if self.is_on else nullcontext()
+
+    @contextmanager
+    def _installed(self, window: Window) -> Iterator[None]:
+        self._was_on = True
+        self._is_host_full = False
+        self._storages = _Storages()
+        self._sees_writes = not inside_compiled(window.saver.modules)  # A dispatch mode would undo compiling.
+        with ExitStack() as hooks:
+            if self._sees_writes:
+                hooks.enter_context(self._storages)
+            hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack))
+            yield
+
+    def _pack(self, tensor: Tensor) -> Tensor | _Saved:
+        # The very tensor is kept, because an engine frees a weight's memory and gathers into it again.
+        if _is_weight(tensor):
+            return tensor
+        if tensor.numel() < 2 or not is_plain(tensor):
+            return tensor.detach()
+        offset = int(tensor.storage_offset())
+        cast = self._storages.casts.get(tensor.untyped_storage())
+        if cast and cast.dtype == tensor.dtype and not version(tensor):
+            return _Saved(cast, tensor.shape, tensor.stride(), offset)
+        copy = self._copy_of(tensor)
+        if copy is None:
+            return tensor.detach()
+        return _Saved(copy, tensor.shape, tensor.stride(), offset - copy.span.start)
+
+    def _copy_of(self, tensor: Tensor) -> _Copy | None:
+        """None if the host has no room for it."""
+        base = tensor if tensor._base is None else tensor._base
+        span = _span_of(tensor)
+        # Otherwise only the version tells of a write, and that is shared only by the views of one base.
+        owner = tensor.untyped_storage() if self._sees_writes else base
+        copies = self._storages.copies.setdefault(owner, weakref.WeakSet())
+        for each in copies:
+            is_current = each.version == version(tensor) and each.dtype == tensor.dtype
+            if is_current and each.span.start <= span.start and span.stop <= each.span.stop:
+                return each  # type: ignore[no-any-return]
+        # The other views of a fused projection are saved next. A slice of a far larger tensor is alone.
+        if base.dtype == tensor.dtype and is_plain(base) and len(_span_of(base)) <= 4 * len(span):
+            span = range(min(span.start, _span_of(base).start), max(span.stop, _span_of(base).stop))
+        size = len(span) * tensor.element_size()
+        if not self._has_room_for(size):
+            return None
+        copy = _Copy(tensor, span)
+        self._held += size
+        weakref.finalize(copy, self._free, size)
+        copies.add(copy)
+        return copy
+
+    def _has_room_for(self, size: int) -> bool:
+        lacking = self._held + size - self._granted
+        if lacking <= 0:
+            return True
+        spare = host_memory.spare_bytes()
+        if spare < lacking:
+            self._is_host_full = True
+            return False
+        self._granted += min(spare, max(lacking, _LOOK_EVERY))
+        return True
+
+    def _free(self, size: int) -> None:
+        self._held -= size
+
+    def ease(self, step: Step, passes: int) -> bool:
+        was_on = self.is_on
+        self.is_on = False
+        return was_on
+
+    def metrics(self, retries: int) -> dict[str, int]:
+        return {"offloading": self.is_on} if self._was_on else {}
+
+    def summary(self) -> str:
+        return "Saved activations go to the host." if self.is_on else ""
+
+
+def _unpack(saved: Tensor | _Saved) -> Tensor:
+    if isinstance(saved, Tensor):
+        return saved
+    return saved.source.values().as_strided(saved.shape, saved.strides, saved.offset)

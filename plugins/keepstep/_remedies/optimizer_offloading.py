@@ -1,0 +1,98 @@
+"""The remedy of moving the optimizer's state to the host while a batch is evaluated."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from keepstep._distributed import Coordinator, wait_for_device
+from keepstep._remedies import host_memory
+from keepstep._remedies.base import Refusal, Remedy, Shortage
+from keepstep._remedies.memory import optimizer_state, storages_of
+from keepstep._report import in_units, say
+from keepstep._step.interface import Host, Step
+from keepstep._step.passes import PassRunner
+from keepstep._step.window import Window
+
+
+class OptimizerOffloading(Remedy):
+    """The state is back after every batch, so no hook, signal handler or checkpoint ever misses it.
+
+    Its storages are emptied and filled again, which keeps the views that an engine holds of them.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._is_on = False
+        self._was_on = False
+        self._moved: list[tuple[torch.UntypedStorage, torch.Tensor]] = []
+
+    def begin(self, step: Step) -> bool:
+        return not step.is_training
+
+    def _storages(self, window: Window) -> list[torch.UntypedStorage]:
+        device = window.saver.device
+        if device.type == "cpu":
+            return []
+        weights = storages_of(window.saver.weights.find().values(), device)
+        state = storages_of(optimizer_state(self._host, window.engine), device)
+        return [each for key, each in state.items() if key not in weights and each.resizable()]
+
+    def propose(self, shortage: Shortage) -> int:
+        if self._is_on:
+            raise Refusal("Moving the optimizer's state to the host was not enough.")
+        size = sum(each.nbytes() for each in self._storages(shortage.window))
+        if not size:
+            raise Refusal
+        if size > host_memory.spare_bytes():
+            raise Refusal(f"The host has no room for the {in_units(size)} of the optimizer's state.")
+        return 1
+
+    def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
+        self._is_on = True
+        self._was_on = True
+        say(f"{shortage.headline} Redoing the batch with the optimizer's state on the host.")
+
+    @contextmanager
+    def around_passes(self, step: Step, window: Window, passes: PassRunner) -> Iterator[None]:
+        """After a failure the state stays away, as the attempt still holds its memory."""
+        self._move_away(window)
+        yield
+        self.release()
+
+    @contextmanager
+    def around_probes(self, step: Step, window: Window, passes: PassRunner) -> Iterator[None]:
+        self._move_away(window)
+        yield
+
+    def _move_away(self, window: Window) -> None:
+        if not self._is_on:
+            return
+        wait_for_device(window.saver.device)  # An update on another stream may still be writing to it.
+        for storage in self._storages(window):
+            if storage.nbytes() <= host_memory.spare_bytes():
+                self._moved.append((storage, _as_bytes(storage).cpu()))
+                storage.resize_(0)
+
+    def release(self) -> None:
+        while self._moved:
+            storage, values = self._moved[-1]
+            storage.resize_(len(values))
+            _as_bytes(storage).copy_(values)
+            self._moved.pop()
+
+    def ease(self, step: Step, passes: int) -> bool:
+        was_on = self._is_on
+        self._is_on = False
+        return was_on
+
+    def agree(self, coordinator: Coordinator) -> None:
+        """Each evaluation begins with the state in its place."""
+        self._is_on = False
+
+    def metrics(self, retries: int) -> dict[str, int]:
+        return {"optimizer_offloading": self._is_on} if self._was_on else {}
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -1,0 +1,91 @@
+"""How far a pass had come when it failed. Only an attempt that follows a failure is watched."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import nn
+
+from keepstep._frames import outwards
+from keepstep._patching import watch_calls
+from keepstep._remedies.head.layers import find_heads
+from keepstep._remedies.recomputing.calls import Call
+from keepstep._remedies.recomputing.units import Unit, find_units
+from keepstep._tree import children, inside_compiled, unwrapped
+
+
+def _entry_of(unit: Unit) -> nn.Module:
+    if unit.layers is None:
+        return unwrapped(unit.module)
+    return children(unit.module)[unit.layers.start][1]
+
+
+class Progress:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.is_known = False  # whether the latest pass was watched
+        self.units = 0
+        self.begun: set[int] = set()  # the indices of the units that it has entered
+        self.checkpointed: dict[int, bool] = {}  # for each repeated block, as of when it was last seen
+        self._keeping: set[int] = set()  # the blocks that have kept activations in it
+        self._has_reached_the_head = False
+
+    @property
+    def has_missed_the_head(self) -> bool:
+        return self.is_known and not self._has_reached_the_head
+
+    @property
+    def share(self) -> float:
+        """Of the units, those that it has entered. 1 if that is not known."""
+        if not (self.is_known and self.begun):
+            return 1.0
+        return len(self.begun) / self.units
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one pass."""
+        units = find_units(self._model)
+        self.units = len(units)
+        self.begun = set()
+        self._keeping = set()
+        self._has_reached_the_head = False
+        self.is_known = not inside_compiled(self._model.modules())  # A new hook would recompile.
+        with ExitStack() as hooks:
+            if self.is_known:
+                for index, unit in enumerate(units):
+                    watch_calls(hooks, [_entry_of(unit)], partial(self._at_unit, index))
+                    if unit.is_repeated:
+                        layers = list(_entry_of(unit).modules())[1:]
+                        watch_calls(hooks, layers, partial(self._in_block, index))
+                watch_calls(hooks, find_heads(self._model), self._at_head)
+            yield
+
+    @contextmanager
+    def watching_probes(self) -> Iterator[None]:
+        """A probe of a few rows may run out at the head, which the whole batch has not come to."""
+        calls: list[None] = []
+        with ExitStack() as hooks:
+            if self.is_known:
+                watch_calls(hooks, find_heads(self._model), lambda *_: calls.append(None))
+            try:
+                yield
+            except Exception:
+                self._has_reached_the_head |= bool(calls)
+                raise
+
+    def _at_unit(self, index: int, *_: object) -> None:
+        self.begun.add(index)
+
+    def _in_block(self, index: int, *_: object) -> None:
+        """It looks from a block's layers, as transformers checkpoints inside the block's own forward."""
+        callers = {frame.f_globals.get("__name__") for frame in outwards(inspect.currentframe())}
+        if Call.__module__ in callers:  # keepstep's own checkpoint shows nothing of the user's.
+            return
+        if torch.is_grad_enabled() and "torch.utils.checkpoint" not in callers:
+            self._keeping.add(index)
+        self.checkpointed[index] = index not in self._keeping
+
+    def _at_head(self, *_: object) -> None:
+        self._has_reached_the_head = True

@@ -1,0 +1,91 @@
+"""Which parts of a model are worth recomputing as a whole: its blocks."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import jit, nn
+
+from keepstep._engines import FSDP1
+from keepstep._step.state.attributes import is_metric
+from keepstep._tree import children, join, unwrapped
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_MANY = 6  # blocks of a kind, from which on a block is small enough whatever it holds
+
+
+class Unit(NamedTuple):
+    name: str
+    module: nn.Module
+    layers: range | None = None  # a run of a Sequential's layers, in place of the whole module
+    is_repeated: bool = False  # whether it is one of several like blocks, which hold most activations
+
+
+def find_units(model: nn.Module) -> list[Unit]:
+    """In the order of their definition, the frozen ones last. It is the early units that lower the peak."""
+    units = {(u.module, u.layers): u for u in _inside(unwrapped(model), "", len(_leaves(model)))}
+    return sorted(units.values(), key=lambda unit: _is_frozen(unit.module))
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
+
+
+def _leaves(module: nn.Module) -> list[nn.Module]:
+    return [each for each in module.modules() if not each._modules]
+
+
+def _kinds(module: nn.Module) -> Counter[type]:
+    """How many blocks of each kind a container holds."""
+    blocks = [unwrapped(child) for _, child in children(module)] if isinstance(module, _CONTAINERS) else []
+    return Counter(type(block) for block in blocks if block._modules)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """One of torch's own layers keeps little but its input, so recomputing it alone saves nothing."""
+    return not module._modules and type(module).__module__.startswith("torch.")
+
+
+def _has_layers(module: nn.Module) -> bool:
+    """A loss has none. It often calls the model, so recomputing it would repeat that with nothing freed."""
+    leaves = [each for each in _leaves(module) if each is not module]
+    return any(type(each).__module__ != nn.modules.loss.__name__ for each in leaves)
+
+
+def _inside(module: nn.Module, path: str, total: int) -> Iterator[Unit]:
+    kinds, found = _kinds(module), list(enumerate(children(module)))
+    for is_layer, run in itertools.groupby(found, lambda item: _is_layer(unwrapped(item[1][1]))):
+        if not is_layer:
+            for _, (name, child) in run:
+                if isinstance(module, _CONTAINERS) or _has_layers(unwrapped(child)):
+                    yield from _units_of(child, join(path, name), kinds[type(unwrapped(child))], total)
+        elif type(module).forward is nn.Sequential.forward:
+            yield from _runs(module, path, [index for index, _ in run])
+
+
+def _units_of(module: nn.Module, path: str, of_its_kind: int, total: int) -> Iterator[Unit]:
+    bare = unwrapped(module)
+    if isinstance(bare, jit.ScriptModule) or is_metric(bare):
+        return
+    has_blocks = any(count > 1 for inner in bare.modules() for count in _kinds(inner).values())
+    is_large = of_its_kind < 2 and 3 * len(_leaves(bare)) > total
+    is_callable = type(bare).forward is not nn.Module.forward
+    descends = not is_callable or is_large or (has_blocks and of_its_kind < _MANY)
+    inner = list(_inside(bare, path, total)) if descends else []
+    while FSDP1.is_unit(module):  # the unit runs inside the engine's hooks, which have gathered its weights
+        module = module.module  # type: ignore[assignment]
+    yield from inner or [Unit(path, module, is_repeated=of_its_kind > 1)] * is_callable
+
+
+def _runs(sequential: nn.Module, path: str, indices: list[int]) -> Iterator[Unit]:
+    """Runs of about the square root of the depth keep the fewest activations."""
+    length, layers = max(4, math.isqrt(2 * len(indices))), [layer for _, layer in children(sequential)]
+    starts = [indices[0]]
+    for index in indices:
+        if index - starts[-1] >= length and not getattr(layers[index], "inplace", False):
+            starts.append(index)
+    for start, stop in itertools.pairwise([*starts, indices[-1] + 1]):
+        if stop - start > 2:
+            yield Unit(f"{path}[{start}:{stop}]", sequential, range(start, stop))

@@ -1,0 +1,75 @@
+"""What is known of this rank's memory when an attempt fails, and how the last error tells it."""
+
+from typing import Any
+
+from keepstep._distributed import unless_out_of_memory
+from keepstep._remedies import memory
+from keepstep._remedies.base import Shortage
+from keepstep._remedies.progress import Progress
+from keepstep._step.interface import Host, Microbatch, Step
+from keepstep._step.window import Window
+
+_FULL = 0.8  # of the capacity. A request that fails below it tells nothing of what the batch needs.
+
+
+class Shortages:
+    def __init__(self, host: Host, rank: int) -> None:
+        self.progress = Progress(host.model)
+        self._host = host
+        self._rank = rank
+        self._early: memory.Level | None = None
+        self._at_failure: memory.Usage | None = None
+
+    def note_early_step(self, window: Window, batch: Any) -> None:
+        """After the first optimizer step, all that a job holds for good has been allocated."""
+        with unless_out_of_memory():
+            self._early = memory.level(self._host, window, batch)
+
+    def note_failure(self, window: Window) -> None:
+        """While the attempt still holds its memory."""
+        self._at_failure = None
+        with unless_out_of_memory():
+            self._at_failure = memory.measure(
+                self._host, window, window.running and window.running.step.batch
+            )
+
+    def of(
+        self,
+        error: BaseException | None,
+        window: Window,
+        step: Step,
+        batch: Any,
+        microbatch: Microbatch | None,
+        is_first: bool,
+    ) -> Shortage:
+        """When the attempt has been freed."""
+        requested = memory.requested_bytes(error)
+        shortage = Shortage(error, step, batch, microbatch, window, self.progress, is_first, requested)
+        capacity = memory.capacity(window.saver.device) if requested else 0
+        if not (capacity and self._at_failure) or self._at_failure.total + requested < _FULL * capacity:
+            return shortage
+        held = memory.measure(self._host, window, batch).total
+        return shortage._replace(used=max(1, self._at_failure.total - held), room=max(1, capacity - held))
+
+    def describe(self, shortage: Shortage) -> str:
+        host = self._host
+        device = shortage.window.saver.device
+        loop = "training" if shortage.step.is_training else "evaluation"
+        lines = [
+            f"Out of memory in {loop} at step {host.step_count()} on rank {self._rank}, and no exact "
+            "remedy is left.",
+            f"The batch: {memory.shapes_of(shortage.batch)}.",
+        ]
+        now = memory.measure(host, shortage.window, shortage.step.batch)
+        if self._at_failure:
+            lines.append(
+                f"In the last attempt, {device} held: {memory.account(self._at_failure, now, device)}."
+            )
+        level = memory.level(host, shortage.window, shortage.step.batch)
+        if self._early and (grown := memory.growth(self._early, level, now.total, host.model, device)):
+            lines.append(grown)
+        if checkpoint := host.last_checkpoint():
+            lines.append(f"The last checkpoint: {checkpoint}")
+        else:
+            lines.append("keepstep has seen no checkpoint of this run.")
+        return "\n".join(lines)

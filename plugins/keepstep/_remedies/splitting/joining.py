@@ -1,0 +1,152 @@
+"""Makes the parts of a pass leave behind what the one pass would have left."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from keepstep._distributed import Redo
+from keepstep._remedies.splitting.findings import Findings, NotSplit, Unchecked, UncheckedOutside, moves_state
+from keepstep._remedies.splitting.ratios import holds
+from keepstep._step.interface import Microbatch, Result, Step
+from keepstep._step.merging import Outcome, merged
+from keepstep._step.readings import of_attributes
+from keepstep._step.rules import Rule
+from keepstep._step.state import places
+from keepstep._step.state.attributes import Key
+from keepstep._step.state.lists import Collections
+from keepstep._step.state.outside_numbers import Cut, is_note, numbers_in
+from keepstep._step.state.random_state import RandomState
+from keepstep._step.window import Window
+
+
+class Joining:
+    """Each part starts from the same attributes and sums, and from the same state of some generators."""
+
+    def __init__(self, findings: Findings, is_declared: bool) -> None:
+        self._is_declared = is_declared
+        self._rules = findings.rules
+        self._findings = findings
+        self._checked = {path[1] for path in self._rules if path[0] == "set"}
+
+    def run(self, run: Callable[..., Result], window: Window, step: Step, microbatch: Microbatch) -> Result:
+        if not (part := microbatch.part):
+            return run(window, step, microbatch)
+        if part.is_first:
+            self._begin(window, step)
+        else:
+            self._random.restore(self._findings.generators)
+            self._attributes.restore()
+            sums = self._start["sums"].items()
+            self._effects.set_sums({key: value for key, value in sums if self._is_no_sum(("sums", key))})
+        before = self._effects.mark()
+        result = run(window, step, microbatch)
+        added = self._effects.added_since(before)
+        own = {
+            kind: {key: value for key, value in each.items() if self._is_no_sum((kind, key))}
+            for kind, each in added.items()
+        }
+        self._added.append(Outcome.of(own, microbatch))
+        changes = of_attributes(self._attributes, self._checked | self._findings.ratios.keys())
+        self._set.append(Outcome.of(changes, microbatch))
+        if edited := self._collections.edited():
+            raise NotSplit(moves_state(f"the collection {edited}"))
+        if part.is_last:
+            self._refuse_unchecked_outside()
+            self._effects.replace_added(self._start, merged(self._added))
+            self._join_attributes()
+        return result
+
+    def _begin(self, window: Window, step: Step) -> None:
+        saver = window.saver
+        self._effects = saver.side_effects(step.metrics)
+        self._random = RandomState(saver.device)
+        self._attributes = saver.attributes_and_items(self._findings.joined)
+        self._saver = saver
+        self._outside = saver.outside
+        self._outside_start = None
+        if step.is_training and not self._is_declared:  # An evaluation's every batch is checked.
+            self._outside_start = saver.outside.save()
+        self._collections = Collections(saver.keepers)
+        self._start = self._effects.mark()
+        self._added: list[Outcome] = []
+        self._set: list[Outcome] = []
+
+    def _is_no_sum(self, path: tuple[str, object]) -> bool:
+        """Sums and rows add up by themselves. A mean of the loss, or a count of batches, does not."""
+        rule = next(iter(self._rules.get(path, ())), Rule("sum"))
+        return rule.kind not in ("sum", "rows") and path[0] != "extremes"
+
+    def _join_attributes(self) -> None:
+        keys = dict.fromkeys(key for each in self._set for key in each.value["set"])
+        pairs = {key: pair for key in keys if (pair := self._ratio_for(key))}
+        values = {key: self._joined(key) for key in keys if key in self._checked or key not in pairs}
+        ratios = {key: values[a] / values[b] for key, (a, b) in pairs.items() if values[b]}
+        self._attributes.set(values | ratios)
+
+    def _ratio_for(self, key: Key) -> tuple[Key, Key] | None:
+        for pair in self._findings.ratios.get(key, ()):
+            if all(holds(key, pair, each.value["set"]) for each in self._set):
+                return pair
+        return None
+
+    def _refuse_unchecked_outside(self) -> None:
+        """A later batch may depend on it. No probe has seen what a hook keeps of the gradients, for one."""
+        if self._outside_start is None:
+            return
+        findings = self._findings
+        earlier = findings.unchecked
+        findings.unchecked = None
+        after = {path: numbers_in(value) for path, value in self._unchecked_outside().items()}
+        if not after:
+            return
+        self._outside.restore(self._outside_start)
+        # Of a list, only what the parts have appended is compared.
+        before = {path: each for path, each in self._outside.values(after).items() if type(each) is not list}
+        cut = Cut.of(after, before)
+        if earlier is None:
+            findings.unchecked = cut
+            raise Redo  # A second run shows which of them are times.
+        findings.unrepeatable |= cut.unrepeatable(earlier, self._saver.device)
+        for path in after:
+            if path not in findings.unrepeatable:
+                findings.unchecked = cut
+                raise UncheckedOutside(moves_state(str(path)))
+        raise Redo
+
+    def _unchecked_outside(self) -> dict[places.Path, Any]:
+        assert self._outside_start is not None
+        findings = self._findings
+        found = {
+            path: value
+            for path, value in self._outside.changes(self._outside_start).items()
+            if not (path.is_in(findings.joined) or path in findings.running_on)
+        }
+        lists = self._saver.places_of_lists()
+        for name, items in self._effects.added_since(self._start)["lists"].items():
+            if name in lists and ("lists", name) not in self._rules:
+                found[lists[name]] = items
+        return {
+            path: each for path, each in found.items() if not (path in findings.unrepeatable or is_note(each))
+        }
+
+    def _joined(self, key: Key) -> Any:
+        added, values = (
+            [each._replace(value=each.value[kind][key]) for each in self._set if key in each.value[kind]]
+            for kind in ("added", "set")
+        )
+        # Rows that replace None are no total that began at zero.
+        is_added_to = any(rule.kind != "rows" for rule in self._rules.get(("added", key), ())[:1])
+        if is_added_to and len(added) == len(self._set):
+            # The first part's value less its own share is the old one, in the type and place of the new.
+            before = values[0].value - added[0].value
+            # From zero, the check could not tell adding the rows' count from setting it.
+            is_set_to_a_sum = any(rule.kind in ("sum", "total") for rule in self._rules.get(("set", key), ()))
+            if not (is_set_to_a_sum and torch.as_tensor(before).any()):
+                return before + merged(added, ("added", key))
+        elif len(values) == len(self._set):
+            if key in self._checked:
+                return merged(values, ("set", key))
+            if all(isinstance(each.value, bool | str) and each.value == values[0].value for each in values):
+                return values[0].value
+        raise Unchecked(moves_state(f"the attribute {self._attributes.label(key)}"))
