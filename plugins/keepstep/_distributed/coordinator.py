@@ -89,6 +89,10 @@ class Coordinator:
         """Like `exchange`, but lists equal numbers once."""
         return list(self.vote(tuple(numbers), kind=len(numbers)).firsts())
 
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is true on at least one rank. It costs one vote."""
+        return (True,) in self.distinct([bool(flag)])
+
     def share(self, value: Any, source: int) -> Any:
         """One rank's picklable value. One vote."""
         return value
