@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from keepstep._heap import held_tensors, instances_of
-from keepstep._step.state.own_generators import own_generators_put_back
+from keepstep._step.state.rng.own_generators import own_generators_put_back
 from keepstep.loop import Guarded
 from support import engines, ranks, toy
 

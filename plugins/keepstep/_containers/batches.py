@@ -1,101 +1,101 @@
-"""Takes apart and rebuilds batches and outputs."""
+"""Takes apart and rebuilds batches and outputs: nests of mappings, lists, tuples and dataclasses."""
 
-import copy
-import dataclasses
-from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
+from keepstep._containers.arrays import is_numpy
+from keepstep._containers.kinds import DATACLASS, MAPPING, SEQUENCE, Children, Kind, kind_of
+from keepstep._containers.walker import Walker
 from keepstep._errors import BatchError
 from keepstep._report import with_argument
 
 OWN_SPLIT = f"For your own split(batch, size), use {with_argument('auto_microbatch', 'split', 'split')}."
 
-
-def is_numpy(value: Any) -> bool:
-    """Without importing NumPy."""
-    return type(value).__module__ == "numpy"
+# A class raises one of these if it cannot be made from its children alone.
+_REBUILD_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
 
 
-def fields(value: Any) -> dict[Any, Any] | None:
-    """The contents of a container. None for anything else."""
-    if isinstance(value, Tensor):
-        return None
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+def _kind_in_a_batch(cls: type) -> Kind | None:
+    kind = kind_of(cls)
+    if kind in (MAPPING, SEQUENCE, DATACLASS) and not issubclass(cls, Tensor):
+        return kind
     return None
 
 
-def rebuilt(like: Any, contents: dict[Any, Any]) -> Any:
-    """A container of the same type as `like`, which is left unchanged."""
+def _is_list_of_texts(value: object) -> TypeGuard[Sequence[str]]:
+    """Such a list may be long, so only its ends are looked at."""
+    if type(value) is not list and type(value) is not tuple:
+        return False
+    return bool(value) and isinstance(value[0], str) and isinstance(value[-1], str)
+
+
+class _BatchWalker(Walker):
+    # A proxy for a container counts as that container.
+    _class_of = attrgetter("__class__")
+
+    def _with_children(self, container: object, kind: Kind, change: Callable[[object], object]) -> object:
+        if _is_list_of_texts(container):
+            return container[:]
+        return super()._with_children(container, kind, change)
+
+    def _rebuilt(self, like: object, kind: Kind, children: Children) -> object:
+        try:
+            return kind.rebuilt(like, children)
+        except _REBUILD_ERRORS:
+            # A healthy run must not fail for this. It matters only if the batch has to be split.
+            return like
+
+
+BATCHES = _BatchWalker(_kind_in_a_batch)
+
+
+def fields(value: object) -> Children | None:
+    """Returns the children of a container, and None for anything else."""
+    return BATCHES.children(value)
+
+
+def rebuilt(like: object, children: Children) -> Any:
+    """Returns a container of the same class as `like`, which is left unchanged."""
     try:
-        kind: Any = type(like)
-        if kind is dict:
-            return contents
-        if isinstance(like, list | tuple):
-            return like._make(contents.values()) if hasattr(like, "_make") else kind(contents.values())
-        if isinstance(like, UserDict):  # BatchEncoding's attributes come along
-            twin = kind.__new__(kind)
-            vars(twin).update(vars(like), data=contents)
-            return twin
-        if isinstance(like, Mapping) and not isinstance(like, dict):
-            twin = kind(contents)
-            if hasattr(kind, "auto_batch_size_"):  # a TensorDict has a shape of its own
-                twin.auto_batch_size_(getattr(like, "batch_dims", None))
-            return twin
-        twin = copy.copy(like)
-        for key, item in contents.items():
-            if isinstance(twin, MutableMapping):
-                twin[key] = item
-            else:
-                object.__setattr__(twin, key, item)  # a dataclass may be frozen
-        return twin
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        return _kind_of_container(like).rebuilt(like, children)
+    except _REBUILD_ERRORS as error:
         raise BatchError(f"Cannot build a {type(like).__name__} from its fields. {OWN_SPLIT}") from error
 
 
-def path_to(path: str, holder: Any, key: Any) -> str:
-    if hasattr(holder, "_fields"):
-        return f"{path}.{holder._fields[key]}"
-    return f"{path}[{key!r}]" if isinstance(holder, Mapping | list | tuple) else f"{path}.{key}"
+def path_to(path: str, container: object, key: object) -> str:
+    """Returns the expression for a child, such as `batch['labels']`, given the one for its container."""
+    return _kind_of_container(container).path_to(path, container, key)
 
 
-def tensors(value: Any, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    for key, item in (fields(value) or {}).items():
-        if not isinstance(item, str | int | float):
-            yield from tensors(item, path_to(path, value, key))
+def _kind_of_container(container: object) -> Kind:
+    kind = BATCHES.kind_of(container)
+    assert kind is not None
+    return kind
 
 
-def with_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """New containers around `change` of all that is no container."""
-    if type(value) in (list, tuple) and value and isinstance(value[0], str) and isinstance(value[-1], str):
-        return value[:]
-    contents = fields(value)
-    if contents is None:
-        return change(value)
-    contents = {key: with_leaves(item, change) for key, item in contents.items()}
-    try:
-        return rebuilt(value, contents)
-    except BatchError:  # which matters only if the batch has to be split
-        return value
+def tensors(value: object, path: str = "batch") -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor with an expression for it."""
+    return BATCHES.find(value, Tensor, path)
 
 
-def mapped(value: Any, change: Any, change_array: Any = None) -> Any:
-    """New containers around `change(tensor)` for each tensor, and `change_array` of each NumPy array."""
+def with_leaves(value: object, change: Callable[[Any], object]) -> Any:
+    """Returns new containers around `change(leaf)` for all that is no container."""
+    return BATCHES.with_leaves(value, change)
 
-    def change_leaf(leaf: Any) -> Any:
+
+def mapped(
+    value: object, change: Callable[[Tensor], object], change_array: Callable[[Any], object] | None = None
+) -> Any:
+    """Returns new containers around `change` of each tensor, and `change_array` of each NumPy value."""
+
+    def change_leaf(leaf: object) -> object:
         if isinstance(leaf, Tensor):
             return change(leaf)
         if change_array and is_numpy(leaf):
             return change_array(leaf)
         return leaf
 
-    return with_leaves(value, change_leaf)
+    return BATCHES.with_leaves(value, change_leaf)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from keepstep._step.state.random_state import RandomState
+from keepstep._step.state.rng.global_state import RandomState
 
 
 class Aside:

@@ -10,7 +10,7 @@ from keepstep._data import loaders as about
 from keepstep._data.bookmark import ITER, Bookmark
 from keepstep._data.reading import Reading
 from keepstep._data.stored_batches import restored
-from keepstep._step.state.random_state import RandomState
+from keepstep._step.state.rng.global_state import RandomState
 
 Start = Callable[[], Iterator[Any]]  # a trainer's `iter` of its loaders
 

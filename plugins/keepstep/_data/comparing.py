@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from keepstep._containers.batch_objects import TakenApart, is_huge
-from keepstep._containers.batches import is_numpy, with_leaves
+from keepstep._containers.arrays import is_huge, is_numpy
+from keepstep._containers.batch_objects import TakenApart
+from keepstep._containers.batches import with_leaves
 from keepstep._data.bookmark import Bookmark
 from keepstep._data.catching_up import Rereading, Start, has_arrived
 from keepstep._data.digests import OPENING, Prefix

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from keepstep._containers.batches import fields, is_numpy
+from keepstep._containers.arrays import is_numpy
+from keepstep._containers.batches import fields
 from keepstep._distributed import LateValues, unless_out_of_memory
 from keepstep._report import fingerprint
 from keepstep._tensors import as_integers, is_plain

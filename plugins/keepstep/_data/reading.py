@@ -17,7 +17,7 @@ from keepstep._data.bookmark import ITER, Bookmark
 from keepstep._data.digests import EpochDigest, excerpt_of
 from keepstep._data.excerpts import Excerpt
 from keepstep._data.stored_batches import stored
-from keepstep._step.state.random_state import RandomState
+from keepstep._step.state.rng.global_state import RandomState
 
 # A bookmark holds so many random states for its digest. Past them, the digest ends.
 _NOTED_STATES = 1024

@@ -48,8 +48,8 @@ from keepstep._patching import replaced
 from keepstep._remedies.splitting.known import Witness
 from keepstep._report import say, warn
 from keepstep._step import NO_BATCH, Branch, FusedStep, Host, Logged, Microbatch, Result, Runner, Step
-from keepstep._step.state.closures import Closure
-from keepstep._step.state.kept_batch import OuterState
+from keepstep._step.state.batch.snapshot import OuterState
+from keepstep._step.state.loss_function.closure import Closure
 from keepstep._tensors import is_capturing
 from keepstep._tree import unwrapped, watching_registrations
 from keepstep._unsaveable import refuse_to_save

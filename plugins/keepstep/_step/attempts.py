@@ -21,11 +21,11 @@ from keepstep._step.merging import Outcome, merged, merged_logs
 from keepstep._step.passes import PassRunner
 from keepstep._step.probes import Probes, rounding_on
 from keepstep._step.repeatability import refuse_another_loss, refuse_hidden_state
-from keepstep._step.state.host_copies import HostCopy
-from keepstep._step.state.injection import is_injected, names_behind
-from keepstep._step.state.kept_batch import KeptBatch
-from keepstep._step.state.saved_state import Snapshot
-from keepstep._step.state.side_effects import SideEffects
+from keepstep._step.state.batch.snapshot import KeptBatch
+from keepstep._step.state.model.side_effects import SideEffects
+from keepstep._step.state.outside.injection import is_injected, names_behind
+from keepstep._step.state.saver import Snapshot
+from keepstep._step.state.values.host_copies import HostCopy
 from keepstep._step.window import Record, Window
 from keepstep._tree import inside_compiled
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._patching import wrapped
-from keepstep._step.state.kept_batch import OuterState
+from keepstep._step.state.batch.snapshot import OuterState
 
 if TYPE_CHECKING:
     from keepstep._remedies.splitting.known import Witness

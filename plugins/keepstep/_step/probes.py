@@ -17,12 +17,12 @@ from keepstep._step.interface import Microbatch, Step
 from keepstep._step.noiseless import Noiseless, Precision
 from keepstep._step.passes import PassRunner
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_attributes, of_result
-from keepstep._step.state import places
-from keepstep._step.state.attributes import Attributes
-from keepstep._step.state.outside_numbers import Cut, is_note, numbers_in
-from keepstep._step.state.random_state import RandomState
-from keepstep._step.state.saved_state import Snapshot
-from keepstep._step.state.schedules import Values
+from keepstep._step.state.model.attributes import Attributes
+from keepstep._step.state.optimizer.schedules import Values
+from keepstep._step.state.outside.comparing import Cut, is_note, numbers_in
+from keepstep._step.state.rng.global_state import RandomState
+from keepstep._step.state.saver import Snapshot
+from keepstep._step.state.values import places
 from keepstep._step.window import Window
 
 

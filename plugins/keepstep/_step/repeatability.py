@@ -10,7 +10,7 @@ from torch import Tensor
 from keepstep._containers.batches import mapped
 from keepstep._errors import OutOfMemoryError
 from keepstep._step.probes import Probes, Reading
-from keepstep._step.state.host_copies import HostCopy
+from keepstep._step.state.values.host_copies import HostCopy
 
 _ADVICE = "Keep that state in a buffer or an attribute of the model."
 _HIDDEN_STATE = (

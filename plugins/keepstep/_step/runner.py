@@ -11,7 +11,7 @@ from keepstep._step.attempts import Attempts
 from keepstep._step.interface import Host, Result, Step
 from keepstep._step.merging import with_fillers
 from keepstep._step.passes import PassRunner
-from keepstep._step.state.saved_state import StateSaver
+from keepstep._step.state.saver import StateSaver
 from keepstep._step.window import Window
 
 

@@ -18,14 +18,14 @@ from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._heap import instances_of
 from keepstep._report import listing
 from keepstep._step.interface import Host, Microbatch, Step
-from keepstep._step.state.buffers import Check
-from keepstep._step.state.host_copies import HostCopy
-from keepstep._step.state.kept_batch import KeptBatch
-from keepstep._step.state.outside_gradients import OutsideGradients
-from keepstep._step.state.reach import Reach
-from keepstep._step.state.saved_state import PythonState, SavedState, StateSaver
-from keepstep._step.state.saved_values import SMALL
-from keepstep._step.state.schedules import BatchSchedule, Values, changes
+from keepstep._step.state.batch.snapshot import KeptBatch
+from keepstep._step.state.model.buffers import Check
+from keepstep._step.state.optimizer.outside_gradients import OutsideGradients
+from keepstep._step.state.optimizer.schedules import BatchSchedule, Values, changes
+from keepstep._step.state.outside.reach import Reach
+from keepstep._step.state.saver import PythonState, SavedState, StateSaver
+from keepstep._step.state.values.arrays import SMALL
+from keepstep._step.state.values.host_copies import HostCopy
 
 # How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
 nodes_made: Any = getattr(torch.autograd, "_get_sequence_nr", object)

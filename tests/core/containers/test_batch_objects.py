@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from keepstep import BatchError
-from keepstep._containers import batch_objects
-from keepstep._step.state.kept_batch import KeptBatch
+from keepstep._containers import arrays
+from keepstep._step.state.batch.snapshot import KeptBatch
 from keepstep.loop import Guarded
 from support import toy
 
@@ -63,7 +63,7 @@ def test_a_write_to_a_shared_tensor_is_undone_or_refused(view):
 
 
 def test_a_write_to_a_tensor_that_is_too_large_to_copy_is_refused(monkeypatch):
-    monkeypatch.setattr(batch_objects, "_HUGE_BYTES", 8)
+    monkeypatch.setattr(arrays, "_HUGE_BYTES", 8)
     kept = KeptBatch(types.SimpleNamespace(features=torch.zeros(9)), copies=True)
     kept.take().features.add_(1)
     with pytest.raises(BatchError, match="was changed in place"):

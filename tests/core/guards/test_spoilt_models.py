@@ -15,7 +15,7 @@ from torch import nn
 import keepstep
 from keepstep._distributed import late
 from keepstep._guards.health_check import model_state
-from keepstep._step.state import reach, users_state
+from keepstep._step.state.outside import reach, replay
 from keepstep.loop import Guarded
 from support import engines, ranks, toy
 
@@ -305,13 +305,13 @@ def from_a_queue(_):
 
 
 def from_a_tensor_that_is_too_large(monkeypatch):
-    monkeypatch.setattr(users_state, "_ARRAY_BYTES", 2)
+    monkeypatch.setattr(replay, "_ARRAY_BYTES", 2)
     count = torch.zeros(())
     return lambda: count.add_(1).item() / 4
 
 
 def from_an_array_that_is_too_large(monkeypatch):
-    monkeypatch.setattr(users_state, "_ARRAY_BYTES", 2)
+    monkeypatch.setattr(replay, "_ARRAY_BYTES", 2)
     count = np.zeros(())
     return lambda: np.add(count, 1, out=count).item() / 4
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import keepstep
-from keepstep._step.state import buffers
+from keepstep._step.state.model import buffers
 from keepstep.loop import Guarded
 from support import engines, ranks, routes, toy
 from support.faults import FailAllocation

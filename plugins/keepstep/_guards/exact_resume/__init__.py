@@ -21,7 +21,7 @@ from keepstep._guards.base import Guard
 from keepstep._integrations.datasets import forget_loaded_state
 from keepstep._patching import replaced
 from keepstep._report import say, warn
-from keepstep._step.state.random_state import GENERATORS, RandomState
+from keepstep._step.state.rng.global_state import GENERATORS, RandomState
 
 
 def _warn_of_unsaved(error: Exception) -> None:

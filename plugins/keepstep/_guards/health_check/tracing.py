@@ -11,12 +11,12 @@ from keepstep._errors import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._step import Host, Runner, Step
 from keepstep._step.origins import Origins, is_finite
-from keepstep._step.state.buffers import SavedBuffer
-from keepstep._step.state.kept_batch import KeptBatch
-from keepstep._step.state.own_generators import own_generators_put_back
-from keepstep._step.state.random_state import RandomState
-from keepstep._step.state.saved_state import Snapshot
-from keepstep._step.state.users_state import UsersState
+from keepstep._step.state.batch.snapshot import KeptBatch
+from keepstep._step.state.model.buffers import SavedBuffer
+from keepstep._step.state.outside.replay import UsersState
+from keepstep._step.state.rng.global_state import RandomState
+from keepstep._step.state.rng.own_generators import own_generators_put_back
+from keepstep._step.state.saver import Snapshot
 from keepstep._tree import ModuleTree
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from keepstep._errors import UnsupportedError
 from keepstep._remedies.head.deferred import Chunk, Deferred, Recipe, chunks
-from keepstep._step.state.host_copies import HostCopy
+from keepstep._step.state.values.host_copies import HostCopy
 from keepstep._tensors import version
 
 

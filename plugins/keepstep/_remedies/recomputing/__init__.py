@@ -19,7 +19,7 @@ from keepstep._report import say
 from keepstep._step.interface import Step
 from keepstep._step.passes import PassRunner
 from keepstep._step.probes import Probes
-from keepstep._step.state.saved_state import StateSaver
+from keepstep._step.state.saver import StateSaver
 from keepstep._step.window import Window
 from keepstep._tree import children, inside_compiled
 

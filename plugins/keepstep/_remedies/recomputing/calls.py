@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointError, checkpoint, set_checkpoint_early_stop
 
 from keepstep._containers.batches import mapped, tensors
-from keepstep._step.state.attributes import is_engines
-from keepstep._step.state.random_state import RandomState
-from keepstep._step.state.saved_state import StateSaver
+from keepstep._step.state.model.modules import is_engines
+from keepstep._step.state.rng.global_state import RandomState
+from keepstep._step.state.saver import StateSaver
 from keepstep._tensors import is_plain
 
 _PLAIN = (bool, int, float, str, type(None), list, tuple, Tensor)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import jit, nn
 
 from keepstep._engines import FSDP1
-from keepstep._step.state.attributes import is_metric
+from keepstep._step.state.model.modules import is_metric
 from keepstep._tree import children, join, unwrapped
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from keepstep._step.readings import Path
 from keepstep._step.rules import Rule
-from keepstep._step.state import places
-from keepstep._step.state.attributes import Key
-from keepstep._step.state.outside_numbers import Cut
+from keepstep._step.state.model.attributes import Key
+from keepstep._step.state.outside.comparing import Cut
+from keepstep._step.state.values import places
 
 Rules = dict[Path, list[Rule]]  # for each value that a step gives, the likeliest first
 Ratios = dict[Key, list[tuple[Key, Key]]]  # for an attribute, the pairs of which it may be the ratio

@@ -12,11 +12,11 @@ from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.merging import Outcome, merged
 from keepstep._step.readings import of_attributes
 from keepstep._step.rules import Rule
-from keepstep._step.state import places
-from keepstep._step.state.attributes import Key
-from keepstep._step.state.lists import Collections
-from keepstep._step.state.outside_numbers import Cut, is_note, numbers_in
-from keepstep._step.state.random_state import RandomState
+from keepstep._step.state.model.attributes import Key
+from keepstep._step.state.model.collections import Collections
+from keepstep._step.state.outside.comparing import Cut, is_note, numbers_in
+from keepstep._step.state.rng.global_state import RandomState
+from keepstep._step.state.values import places
 from keepstep._step.window import Window
 
 

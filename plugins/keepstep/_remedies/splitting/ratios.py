@@ -9,7 +9,7 @@ from typing import Any
 from keepstep._remedies.splitting.agreement import Equation, Term
 from keepstep._remedies.splitting.findings import Ratios, Rules
 from keepstep._remedies.splitting.outside import outside_place
-from keepstep._step.state.attributes import Key
+from keepstep._step.state.model.attributes import Key
 
 
 def holds(key: Key, pair: tuple[Key, Key], values: Mapping[Key, Any]) -> bool:

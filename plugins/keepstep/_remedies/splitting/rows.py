@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from keepstep._containers.batches import OWN_SPLIT, fields, is_numpy, path_to, rebuilt
+from keepstep._containers.arrays import is_numpy
+from keepstep._containers.batches import OWN_SPLIT, fields, path_to, rebuilt
 from keepstep._errors import BatchError
 
 _SCALARS = (type(None), str, bytes, numbers.Number, enum.Enum, os.PathLike, torch.dtype, torch.device)

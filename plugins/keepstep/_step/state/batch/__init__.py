@@ -1,0 +1,1 @@
+"""The batch as it arrived."""

@@ -1,0 +1,1 @@
+"""What a plain loop's loss function reads from the code around it."""

@@ -1,0 +1,1 @@
+"""The optimizers' settings, and gradients outside the model."""

@@ -1,0 +1,135 @@
+"""The optimizers' settings and their schedulers' counts, which a step that runs twice must change only once.
+
+Each run of a batch starts from the values that its first run had. The change may also depend on what is not
+put back, such as a flag that it has been made, or the rows of a part. So all runs must agree on it.
+"""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from keepstep._errors import OutOfMemoryError
+from keepstep._heap import instances_of
+from keepstep._step.state.values.host_copies import HostCopy
+
+# These count whatever their type. A flag does not: a schedule-free optimizer's describes its weights.
+_SETTINGS = ("lr", "betas", "_last_lr")
+_NUMBERS = (int, float)
+
+_Key = tuple[int, int, str]  # the optimizer's or scheduler's number, the parameter group's, and the name
+Values = dict[_Key, Any]
+
+
+class _SavedTensor(NamedTuple):
+    """A scheduler writes into a rate that is a tensor."""
+
+    tensor: Tensor
+    copy: HostCopy
+
+    def __str__(self) -> str:
+        return str(self.copy.values.tolist())
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if isinstance(a, _SavedTensor) and isinstance(b, _SavedTensor):
+        return a.copy.equals(b.copy.values)
+    return type(a) is type(b) and (a is b or bool(a == b))
+
+
+def changes(before: Values, after: Values) -> Values:
+    """With all values of a scheduler that was found in between. A rate on the device makes it sync."""
+    return {key: value for key, value in after.items() if not _are_equal(before.get(key), value)}
+
+
+@dataclass
+class BatchSchedule:
+    start: Values
+    expected: list[Values] = field(default_factory=list)  # what earlier runs have left, and the last must too
+
+
+class Schedules:
+    def __init__(self) -> None:
+        # The optimizer of an earlier job must not be kept alive.
+        self._owners: list[weakref.ref[Optimizer | LRScheduler]] = []
+
+    def follow(self, optimizers: Sequence[Optimizer], is_thorough: bool) -> None:
+        """These and the schedulers. One that follows a metric may be missed unless it `is_thorough`."""
+        found: list[Optimizer | LRScheduler] = list(optimizers)
+        # The search is slow, and any other scheduler has noted the initial rate in its optimizer.
+        if is_thorough or any("initial_lr" in group for each in optimizers for group in _holders_of(each)):
+            found += instances_of(LRScheduler)
+        known = {id(each()) for each in self._owners}
+        self._owners += [weakref.ref(each) for each in found if id(each) not in known]
+
+    def _holders(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
+        for number, reference in enumerate(self._owners):
+            if (owner := reference()) is not None:
+                for group, holder in enumerate(_holders_of(owner)):
+                    yield number, group, holder
+
+    def read(self) -> Values:
+        """It does not sync the device."""
+        values = {}
+        for number, group, holder in self._holders():
+            for name, value in holder.items():
+                if name == "lr" and isinstance(value, Tensor):
+                    values[number, group, name] = _SavedTensor(value, HostCopy(value))
+                elif name in _SETTINGS or (isinstance(value, _NUMBERS) and not isinstance(value, bool)):
+                    values[number, group, name] = value
+        return values
+
+    def write(self, values: Values) -> None:
+        holders = {(number, group): holder for number, group, holder in self._holders()}
+        for (number, group, name), value in values.items():
+            holder = holders.get((number, group), {})
+            if isinstance(value, _SavedTensor):
+                value.copy.write_to(value.tensor)
+                holder[name] = value.tensor
+            else:
+                holder[name] = value
+
+    def restore(self, batch: BatchSchedule) -> None:
+        self.write(changes(self.read(), batch.start))
+
+    def after_failure(self, batch: BatchSchedule) -> None:
+        """The attempt may not have come to all of its changes, so only those that it has made are known."""
+        batch.expected.append(changes(batch.start, self.read()))
+
+    def between_parts(self, batch: BatchSchedule) -> None:
+        batch.expected.append(self.read())
+        self.restore(batch)
+
+    def verify(self, batch: BatchSchedule) -> None:
+        """After the batch's last run. Raises unless that has left what the earlier ones did."""
+        if not any(batch.expected):
+            return
+        now = self.read()
+        for expected in batch.expected:
+            if problem := self.disagreement(expected, now):
+                raise OutOfMemoryError(problem)
+
+    def disagreement(self, earlier: Values, later: Values) -> str:
+        """Between what two runs of a step have left. Empty if there is none."""
+        for key, value in earlier.items():
+            if key in later and not _are_equal(value, later[key]):
+                number, _, name = key
+                owner = type(self._owners[number]()).__name__
+                return (
+                    f"Cannot redo or split the step: one run of it has left {owner}'s {name!r} at {value}, "
+                    f"and another at {later[key]}. Change the learning rate after the optimizer's step, "
+                    "outside the training step."
+                )
+        return ""
+
+
+def _holders_of(owner: Optimizer | LRScheduler) -> Sequence[dict[str, Any]]:
+    """A wrapper has no groups of its own, and the optimizer inside it is found too."""
+    if isinstance(owner, Optimizer):
+        groups: Sequence[dict[str, Any]] = vars(owner).get("param_groups", ())
+        return groups
+    return [vars(owner)]

@@ -1,0 +1,1 @@
+"""What the user's code keeps outside the model."""

@@ -1,0 +1,1 @@
+"""The state of random generators."""

@@ -1,0 +1,1 @@
+"""Saves, compares and restores the value of a variable."""
