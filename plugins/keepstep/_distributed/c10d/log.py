@@ -182,3 +182,10 @@ class CollectiveLog(Ledger):
 
 def _group_id(group: Any) -> GroupId:
     return GroupId(group.group_name, dist.get_global_rank(group, 0))
+
+
+def require_c10d() -> None:
+    """Raises UnsupportedError unless the collectives of this torch can be intercepted."""
+    log = CollectiveLog(0, 1)
+    log.install()
+    log.uninstall()
