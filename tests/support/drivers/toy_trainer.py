@@ -1,4 +1,4 @@
-"""The toy trainer, whose adapter shows that docs/extending.md is enough to write one."""
+"""The toy trainer, whose adapter shows that docs/maintainers/extending.md is enough to write one."""
 
 from support import devices, engines
 from support.drivers import Finished

@@ -1,7 +1,7 @@
 """Gives a CPU build of torch "cuda" devices and an "nccl" backend, in host memory. Import it before torch.
 
 A fork loses the threads of the device and of autograd, so a process that forks ranks must not use them.
-docs/development.md says what the device has, and docs/support.md what it cannot show.
+docs/maintainers/development.md says what the device has, and docs/support.md what it cannot show.
 """
 
 from support.simcuda._native import native  # isort: skip (it must load before the others import torch)
