@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,22 +32,22 @@ def watching_stock_losses(trainer: Any, witness: Witness, batch: Any) -> Iterato
             if "compute_loss" in vars(kind):
                 patches.enter_context(wrapped(kind, "compute_loss", partial(compute_loss, kind)))
         yield
-    try:
-        stock_trainers.require_separate_sequences(trainer, batch)
-    except stock_models.NotKnown as unknown:
-        witness.refuse(str(unknown))
+    if unknown := stock_trainers.check_packed_row(trainer, batch):
+        witness.refuse(unknown.reason)
 
 
 def promise_of(trainer: Any, batch: Any) -> Any:
     """The `weight=` of an evaluation's loss, if all that runs is stock and treats each row by itself."""
     kind = stock_trainers.classes_of(trainer)[0]
-    if type(trainer).compute_loss is not kind.compute_loss:  # type: ignore[attr-defined]
+    if type(trainer).compute_loss is not kind.compute_loss:
         return None
     if not stock_models.is_stock(type(trainer).prediction_step) or "position_ids" in batch:
         return None
-    with suppress(stock_models.NotKnown):
-        if "labels" in batch or kind.__module__.startswith("trl."):
-            return stock_trainers.weight_of(kind, trainer, trainer.model, batch)
-        stock_models.kind_of(stock_models.inside(trainer.model), batch)
-        return "samples"
-    return None
+    if "labels" in batch or kind.__module__.startswith("trl."):
+        weight = stock_trainers.weight_of(kind, trainer, trainer.model, batch)
+        if isinstance(weight, stock_models.UnknownLoss):
+            return None
+        return weight
+    if stock_trainers.check_model(trainer.model, batch) is not None:
+        return None
+    return "samples"

@@ -1,7 +1,9 @@
-"""Batches whose chosen rows are stacked on the rejected ones, as TRL's DPO and reward trainers make them."""
+"""Splits the batches of TRL's DPO and reward trainers, which stack the chosen rows on the rejected ones.
+
+An ordinary cut would part a chosen row from its rejected one, so both halves are cut at the same place.
+"""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,26 +11,34 @@ from torch import Tensor
 from keepstep._errors import BatchError
 
 
-def count(batch: Mapping[str, Any]) -> int:
-    """The rows, of which each pair has two."""
-    rows = len(batch["input_ids"]) if isinstance(batch, Mapping) and "input_ids" in batch else 0
-    if not rows or rows % 2:
+def count(batch: Mapping[str, Tensor]) -> int:
+    """Returns the number of rows, of which each pair has two."""
+    rows = 0
+    if isinstance(batch, Mapping) and "input_ids" in batch:
+        rows = len(batch["input_ids"])
+    if rows == 0 or rows % 2:
         raise BatchError("Cannot split the batch: its input_ids are not chosen rows on top of rejected ones.")
     return rows
 
 
-def split(batch: Mapping[str, Any], size: int) -> list[dict[str, Any]]:
+def split(batch: Mapping[str, Tensor], size: int) -> list[dict[str, object]]:
+    """Returns microbatches of at most `size` rows, but of at least one pair."""
     pairs = count(batch) // 2
     length = max(1, size // 2)
-    spans = [slice(start, start + length) for start in range(0, pairs, length)]
-    return [{name: _piece(name, value, pairs, span) for name, value in batch.items()} for span in spans]
+    microbatches = []
+    for start in range(0, pairs, length):
+        span = slice(start, start + length)
+        microbatches.append({name: _cut(name, value, pairs, span) for name, value in batch.items()})
+    return microbatches
 
 
-def _piece(name: str, value: Any, pairs: int, span: slice) -> Any:
+def _cut(name: str, value: object, pairs: int, span: slice) -> object:
     if isinstance(value, Tensor) and value.shape[:1] == (2 * pairs,):
-        return torch.cat([half[span] for half in value.chunk(2)])
-    if isinstance(value, Tensor) and value.shape[:1] == (pairs,):  # such as a margin
+        chosen, rejected = value.chunk(2)
+        return torch.cat([chosen[span], rejected[span]])
+    # Some fields, such as a margin, have one value for each pair.
+    if isinstance(value, Tensor) and value.shape[:1] == (pairs,):
         return value[span]
-    if isinstance(value, list | tuple | Mapping) or bool(getattr(value, "ndim", 0)):
+    if isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) > 0:
         raise BatchError(f"Cannot split the batch: batch[{name!r}] has no value for each pair or row.")
     return value

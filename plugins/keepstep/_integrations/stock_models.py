@@ -1,71 +1,54 @@
 """The models of transformers whose loss is known to be a mean over rows that do not depend on each other.
 
-Each has a test against the gradient of the unsplit batch, and none may be added without one.
+The batch of such a model can be split without a declaration from the user. A model is *stock* if all the code
+that its forward runs is a library's. Each listed model has a test against the gradient of the unsplit batch,
+and none may be added without one.
 """
+
+from __future__ import annotations
 
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from keepstep._tree import unwrapped
 from keepstep._weights import TokenCount
 
-Weight = Literal["samples", "sum"] | Callable[[Any], Any]  # as the user would declare it
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-# These are values of `model_type`. Given no cache, these decoders keep the sequences of a packed row apart.
+# A known loss is described by the `weight=` with which a user would have declared it.
+Weight = Literal["samples", "sum"] | Callable[[Any], Tensor]
+
+# The names in these lists are values of a config's `model_type`.
+# fmt: off
+# If they are given no cache, these decoders keep the sequences of a packed row apart.
 PACKED = (
-    *("llama", "mistral", "mixtral", "ministral", "ministral3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-    *("gemma", "gemma2", "gemma3_text", "phi", "phi3", "phimoe", "gpt2", "gpt_neo", "gpt_neox", "gptj"),
-    *(
-        "gpt_bigcode",
-        "gpt_oss",
-        "opt",
-        "codegen",
-        "starcoder2",
-        "stablelm",
-        "olmo",
-        "olmo2",
-        "olmo3",
-        "olmoe",
-    ),
-    *("granite", "granitemoe", "cohere", "cohere2", "smollm3", "glm", "glm4", "glm4_moe", "deepseek_v3"),
-    *("nemotron", "exaone4", "seed_oss", "apertus", "arcee", "helium", "xglm", "biogpt", "ernie4_5"),
+    "llama", "mistral", "mixtral", "ministral", "ministral3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe",
+    "gemma", "gemma2", "gemma3_text", "phi", "phi3", "phimoe", "gpt2", "gpt_neo", "gpt_neox", "gptj",
+    "gpt_bigcode", "gpt_oss", "opt", "codegen", "starcoder2", "stablelm", "olmo", "olmo2", "olmo3", "olmoe",
+    "granite", "granitemoe", "cohere", "cohere2", "smollm3", "glm", "glm4", "glm4_moe", "deepseek_v3",
+    "nemotron", "exaone4", "seed_oss", "apertus", "arcee", "helium", "xglm", "biogpt", "ernie4_5",
 )
 _DECODERS = (
     *PACKED,
-    *(
-        "qwen3_next",
-        "qwen3_5_text",
-        "qwen3_5_moe_text",
-        "bloom",
-        "falcon",
-        "mpt",
-        "lfm2",
-        "mamba",
-        "falcon_mamba",
-    ),
+    "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "bloom", "falcon", "mpt", "lfm2", "mamba",
+    "falcon_mamba",
 )
 _ENCODERS = (
-    *("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "deberta", "deberta-v2"),
-    *("modernbert", "camembert", "mpnet", "esm", "ernie", "eurobert"),
+    "bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "deberta", "deberta-v2",
+    "modernbert", "camembert", "mpnet", "esm", "ernie", "eurobert",
 )
 _SEQ2SEQ = (
-    "t5",
-    "mt5",
-    "umt5",
-    "longt5",
-    "bart",
-    "mbart",
-    "marian",
-    "pegasus",
-    "m2m_100",
-    "blenderbot",
-    "plbart",
+    "t5", "mt5", "umt5", "longt5", "bart", "mbart", "marian", "pegasus", "m2m_100", "blenderbot", "plbart",
 )
-# By the table in transformers' `modeling_auto` that has the class, where it has one.
+# fmt: on
+
+# Each key is a task, and names the table in transformers' `modeling_auto` that has the model's class.
 KNOWN = {
     "CAUSAL_LM": _DECODERS,
     "MASKED_LM": _ENCODERS,
@@ -77,99 +60,83 @@ KNOWN = {
 }
 
 _PACKAGES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "bitsandbytes", "trl", "kernels")
-_ADDED_TERMS = ("output_router_logits", "z_loss_coefficient", "apply_spec_augment")
+_SETTINGS_THAT_COUPLE_ROWS = ("output_router_logits", "z_loss_coefficient", "apply_spec_augment")
 
 
-class NotKnown(Exception):
-    """The message says why, and can follow "because"."""
+@dataclass(frozen=True)
+class UnknownLoss:
+    """The answer for a loss that may not be split. Its `reason` follows "because" in the user's error."""
+
+    reason: str
 
 
-def is_stock(function: Any) -> bool:
-    """Whether a function or an object is keepstep's, or of a library that stock models are made of."""
+def is_stock(function: object) -> bool:
+    """Tells whether a callable is keepstep's, or from a library that stock models are made of."""
     while type(function) is functools.partial:
         function = function.func
     function = getattr(function, "__func__", function)
-    # A decorator copies `__module__` from what it wraps, and leaves the globals as they are.
+    # A decorator copies `__module__` from what it wraps, but its globals still show where it was written.
     module = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
     package = module.partition(".")[0]
     return package in _PACKAGES or package.startswith("keepstep")
 
 
-def _stock_class(module: nn.Module) -> type | None:
-    if not hasattr(type(module), "config_class"):
-        return None
-    return next((k for k in type(module).__mro__ if k.__module__.startswith("transformers.models.")), None)
-
-
 def found_in(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """The outermost models of transformers, whether or not their loss is known."""
-    found = [each for each in modules if _stock_class(each)]
-    inner = {id(part) for each in found for child in each.children() for part in child.modules()}
-    return [each for each in found if id(each) not in inner]
+    """Returns the outermost models of transformers among `modules`, whether or not their loss is known."""
+    models = [module for module in modules if _stock_class(module) is not None]
+    inner: set[int] = set()
+    for model in models:
+        for child in model.children():
+            inner.update(id(module) for module in child.modules())
+    return [model for model in models if id(model) not in inner]
 
 
-def inside(wrapper: nn.Module) -> nn.Module:
-    """The model that does the work of a call, within engines and LoRA adapters."""
-    model: Any = unwrapped(wrapper)
-    if type(model).__module__.startswith("peft.") or hasattr(type(model), "get_base_model"):
-        kinds = {str(getattr(each.peft_type, "value", "")) for each in model.peft_config.values()}
-        if kinds != {"LORA"} or not is_stock(type(model).forward):
-            raise NotKnown(f"its adapter, {', '.join(sorted(kinds))}, is not on the list of known ones")
-        return unwrapped(model.get_base_model())
-    return model  # type: ignore[no-any-return]
+def inside(wrapper: nn.Module) -> PreTrainedModel | UnknownLoss:
+    """Returns the model that does the work of a call, beneath engines and LoRA adapters."""
+    model: PreTrainedModel = unwrapped(wrapper)
+    is_peft = type(model).__module__.startswith("peft.") or hasattr(type(model), "get_base_model")
+    if not is_peft:
+        return model
+    adapters = {str(getattr(config.peft_type, "value", "")) for config in model.peft_config.values()}
+    if adapters != {"LORA"} or not is_stock(type(model).forward):
+        return UnknownLoss(f"its adapter, {', '.join(sorted(adapters))}, is not on the list of known ones")
+    return unwrapped(model.get_base_model())
 
 
-def kind_of(model: Any, inputs: Mapping[str, Any]) -> str:
-    """Its key in `KNOWN`. Raises NotKnown unless it computes each row of these inputs by itself."""
+def task_of(model: PreTrainedModel, inputs: Mapping[str, object]) -> str | UnknownLoss:
+    """Returns the model's key in `KNOWN`, if it computes each row of these inputs by itself."""
     stock = _stock_class(model)
     if stock is None:
-        raise NotKnown(f"{type(model).__name__} is no stock model of transformers")
-    tables = importlib.import_module("transformers.models.auto.modeling_auto")
-    name = model.config.model_type
-    kinds = [kind for kind, names in KNOWN.items() if name in names]
-    kinds = [each for each in kinds if stock.__name__ in _as_tuple(getattr(tables, _table(each)).get(name))]
-    if not kinds:
-        raise NotKnown(f"the loss of {stock.__name__} is not on the list of known ones")
-    forwards = [type(model).forward, vars(model).get("_original_forward"), _beneath_patches(model)]
-    if not all(map(is_stock, filter(None, forwards))):
-        raise NotKnown(f"the forward of {type(model).__name__} is not the stock one")
-    if not is_stock(vars(model).get("_loss_function", is_stock)):
-        raise NotKnown(f"{type(model).__name__} has a loss_function of yours")
-    for setting in _ADDED_TERMS:
+        return UnknownLoss(f"{type(model).__name__} is no stock model of transformers")
+    task = _listed_task(stock, model.config.model_type)
+    if task is None:
+        return UnknownLoss(f"the loss of {stock.__name__} is not on the list of known ones")
+    if not _has_stock_forward(model):
+        return UnknownLoss(f"the forward of {type(model).__name__} is not the stock one")
+    if "_loss_function" in vars(model) and not is_stock(vars(model)["_loss_function"]):
+        return UnknownLoss(f"{type(model).__name__} has a loss_function of yours")
+    for setting in _SETTINGS_THAT_COUPLE_ROWS:
         if inputs.get(setting) or getattr(model.config, setting, None):
-            raise NotKnown(f"{setting} adds a term or a mask that depends on the whole batch")
+            return UnknownLoss(f"{setting} adds a term or a mask that depends on the whole batch")
     for layer in model.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm) or not is_stock(type(layer).forward):
-            raise NotKnown(f"its {type(layer).__name__} may make a row depend on the others")
-    return kinds[0]
+            return UnknownLoss(f"its {type(layer).__name__} may make a row depend on the others")
+    return task
 
 
-def _table(kind: str) -> str:
-    return f"MODEL_FOR_{kind}_MAPPING_NAMES"
-
-
-def _as_tuple(names: Any) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
-
-
-def _beneath_patches(model: nn.Module) -> Any:
-    """The instance's own forward, if it has one that is not keepstep's."""
-    forward = vars(model).get("forward")
-    while type(forward).__module__.startswith("keepstep"):
-        forward = forward.__wrapped__  # type: ignore[union-attr]
-    return forward
-
-
-def weight_of(model: Any, inputs: Mapping[str, Any]) -> Weight:
-    """What the model's own loss is a mean over. Raises NotKnown."""
-    kind = kind_of(model, inputs)
+def weight_of(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> Weight | UnknownLoss:
+    """Returns what the model's own loss of these inputs is a mean over."""
+    task = task_of(model, inputs)
+    if isinstance(task, UnknownLoss):
+        return task
     labels = inputs.get("labels")
     if labels is None:
-        raise NotKnown("the model is given no labels")
-    if kind == "CAUSAL_LM":
+        return UnknownLoss("the model is given no labels")
+    if task == "CAUSAL_LM":
         return causal_tokens(inputs)
-    if kind not in ("SEQUENCE_CLASSIFICATION", "IMAGE_CLASSIFICATION"):
+    if task not in ("SEQUENCE_CLASSIFICATION", "IMAGE_CLASSIFICATION"):
         return TokenCount()
+    # Regression and multi-label classification count every row. Only cross-entropy can ignore a label.
     if labels.is_floating_point() or model.config.num_labels == 1:
         return "samples"
     if model.config.problem_type not in (None, "single_label_classification"):
@@ -177,7 +144,41 @@ def weight_of(model: Any, inputs: Mapping[str, Any]) -> Weight:
     return TokenCount()
 
 
-def causal_tokens(inputs: Mapping[str, Any]) -> TokenCount:
+def causal_tokens(inputs: Mapping[str, object]) -> TokenCount:
+    """Returns the count of the tokens that a causal language model predicts."""
     if inputs.get("shift_labels") is not None:
         return TokenCount("shift_labels")
     return TokenCount(shifted=True)
+
+
+def _stock_class(module: nn.Module) -> type | None:
+    """Returns the nearest base class that is a model of transformers."""
+    if not hasattr(type(module), "config_class"):
+        return None
+    for base in type(module).__mro__:
+        if base.__module__.startswith("transformers.models."):
+            return base
+    return None
+
+
+def _listed_task(stock: type, model_type: str) -> str | None:
+    tables = importlib.import_module("transformers.models.auto.modeling_auto")
+    for task, model_types in KNOWN.items():
+        if model_type not in model_types:
+            continue
+        class_names = getattr(tables, f"MODEL_FOR_{task}_MAPPING_NAMES").get(model_type)
+        if isinstance(class_names, str):
+            class_names = [class_names]
+        if class_names and stock.__name__ in class_names:
+            return task
+    return None
+
+
+def _has_stock_forward(model: nn.Module) -> bool:
+    """Looks at the class's forward, and at any that has been put on the instance."""
+    on_instance = vars(model).get("forward")
+    while on_instance is not None and type(on_instance).__module__.startswith("keepstep"):
+        on_instance = on_instance.__wrapped__
+    # accelerate keeps the forward that it has wrapped for mixed precision as `_original_forward`.
+    forwards = [type(model).forward, vars(model).get("_original_forward"), on_instance]
+    return all(is_stock(forward) for forward in forwards if forward is not None)

@@ -1,125 +1,180 @@
-"""The losses of the transformers Trainer and of TRL's that are known to be a sum over independent rows."""
+"""The losses of the transformers Trainer and of TRL's that are known to be a sum over independent rows.
 
-from collections.abc import Callable, Mapping
-from typing import Any
+As with `stock_models`, each listed loss has a test against the gradient of the unsplit batch. Classes are
+matched by name, so that asking about a trainer does not import TRL.
+"""
 
-from torch import Tensor
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
 
 from keepstep._integrations import stock_models
 from keepstep._integrations.packing import Packing
-from keepstep._integrations.stock_models import NotKnown, Weight
+from keepstep._integrations.stock_models import UnknownLoss, Weight
 
-# `aot` and `aot_unpaired` sort the batch's pairs.
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+_TRAINER = "transformers.trainer.Trainer"
+_SFT = "trl.trainer.sft_trainer.SFTTrainer"
+_DPO = "trl.trainer.dpo_trainer.DPOTrainer"
+_REWARD = "trl.trainer.reward_trainer.RewardTrainer"
+_GRPO = "trl.trainer.grpo_trainer.GRPOTrainer"
+
+# fmt: off
+# These values of DPO's `loss_type` are means over pairs. `aot` and `aot_unpaired` are not: they sort them.
 DPO_OVER_PAIRS = (
-    *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
-    *("apo_zero", "apo_down", "discopop", "udpo"),
+    "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard",
+    "apo_zero", "apo_down", "discopop", "udpo",
 )
+# fmt: on
+
 # A subclass that overrides one of these changes what the stock `compute_loss` computes.
-_HELPERS = (
-    *("_compute_loss", "_get_per_token_logps_and_entropies", "_get_last_hidden_state"),
-    *("get_off_policy_mask", "get_gamma_weights"),
+_METHODS_OF_THE_LOSS = (
+    "_compute_loss",
+    "_get_per_token_logps_and_entropies",
+    "_get_last_hidden_state",
+    "get_off_policy_mask",
+    "get_gamma_weights",
 )
 
 
 def chosen_tokens(batch: Mapping[str, Tensor]) -> Tensor:
-    return batch["completion_mask"].chunk(2)[0][:, 1:].sum()
+    """Counts the predicted tokens in the chosen half of a DPO batch."""
+    chosen = batch["completion_mask"].chunk(2)[0]
+    return chosen[:, 1:].sum()
 
 
 def completion_tokens(batch: Mapping[str, Tensor]) -> Tensor:
+    """Counts the tokens of a GRPO batch that the model, and not a tool, has written."""
     return (batch["completion_mask"] * batch.get("tool_mask", 1)).sum()
 
 
+# The keys are values of GRPO's `loss_type`. A "sum" is divided by a count that was made for all generations
+# beforehand, so it does not depend on the batch.
 GRPO: dict[str, Weight] = {
-    **dict.fromkeys(["grpo", "sapo", "dr_grpo", "luspo"], "samples"),
-    **dict.fromkeys(["dapo", "cispo", "vespo"], "sum"),  # over a count that was made for all generations
+    "grpo": "samples",
+    "sapo": "samples",
+    "dr_grpo": "samples",
+    "luspo": "samples",
+    "dapo": "sum",
+    "cispo": "sum",
+    "vespo": "sum",
     "bnpo": completion_tokens,
 }
 
 
-def _of_trainer(trainer: Any, model: Any, inputs: Mapping[str, Any]) -> Weight:
-    return stock_models.weight_of(model, inputs)
-
-
-def _of_sft(trainer: Any, model: Any, inputs: Mapping[str, Any]) -> Weight:
-    _require(trainer.args.loss_type in ("nll", "dft"), f"loss_type={trainer.args.loss_type!r}")
-    return stock_models.causal_tokens(inputs)
-
-
-def _of_dpo(trainer: Any, model: Any, inputs: Mapping[str, Any]) -> Weight:
-    kinds = list(trainer.loss_types)
-    if kinds == ["sft"] and not trainer.use_weighting:
-        return chosen_tokens
-    _require(set(kinds) <= set(DPO_OVER_PAIRS), f"loss_type={kinds}")
-    return "samples"
-
-
-def _of_reward(trainer: Any, model: Any, inputs: Mapping[str, Any]) -> Weight:
-    return "samples"
-
-
-def _of_grpo(trainer: Any, model: Any, inputs: Mapping[str, Any]) -> Weight:
-    _require(trainer.loss_type in GRPO, f"loss_type={trainer.loss_type!r}")
-    _require(trainer.top_entropy_quantile >= 1, "top_entropy_quantile")
-    _require(not getattr(trainer, "_entropy_bonus_enabled", False), "an entropy bonus")
-    return GRPO[trainer.loss_type]
-
-
-def _require(is_known: bool, setting: str) -> None:
-    if not is_known:
-        raise NotKnown(f"with {setting}, its loss is no sum over rows that is known")
-
-
-_TRAINERS: dict[str, Callable[[Any, Any, Mapping[str, Any]], Weight]] = {
-    "transformers.trainer.Trainer": _of_trainer,
-    "trl.trainer.sft_trainer.SFTTrainer": _of_sft,
-    "trl.trainer.dpo_trainer.DPOTrainer": _of_dpo,
-    "trl.trainer.reward_trainer.RewardTrainer": _of_reward,
-    "trl.trainer.grpo_trainer.GRPOTrainer": _of_grpo,
-}
-
-
-def _name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__name__}"
-
-
-def classes_of(trainer: object) -> list[type]:
-    """Its stock classes, the nearest first."""
-    return [kind for kind in type(trainer).__mro__ if _name(kind) in _TRAINERS]
+def classes_of(trainer: object) -> list[type[Trainer]]:
+    """Returns the stock classes that a trainer inherits from, the nearest first."""
+    return [base for base in type(trainer).__mro__ if _name(base) in (_TRAINER, _SFT, _DPO, _REWARD, _GRPO)]
 
 
 def stacks_pairs(trainer: object) -> bool:
-    """Whether its batches have the chosen rows on top of the rejected ones."""
-    return any(_TRAINERS[_name(kind)] in (_of_dpo, _of_reward) for kind in classes_of(trainer))
+    """Tells whether the trainer's batches have the chosen rows on top of the rejected ones."""
+    return any(_name(stock) in (_DPO, _REWARD) for stock in classes_of(trainer))
 
 
-def weight_of(kind: type, trainer: Any, wrapper: Any, inputs: Mapping[str, Any]) -> Weight:
-    """What the `compute_loss` of that stock class is a mean over. Raises NotKnown."""
-    for name in _HELPERS:
-        if hasattr(kind, name) and (
-            name in vars(trainer) or getattr(type(trainer), name) != getattr(kind, name)
-        ):
-            raise NotKnown(f"{type(trainer).__name__} overrides {name}")
-    if callable(trainer.compute_loss_func):
-        raise NotKnown("it has a compute_loss_func")
-    _require(not getattr(trainer, "aux_loss_enabled", False), "a router's balancing loss")
-    _require(not trainer.args.use_liger_kernel, "use_liger_kernel")
+def weight_of(
+    stock: type, trainer: Trainer, wrapper: nn.Module, inputs: Mapping[str, Tensor]
+) -> Weight | UnknownLoss:
+    """Returns what the `compute_loss` of the class `stock` is a mean over, when it is given these inputs."""
+    if unknown := _check_trainer(stock, trainer):
+        return unknown
+    if unknown := check_model(wrapper, inputs):
+        return unknown
+    reference = getattr(trainer, "ref_model", None)
+    if reference is not None and (unknown := check_model(reference, inputs)):
+        return unknown
+
+    if _name(stock) == _SFT:
+        return _weight_of_sft(trainer, inputs)
+    if _name(stock) == _DPO:
+        return _weight_of_dpo(trainer)
+    if _name(stock) == _REWARD:
+        return "samples"
+    if _name(stock) == _GRPO:
+        return _weight_of_grpo(trainer)
+    return stock_models.weight_of(stock_models.inside(wrapper), inputs)
+
+
+def check_model(wrapper: nn.Module, inputs: Mapping[str, object]) -> UnknownLoss | None:
+    """Returns None if the model inside `wrapper` computes each row of these inputs by itself."""
     model = stock_models.inside(wrapper)
-    stock_models.kind_of(model, inputs)
-    if getattr(trainer, "ref_model", None) is not None:
-        stock_models.kind_of(stock_models.inside(trainer.ref_model), inputs)
-    return _TRAINERS[_name(kind)](trainer, model, inputs)
+    if isinstance(model, UnknownLoss):
+        return model
+    task = stock_models.task_of(model, inputs)
+    if isinstance(task, UnknownLoss):
+        return task
+    return None
 
 
-def require_separate_sequences(trainer: Any, batch: Mapping[str, Any]) -> None:
-    """Raises NotKnown if the batch is one row of sequences, and a cut between two of them would show."""
+def check_packed_row(trainer: Trainer, batch: Mapping[str, Tensor]) -> UnknownLoss | None:
+    """Returns None unless the batch is one row of sequences, and a cut between two would change the loss."""
     packing = Packing.of(batch)
     if packing is None or not packing.is_one_row:
-        return
-    config: Any = stock_models.inside(trainer.model).config
-    is_sft = _TRAINERS[_name(classes_of(trainer)[0])] is _of_sft  # which turns the cache off
-    has_cache = not is_sft and batch.get("use_cache", getattr(config, "use_cache", False))
-    if config.model_type not in stock_models.PACKED or has_cache:
-        raise NotKnown("a sequence of its packed row may attend to another")
-    _require(not trainer.args.neftune_noise_alpha, "NEFTune on a packed row")
+        return None
+    model = stock_models.inside(trainer.model)
+    if isinstance(model, UnknownLoss):
+        return model
+    # SFTTrainer turns the cache off, whatever the batch and the config say.
+    is_sft = _name(classes_of(trainer)[0]) == _SFT
+    has_cache = not is_sft and batch.get("use_cache", getattr(model.config, "use_cache", False))
+    if model.config.model_type not in stock_models.PACKED or has_cache:
+        return UnknownLoss("a sequence of its packed row may attend to another")
+    if trainer.args.neftune_noise_alpha:
+        return _unknown_with("NEFTune on a packed row")
     if packing.predicts_across(batch):
-        raise NotKnown("a sequence of its packed row has a label for its first token")
+        return UnknownLoss("a sequence of its packed row has a label for its first token")
+    return None
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+def _unknown_with(setting: str) -> UnknownLoss:
+    return UnknownLoss(f"with {setting}, its loss is no sum over rows that is known")
+
+
+def _check_trainer(stock: type, trainer: Trainer) -> UnknownLoss | None:
+    """Looks for the ways in which any trainer can be given another loss than the stock one."""
+    for name in _METHODS_OF_THE_LOSS:
+        if not hasattr(stock, name):
+            continue
+        if name in vars(trainer) or getattr(type(trainer), name) != getattr(stock, name):
+            return UnknownLoss(f"{type(trainer).__name__} overrides {name}")
+    if callable(trainer.compute_loss_func):
+        return UnknownLoss("it has a compute_loss_func")
+    if getattr(trainer, "aux_loss_enabled", False):
+        return _unknown_with("a router's balancing loss")
+    if trainer.args.use_liger_kernel:
+        return _unknown_with("use_liger_kernel")
+    return None
+
+
+def _weight_of_sft(trainer: Trainer, inputs: Mapping[str, object]) -> Weight | UnknownLoss:
+    if trainer.args.loss_type not in ("nll", "dft"):
+        return _unknown_with(f"loss_type={trainer.args.loss_type!r}")
+    return stock_models.causal_tokens(inputs)
+
+
+def _weight_of_dpo(trainer: Trainer) -> Weight | UnknownLoss:
+    loss_types = list(trainer.loss_types)
+    if loss_types == ["sft"] and not trainer.use_weighting:
+        return chosen_tokens
+    if not set(loss_types) <= set(DPO_OVER_PAIRS):
+        return _unknown_with(f"loss_type={loss_types}")
+    return "samples"
+
+
+def _weight_of_grpo(trainer: Trainer) -> Weight | UnknownLoss:
+    if trainer.loss_type not in GRPO:
+        return _unknown_with(f"loss_type={trainer.loss_type!r}")
+    if trainer.top_entropy_quantile < 1:
+        return _unknown_with("top_entropy_quantile")
+    if getattr(trainer, "_entropy_bonus_enabled", False):
+        return _unknown_with("an entropy bonus")
+    return GRPO[trainer.loss_type]

@@ -1,121 +1,210 @@
-"""TRL's running metrics, which its `compute_loss` adds to on the trainer. Each batch adds to them once.
+"""Keeps TRL's running metrics right when a batch is retried or split.
 
-A metric is a formula of values that were gathered from all ranks, such as the correct tokens over all
-tokens. For a split batch, the formula that fits each part is applied to the values of all parts.
+TRL's `compute_loss` appends to lists on the trainer, so it would count a failed attempt, and count a split
+batch once for each microbatch. Here each pass writes to lists of its own, which are added when the batch has
+succeeded.
+
+A metric is a formula of values that were gathered from all ranks, such as the correct tokens over all tokens.
+For a split batch, the formula that fits every microbatch is applied to the values of all of them together.
 """
+
+from __future__ import annotations
 
 import itertools
 import math
 import re
+import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
 from keepstep._patching import replaced, wrapped
 
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 _TOKENS = "_total_train_tokens"
-_ROUNDINGS = (1e-6, 1e-2)  # of float32, and of half precision
-_Gathered = Mapping[Hashable, Sequence[float]]  # the numbers that each call has returned
+# A formula must fit to the rounding of float32 or, if none does, to that of half precision.
+_TOLERANCES = (1e-6, 1e-2)
+
+
+class _Call(NamedTuple):
+    """Identifies one gather across microbatches. Its turn would not: a microbatch may skip some gathers."""
+
+    stack_lines: tuple[int, ...]
+    repetition: int
+
+
+_Gathered = Mapping[_Call, Sequence[float]]
+_Formula = Callable[[_Gathered], float]
 
 
 @dataclass
-class _Part:
-    share: float
-    metrics: dict[str, Any]  # for each mode, a list of values for each name
-    tokens: int = 0
-    gathered: dict[Hashable, Any] = field(default_factory=dict)
+class _Pass:
+    """What the pass of one microbatch has logged and gathered."""
 
-    def note(self, values: Tensor) -> None:
-        """A call is known by its lines, because a part may skip the calls for samples that it lacks."""
-        lines = tuple(line for _, line in traceback.walk_stack(None))
-        repeat = next(n for n in itertools.count() if (lines, n) not in self.gathered)
-        self.gathered[lines, repeat] = values.detach().flatten()
+    share: float
+    # For "train" and for "eval", it has a list of values under each metric's name.
+    metrics: dict[str, dict[str, list[float]]]
+    tokens: int = 0
+    # The tensors are read only when the batch has succeeded, because reading them syncs the device.
+    tensors: dict[_Call, Tensor] = field(default_factory=dict)
+    gathered: dict[_Call, list[float]] = field(default_factory=dict)
+
+    def record(self, name: str, gather: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """Runs the accelerator's method `name`, and keeps its result if that is a row of numbers."""
+        result = gather(*args, **kwargs)
+        if not isinstance(result, Tensor) or result.shape[1:].numel() != 1:
+            return result
+        if name == "reduce":
+            # TRL reduces several separate sums at once, as a stack.
+            for total in result.flatten():
+                self._keep(total)
+        else:
+            self._keep(result)
+        return result
+
+    def _keep(self, values: Tensor) -> None:
+        stack_lines = tuple(line for _, line in traceback.walk_stack(sys._getframe()))
+        repetition = sum(call.stack_lines == stack_lines for call in self.tensors)
+        self.tensors[_Call(stack_lines, repetition)] = values.detach().flatten()
+
+    def read_tensors(self) -> None:
+        self.gathered = {call: values.tolist() for call, values in self.tensors.items()}
+        self.tensors = {}
 
 
 class RunningMetrics:
-    """Of one batch."""
+    """Collects what the passes of one batch add to a TRL trainer's metrics, and adds that once."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._parts = trainer, list[_Part]()
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._passes: list[_Pass] = []
 
     @staticmethod
-    def are_kept_by(trainer: Any) -> bool:
+    def are_kept_by(trainer: Trainer) -> bool:
         metrics = vars(trainer).get("_metrics")
         return isinstance(metrics, dict) and isinstance(metrics.get("train"), defaultdict)
 
     @contextmanager
     def held_back(self, is_first: bool, is_whole: bool, share: float) -> Iterator[None]:
-        """Around a pass, which then leaves the trainer as it was. An attempt's first forgets the others."""
+        """Surrounds a pass, which then leaves the trainer as it was.
+
+        The first pass of an attempt discards those of earlier attempts. `share` is the microbatch's fraction
+        of the batch.
+        """
         trainer = self._trainer
-        part = _Part(share, {mode: defaultdict(list) for mode in trainer._metrics})
-        self._parts[0 if is_first else len(self._parts) :] = [part]
+        current = _Pass(share, {mode: defaultdict(list) for mode in trainer._metrics})
+        if is_first:
+            self._passes.clear()
+        self._passes.append(current)
 
-        def record(name: str, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if isinstance(result := gather(*args, **kwargs), Tensor) and result.shape[1:].numel() == 1:
-                for values in result.flatten() if name == "reduce" else [result]:  # a stack of separate sums
-                    part.note(values)
-            return result
-
+        tokens_before = getattr(trainer, _TOKENS, 0)
         with ExitStack() as patches:
-            patches.enter_context(replaced(trainer, "_metrics", part.metrics))
-            patches.enter_context(replaced(trainer, _TOKENS, before := getattr(trainer, _TOKENS, 0)))
-            for name in () if is_whole else ("gather", "gather_for_metrics", "reduce"):
-                patches.enter_context(wrapped(trainer.accelerator, name, partial(record, name)))
+            patches.enter_context(replaced(trainer, "_metrics", current.metrics))
+            patches.enter_context(replaced(trainer, _TOKENS, tokens_before))
+            if not is_whole:
+                for name in ("gather", "gather_for_metrics", "reduce"):
+                    patches.enter_context(wrapped(trainer.accelerator, name, partial(current.record, name)))
             yield
-            part.tokens = getattr(trainer, _TOKENS) - before
+            current.tokens = getattr(trainer, _TOKENS) - tokens_before
 
     def add(self) -> None:
-        """After the batch has succeeded."""
-        trainer, parts = self._trainer, self._parts
-        if tokens := sum(part.tokens for part in parts):
+        """Gives the trainer the metrics of the whole batch. The caller must know that it has succeeded."""
+        trainer = self._trainer
+        tokens = sum(each.tokens for each in self._passes)
+        if tokens:
             setattr(trainer, _TOKENS, getattr(trainer, _TOKENS) + tokens)
-        for part in parts:
-            part.gathered = {call: values.tolist() for call, values in part.gathered.items()}
+        for each in self._passes:
+            each.read_tensors()
+
         for mode in trainer._metrics:
-            for name, values in {n: v for part in parts for n, v in part.metrics[mode].items()}.items():
-                if name == "num_tokens":  # a total, which replaces the earlier one
-                    trainer._metrics[mode][name] = [value + tokens - parts[-1].tokens for value in values]
+            latest: dict[str, list[float]] = {}
+            for each in self._passes:
+                latest.update(each.metrics[mode])
+            for name, values in latest.items():
+                if name == "num_tokens":
+                    # This one is a running total, and the last pass has counted only its own tokens into it.
+                    missing = tokens - self._passes[-1].tokens
+                    trainer._metrics[mode][name] = [value + missing for value in values]
+                elif len(self._passes) == 1:
+                    trainer._metrics[mode][name] += values
                 else:
-                    trainer._metrics[mode][name] += self._of_the_batch(mode, name) if parts[1:] else values
+                    trainer._metrics[mode][name] += self._of_split_batch(mode, name)
 
-    def _of_the_batch(self, mode: str, name: str) -> list[float]:
-        parts = [part for part in self._parts if part.metrics[mode].get(name)]
-        columns = zip(*(part.metrics[mode][name] for part in parts), strict=False)
-        return [_combined(name, values, parts) for values in columns]
-
-
-def _combined(name: str, values: Sequence[float], parts: Sequence[Any]) -> float:
-    calls = [call for call in parts[0].gathered if all(call in part.gathered for part in parts)]
-    whole = {call: [number for part in parts for number in part.gathered[call]] for call in calls}
-    for rounding, formula in itertools.product(_ROUNDINGS, _formulas(name, calls)):
-        pairs = ((formula(part.gathered), value) for part, value in zip(parts, values, strict=True))
-        if all(math.isclose(a, b, rel_tol=rounding) or (math.isnan(a) and math.isnan(b)) for a, b in pairs):
-            return formula(whole)
-    shares = [part.share for part in parts]
-    return sum(value * share for value, share in zip(values, shares, strict=True)) / (sum(shares) or 1)
+    def _of_split_batch(self, mode: str, name: str) -> list[float]:
+        passes = [each for each in self._passes if each.metrics[mode].get(name)]
+        logged = [each.metrics[mode][name] for each in passes]
+        return [_combined(name, values, passes) for values in zip(*logged, strict=False)]
 
 
-def _formulas(name: str, calls: Sequence[Hashable]) -> list[Callable[[_Gathered], float]]:
-    """A part of one sample cannot tell its mean from its extreme, but the metric's name does."""
+def _combined(name: str, values: Sequence[float], passes: Sequence[_Pass]) -> float:
+    """Returns the whole batch's value of a metric, of which each pass has logged one of `values`."""
+    whole: dict[_Call, list[float]] = {}
+    for call in passes[0].gathered:
+        if all(call in each.gathered for each in passes):
+            whole[call] = [number for each in passes for number in each.gathered[call]]
+
+    formulas = _formulas(name, list(whole))
+    logged = list(zip(passes, values, strict=True))
+    for tolerance in _TOLERANCES:
+        for formula in formulas:
+            if all(_are_close(formula(each.gathered), value, tolerance) for each, value in logged):
+                return formula(whole)
+
+    # No formula fits, so the metric is taken to be a mean.
+    weighted_sum = sum(value * each.share for each, value in logged)
+    total_share = sum(each.share for each in passes)
+    if total_share == 0:
+        return weighted_sum
+    return weighted_sum / total_share
+
+
+def _are_close(a: float, b: float, tolerance: float) -> bool:
+    return math.isclose(a, b, rel_tol=tolerance) or (math.isnan(a) and math.isnan(b))
+
+
+def _formulas(name: str, calls: Sequence[_Call]) -> list[_Formula]:
+    """Returns the formulas that the metric may have, the likeliest first."""
+    reduction = _reduction_named_by(name)
+    formulas: list[_Formula] = [partial(_reduced, reduction, call) for call in calls]
+    # A sum and its count are gathered close to each other, and mostly in that order.
+    pairs = list(itertools.permutations(range(len(calls)), 2))
+    pairs.sort(key=lambda pair: abs(pair[1] - pair[0] - 0.5))
+    for numerator, denominator in pairs:
+        formulas.append(partial(_ratio, calls[numerator], calls[denominator]))
+    return formulas
+
+
+def _reduction_named_by(name: str) -> Callable[[Sequence[float]], float]:
+    """The mean of a single sample is also its extreme, so only the metric's name can tell them apart."""
     words = re.split("[/_]", name)
-    reduction: Any = min if "min" in words else max if "max" in words else _mean
-
-    def reduced(call: Hashable) -> Callable[[_Gathered], float]:
-        return lambda gathered: reduction([x for x in gathered[call] if not math.isnan(x)] or [math.nan])
-
-    def ratio(above: Hashable, below: Hashable) -> Callable[[_Gathered], float]:
-        return lambda gathered: sum(gathered[above]) / total if (total := sum(gathered[below])) else 0.0
-
-    # A sum and its count are gathered close to each other.
-    pairs = sorted(itertools.permutations(range(len(calls)), 2), key=lambda p: abs(p[1] - p[0] - 0.5))
-    return [*map(reduced, calls), *(ratio(calls[above], calls[below]) for above, below in pairs)]
+    if "min" in words:
+        return min
+    if "max" in words:
+        return max
+    return _mean
 
 
 def _mean(numbers: Sequence[float]) -> float:
     return sum(numbers) / len(numbers)
+
+
+def _reduced(reduction: Callable[[Sequence[float]], float], call: _Call, gathered: _Gathered) -> float:
+    numbers = [number for number in gathered[call] if not math.isnan(number)]
+    if not numbers:
+        return math.nan
+    return reduction(numbers)
+
+
+def _ratio(numerator: _Call, denominator: _Call, gathered: _Gathered) -> float:
+    total = sum(gathered[denominator])
+    if total == 0:
+        return 0.0
+    return sum(gathered[numerator]) / total

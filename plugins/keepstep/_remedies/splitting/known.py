@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from keepstep._containers.batches import tensors
 from keepstep._integrations import stock_models
-from keepstep._integrations.stock_models import NotKnown, Weight
+from keepstep._integrations.stock_models import UnknownLoss, Weight
 from keepstep._patching import wrapped
 from keepstep._remedies.splitting.counts import Count, rule_of
 from keepstep._step.interface import Step
@@ -63,8 +63,10 @@ class Witness:
             self.rules = ()
             self.reason = self._interference
 
-    def call(self, compute: Callable[[], Any], inputs: Mapping[str, Any], weigh: Callable[[], Weight]) -> Any:
-        """Runs a stock function of `inputs`. `weigh` says how its loss weights rows, or raises NotKnown."""
+    def call(
+        self, compute: Callable[[], Any], inputs: Mapping[str, Any], weigh: Callable[[], Weight | UnknownLoss]
+    ) -> Any:
+        """Runs a stock function of `inputs`. `weigh` says how its loss weights rows, if that is known."""
         places = {
             name: self._places_of(each) for name, each in inputs.items() if name != "num_items_in_batch"
         }
@@ -75,21 +77,19 @@ class Witness:
             return result
         rules: list[Rule] = []
         reason = ""
-        try:
-            weight = weigh()
-            changed = [name for name, paths in places.items() if paths == []]
-            if num_items is not None and num_items is not self.num_items:
-                changed.append("num_items_in_batch")
-            if changed:
-                raise NotKnown(
-                    f"the stock loss is given {changed[0]!r}, which is no unchanged field of the batch"
-                )
+        weight = weigh()
+        changed = [name for name, paths in places.items() if paths == []]
+        if num_items is not None and num_items is not self.num_items:
+            changed.append("num_items_in_batch")
+        if isinstance(weight, UnknownLoss):
+            reason = weight.reason
+        elif changed:
+            reason = f"the stock loss is given {changed[0]!r}, which is no unchanged field of the batch"
+        elif isinstance(weight, TokenCount):
+            paths = sorted(places[str(weight.field)] or (), key=lambda path: "label" not in path)
+            rules = [Rule("mean", Count(path, -100, int(weight.shifted))) for path in paths]
+        else:
             rules = [rule_of(weight)]
-            if isinstance(weight, TokenCount):
-                paths = sorted(places[str(weight.field)] or (), key=lambda path: "label" not in path)
-                rules = [Rule("mean", Count(path, -100, int(weight.shifted))) for path in paths]
-        except NotKnown as unknown:
-            reason = str(unknown)
         self._calls.append(_Call(loss.detach().clone(), loss.grad_fn, rules, reason))
         return result
 
