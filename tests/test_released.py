@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from keepstep._config import winning_requests
 from keepstep._guards import auto_microbatch
 from support import public_api, ranks, released_jobs, toy
 
@@ -17,27 +18,36 @@ ADDED_KEYWORDS = [
     "*, same_data=False",
     ", *, epoch=None, done_when_saved=False",
 ]
+# A program that passes one of these must change, as the changelog says. A stored callback may still hold one.
+REMOVED_ARGUMENTS = {"ElasticResume": "convert_dir=None, "}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 each_release_with_bookmarks = pytest.mark.parametrize(
     "release", [each for each in RELEASES if (each / "transformers").exists()], ids=lambda path: path.name
 )
 
 
+def without_removed_arguments(line):
+    for name, argument in REMOVED_ARGUMENTS.items():
+        if f".{name}(" in line:
+            line = line.replace(argument, "")
+    return line
+
+
 @each_release
 def test_the_public_names_and_signatures(release, pytestconfig):
     packages = ["keepstep", "keepstep.loop", "keepstep_lightning"]
-    packages += [
-        "keepstep_composer"
-        if pytestconfig.getoption("--environment") == "composer"
-        else "keepstep_transformers"
-    ]
+    if pytestconfig.getoption("--environment") == "composer":
+        packages.append("keepstep_composer")
+    else:
+        packages.append("keepstep_transformers")
     now = {line for package in packages for line in public_api.describe(package)}
-    released = (release / "api.txt").read_text().splitlines()
     for added in ADDED_KEYWORDS:
         now |= {line.replace(added, "") for line in now}
-    assert {
-        line for line in released if line.startswith(tuple(f"{each}." for each in packages))
-    } - now == set()
+
+    prefixes = tuple(f"{package}." for package in packages)
+    lines = (release / "api.txt").read_text().splitlines()
+    released = {without_removed_arguments(line) for line in lines if line.startswith(prefixes)}
+    assert released - now == set()
 
 
 @each_release
@@ -95,8 +105,19 @@ def test_a_pickled_callback(release):
     from support import lightning_runs
 
     callback = pickle.loads((release / "callback.pickle").read_bytes())
-    lightning_runs.fit(module := lightning_runs.Module(), callbacks=[callback])
+    module = lightning_runs.Module()
+    lightning_runs.fit(module, callbacks=[callback])
     assert module.net.training and not module.net.head.training
+
+
+@each_release
+@pytest.mark.current
+def test_a_pickled_callback_loses_only_its_removed_argument(release):
+    callback = pickle.loads((release / "callback.pickle").read_bytes())
+    (stored,) = [request.options for request in callback._requests if request.name == "ElasticResume"]
+    assert "convert_dir" in stored
+    stored.update(convert_dir="copies", max_concurrent_loads=2)
+    assert winning_requests([callback])["ElasticResume"].options == {"max_concurrent_loads": 2}
 
 
 @each_release

@@ -1,36 +1,50 @@
-"""Each guard's options, declared once, and which request for a guard wins.
+"""Declares each guard's options once, checks them, and decides which request for a guard wins.
 
-Discovery imports this module inside `Trainer()`, so it stays light.
+An adapter's callback inherits from one of the `...Options` classes, and so has the same arguments under every
+trainer. Their `__init__`s name each argument with its type, because LightningCLI reads their signatures.
+
+Lightning's discovery imports this module inside every `Trainer()`, so it must import no guard or engine.
 """
 
 import enum
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from keepstep._errors import ConfigurationError
 from keepstep._report import suggestion, warn
 
+# The batch that these functions are given is the user's own, and may be of any type.
 Weight = Literal["samples", "tokens", "sum"] | Callable[[Any], Any]
+Split = Callable[[Any, int], Sequence[Any]]
 Option = bool | dict[str, Any]
-_WHEN_INSTALLED = ("LossCycleGuard", "TrainMode")
-_OFF, _ALL = {"off", "0", "false", "no"}, {"all", "keepstep", "on", "1", "true", "yes"}
+
+# Discovery turns these guards on unasked. They must not change the numbers of a run that works.
+_ON_WHEN_INSTALLED = ("LossCycleGuard", "TrainMode")
+# The KEEPSTEP variable takes these words, besides the names of guards.
+_WORDS_FOR_OFF = {"off", "0", "false", "no"}
+_WORDS_FOR_ALL = {"all", "keepstep", "on", "1", "true", "yes"}
+# Passing one of these is an error, but a callback that an earlier release has pickled still holds them.
+_REMOVED_ARGUMENTS = {("ElasticResume", "convert_dir")}
 
 
 class Origin(enum.IntEnum):
-    """How a guard was asked for. The highest wins."""
+    """How a guard was asked for. The highest wins. Pickled callbacks hold these values."""
 
-    INSTALLED = enum.auto()  # discovery's default: must not change the numbers of a run that works
-    ENVIRONMENT = enum.auto()
-    BUNDLE = enum.auto()
-    NAMED = enum.auto()
+    INSTALLED = 1  # Lightning has discovered keepstep, and the user has said nothing.
+    ENVIRONMENT = 2  # The KEEPSTEP variable names the guard.
+    BUNDLE = 3  # The user has passed `KeepStep()`.
+    NAMED = 4  # The user has passed the guard's own callback.
 
 
 class Request(NamedTuple):
+    """Asks for a guard, or turns it off if `options` is None. Pickled callbacks hold these fields."""
+
     name: str
-    options: dict[str, Any] | None  # None turns the guard off
+    options: dict[str, Any] | None
     origin: Origin
 
 
@@ -41,20 +55,24 @@ class Options:
 
 
 class GuardOptions(Options):
-    """A subclass is named for its guard. Its `__init__` declares the options, each checked by its type."""
+    """Asks for one guard. A direct subclass is named for it, and declares its options in `__init__`."""
 
     def __init__(self) -> None:
         self._ask({})
 
-    def _ask(self, given: Mapping[str, Any]) -> None:
-        guard, kind = next((name, kind) for name, kind in _declared().items() if isinstance(self, kind))
-        declared = inspect.signature(kind).parameters
-        options = {name: _CHECKS[each.annotation](name, given[name]) for name, each in declared.items()}
+    def _ask(self, given: Mapping[str, object]) -> None:
+        """Takes the `locals()` of `__init__`, and checks each argument by its declared type."""
+        guard, declaring = next((name, cls) for name, cls in _declared().items() if isinstance(self, cls))
+        options = {}
+        for argument, parameter in inspect.signature(declaring).parameters.items():
+            check = _CHECKS[parameter.annotation]
+            options[argument] = check(argument, given[argument])
         self._requests = [Request(guard, options, Origin.NAMED)]
 
 
 def _declared() -> dict[str, type[GuardOptions]]:
-    return {kind.__name__.removesuffix("Options"): kind for kind in GuardOptions.__subclasses__()}
+    """Returns the class that declares each guard's options, by the guard's name."""
+    return {cls.__name__.removesuffix("Options"): cls for cls in GuardOptions.__subclasses__()}
 
 
 class TrainModeOptions(GuardOptions):
@@ -64,18 +82,18 @@ class TrainModeOptions(GuardOptions):
 
 
 class LossCycleGuardOptions(GuardOptions):
-    """It has none."""
+    """LossCycleGuard takes no arguments."""
 
 
 class SyncHooksOptions(GuardOptions):
-    """It has none."""
+    """SyncHooks takes no arguments."""
 
 
 class AutoMicrobatchOptions(GuardOptions):
     def __init__(
         self,
         *,
-        split: Callable[[Any, int], Sequence[Any]] | None = None,
+        split: Split | None = None,
         weight: Weight | None = None,
         grow_after: int | None = None,
         vote_each_collective: bool = False,
@@ -104,12 +122,8 @@ class ParameterGuardOptions(GuardOptions):
 
 
 class ElasticResumeOptions(GuardOptions):
-    def __init__(
-        self, *, convert_dir: str | Path | None = None, max_concurrent_loads: int | None = None
-    ) -> None:
-        """`convert_dir`: Has no effect: checkpoints are read where they lie.
-        `max_concurrent_loads`: How many ranks of a node read a single-file checkpoint at once.
-        """
+    def __init__(self, *, max_concurrent_loads: int | None = None) -> None:
+        """`max_concurrent_loads`: How many ranks of a node read a single-file checkpoint at once."""
         self._ask(locals())
 
 
@@ -157,6 +171,8 @@ class HealthCheckOptions(GuardOptions):
 
 
 class KeepStepOptions(Options):
+    """Asks for all guards at once."""
+
     def __init__(
         self,
         *,
@@ -175,85 +191,148 @@ class KeepStepOptions(Options):
 
 
 def bundle(given: Mapping[str, object]) -> list[Request]:
-    """Takes the `locals()` of an `__init__` with an option for each guard, such as `train_mode`."""
-    requests = []
-    for option, value in ((option, value) for option, value in given.items() if option != "self"):
-        kind = _declared()[name := option.title().replace("_", "")]
-        if not isinstance(value, bool | Mapping):
-            wanted = f"True, False or a dict of {name}'s arguments"
-            raise ConfigurationError(f"{option}= takes {wanted}, not {value!r}.")
-        arguments = dict(value) if isinstance(value, Mapping) else {}
-        known = inspect.signature(kind).parameters
-        for key in (key for key in arguments if key not in known):
-            hint = suggestion(str(key), known) if known else "It takes none."
-            raise ConfigurationError(f"{name} has no argument {key!r}. {hint}")
-        checked = kind(**arguments)._requests[0].options
-        requests.append(Request(name, None if value is False else checked, Origin.BUNDLE))
-    return requests
+    """Takes the `locals()` of an `__init__` that has an option for each guard, such as `train_mode`."""
+    return [_bundled_request(option, value) for option, value in given.items() if option != "self"]
+
+
+def _bundled_request(option: str, value: object) -> Request:
+    guard = option.title().replace("_", "")
+    if value is False:
+        return Request(guard, None, Origin.BUNDLE)
+    if value is True:
+        return Request(guard, _checked(guard, {}), Origin.BUNDLE)
+    if not isinstance(value, Mapping):
+        raise ConfigurationError(
+            f"{option}= takes True, False or a dict of {guard}'s arguments, not {value!r}."
+        )
+    known = inspect.signature(_declared()[guard]).parameters
+    for argument in value:
+        if argument not in known:
+            hint = _hint(guard, str(argument), list(known))
+            raise ConfigurationError(f"{guard} has no argument {argument!r}. {hint}")
+    return Request(guard, _checked(guard, value), Origin.BUNDLE)
+
+
+def _hint(guard: str, wrong: str, known: Sequence[str]) -> str:
+    if (guard, wrong) in _REMOVED_ARGUMENTS:
+        return "It has been removed, and had no effect. Leave it out."
+    if not known:
+        return "It takes none."
+    return suggestion(wrong, known)
+
+
+def _checked(guard: str, arguments: Mapping[str, object]) -> dict[str, object] | None:
+    """Returns all of a guard's options: the arguments after their checks, and the defaults of the others."""
+    (request,) = _declared()[guard](**arguments)._requests
+    return request.options
 
 
 def requests_from_environment() -> list[Request]:
-    """What the KEEPSTEP variable asks of a trainer that has discovered keepstep."""
+    """Returns what the KEEPSTEP variable asks of a trainer that has discovered keepstep."""
     if is_switched_off():
         return []
-    known, chosen = {request.name.lower(): request for request in KeepStepOptions()._requests}, set[str]()
+    known = {request.name.lower(): request for request in KeepStepOptions()._requests}
+    chosen: set[str] = set()
     for word in _words():
-        if (name := word.lower().replace("_", "")) in _ALL or name in known:
-            chosen.update(known if name in _ALL else [name])
+        name = word.lower().replace("_", "")
+        if name in _WORDS_FOR_ALL:
+            chosen.update(known)
+        elif name in known:
+            chosen.add(name)
         else:
-            valid = f"all, off, or a comma list of {', '.join(request.name for request in known.values())}"
-            warn(f"Ignoring {word!r} in KEEPSTEP. Valid under Lightning: {valid}.")
-    origin = Origin.ENVIRONMENT if chosen else Origin.INSTALLED
-    return [known[name.lower()]._replace(origin=origin) for name in sorted(chosen) or _WHEN_INSTALLED]
+            guards = ", ".join(request.name for request in known.values())
+            warn(
+                f"Ignoring {word!r} in KEEPSTEP. "
+                f"Valid under Lightning: all, off, or a comma list of {guards}."
+            )
+    if not chosen:
+        return [known[name.lower()]._replace(origin=Origin.INSTALLED) for name in _ON_WHEN_INSTALLED]
+    return [known[name]._replace(origin=Origin.ENVIRONMENT) for name in sorted(chosen)]
 
 
 def is_switched_off() -> bool:
-    return not _OFF.isdisjoint(map(str.lower, _words()))
+    """Tells whether the KEEPSTEP variable turns discovery off."""
+    return any(word.lower() in _WORDS_FOR_OFF for word in _words())
 
 
 def _words() -> list[str]:
     return [word.strip() for word in os.environ.get("KEEPSTEP", "").split(",") if word.strip()]
 
 
-def _with_defaults(request: Request) -> Request:
-    """A callback that an earlier release has pickled lacks the options that have been added since."""
-    if request.options is None:
-        return request
-    return request._replace(options=_declared()[request.name](**request.options)._requests[0].options)
-
-
 def winning_requests(callbacks: Iterable[object]) -> dict[str, Request]:
-    """One request for each guard that is on."""
-    requests = [request for c in callbacks if isinstance(c, Options) for request in c._requests]
+    """Returns one request for each guard that is on, by the guard's name."""
+    requests = []
+    for callback in callbacks:
+        if isinstance(callback, Options):
+            requests += [_up_to_date(request) for request in callback._requests]
+    requests.sort(key=lambda request: request.origin, reverse=True)
+
     winners: dict[str, Request] = {}
-    for request in sorted(map(_with_defaults, requests), key=lambda request: -request.origin):
+    for request in requests:
         winner = winners.setdefault(request.name, request)
         if winner.origin is request.origin and winner.options != request.options:
-            both = f"with {winner.options} and with {request.options}"
-            raise ConfigurationError(f"{request.name} is set up twice, {both}. Keep one of the callbacks.")
+            raise ConfigurationError(
+                f"{request.name} is set up twice, with {winner.options} and with {request.options}. "
+                "Keep one of the callbacks."
+            )
     return {name: request for name, request in winners.items() if request.options is not None}
 
 
-def _patterns(argument: str, value: object) -> tuple[str, ...]:
-    patterns = (value,) if isinstance(value, str) else value
-    if isinstance(patterns, Sequence | set | frozenset) and all(p and isinstance(p, str) for p in patterns):
-        # The order of a set differs between processes, and the ranks compare their settings.
-        return tuple(patterns if isinstance(patterns, Sequence) else sorted(patterns))
-    wanted = "names or patterns, such as ['teacher', 'encoder.layers.*.norm']"
-    raise ConfigurationError(f"{argument}= takes {wanted}, not a {type(value).__name__}: {value!r:.80}")
+def _up_to_date(request: Request) -> Request:
+    """Gives the request of a callback that an earlier release has pickled exactly this release's options."""
+    if request.options is None:
+        return request
+    arguments = {
+        argument: value
+        for argument, value in request.options.items()
+        if (request.name, argument) not in _REMOVED_ARGUMENTS
+    }
+    return request._replace(options=_checked(request.name, arguments))
 
 
-def _check(wanted: str, fits: Callable[[Any], object]) -> Callable[[str, Any], object]:
-    def checked(argument: str, value: object) -> object:
-        if not fits(value):
-            raise ConfigurationError(f"{argument}= takes {wanted}, not {value!r:.80}.")
-        return str(value) if isinstance(value, Path) else value
+def _check_patterns(argument: str, value: object) -> tuple[str, ...]:
+    patterns = value
+    if isinstance(value, str):
+        patterns = (value,)
+    if not isinstance(patterns, Sequence | set | frozenset) or not all(map(_is_pattern, patterns)):
+        raise ConfigurationError(
+            f"{argument}= takes names or patterns, such as ['teacher', 'encoder.layers.*.norm'], "
+            f"not a {type(value).__name__}: {value!r:.80}"
+        )
+    if isinstance(patterns, Sequence):
+        return tuple(patterns)
+    # The order of a set differs between processes, and the ranks compare their settings.
+    return tuple(sorted(patterns))
 
-    return checked
+
+def _check(wanted: str, fits: Callable[[object], bool], argument: str, value: object) -> object:
+    if not fits(value):
+        raise ConfigurationError(f"{argument}= takes {wanted}, not {value!r:.80}.")
+    # A path becomes text, so that one directory is one setting however it was given.
+    if isinstance(value, Path):
+        return str(value)
+    return value
 
 
-def _is_positive(value: Any, *kinds: type) -> bool:
-    return value is None or (type(value) in kinds and value > 0)
+def _is_pattern(value: object) -> bool:
+    return isinstance(value, str) and value != ""
+
+
+def _is_bool(value: object) -> bool:
+    return isinstance(value, bool)
+
+
+def _is_count(value: object) -> bool:
+    # `isinstance` would let a bool pass.
+    return value is None or (type(value) is int and value > 0)
+
+
+def _is_duration(value: object) -> bool:
+    return _is_count(value) or (type(value) is float and value > 0)
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | Path | None) and value != ""
 
 
 def _is_function(value: object) -> bool:
@@ -261,15 +340,18 @@ def _is_function(value: object) -> bool:
 
 
 def _is_weight(value: object) -> bool:
-    return value in ("samples", "tokens", "sum") if isinstance(value, str) else _is_function(value)
+    if isinstance(value, str):
+        return value in ("samples", "tokens", "sum")
+    return _is_function(value)
 
 
-_CHECKS: dict[object, Callable[[str, Any], object]] = {
-    bool: _check("True or False", lambda v: isinstance(v, bool)),
-    int | None: _check("a positive int or None", lambda v: _is_positive(v, int)),
-    float | None: _check("a positive float or None", lambda v: _is_positive(v, int, float)),
-    str | Path | None: _check("a directory's path", lambda v: isinstance(v, str | Path | None) and v != ""),
-    str | Sequence[str]: _patterns,
-    Weight | None: _check('"samples", "tokens", "sum" or a function', _is_weight),
-    Callable[[Any, int], Sequence[Any]] | None: _check("a function or a callable instance", _is_function),
+# Each type that an option is declared with has a check, which returns the value to keep.
+_CHECKS: dict[object, Callable[[str, object], object]] = {
+    bool: partial(_check, "True or False", _is_bool),
+    int | None: partial(_check, "a positive int or None", _is_count),
+    float | None: partial(_check, "a positive float or None", _is_duration),
+    str | Path | None: partial(_check, "a directory's path", _is_path),
+    str | Sequence[str]: _check_patterns,
+    Weight | None: partial(_check, '"samples", "tokens", "sum" or a function', _is_weight),
+    Split | None: partial(_check, "a function or a callable instance", _is_function),
 }

@@ -1,4 +1,4 @@
-"""Pickled callbacks refer to these two classes by this module's name."""
+"""Lets a stored callback be unpickled: an earlier release had these two classes in this module."""
 
 from keepstep._config import Origin, Request
 

@@ -113,10 +113,10 @@ def test_control_it_fails_without_keepstep(saved):
     assert error.startswith("RuntimeError: The size of tensor a (64) must match"), error
 
 
-def test_a_resume_writes_nothing_even_if_it_is_given_a_convert_dir(saved):
+def test_a_resume_writes_nothing(saved):
     before = contents(".")
     expected = ranks.run(lambda: fit(Rich(), "zero3", 2))[0]
-    toy.assert_same(ranks.run(lambda: resume(convert_dir="copies"), 1), expected)
+    toy.assert_same(ranks.run(resume, 1), expected)
     assert contents(".") == before
 
 

@@ -1,5 +1,6 @@
 """Explicit callbacks, LightningCLI and discovery."""
 
+import argparse
 import importlib
 import pickle
 import sys
@@ -146,6 +147,30 @@ trainer:
     )
     cli.trainer.fit(cli.model, toy.loader(2))
     assert [part.training for part in cli.model.net] == [True, False]
+
+
+def test_a_removed_argument_is_refused_by_name():
+    with pytest.raises(TypeError, match="convert_dir"):
+        keepstep_lightning.ElasticResume(convert_dir="copies")
+    with pytest.raises(keepstep.ConfigurationError, match=r"'convert_dir'\. It has been removed"):
+        KeepStep(elastic_resume={"convert_dir": "copies"})
+
+
+@pytest.mark.parametrize(
+    ("callback", "arguments"),
+    [("ElasticResume", "{convert_dir: copies}"), ("KeepStep", "{elastic_resume: {convert_dir: copies}}")],
+)
+def test_lightning_cli_refuses_a_removed_argument_by_name(package, monkeypatch, callback, arguments):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    entry = f"{{class_path: keepstep_lightning.{callback}, init_args: {arguments}}}"
+    Path("fit.yaml").write_text(f"trainer: {{callbacks: [{entry}]}}")
+    with pytest.raises((argparse.ArgumentError, ValueError), match="'convert_dir'"):
+        importlib.import_module(f"{package.__name__}.cli").LightningCLI(
+            type(module_for(package)),
+            args=["--config", "fit.yaml"],
+            run=False,
+            parser_kwargs={"exit_on_error": False},
+        )
 
 
 def test_callbacks_pickle_even_in_the_middle_of_a_run(package):
