@@ -1,9 +1,44 @@
-"""Keeps sharded training in step. The callbacks are in each trainer's package, as `keepstep_lightning`."""
+"""Keeps sharded training from hanging, dying or going silently wrong.
 
-from keepstep import _errors
-from keepstep._cycles import bind_model, break_cycles
-from keepstep._errors import *  # noqa: F403
+This package is the core, and exports the errors and a few helpers. The callbacks are in each trainer's own
+package: `keepstep_lightning`, `keepstep_composer` and `keepstep_transformers`. `keepstep.loop` has `Guarded`,
+for a plain loop.
+"""
+
+from keepstep._bind_model import bind_model
+from keepstep._cycles import break_cycles
+from keepstep._errors import (
+    BatchError,
+    BypassedWrapperError,
+    CheckpointError,
+    ConfigurationError,
+    DriftError,
+    HangError,
+    KeepStepError,
+    NoGradientError,
+    NonFiniteError,
+    OutOfMemoryError,
+    ParameterError,
+    RankFailedError,
+    UnsupportedError,
+)
 from keepstep._weights import TokenCount
 
-__all__ = ["TokenCount", "bind_model", "break_cycles"]
-__all__ += _errors.__all__
+__all__ = [
+    "BatchError",
+    "BypassedWrapperError",
+    "CheckpointError",
+    "ConfigurationError",
+    "DriftError",
+    "HangError",
+    "KeepStepError",
+    "NoGradientError",
+    "NonFiniteError",
+    "OutOfMemoryError",
+    "ParameterError",
+    "RankFailedError",
+    "TokenCount",
+    "UnsupportedError",
+    "bind_model",
+    "break_cycles",
+]

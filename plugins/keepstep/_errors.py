@@ -1,16 +1,12 @@
-"""The exception family."""
+"""The errors that keepstep raises. All are public, and exported by `keepstep`."""
 
 import torch
 
-__all__ = ["BatchError", "BypassedWrapperError", "CheckpointError", "ConfigurationError", "DriftError"]
-__all__ += ["HangError", "KeepStepError", "NoGradientError", "OutOfMemoryError", "ParameterError"]
-__all__ += ["NonFiniteError", "RankFailedError", "UnsupportedError"]
-
 
 class KeepStepError(Exception):
-    """Base class of every error that keepstep raises.
+    """The base class of every error that keepstep raises.
 
-    Not a RuntimeError: Composer inspects the text of those, and may retry or reword them.
+    It is not a RuntimeError, because Composer inspects the text of those, and may retry or reword them.
     """
 
 
@@ -62,5 +58,5 @@ class NonFiniteError(KeepStepError):
     """A loss or a gradient is NaN or infinite, and nothing else would have dealt with it."""
 
 
-# They belong to all ranks, and name none as their source.
+# These errors belong to all ranks together, so a report names no rank as their source.
 COMMON_ERRORS = (DriftError, HangError, NonFiniteError)

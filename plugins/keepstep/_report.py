@@ -1,8 +1,7 @@
-"""Messages to the user: repairs go to the `keepstep` logger, risks to `warnings`."""
+"""Words and sends the messages to the user. Repairs go to the `keepstep` logger, and risks to `warnings`."""
 
 import difflib
 import hashlib
-import itertools
 import logging
 import os
 import warnings
@@ -14,10 +13,18 @@ logger = logging.getLogger("keepstep")
 
 
 def say(message: str) -> None:
-    """Tells what a guard changed. At WARNING on rank 0, so that it shows with no logging set-up."""
-    has_group = dist.is_available() and dist.is_initialized()
-    rank = dist.get_rank() if has_group else os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))
-    logger.log(logging.WARNING if str(rank) == "0" else logging.DEBUG, "keepstep: %s", message)
+    """Tells what a guard has changed. Rank 0 logs it as a warning, which shows with no set-up of logging."""
+    if _is_rank_zero():
+        logger.warning("keepstep: %s", message)
+    else:
+        logger.debug("keepstep: %s", message)
+
+
+def _is_rank_zero() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    # Some guards speak before the trainer has made the process group.
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
 
 
 def warn(message: str) -> None:
@@ -26,12 +33,15 @@ def warn(message: str) -> None:
 
 
 def listing(names: Sequence[str], limit: int = 8) -> str:
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest
+    """Returns text such as "a, b and 3 more"."""
+    shown = ", ".join(names[:limit])
+    if len(names) > limit:
+        return f"{shown} and {len(names) - limit} more"
+    return shown
 
 
 def in_units(size: float) -> str:
-    """Of a number of bytes, such as "1.5 GiB"."""
+    """Returns a number of bytes as text, such as "1.5 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1000:
             return f"{size:.3g} {unit}"
@@ -40,36 +50,55 @@ def in_units(size: float) -> str:
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that offers the names nearest to `wrong`."""
+    """Returns a sentence that offers the known names which are nearest to `wrong`."""
     names = list(known)
-    nested = [name for name in names if name.endswith(f".{wrong}")]
-    near = nested or difflib.get_close_matches(wrong, names, cutoff=0.5)
-    return f"Did you mean {listing([repr(n) for n in near], 3)}?" if near else f"Known: {listing(names)}."
+    # The commonest mistake is to leave out the outer modules of a path.
+    near = [name for name in names if name.endswith(f".{wrong}")]
+    if not near:
+        near = difflib.get_close_matches(wrong, names, cutoff=0.5)
+    if not near:
+        return f"Known: {listing(names)}."
+    quoted = [repr(name) for name in near]
+    return f"Did you mean {listing(quoted, 3)}?"
 
 
 def with_argument(guard_option: str, argument: str, value: str) -> str:
-    """Code that gives a guard an argument, for advice that runs as it is printed."""
+    """Returns the code that gives a guard an argument, so that advice can be pasted as it is printed."""
     return f'KeepStep({guard_option}={{"{argument}": {value}}})'
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:
-    """Such as "rank 3" or "ranks 0, 4-7"."""
+    """Returns text such as "rank 3" or "ranks 0, 4-7"."""
     ordered = sorted(ranks)
-    groups = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
-    runs = [[rank for _, rank in run] for _, run in groups]
-    spans = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
-    return f"rank{'s' * (len(ordered) > 1)} {listing(spans)}"
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    spans = listing([_span(run) for run in runs])
+    if len(ordered) > 1:
+        return f"ranks {spans}"
+    return f"rank {spans}"
+
+
+def _span(run: Sequence[int]) -> str:
+    if len(run) == 1:
+        return str(run[0])
+    return f"{run[0]}-{run[-1]}"
 
 
 def rank_table(doing: Mapping[int, str]) -> str:
-    """One line for each group of ranks that are doing the same."""
+    """Returns a table with one line for each group of ranks that have the same text."""
     groups: dict[str, list[int]] = {}
     for rank in sorted(doing):
         groups.setdefault(doing[rank], []).append(rank)
-    width = max(12, *(len(rank_ranges(ranks)) + 3 for ranks in groups.values()))
-    return "\n".join(f"  {rank_ranges(ranks):{width}}{text}".rstrip() for text, ranks in groups.items())
+    labels = {text: rank_ranges(ranks) for text, ranks in groups.items()}
+    width = max(12, *(len(label) + 3 for label in labels.values()))
+    return "\n".join(f"  {label:{width}}{text}".rstrip() for text, label in labels.items())
 
 
 def fingerprint(value: object) -> int:
-    """Positive, and the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big") + 1
+    """Returns a positive hash of a value's `repr`. Unlike `hash`, it is the same in every process."""
+    digest = hashlib.blake2b(repr(value).encode(), digest_size=7).digest()
+    return int.from_bytes(digest, "big") + 1

@@ -1,4 +1,4 @@
-"""How much each microbatch counts."""
+"""`TokenCount`, with which a user declares how much each microbatch of a split batch counts."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,15 +21,21 @@ class TokenCount:
     shifted: bool = False
 
     def __post_init__(self) -> None:
-        kinds = ((self.field, str | int), (self.ignore_index, int), (self.shifted, bool))
-        if not all(isinstance(value, kind) for value, kind in kinds):
+        if not (
+            isinstance(self.field, str | int)
+            and isinstance(self.ignore_index, int)
+            and isinstance(self.shifted, bool)
+        ):
             raise ConfigurationError(f"TokenCount takes a key or index, an int and a bool, not {self}.")
 
     def __call__(self, batch: Any) -> Tensor:
+        """Returns the count as a tensor, so that the device is not synced."""
         try:
             labels = batch[self.field]
         except (IndexError, KeyError, TypeError):
             labels = getattr(batch, str(self.field), None)
         if not isinstance(labels, Tensor):
             raise BatchError(f"TokenCount found no tensor {self.field!r} in the batch. Name it with field=.")
-        return ((labels[..., 1:] if self.shifted else labels) != self.ignore_index).sum()
+        if self.shifted:
+            labels = labels[..., 1:]
+        return (labels != self.ignore_index).sum()
