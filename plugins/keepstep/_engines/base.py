@@ -1,4 +1,4 @@
-"""The interface of an engine, which is also the engine of a model that nothing wraps."""
+"""The interface of an engine. As it stands, it is the engine of a model that nothing distributes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -6,51 +6,68 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
+from keepstep._patching import require
 from keepstep._tensors import local, version
 from keepstep._tree import join, own_parameters, read_all
 
-Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters
+# A slot is where a model holds a parameter: a module, and the name of the parameter in it.
+Slot = tuple[nn.Module, str]
+# It is called with a slot, the parameter that the optimizer knows, and the view that a forward pass uses.
+ViewHook = Callable[[Slot, Tensor, Tensor], None]
 
 
 class Replica(NamedTuple):
+    """Trainable values that should be equal on several ranks."""
+
     name: str
     values: Tensor
-    shard: tuple[int, ...] = ()  # ranks with the same shard hold the same values
+    shard: tuple[int, ...] = ()  # Ranks with the same shard hold the same values.
 
 
 class Engine:
+    """What keepstep needs to know of, and to do to, whatever spreads a model over the ranks.
+
+    A constructor requires the private names that every guard relies on. Those that only a reset needs are
+    left to `check_reset`, so that their absence does not switch the other guards off.
+    """
+
     name = "no engine"
     wraps_all = False  # whether its one unit is a wrapper around the whole model
     gathers = False  # whether a forward pass needs the other ranks
     swaps_parameters = False  # whether it puts parameters in and out of modules all the time
 
-    def __init__(self, model: Any) -> None:
-        """Probes the private names that every guard uses."""
-        self.model, self.roots = model, outermost_units(model, self.is_unit)
+    def __init__(self, model: nn.Module) -> None:
+        require(torch, "_foreach_norm")
+        self.model = model
+        self.roots: Sequence[nn.Module] = _outermost_units(model, self.is_unit)
 
     @staticmethod
     def is_unit(module: nn.Module) -> bool:
         """Whether this engine has wrapped or sharded that very module."""
         return False
 
-    def averaging_groups(self) -> list[list[Any]]:
-        """For each unit, the process groups over which its gradient is averaged."""
+    def averaging_groups(self) -> list[list[ProcessGroup]]:
+        """Returns, for each unit, the process groups over which its gradient is averaged."""
         return []
 
+    # Running an attempt, and taking it back.
+
     def check_reset(self, training: bool) -> None:
-        """Probes the private names of a reset. Raises UnsupportedError if a step cannot be redone."""
+        """Raises UnsupportedError if `reset` would not work, for a setting or for a missing private name."""
 
     def prepare(self, training: bool) -> None:
-        """Does the lazy set-up that an abandoned step would leave half done. Collective."""
+        """Does the lazy set-up that an abandoned attempt would leave half done. Collective."""
 
     def accumulating(self) -> AbstractContextManager[object]:
-        """Around a forward and backward pass that is not the last of its batch."""
+        """Surrounds a forward and backward pass that is not the last before the optimizer's step."""
         return nullcontext()
 
     def reset(self, training: bool) -> None:
-        """Returns to "between steps" from any point of one, and after training drops all gradients.
+        """Returns to "between steps" from any point of a step, and in training drops all gradients.
 
         Every rank calls it, with an idle device, because it frees what streams may use and drops the events
         that they wait for. It issues no collective.
@@ -59,24 +76,23 @@ class Engine:
             self.model.zero_grad(set_to_none=True)
 
     def drop_gradients(self, optimized: Iterable[Tensor]) -> None:
-        """After a reset in training. The optimizer may have parameters outside the model, as of a loss."""
+        """Follows a reset in training, since the optimizer may have parameters outside the model."""
         for parameter in optimized:
             parameter.grad = None
 
     def reset_alone(self) -> None:
-        """Like `reset` after an evaluation step, while the other ranks go on. Only if nothing `gathers`."""
+        """Resets after an evaluation step while the other ranks go on, which works if nothing `gathers`."""
+
+    # The optimizer's step.
 
     def skip_step(self) -> None:
-        """In place of an optimizer step for which no rank has a gradient."""
+        """Takes the place of an optimizer step for which no rank has a gradient."""
 
-    def stepping(self, optimizers: Iterable[Any]) -> list[Any]:
-        """The torch optimizers that change the weights, inside whatever wraps those of the trainer."""
-        found = []
-        for each in optimizers:
-            while hasattr(inner := getattr(each, "optimizer", getattr(each, "base_optimizer", None)), "step"):
-                each = inner
-            found.append(each)
-        return [each for each in dict.fromkeys(found) if hasattr(each, "_optimizer_step_pre_hooks")]
+    def stepping(self, optimizers: Iterable[object]) -> list[Optimizer]:
+        """Returns the torch optimizers that change the weights, inside any wrappers of the trainer's."""
+        innermost = dict.fromkeys(map(_innermost_optimizer, optimizers))
+        # A wrapper may subclass Optimizer without running its constructor, and then it takes no hooks.
+        return [each for each in innermost if hasattr(each, "_optimizer_step_pre_hooks")]
 
     def skips_overflows(self) -> bool:
         """Whether the user has set it up to leave out an update that is not finite, as a loss scaler does."""
@@ -87,87 +103,132 @@ class Engine:
         return False
 
     def dropped_updates(self) -> int:
-        """How many it has left out for not being finite. The same on all ranks, with no device sync."""
+        """Counts the updates left out for not being finite. All ranks agree, and the device is not synced."""
         return 0
 
     def closes_window(self) -> bool | None:
-        """Whether the optimizer steps after the coming batch. None unless the engine counts batches."""
+        """Whether the optimizer steps after the coming batch. It is None unless the engine counts batches."""
         return None
 
+    # Gradients.
+
     def waiting_gradients(self, parameters: Iterable[Tensor]) -> Sequence[object]:
-        """Any item is true if a reset would lose a gradient. Only reading the items syncs the device."""
-        found = self.gradients(parameters)
-        dense = [gradient.detach() for gradient in found if not gradient.is_sparse and gradient.numel()]
-        return [any(gradient.is_sparse for gradient in found), *(torch._foreach_norm(dense) if dense else ())]
+        """Returns items of which any is true if a reset would lose a gradient.
+
+        Only reading the items syncs the device, so a caller can take them in each step and read them after
+        a failure.
+        """
+        gradients = self.gradients(parameters)
+        waiting: list[object] = [any(gradient.is_sparse for gradient in gradients)]
+        dense = [gradient.detach() for gradient in gradients if not gradient.is_sparse and gradient.numel()]
+        if dense:
+            waiting.extend(torch._foreach_norm(dense))
+        return waiting
 
     def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
-        """Changes whenever a gradient does."""
-        return [g if g is None else (id(g), version(local(g))) for g in read_all(parameters, "grad")]
+        """Returns a value that changes whenever a gradient does, without reading the device."""
+        gradients = read_all(parameters, "grad")
+        return [None if each is None else (id(each), version(local(each))) for each in gradients]
 
     def gradients(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Those on this rank that a hook could change after backward."""
+        """Returns this rank's parts of the gradients, which a hook could change after backward."""
         return [local(gradient) for gradient in read_all(parameters, "grad") if gradient is not None]
 
-    def own_weights(self, names: Mapping[nn.Module, str]) -> dict[str, Tensor]:
-        """The tensors in which this rank keeps the weights between steps."""
-        slots = self.slots(names).items()
-        found = {
-            id(p): (join(names[m], name), getattr(p, "ds_tensor", p))
-            for (m, name), (p, _) in slots
-            if m in names
-        }
-        return dict(found.values())
-
-    def frozen_for_good(self) -> set[Tensor]:
-        """The parameters that the engine will not train, even if they thaw. Ask before the first step."""
-        return set()
-
-    def slots(self, modules: Iterable[nn.Module]) -> dict[Slot, tuple[Any, torch.Size]]:
-        """The parameter that the optimizer would know for each slot, with its whole shape."""
-        return {(m, name): (p, shape_of(p)) for m in modules for name, p in own_parameters(m)}
-
-    def replace_parameter(self, old: Any, new: Any | None, name: str | None = None) -> None:
-        """The model now holds `new` in place of `old`, under `name` if that has changed too."""
-
     def gradient_leaf(self, parameter: Tensor) -> Tensor | None:
-        """The tensor in which autograd accumulates a parameter's gradient. None if it is only a view."""
+        """Returns the tensor in which autograd accumulates a parameter's gradient, or None for a view."""
         return parameter
 
-    def watching_views(self, notice: Callable[[Slot, Any, Tensor], None]) -> AbstractContextManager[object]:
-        """Tells `notice` of each view that stands in for a parameter in a forward pass."""
+    def watching_views(self, notice: ViewHook) -> AbstractContextManager[object]:
+        """Tells `notice` of each view that takes the place of a parameter in a forward pass."""
         return nullcontext()
 
+    # Parameters.
+
+    def slots(self, modules: Iterable[nn.Module]) -> dict[Slot, tuple[Tensor, torch.Size]]:
+        """Returns what each slot of these modules holds, whatever the engine shows in it at the moment.
+
+        That is the parameter as the optimizer knows it, which may be sharded or flat, and its whole shape.
+        """
+        return {
+            (module, name): (parameter, shape_of(parameter))
+            for module in modules
+            for name, parameter in own_parameters(module)
+        }
+
+    def own_weights(self, names: Mapping[nn.Module, str]) -> dict[str, Tensor]:
+        """Returns the tensors in which this rank keeps the weights between steps. Tied ones count once."""
+        by_id: dict[int, tuple[str, Tensor]] = {}
+        for (module, name), (parameter, _) in self.slots(names).items():
+            if module in names:
+                stored = getattr(parameter, "ds_tensor", parameter)  # ZeRO-3 leaves the parameter empty.
+                by_id[id(parameter)] = (join(names[module], name), stored)
+        return dict(by_id.values())
+
+    def frozen_for_good(self) -> set[Tensor]:
+        """Returns the parameters that it will not train even if they thaw. Ask before the first step."""
+        return set()
+
+    def replace_parameter(self, old: Tensor, new: Tensor | None, name: str | None = None) -> None:
+        """Learns that the model holds `new` in place of `old`, under `name` if that has changed too."""
+
     def is_replicated(self, parameter: Tensor) -> bool:
+        """Whether all ranks should hold the same values in a parameter that is no DTensor."""
         return False
 
     def replicas(self, names: Mapping[nn.Module, str]) -> Iterator[Replica]:
-        """The trainable values that should be equal on several ranks."""
-        for name, parameter in ((join(names[m], n), p) for m in names for n, p in own_parameters(m)):
-            if parameter.requires_grad and isinstance(parameter, DTensor):
-                places = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=False)
-                shard = tuple(place for place, how in places if not how.is_replicate())
-                if len(shard) < len(parameter.placements):
-                    yield Replica(name, local(parameter), shard)
-            elif parameter.requires_grad and self.is_replicated(parameter):
-                yield Replica(name, parameter)
+        """Yields the trainable values that should be equal on several ranks."""
+        for module, prefix in names.items():
+            for name, parameter in own_parameters(module):
+                if not parameter.requires_grad:
+                    continue
+                if isinstance(parameter, DTensor):
+                    shard = _shard_held(parameter)
+                    if len(shard) < len(parameter.placements):
+                        yield Replica(join(prefix, name), local(parameter), shard)
+                elif self.is_replicated(parameter):
+                    yield Replica(join(prefix, name), parameter)
 
 
-def outermost_units(model: nn.Module, is_unit: Callable[[nn.Module], bool]) -> list[Any]:
-    """There may be several: Composer shards each child of the model on its own."""
-    if is_unit(model):
-        return [model]
-    return list(dict.fromkeys(unit for child in model.children() for unit in outermost_units(child, is_unit)))
-
-
-def shape_of(parameter: Any) -> torch.Size:
-    if nn.parameter.is_lazy(parameter):  # its first forward will tell
+def shape_of(parameter: Tensor) -> torch.Size:
+    """Returns the whole shape, also under ZeRO-3. A lazy parameter has none before its first forward pass."""
+    if nn.parameter.is_lazy(parameter):
         return torch.Size()
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def optimized_parameters(optimizers: Iterable[Any]) -> set[Tensor]:
-    groups = [group["params"] for each in optimizers for group in getattr(each, "param_groups", ())]
-    # DeepSpeed puts flat partitions in the groups, and keeps the model's parameters aside.
-    for name in ("bit16_groups", "fp16_groups", "bf16_groups"):
-        groups += [group for each in optimizers for group in getattr(each, name, ())]
-    return set().union(*groups)
+def optimized_parameters(optimizers: Iterable[object]) -> set[Tensor]:
+    """Returns the parameters that these optimizers update, be they torch's or DeepSpeed's."""
+    found: set[Tensor] = set()
+    for optimizer in optimizers:
+        for group in getattr(optimizer, "param_groups", ()):
+            found.update(group["params"])
+        # DeepSpeed puts flat partitions in the groups, and keeps the model's parameters under these names.
+        for name in ("bit16_groups", "fp16_groups", "bf16_groups"):
+            found.update(*getattr(optimizer, name, ()))
+    return found
+
+
+def _outermost_units(model: nn.Module, is_unit: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    """There may be several, since Composer shards each child of the model on its own."""
+    if is_unit(model):
+        return [model]
+    units = [unit for child in model.children() for unit in _outermost_units(child, is_unit)]
+    return list(dict.fromkeys(units))
+
+
+def _innermost_optimizer(optimizer: object) -> Any:
+    """Trainers' wrappers keep theirs in `optimizer`, and optimizers such as SAM in `base_optimizer`."""
+    while True:
+        inner = getattr(optimizer, "optimizer", getattr(optimizer, "base_optimizer", None))
+        if not hasattr(inner, "step"):
+            return optimizer
+        optimizer = inner
+
+
+def _shard_held(parameter: DTensor) -> tuple[int, ...]:
+    """Returns this rank's coordinate in each dimension of the mesh over which the values differ."""
+    coordinate = parameter.device_mesh.get_coordinate()
+    if coordinate is None:
+        return ()
+    dimensions = zip(coordinate, parameter.placements, strict=False)
+    return tuple(index for index, placement in dimensions if not placement.is_replicate())

@@ -194,7 +194,8 @@ class Session:
             return None
         topology, has_peers = Topology(self.host.wrapped()), coordinator.size > 1
         if any(guard.runs_steps for guard in self._guards):
-            topology.watch_others(cleanup)
+            if is_training:
+                topology.watch_others(cleanup)
             cleanup.enter_context(replaced(coordinator, "runs_all_steps", True))
         runner = Runner(self.host, coordinator, topology, cleanup, is_training)
         cleanup.enter_context(replaced(self, "runner", runner))

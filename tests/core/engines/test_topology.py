@@ -1,16 +1,21 @@
 """Steps that call more than one distributed model, and ranks that hold the same data."""
 
 import contextlib
+import weakref
 
 import pytest
 import torch
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import keepstep
+from keepstep._engines import topology
 from keepstep._engines.topology import Topology
+from keepstep._heap import instances_of
 from keepstep.loop import Guarded
-from support import engines, ranks, toy
+from keepstep_lightning import KeepStep
+from support import engines, lightning_runs, ranks, toy
 
 
 def distillation(student, teacher, x):
@@ -112,6 +117,51 @@ def test_another_models_waiting_gradient_is_kept_or_the_redo_is_refused(is_calle
         assert ranks.run(case) == [(True, False), (True, True)]
 
 
+def count_searches():
+    """Returns a list that gains an item each time this rank searches all objects for other models."""
+    searches = []
+
+    def search(kind):
+        searches.append(kind)
+        return instances_of(kind)
+
+    topology.instances_of = search
+    return searches
+
+
+def test_a_training_loop_searches_once_and_does_not_keep_a_dead_model():
+    def case():
+        searches = count_searches()
+        model, optimizer = engines.wrap("fsdp2", toy.Net())
+        critic, _ = engines.wrap("fsdp2", toy.Net())
+        dead = weakref.ref(engines.wrap("fsdp2", toy.Net())[0])  # Its hooks keep it in a cycle.
+        with Guarded(model, optimizer) as guarded:
+            for step in range(3):
+                guarded.backward(lambda x: toy.error(critic(model(x)), x), toy.batch(step))
+                guarded.step()
+            return len(searches), dead() is None
+
+    assert ranks.run(case) == [(1, True)] * 2
+
+
+@pytest.mark.parametrize("failing_ranks", [(), (1,)])
+def test_an_evaluation_searches_only_after_a_failure_and_still_restores_another_model(failing_ranks):
+    def case():
+        searches = count_searches()
+        fault = toy.Fault("eval", 0, ranks=failing_ranks, now=0)
+        critic, _ = engines.wrap("ddp", nn.BatchNorm1d(toy.WIDTH))
+
+        class Judged(lightning_runs.Module):
+            def validation_step(self, x):
+                self(critic(x))
+
+        lightning_runs.trainer("ddp", [KeepStep()]).validate(Judged(fault), toy.loader(2))
+        assert fault.fired == (ranks.rank() in failing_ranks)
+        return bool(searches), critic.module.num_batches_tracked.item()
+
+    assert ranks.run(case) == [(bool(failing_ranks), 2)] * 2
+
+
 def tensor_parallel(net, mesh):
     plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
     for block in net.blocks:
@@ -140,8 +190,8 @@ def test_which_ranks_hold_the_same_data_and_how_many_average():
     def case():
         engines.join()
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
-        topology = Topology(engines.shard(tensor_parallel(toy.Net(), mesh["tensor"]), mesh=mesh["data"]))
-        return topology.averaging_ranks, topology.same_data["blocks.0.up"], "head" in topology.same_data
+        found = Topology(engines.shard(tensor_parallel(toy.Net(), mesh["tensor"]), mesh=mesh["data"]))
+        return found.averaging_ranks, found.same_data["blocks.0.up"], "head" in found.same_data
 
     assert ranks.run(case, 4) == [(2, [0, 1], False)] * 2 + [(2, [2, 3], False)] * 2
 

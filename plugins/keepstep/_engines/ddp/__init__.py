@@ -1,9 +1,10 @@
-"""DistributedDataParallel."""
+"""DistributedDataParallel, whose reducer averages the gradients in buckets during backward."""
 
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractContextManager, suppress
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
 
 from keepstep._engines.base import Engine
 from keepstep._errors import UnsupportedError
@@ -11,53 +12,69 @@ from keepstep._patching import require
 
 
 class DDP(Engine):
-    name, wraps_all = "DDP", True
+    """An abandoned attempt leaves the reducer waiting for gradients, and the next forward would raise."""
 
-    def __init__(self, model: Any) -> None:
+    name = "DDP"
+    wraps_all = True
+    model: DistributedDataParallel
+
+    def __init__(self, model: DistributedDataParallel) -> None:
         super().__init__(model)
         require(model, "_module_parameters _comm_hooks _delay_all_reduce_params _has_rebuilt_buckets")
         require(model.reducer, "_reset_state _rebuild_buckets _get_zeros_like_grad_buckets")
+        # This tells whether the step began with a broadcast of the buffers due.
         self._broadcasts_buffers = True
-        is_local_sgd = any("local" in repr(hook).lower() for hook in model._comm_hooks)  # drifts on purpose
-        self._replicated = set() if is_local_sgd else set(model._module_parameters)
+        self._replicated: set[Tensor] = set()
+        # The hook of local SGD lets the ranks' weights drift apart on purpose.
+        if not any("local" in repr(hook).lower() for hook in model._comm_hooks):
+            self._replicated.update(model._module_parameters)
 
     @staticmethod
     def is_unit(module: nn.Module) -> bool:
-        return isinstance(module, nn.parallel.DistributedDataParallel)
+        return isinstance(module, DistributedDataParallel)
 
-    def averaging_groups(self) -> list[list[Any]]:
+    def averaging_groups(self) -> list[list[ProcessGroup]]:
         return [[self.model.process_group]]
 
     def is_replicated(self, parameter: Tensor) -> bool:
         return parameter in self._replicated
 
     def frozen_for_good(self) -> set[Tensor]:
-        frozen = {parameter for parameter in self.model._module_parameters if not parameter.requires_grad}
-        with suppress(RuntimeError):  # a sparse bucket cannot be listed
-            for bucket in self.model.reducer._get_zeros_like_grad_buckets() if frozen else ():
-                frozen -= set(bucket.parameters())  # these were frozen after DDP was built
+        """DDP gives a bucket only to the parameters that required a gradient when it was built."""
+        frozen: set[Tensor] = {each for each in self.model._module_parameters if not each.requires_grad}
+        if frozen:
+            with suppress(RuntimeError):  # A sparse bucket cannot be listed.
+                for bucket in self.model.reducer._get_zeros_like_grad_buckets():
+                    frozen.difference_update(bucket.parameters())
         return frozen
 
     def check_reset(self, training: bool) -> None:
-        if training and self.model.static_graph:
+        if not training:
+            return
+        if self.model.static_graph:
             raise UnsupportedError("DDP's static_graph cannot recover from an abandoned step. Turn it off.")
-        if training and (self.model._delay_all_reduce_params or self.model.mixed_precision):
+        if self.model._delay_all_reduce_params or self.model.mixed_precision:
             raise UnsupportedError("DDP's delayed all-reduce and its own mixed precision cannot be reset.")
 
     def prepare(self, training: bool) -> None:
-        if training and self.model.reducer._rebuild_buckets():  # keeps zeros out of the bucket order
+        # After its first backward pass, DDP broadcasts a new order of the buckets. Inside an attempt, a
+        # failed rank would answer that broadcast with zeros.
+        if training and self.model.reducer._rebuild_buckets():
             self.model._has_rebuilt_buckets = True
         self._broadcasts_buffers = self.model.require_forward_param_sync
 
-    def accumulating(self) -> Any:
+    def accumulating(self) -> AbstractContextManager[object]:
         return self.model.no_sync()
 
     def reset(self, training: bool) -> None:
+        # The end of a forward pass sets this flag, and only some ranks may have come that far. They must
+        # agree on it, because it decides whether the next forward pass broadcasts the buffers.
         self.model.require_forward_param_sync = training or self._broadcasts_buffers
         if training:
-            self.model.reducer._reset_state()  # also forgets a half-recorded bucket order
+            self.model.reducer._reset_state()  # It also forgets a half-recorded order of the buckets.
             self.model._has_rebuilt_buckets = False
         super().reset(training)
 
     def reset_alone(self) -> None:
-        self.model.require_forward_param_sync = False  # the peers have had their broadcast
+        # The peers have had their broadcast of the buffers, and would not join another.
+        self.model.require_forward_param_sync = False

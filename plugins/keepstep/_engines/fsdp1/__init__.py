@@ -1,34 +1,50 @@
-"""FullyShardedDataParallel."""
+"""FSDP1, which is torch's `FullyShardedDataParallel`.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+Each unit joins its parameters into one *flat parameter*, which its *handle* gathers and reshards. In a
+forward pass, the unit's modules hold views of the gathered flat parameter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FullyShardedDataParallel, _flat_param, _runtime_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
-from keepstep._engines.base import Engine, Replica, Slot
+from keepstep._engines.base import Engine, Replica, Slot, ViewHook
 from keepstep._errors import UnsupportedError
 from keepstep._patching import never_compiled, require, require_used, wrapped
 from keepstep._tree import join
 
+if TYPE_CHECKING:
+    from keepstep._engines.fsdp1.upstream import Handle, Unit
+
 
 class FSDP1(Engine):
+    """An abandoned attempt leaves units gathered, hooks registered, and an order of units half learnt."""
+
     name = "FSDP1"
-    gathers = swaps_parameters = True
+    gathers = True
+    swaps_parameters = True
+    roots: Sequence[Unit]
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.units: list[Any] = list(FullyShardedDataParallel.fsdp_modules(model))
-        for unit in self.units[:1]:
-            require(unit, "_handle _exec_order_data")
-        self.handles = [unit._handle for unit in self.units if unit._handle is not None]
-        for handle in self.handles[:1]:
-            require(handle, "_get_unflat_views")
-            require(handle.flat_param, "_param_infos _shared_param_infos _shapes _params")
+        self.units: list[Unit] = FullyShardedDataParallel.fsdp_modules(model)  # type: ignore[assignment]
+        if self.units:
+            require(self.units[0], "_handle _exec_order_data")
+        # A unit has no handle if the units inside it have taken all of its parameters.
+        self.units_with_handle = [unit for unit in self.units if unit._handle is not None]
+        self.handles = [unit._handle for unit in self.units_with_handle]
+        if self.handles:
+            require(self.handles[0], "_get_unflat_views")
+            require(self.handles[0].flat_param, "_param_infos _shared_param_infos _shapes _params")
             require_used(_flat_param, "_local_shard")
 
     @staticmethod
@@ -36,72 +52,88 @@ class FSDP1(Engine):
         return isinstance(module, FullyShardedDataParallel)
 
     @staticmethod
-    def is_flat(parameter: object) -> bool:
+    def is_flat(parameter: object) -> TypeGuard[_flat_param.FlatParameter]:
         return hasattr(parameter, "_param_infos")
 
     @staticmethod
-    def parameters_taken_by(module: Any) -> list[tuple[nn.Module, Tensor]]:
-        """The flat parameters that a module holds, with each module whose own they have replaced."""
-        flats = filter(FSDP1.is_flat, module._parameters.values())
-        return [(info.module, p) for p in flats for info in (*p._param_infos, *p._shared_param_infos)]
+    def parameters_taken_by(module: nn.Module) -> list[tuple[nn.Module, Tensor]]:
+        """Returns the flat parameters of a module, with each module whose own they have replaced."""
+        found: list[tuple[nn.Module, Tensor]] = []
+        for parameter in module._parameters.values():
+            if FSDP1.is_flat(parameter):
+                found += [(info.module, parameter) for info in parameter._param_infos]
+                found += [(tied.module, parameter) for tied in parameter._shared_param_infos]
+        return found
 
-    def averaging_groups(self) -> list[list[Any]]:
-        groups = [(u.process_group, getattr(u, "_inter_node_pg", None)) for u in self.units if u._handle]
-        return [[group for group in unit if group] for unit in groups]
+    def averaging_groups(self) -> list[list[ProcessGroup]]:
+        found = []
+        for unit in self.units_with_handle:
+            groups = (unit.process_group, replica_group(unit))
+            found.append([group for group in groups if group is not None])
+        return found
 
-    def slots(self, modules: Iterable[nn.Module]) -> dict[Slot, tuple[Any, torch.Size]]:
-        return super().slots(modules) | {k: v for handle in self.handles for k, v in _slots(handle).items()}
+    def slots(self, modules: Iterable[nn.Module]) -> dict[Slot, tuple[Tensor, torch.Size]]:
+        found = super().slots(modules)
+        for handle in self.handles:
+            found.update(_slots_of(handle))
+        return found
 
     def own_weights(self, names: Mapping[nn.Module, str]) -> dict[str, Tensor]:
-        found = {
-            name: p for name, p in super().own_weights(names).items() if self.gradient_leaf(p) is not None
-        }
-        for unit in (unit for unit in self.units if unit._handle):
+        weights = super().own_weights(names)
+        found = {name: weight for name, weight in weights.items() if not _is_flattened(weight)}
+        for unit in self.units_with_handle:
             flat = unit._handle.flat_param
             # Until FSDP's lazy set-up gives the shard a name, the flat parameter is nothing but the shard.
             found[join(names.get(unit, ""), "_flat_param")] = getattr(flat, "_local_shard", flat)
         return found
 
     def gradient_leaf(self, parameter: Tensor) -> Tensor | None:
-        return None if self.is_flat(parameter) or hasattr(parameter, "_fsdp_flattened") else parameter
+        if _is_flattened(parameter):
+            return None
+        return parameter
 
     @contextmanager
-    def watching_views(self, notice: Callable[[Slot, Any, Tensor], None]) -> Iterator[None]:
+    def watching_views(self, notice: ViewHook) -> Iterator[None]:
         with ExitStack() as patches:
             for handle in self.handles:
-                patches.enter_context(wrapped(handle, "_get_unflat_views", partial(_tell, notice, handle)))
+                report = partial(_report_views, notice, handle)
+                patches.enter_context(wrapped(handle, "_get_unflat_views", report))
             yield
 
     def replicas(self, names: Mapping[nn.Module, str]) -> Iterator[Replica]:
-        for unit in self.units:
-            if (handle := unit._handle) and handle.flat_param.requires_grad:
-                name = f"the flat parameter of {names.get(unit) or 'the model'}"
-                if not handle.uses_sharded_strategy:
-                    yield Replica(name, handle.flat_param._local_shard)
-                elif getattr(unit, "_inter_node_pg", None):
-                    yield Replica(name, handle.flat_param._local_shard, (handle.rank,))
+        for unit in self.units_with_handle:
+            handle = unit._handle
+            if not handle.flat_param.requires_grad:
+                continue
+            name = f"the flat parameter of {names.get(unit) or 'the model'}"
+            if not handle.uses_sharded_strategy:
+                yield Replica(name, handle.flat_param._local_shard)
+            elif replica_group(unit) is not None:
+                yield Replica(name, handle.flat_param._local_shard, (handle.rank,))
 
-    def sharded_parameters(self) -> dict[int, tuple[Any, torch.device]]:
-        """By id, those of which this rank now holds only a shard, with the ranks that hold the rest."""
-        units = [
-            u for u in self.units if u._handle and u.training_state is not TrainingState.SUMMON_FULL_PARAMS
-        ]
-        return {
-            id(parameter): (unit.process_group, unit.compute_device)
-            for unit in units
-            if unit._handle.uses_sharded_strategy
-            for parameter in unit._handle.flat_param._params or [unit._handle.flat_param]
-        }
+    def sharded_parameters(self) -> dict[int, tuple[ProcessGroup, torch.device]]:
+        """Returns, by id, the parameters of which this rank now holds only a shard.
+
+        Each comes with the group that holds the rest, and with the device on which that group communicates.
+        """
+        found = {}
+        for unit in self.units_with_handle:
+            is_summoned = unit.training_state is TrainingState.SUMMON_FULL_PARAMS
+            if unit._handle.uses_sharded_strategy and not is_summoned:
+                for parameter in _optimized(unit._handle):
+                    found[id(parameter)] = (unit.process_group, unit.compute_device)
+        return found
 
     def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
-        """A count of backward passes, because FSDP makes new views of the gradients in any forward pass."""
+        """It counts backward passes, because FSDP makes new views of the gradients in any forward pass."""
         return [root._exec_order_data._iter for root in self.roots]
 
     def check_reset(self, training: bool) -> None:
         require(self.units[0]._exec_order_data, "_iter")
         require_used(_runtime_utils, "_post_backward_hook_state _post_backward_called _ran_pre_backward_hook")
         require_used(_runtime_utils, "_post_backward_callback_queued _saved_grad_shard _unshard_event")
-        for handle in self.handles[:1]:
+        if self.handles:
+            handle = self.handles[0]
             require(handle, "_training_state _needs_pre_backward_unshard _needs_pre_forward_unshard")
             require(handle, "_prefetched _post_forward_index _pre_forward_order_index")
             require(handle, "_uses_param_mixed_precision")
@@ -111,28 +143,31 @@ class FSDP1(Engine):
 
     def prepare(self, training: bool) -> None:
         for root in self.roots:
-            root.check_is_root()
+            root.check_is_root()  # This is the public way to run the lazy set-up.
 
     def reset(self, training: bool) -> None:
-        self.prepare(training)  # this rank may not have reached the model's first forward pass
+        self.prepare(training)  # This rank may not have reached the model's first forward pass.
         for unit in self.units:
             unit.training_state = TrainingState.IDLE
             unit._post_backward_callback_queued = False
-            unit._unshard_event = None  # forward would wait for it, in place of the stream that gathers
-            order = unit._exec_order_data  # learnt in the first step, which only some ranks may have finished
+            unit._unshard_event = None  # A forward pass would wait for it, and not for its own gather.
+            # The order of units is learnt in the first step, which only some ranks may have finished.
+            order = unit._exec_order_data
             order.handles_post_forward_order.clear()
             order.handles_pre_forward_order.clear()
-            order._iter = order.current_order_index = 0
+            order._iter = 0
+            order.current_order_index = 0
         for handle in self.handles:
             if training:
                 vars(handle.flat_param).pop("_saved_grad_shard", None)
                 handle.flat_param.grad = None
-            handle._pre_forward_order_index, handle._needs_pre_forward_unshard = None, False
+            handle._pre_forward_order_index = None
+            handle._needs_pre_forward_unshard = False
             _reset_handle(handle)
         super().reset(training)
 
-    def settle(self) -> None:
-        """Reshards the units that this rank left gathered, as after a forward with no backward."""
+    def reshard_leftovers(self) -> None:
+        """Resets the units that have had a forward pass and no backward. It keeps all gradients."""
         for unit in self.units:
             unit.training_state = TrainingState.IDLE
             unit._exec_order_data.handles_post_forward_order.clear()
@@ -152,33 +187,70 @@ class FSDP1(Engine):
             yield
 
 
-def _slots(handle: Any) -> dict[Slot, tuple[Any, torch.Size]]:
+def replica_group(unit: Unit) -> ProcessGroup | None:
+    """Returns the ranks that hold the same shard as this one. Only a hybrid strategy has any."""
+    return getattr(unit, "_inter_node_pg", None)
+
+
+def _is_flattened(parameter: Tensor) -> bool:
+    """Whether it is a flat parameter or, with `use_orig_params`, a part of one."""
+    return FSDP1.is_flat(parameter) or hasattr(parameter, "_fsdp_flattened")
+
+
+def _optimized(handle: Handle) -> Sequence[Tensor]:
+    """The optimizer has the original parameters with `use_orig_params`, and otherwise the flat one."""
+    if handle.flat_param._params:
+        return handle.flat_param._params
+    return [handle.flat_param]
+
+
+def _slots_of(handle: Handle) -> dict[Slot, tuple[Tensor, torch.Size]]:
+    """Returns the slots in the order in which they lie in the flat parameter."""
     flat = handle.flat_param
-    found = zip(flat._param_infos, flat._params or [flat] * len(flat._shapes), flat._shapes, strict=True)
-    return {(info.module, info.param_name): (parameter, shape) for info, parameter, shape in found}
+    found = {}
+    for index, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
+        parameter: Tensor = flat
+        if flat._params:
+            parameter = flat._params[index]
+        found[info.module, info.param_name] = (parameter, shape)
+    return found
 
 
 @never_compiled
-def _tell(notice: Callable[..., None], handle: Any, unflatten: Any, *args: Any, **kwargs: Any) -> Any:
+def _report_views(
+    notice: ViewHook,
+    handle: Handle,
+    unflatten: Callable[..., Iterable[Tensor]],
+    *args: object,
+    **kwargs: object,
+) -> list[Tensor]:
     views = list(unflatten(*args, **kwargs))
-    for (slot, (parameter, _)), view in zip(_slots(handle).items(), views, strict=True):
+    for (slot, (parameter, _)), view in zip(_slots_of(handle).items(), views, strict=True):
         notice(slot, parameter, view)
     return views
 
 
-def _reset_handle(handle: Any) -> None:
+def _reset_handle(handle: Handle) -> None:
+    """Does what the end of a backward pass would have done to the handle, and reduces nothing."""
     flat = handle.flat_param
-    if hook_state := vars(flat).pop("_post_backward_hook_state", None):
+    hook_state = vars(flat).pop("_post_backward_hook_state", None)
+    if hook_state:
         hook_state[-1].remove()
-    flat._post_backward_called = False
+    flat._post_backward_called = False  # type: ignore[attr-defined]
     handle._training_state = HandleTrainingState.IDLE
-    handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
+    handle._ran_pre_backward_hook = False
+    handle._needs_pre_backward_unshard = False
+    handle._prefetched = False
     handle._post_forward_index = None
-    # FSDP takes an allocated buffer for gathered weights, even if the gather never ran.
+    # FSDP takes an allocated buffer for gathered weights, even if the gather never ran. So all are freed.
     handle.reshard(free_unsharded_flat_param=handle.uses_sharded_strategy)
     handle.post_reshard()
     if handle._uses_param_mixed_precision:
-        buffers = [flat._mp_shard, getattr(flat, "_full_param_padded", None)]
-        for buffer in (*buffers, getattr(flat, "_full_prec_full_param_padded", None)):
-            if buffer is not None and buffer.untyped_storage().size():
-                buffer.untyped_storage().resize_(0)
+        _free(flat._mp_shard)
+        _free(getattr(flat, "_full_param_padded", None))
+        _free(getattr(flat, "_full_prec_full_param_padded", None))
+
+
+def _free(buffer: Tensor | None) -> None:
+    if buffer is not None and buffer.untyped_storage().size():
+        buffer.untyped_storage().resize_(0)

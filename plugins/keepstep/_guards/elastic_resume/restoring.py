@@ -15,8 +15,8 @@ from keepstep._guards.elastic_resume.shards import WEIGHTS, Shards
 from keepstep._report import listing, warn
 
 
-def _aliases(model: nn.Module) -> dict[nn.Parameter, list[str]]:
-    names: dict[nn.Parameter, list[str]] = {}
+def _aliases(model: nn.Module) -> dict[Tensor, list[str]]:
+    names: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
     return names
@@ -27,7 +27,7 @@ def restore_model(
 ) -> None:
     """A parameter comes from `shards` if they have one of its names, and otherwise from `whole`."""
     aliases, missing, sharded = _aliases(model), [], shards.shapes if shards else {}
-    sources: list[tuple[nn.Parameter, Callable[[int, int], Tensor]]] = []
+    sources: list[tuple[Tensor, Callable[[int, int], Tensor]]] = []
     for parameter, names in aliases.items():
         # Under ZeRO-3, `whole` has an empty tensor for each parameter.
         in_whole = [n for n in names if n in whole and (whole[n].numel() or not shape_of(parameter).numel())]

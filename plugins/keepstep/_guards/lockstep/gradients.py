@@ -1,214 +1,279 @@
-"""Lockstep fills in for a missing gradient or loss, so it must notice when one is missing by mistake."""
+"""Notices a gradient or a loss that is missing by mistake.
+
+Lockstep fills in zeros for whatever a rank lacks. Without these checks, a run that would have failed at
+once could go on for days and train nothing.
+"""
 
 import functools
 import re
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from keepstep._distributed import Coordinator
-from keepstep._engines import FSDP1, Engine, Slot, StandIn, optimized_parameters
+from keepstep._engines import FSDP1, Engine, Slot, StandIn, bits, optimized_parameters
 from keepstep._errors import NoGradientError
-from keepstep._guards.lockstep.reentrant import CutCheckpoints
+from keepstep._guards.lockstep.reentrant import DetachedCheckpoints
 from keepstep._report import listing, warn
 from keepstep._step import Host
 from keepstep._tree import inside_compiled, join
 
+# Hooking every parameter is slow, so only the first batches of a loop are watched.
 _EARLY_BATCHES = 10
-_WATCH_EVERY = 50  # passes with a checkpoint that is cut off. A frozen tower has those on every step.
+# Later, one in so many passes with a detached checkpoint is watched. A frozen tower has one in every pass.
+_WATCH_EVERY = 50
+# A loss whose graph has more nodes than this is taken to reach a weight.
 _FEW_NODES = 32
-# What engines wrap a module's outputs in.
+# Engines wrap a module's outputs in these functions, which pass gradients on and train nothing themselves.
 _PASSES_THROUGH = re.compile("DDPSink|(Pre|Post)BackwardFunction|BackwardHookFunction")
 
 
 class Weight(NamedTuple):
+    """A parameter as the user has named it."""
+
     name: str
     module: nn.Module
-    parameter: Tensor  # what the optimizer knows, which under FSDP1 may be flat
+    parameter: Tensor  # as the optimizer knows it, which under FSDP1 may be flat
 
 
-class Arrivals(ExitStack):
-    """Sees which parameters autograd gives a gradient on this rank, before an engine fills in zeros."""
+class GradientHooks:
+    """Sees to which weights autograd gives a gradient on this rank, before a stand-in fills in zeros."""
 
     def __init__(self, engine: Engine, names: Mapping[nn.Module, str]) -> None:
-        super().__init__()
         self.weights: list[Weight] = []  # in the same order on all ranks
-        self.arrived: set[int] = set()  # in this pass, as indices of `weights`
-        self._engine, self._indices = engine, dict[Hashable, int]()
+        self.received: set[int] = set()  # the indices of the weights that have had a gradient in this pass
+        self._engine = engine
+        self._indices: dict[Hashable, int] = {}
+        self._hooks = ExitStack()
         for (module, name), (parameter, _) in engine.slots(names).items():
-            if name != "_flat_param" and (key := _key((module, name), parameter)) not in self._indices:
+            key = _key((module, name), parameter)
+            if name != "_flat_param" and key not in self._indices:
                 self._indices[key] = len(self.weights)
                 self.weights.append(Weight(join(names.get(module, ""), name), module, parameter))
 
     def before_forward(self) -> None:
-        self.arrived = set()
-        self.enter_context(self._engine.watching_views(self._hook_view))
+        self.received = set()
+        self._hooks.enter_context(self._engine.watching_views(self._hook_view))
 
     def before_backward(self) -> None:
-        """Not earlier, because FSDP2 makes the parameter that takes the gradient when it first gathers."""
-        for index, (_, _, parameter) in enumerate(self.weights):
-            leaf = self._engine.gradient_leaf(parameter)
+        """Hooks the leaves. It cannot do so earlier, because FSDP2 makes them when it first gathers."""
+        for index, weight in enumerate(self.weights):
+            leaf = self._engine.gradient_leaf(weight.parameter)
             if leaf is None or not leaf.is_leaf or nn.parameter.is_lazy(leaf):
                 continue
             # After a pass with the adapter off, FSDP2's copy stays frozen until backward gathers it again.
-            if (requires_grad := leaf.requires_grad) or parameter.requires_grad:
+            requires_grad = leaf.requires_grad
+            if requires_grad or weight.parameter.requires_grad:
                 leaf.requires_grad_()
-                self.enter_context(leaf.register_post_accumulate_grad_hook(partial(self._note, index)))
+                self._hooks.enter_context(leaf.register_post_accumulate_grad_hook(partial(self._note, index)))
                 leaf.requires_grad_(requires_grad)
 
     def after_backward(self) -> None:
         """With no engine nothing fills in zeros, and the user's own backward may set `grad` directly."""
         if type(self._engine) is Engine:
-            self.arrived |= {i for i, weight in enumerate(self.weights) if weight.parameter.grad is not None}
+            for index, weight in enumerate(self.weights):
+                self._note(index, weight.parameter.grad)
+
+    def remove(self) -> None:
+        self._hooks.close()
 
     def _hook_view(self, slot: Slot, parameter: Tensor, view: Tensor) -> None:
         if view.requires_grad:
-            self.enter_context(view.register_hook(partial(self._note, self._indices[_key(slot, parameter)])))
+            index = self._indices[_key(slot, parameter)]
+            self._hooks.enter_context(view.register_hook(partial(self._note, index)))
 
     def _note(self, index: int, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self.arrived.add(index)
+            self.received.add(index)
 
 
 def _key(slot: Slot, parameter: Tensor) -> Hashable:
     """Tied parameters count once, and each part of a flat parameter counts on its own."""
-    return slot if FSDP1.is_flat(parameter) else id(parameter)
+    if FSDP1.is_flat(parameter):
+        return slot
+    return id(parameter)
 
 
 class GradientWatch:
+    """Raises for a run that trains nothing or has a detached checkpoint, and warns of unused weights."""
+
     def __init__(self, host: Host, coordinator: Coordinator, stand_in: StandIn) -> None:
-        self._host, self._coordinator, self._was_resumed = host, coordinator, host.step_count() > 0
-        self._engine, self._names = stand_in.engine, stand_in.names
-        self._checkpoints = CutCheckpoints(stand_in.cleanup)
-        self._batches = self._cut_passes = self._detached_passes = 0
-        self._is_watching = self._has_had_loss = self._has_warned = False
-        self._watched: set[int] = set()
-        self._arrived: set[int] = set()
+        self._host = host
+        self._coordinator = coordinator
+        self._engine = stand_in.engine
+        self._names = stand_in.names
+        self._checkpoints = DetachedCheckpoints(stand_in.cleanup)
+        self._was_resumed = host.step_count() > 0
+        self._is_watching = False  # the pass in progress
+        self._batches = 0
+        self._passes_with_detached_checkpoint = 0
+        self._detached_losses_in_a_row = 0
+        self._has_warned = False
+        self._has_had_loss = False
+        # These have the indices of the weights that should have had a gradient in some watched pass, and of
+        # those that have had one.
+        self._expected: set[int] = set()
+        self._received: set[int] = set()
         stand_in.cleanup.callback(self.abandon)
 
     @functools.cached_property
-    def _arrivals(self) -> Arrivals:
-        """Made at the first pass, because FSDP2's lazy set-up may replace parameters."""
-        return Arrivals(self._engine, self._names)
+    def _hooks(self) -> GradientHooks:
+        """They are made at the first pass, because FSDP2's lazy set-up may replace parameters."""
+        return GradientHooks(self._engine, self._names)
 
     def before_forward(self) -> None:
-        self._is_watching = self._batches < _EARLY_BATCHES or self._cut_passes % _WATCH_EVERY == 1
-        self._checkpoints.begin(self._modules_that_train if self._is_watching else None)
+        is_early = self._batches < _EARLY_BATCHES
+        self._is_watching = is_early or self._passes_with_detached_checkpoint % _WATCH_EVERY == 1
         if self._is_watching:
-            self._arrivals.before_forward()
+            self._checkpoints.begin(self._modules_that_train)
+            self._hooks.before_forward()
+        else:
+            self._checkpoints.begin(None)
 
     def before_backward(self, has_loss: bool) -> None:
         self._has_had_loss |= has_loss
-        self._cut_passes += self._checkpoints.has_occurred
+        if self._checkpoints.has_occurred:
+            self._passes_with_detached_checkpoint += 1
         self._checkpoints.stop_watching()
         if self._is_watching:
-            self._arrivals.before_backward()
+            self._hooks.before_backward()
 
     def losses_counted(self, any_has_loss: bool, is_detached: bool) -> None:
         """Raises on this rank alone. None is a deliberate skip, but a detached loss may be a late mistake."""
-        self._detached_passes = 0 if any_has_loss else self._detached_passes + is_detached
-        if self._detached_passes and not self._has_warned:
+        if any_has_loss:
+            self._detached_losses_in_a_row = 0
+        elif is_detached:
+            self._detached_losses_in_a_row += 1
+        passes = self._detached_losses_in_a_row
+        if passes and not self._has_warned:
             self._has_warned = True
             warn("No rank's loss is attached to the model, so this batch trains nothing.")
-        if self._detached_passes > _EARLY_BATCHES:
+        if passes > _EARLY_BATCHES:
             raise NoGradientError(
-                f"No rank has had a loss that is attached to the model in {self._detached_passes} passes "
+                f"No rank has had a loss that is attached to the model in {passes} passes "
                 "in a row. Look for a detach(), a no_grad(), or a model that is frozen as a whole."
             )
 
     def after_backward(self, meant_to_train: bool) -> None:
-        """Raises on this rank alone."""
+        """Raises on this rank alone if a detached checkpoint has cost a weight its gradient."""
         if not self._is_watching:
             return
         self.abandon()
-        self._arrivals.after_backward()
-        training, weights = self._training(), self._arrivals.weights
-        self._watched |= training
-        self._arrived |= self._arrivals.arrived
-        cut = {m: line for outer, line in self._checkpoints.inside.items() for m in outer.modules()}
-        lost = [weights[i] for i in sorted(training - self._arrivals.arrived) if weights[i].module in cut]
-        if lost and meant_to_train:
+        self._hooks.after_backward()
+        expected = self._weights_that_train()
+        self._expected |= expected
+        self._received |= self._hooks.received
+        if meant_to_train:
+            self._check_checkpoints([self._hooks.weights[i] for i in sorted(expected - self._hooks.received)])
+
+    def _check_checkpoints(self, without_gradient: list[Weight]) -> None:
+        inside = self._checkpoints.inside
+        lines = {module: line for outer, line in inside.items() for module in outer.modules()}
+        lost = [weight for weight in without_gradient if weight.module in lines]
+        if lost:
             raise NoGradientError(
                 f"These parameters get no gradient: {listing([weight.name for weight in lost], 4)}. They run "
-                f"in a reentrant checkpoint, called from {cut[lost[0].module]}, none of whose inputs "
+                f"in a reentrant checkpoint, called from {lines[lost[0].module]}, none of whose inputs "
                 "requires a gradient. Pass use_reentrant=False, or call requires_grad_() on an input. "
                 'For a transformers model: gradient_checkpointing_enable({"use_reentrant": False}).'
             )
 
     def abandon(self) -> None:
+        """Stops watching the pass in progress."""
         self._checkpoints.stop_watching()
         if self._is_watching:
             self._is_watching = False
-            self._arrivals.close()
+            self._hooks.remove()
 
     def batch_ended(self) -> None:
         """Collective."""
         self._batches += 1
         if self._batches == _EARLY_BATCHES:
-            self._judge(needs_loss=True)
+            self._judge_early_batches(needs_loss=True)
 
     def loop_ended(self) -> None:
         """Collective. The few batches that a resume has left may all lack a loss by chance."""
         if 0 < self._batches < _EARLY_BATCHES:
-            self._judge(needs_loss=not self._was_resumed)
+            self._judge_early_batches(needs_loss=not self._was_resumed)
 
-    def _judge(self, needs_loss: bool) -> None:
-        own = self._has_had_loss, sum(1 << i for i in self._watched), sum(1 << i for i in self._arrived)
-        columns = zip(*self._coordinator.gather(own), strict=True)
-        had_loss, watched, arrived = (functools.reduce(int.__or__, column) for column in columns)
+    def _judge_early_batches(self, needs_loss: bool) -> None:
+        """Collective. One rank may lack a loss or a gradient on purpose, so only what all lack counts."""
+        own = (self._has_had_loss, _mask_of(self._expected), _mask_of(self._received))
+        had_loss = False
+        expected = 0
+        received = 0
+        for its_loss, its_expected, its_received in self._coordinator.gather(own):
+            had_loss |= its_loss
+            expected |= its_expected
+            received |= its_received
         batches = f"the first {self._batches} batches" if self._batches > 1 else "the first batch"
-        if watched and needs_loss and not had_loss:
+        if expected and needs_loss and not had_loss:
             raise NoGradientError(
                 f"No rank has had a loss in {batches}, so this run trains nothing. The step has returned "
                 "None, or a tensor that is not attached to the model. Look for a missing `return`, a "
                 "detach() or a no_grad()."
             )
-        unused = [w.name for i, w in enumerate(self._arrivals.weights) if (watched & ~arrived) >> i & 1]
+        missing = set(bits(expected & ~received))
+        unused = [weight.name for index, weight in enumerate(self._hooks.weights) if index in missing]
         if unused and had_loss and self._coordinator.rank == 0:
             names = listing(unused, 20)
             warn(f"These trainable parameters got no gradient on any rank in {batches}: {names}.")
 
-    def _training(self) -> set[int]:
-        """A teacher is often frozen just by being left out of the optimizer."""
-        optimized, weights = optimized_parameters(self._host.optimizers()), self._arrivals.weights
-        learning = {index for index, weight in enumerate(weights) if weight.parameter.requires_grad}
-        return {index for index in learning if weights[index].parameter in optimized} or learning
+    def _weights_that_train(self) -> set[int]:
+        """Returns their indices. A teacher is often frozen just by being left out of the optimizer."""
+        weights = self._hooks.weights
+        trainable = {index for index, weight in enumerate(weights) if weight.parameter.requires_grad}
+        optimized = optimized_parameters(self._host.optimizers())
+        in_optimizer = {index for index in trainable if weights[index].parameter in optimized}
+        if in_optimizer:
+            return in_optimizer
+        return trainable  # The trainer knows no optimizer of this model.
 
     def _modules_that_train(self) -> list[nn.Module]:
-        owners = {self._arrivals.weights[index].module for index in self._training()}
+        """It leaves out those inside a compiled region, where a new hook would cause a recompilation."""
+        owners = {self._hooks.weights[index].module for index in self._weights_that_train()}
         compiled = inside_compiled(self._names)
-        return [m for m in self._names if m not in compiled and not owners.isdisjoint(m.modules())]
+        eager = [module for module in self._names if module not in compiled]
+        return [module for module in eager if not owners.isdisjoint(module.modules())]
+
+
+def _mask_of(indices: set[int]) -> int:
+    return sum(1 << index for index in indices)
 
 
 def is_attached(loss: Tensor) -> bool:
-    """False only if it certainly reaches no weight, like `tensor(0., requires_grad=True)`."""
+    """It is False only for a loss that certainly reaches no weight, like `tensor(0., requires_grad=True)`."""
     if not loss.requires_grad:
         return False
     if loss.grad_fn is None:
         return _may_train(loss)
-    pending: list[Any] = [loss.grad_fn]
+    pending = [loss.grad_fn]
     for _ in range(_FEW_NODES):
         if not pending:
             return False
         node = pending.pop()
+        # The backward of a custom function may train weights that are not in the graph.
         function = getattr(node, "_forward_cls", None)
         if function is not None and not _PASSES_THROUGH.search(function.__name__):
             return True
         if hasattr(node, "variable") and _may_train(node.variable):
             return True
-        pending += filter(None, map(itemgetter(0), node.next_functions))
+        pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
     return True
 
 
 def _may_train(leaf: Tensor) -> bool:
-    """A loss that caches gradients is a bare leaf too, and does the real backward in a hook."""
+    """Whether a gradient for this leaf could change a weight. It cannot for a scalar that no user hooks."""
     if leaf.numel() > 1 or isinstance(leaf, nn.Parameter):
         return True
-    hooks = (getattr(hook, "func", hook) for hook in (leaf._backward_hooks or {}).values())
-    return any(
-        not str(getattr(hook, "__module__", "")).startswith(("torch.", "deepspeed.")) for hook in hooks
-    )
+    if not leaf._backward_hooks:
+        return False
+    # A loss that caches gradients is a bare scalar too, and does the real backward in a hook.
+    for hook in leaf._backward_hooks.values():
+        function = getattr(hook, "func", hook)
+        if not str(getattr(function, "__module__", "")).startswith(("torch.", "deepspeed.")):
+            return True
+    return False
