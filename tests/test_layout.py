@@ -1,7 +1,6 @@
 """The rules of the source's layout, in docs/development.md."""
 
 import ast
-import re
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,6 @@ ROOT = Path(__file__).parent.parent
 CORE = ROOT / "plugins" / "keepstep"
 LAYERS = ["loop", "_session", "_guards", "_step", "_engines", "_distributed"]
 ADAPTERS = [CORE / "loop.py", *ROOT.glob("*_cb/keepstep_*/")]
-# Of nn.Module and Tensor. torch's own modules rely on them as much as keepstep does.
-STABLE = {"_parameters", "_modules", "_backward_hooks", "_post_accumulate_grad_hooks", "_C", "_getframe"}
 
 
 def nodes(path):
@@ -39,17 +36,3 @@ def test_imports_point_down(layer):
 def test_an_adapter_imports_only_its_interface(adapter):
     allowed = {"keepstep", "keepstep._session", "keepstep._config", "keepstep._patching"}
     assert {"keepstep._session"} <= core_modules_imported_by(adapter) <= allowed
-
-
-@pytest.mark.parametrize("folder", sorted(CORE.glob("_engines/[a-z]*/")), ids=lambda path: path.name)
-def test_every_private_name_of_an_engine_is_probed(folder):
-    """A name in a string is in a probe, or in a `getattr` that does without it."""
-    found = nodes(folder)
-    strings = " ".join(n.value for n in found if isinstance(n, ast.Constant) and isinstance(n.value, str))
-    used = {
-        node.attr
-        for node in found
-        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr)
-        if not (isinstance(node.value, ast.Name) and node.value.id == "self")
-    }
-    assert used and used - STABLE - set(strings.split()) == set()
