@@ -1,4 +1,4 @@
-"""What the entry point adds to the first `Trainer()` of a process."""
+"""Measures what the entry point adds to the first `Trainer()` of a process."""
 
 import statistics
 import subprocess
@@ -14,10 +14,19 @@ lightning.Trainer(logger=False)
 print(middle - start, time.perf_counter() - middle)
 """
 
-if __name__ == "__main__":
-    command = [sys.executable, "-c", ONE_PROCESS]
-    runs = [
-        subprocess.run(command, capture_output=True, text=True, check=True).stdout.split() for _ in range(5)
-    ]
-    factory, trainer = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
+
+def main():
+    factory_seconds = []
+    trainer_seconds = []
+    for _ in range(5):
+        run = subprocess.run([sys.executable, "-c", ONE_PROCESS], capture_output=True, text=True, check=True)
+        in_factory, in_trainer = run.stdout.split()
+        factory_seconds.append(float(in_factory))
+        trainer_seconds.append(float(in_trainer))
+    factory = statistics.median(factory_seconds)
+    trainer = statistics.median(trainer_seconds)
     print(f"factory, imports included: {factory * 1000:.1f} ms, {factory / trainer:.2f} of Trainer() itself")
+
+
+if __name__ == "__main__":
+    main()

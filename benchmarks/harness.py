@@ -1,4 +1,7 @@
-"""What the benchmarks share: the workload, forked ranks pinned to cores, and paired timing."""
+"""What the benchmarks share: the workload, forked ranks pinned to cores, and paired timing.
+
+A benchmark imports this module first, because it sets the path and the threads before torch is loaded.
+"""
 
 import ctypes
 import os
@@ -27,15 +30,24 @@ from support import devices, engines, ranks
 with contextlib.suppress(ImportError):
     if not devices.IS_SIMULATED:
         on_cpu.import_deepspeed()
-    import torch._inductor.compile_fx  # deepspeed.initialize would, on each rank
+    # `deepspeed.initialize` would otherwise import this again on each rank.
+    import torch._inductor.compile_fx
 logging.disable(logging.WARNING)
 
 DEADLINE = 1800
-_PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 ENGINES = ["ddp", "fsdp1", "fsdp2", "zero3"]
-# DeepSpeed's defaults, with buckets that suit a model of a few million parameters.
-ZERO = {"reduce_bucket_size": 10**6, "stage3_prefetch_bucket_size": 10**6, "allgather_bucket_size": 10**7}
-ZERO |= {"stage3_param_persistence_threshold": 10**4, "stage3_max_reuse_distance": 10**9}
+# These are DeepSpeed's defaults, but with buckets that suit a model of a few million parameters.
+ZERO = {
+    "reduce_bucket_size": 10**6,
+    "stage3_prefetch_bucket_size": 10**6,
+    "allgather_bucket_size": 10**7,
+    "stage3_param_persistence_threshold": 10**4,
+    "stage3_max_reuse_distance": 10**9,
+}
+# These come from <sys/prctl.h> and <malloc.h>.
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 class Block(nn.Module):
@@ -62,7 +74,9 @@ class Stack(nn.Module):
 
 
 def wrap(engine, model, units=(Block,), **options):
-    options |= ZERO if engine.startswith("zero") else {}
+    """Returns the wrapped model and its optimizer. Under DeepSpeed, the engine is both."""
+    if engine.startswith("zero"):
+        options |= ZERO
     return engines.wrap(engine, model, units, optimizer=sgd, **options)
 
 
@@ -87,6 +101,7 @@ def guarded_step(guarded, model, optimizer, batch):
 
 
 def seconds(function, *arguments):
+    """Times a call that all ranks start together."""
     torch.distributed.barrier()
     start = time.perf_counter()
     function(*arguments)
@@ -94,28 +109,36 @@ def seconds(function, *arguments):
 
 
 def paired_ratio(times, baseline):
+    """Compares each time with its neighbour in the baseline, so that a drift of the machine cancels."""
     return statistics.median(a / b for a, b in zip(times, baseline, strict=True))
 
 
 def megabytes(field="VmRSS"):
-    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+    status = Path("/proc/self/status").read_text()
+    kilobytes = status.partition(f"{field}:")[2].split()[0]
+    return int(kilobytes) / 1024
 
 
 def keep_freed_memory():
-    """As a GPU's allocator does. Page faults would otherwise differ by tens of percent between equal jobs."""
+    """Makes glibc keep what is freed, as a GPU's allocator does.
+
+    Page faults would otherwise differ by tens of percent between equal jobs.
+    """
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
 
 
 def reset_peak():
+    """Makes `megabytes("VmHWM")` count from now."""
     Path("/proc/self/clear_refs").write_text("5")
 
 
 def on_ranks(function, *arguments, world=2):
-    """Rank 0's result."""
+    """Runs the function on forked ranks, each pinned to a core, and returns rank 0's result."""
 
     def pinned():
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # its parent may be a forked job too
+        # The parent may itself be a forked job, which can be killed before it has ended its ranks.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[ranks.rank() % len(cores)]})
         # gloo's threads share the rank's core, and would otherwise preempt it at every wake-up.

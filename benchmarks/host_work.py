@@ -1,4 +1,4 @@
-"""The CPU time that keepstep's own code takes on the main thread. This is what a GPU user pays."""
+"""Measures the CPU time that keepstep's own code takes on the main thread. This is what a GPU user pays."""
 
 import argparse
 import collections
@@ -16,22 +16,31 @@ from keepstep._frames import outwards, package
 from keepstep.loop import Guarded
 
 SAMPLES = 32
+CALLS_IN_A_SAMPLE = 200
+SECONDS_BETWEEN_ALARMS = 1e-4
+
+
+class Unit(harness.Block):
+    """A block that the engine shards by itself."""
 
 
 def per_collective():
-    """Microseconds added to issuing one all-gather inside an attempt, least and median.
+    """Returns the microseconds that are added to issuing one all-gather inside an attempt.
 
-    By keepstep, and by a Python kernel that does nothing.
+    It gives the least and the median, for keepstep and for a Python kernel that does nothing.
     """
     model, optimizer = harness.wrap("ddp", harness.Stack(1, 8))
-    alone = dist.new_group(backend="fake")  # returns at once, as NCCL does to the host
-    output, source, found = torch.zeros(128), torch.zeros(64), collections.defaultdict(list)
+    # This backend returns at once, as NCCL does to the host.
+    group = dist.new_group(backend="fake")
+    output = torch.zeros(128)
+    source = torch.zeros(64)
+    microseconds = collections.defaultdict(list)
 
     def issue(arm):
         start = time.thread_time()
-        for _ in range(200):
-            alone._allgather_base(output, source)
-        found[arm].append((time.thread_time() - start) / 200 * 1e6)
+        for _ in range(CALLS_IN_A_SAMPLE):
+            group._allgather_base(output, source)
+        microseconds[arm].append((time.thread_time() - start) / CALLS_IN_A_SAMPLE * 1e6)
 
     with Guarded(model, optimizer) as guarded:
         for _ in range(400):
@@ -40,26 +49,34 @@ def per_collective():
                 issue("bare")
                 with empty_kernel():
                     issue("an empty kernel")
-    bare = found.pop("bare")
-    return {arm: [pick(us) - pick(bare) for pick in (min, statistics.median)] for arm, us in found.items()}
+    bare = microseconds.pop("bare")
+    added = {}
+    for arm, times in microseconds.items():
+        added[arm] = (min(times) - min(bare), statistics.median(times) - statistics.median(bare))
+    return added
 
 
 @contextlib.contextmanager
 def empty_kernel():
+    """Sends each all-gather through Python and does nothing more. No observer can cost less."""
     redispatch = torch.ops.c10d._allgather_base_.default._handle.redispatch_boxed
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(keys, *args):
+        return redispatch(keys & below, *args)
+
     with torch.library._scoped_library("c10d", "IMPL") as library:
-        library.impl(
-            "_allgather_base_",
-            lambda keys, *args: redispatch(keys & below, *args),
-            "BackendSelect",
-            with_keyset=True,
-        )
+        library.impl("_allgather_base_", kernel, "BackendSelect", with_keyset=True)
         yield
 
 
-class Profile(collections.Counter):
-    """Samples the main thread's CPU time by keepstep's innermost function, outside the model."""
+class Profile:
+    """Samples the main thread's CPU time outside the model, by keepstep's innermost function."""
+
+    def __init__(self):
+        self.seconds = collections.Counter()
+        self._is_on = False
+        self._last = 0.0
 
     def __enter__(self):
         self._is_on = True
@@ -71,74 +88,91 @@ class Profile(collections.Counter):
         signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _arm(self):
-        """One alarm at a time, as a sample can take longer than the interval."""
+        """Sets one alarm at a time, because a sample can take longer than the interval."""
         self._last = time.thread_time()
-        signal.setitimer(signal.ITIMER_REAL, 1e-4 * self._is_on)
+        if self._is_on:
+            signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_ALARMS)
 
     def _sample(self, _, innermost):
-        spent, frames = time.thread_time() - self._last, list(outwards(innermost))
-        if not any(frame.f_code.co_name == "timed_call" for frame in frames):
-            own = (f for f in frames if package(f) == "keepstep" and f.f_code.co_name != "read_all")
-            self[next((f.f_code.co_qualname.partition(".<")[0] for f in own), "elsewhere")] += spent
+        spent = time.thread_time() - self._last
+        frames = list(outwards(innermost))
+        is_in_model = any(frame.f_code.co_name == "timed_call" for frame in frames)
+        if not is_in_model:
+            self.seconds[keepsteps_function(frames)] += spent
         self._arm()
 
 
+def keepsteps_function(frames):
+    """Names the innermost function of keepstep. `read_all` has many callers, so its time is theirs."""
+    for frame in frames:
+        if package(frame) == "keepstep" and frame.f_code.co_name != "read_all":
+            return frame.f_code.co_qualname.partition(".<")[0]
+    return "elsewhere"
+
+
 def hot_spots(engine):
-    """The costliest functions of a batch at 1,000 modules, with their shares."""
-    per_batch(engine, 1000, 10, profile := Profile())
-    return [(name, spent / profile.total()) for name, spent in profile.most_common(12)]
+    """Returns the costliest functions of a batch at 1,000 modules, with their shares."""
+    profile = Profile()
+    per_batch(engine, 1000, 10, profile)
+    total = profile.seconds.total()
+    return [(name, spent / total) for name, spent in profile.seconds.most_common(12)]
 
 
-def per_batch(engine, modules, steps, profile=None):
-    """Milliseconds in `backward` outside the model and its backward pass: least and median, after `steps`."""
+def per_batch(engine, modules, warm_up, profile=None):
+    """Returns the least and the median milliseconds in `Guarded.backward` that are not the model's own."""
     stack = harness.Stack(modules // 2, 4)
     for index in range(0, len(stack.blocks), 20):
         stack.blocks[index].__class__ = Unit
     model, optimizer = harness.wrap(engine, stack, (Unit,))
-    inside, found, losses = [], [], []
+    seconds_in_model = []
+    milliseconds = []
+    losses = []
 
     def timed(function):
         def timed_call(*args):
             start = time.thread_time()
             result = function(*args)
-            _tidy_heap()
-            inside.append(time.thread_time() - start)
+            tidy_heap()
+            seconds_in_model.append(time.thread_time() - start)
             return result
 
         return timed_call
 
     @timed
     def forward(batch):
-        losses.append(model(batch))  # freeing its graph is the model's cost, so that waits
+        # Freeing the graph is the model's cost, so the loss is kept until the clock has stopped.
+        losses.append(model(batch))
         return losses[-1]
 
-    owner = type(model) if model is optimizer else torch.Tensor
-    owner.backward = timed(owner.backward)
+    if model is optimizer:
+        type(model).backward = timed(type(model).backward)
+    else:
+        torch.Tensor.backward = timed(torch.Tensor.backward)
+
     with Guarded(model, optimizer) as guarded:
-        for step in range(steps + SAMPLES):
-            inside.clear()
+        for step in range(warm_up + SAMPLES):
+            profiling = contextlib.nullcontext()
+            if profile is not None and step >= warm_up:
+                profiling = profile
+            seconds_in_model.clear()
             losses.clear()
-            _tidy_heap()
+            tidy_heap()
             start = time.thread_time()
-            with profile if profile is not None and step >= steps else contextlib.nullcontext():
+            with profiling:
                 guarded.backward(forward, torch.ones(2, 4))
-            found.append((time.thread_time() - start - sum(inside)) * 1e3)
+            milliseconds.append((time.thread_time() - start - sum(seconds_in_model)) * 1e3)
             guarded.step()
-    return min(found[steps:]), statistics.median(found[steps:])
+    return min(milliseconds[warm_up:]), statistics.median(milliseconds[warm_up:])
 
 
-def _tidy_heap():
+def tidy_heap():
     """glibc merges the small blocks that the model has freed at the next large request, whoever makes it."""
     bytearray(2**13)
 
 
-class Unit(harness.Block):
-    pass
-
-
 def print_profiles(engines):
     for engine in engines:
-        shares = (f"{name} {share:.0%}" for name, share in harness.on_ranks(hot_spots, engine))
+        shares = [f"{name} {share:.0%}" for name, share in harness.on_ranks(hot_spots, engine)]
         print(f"{engine}: {', '.join(shares)}", flush=True)
 
 
@@ -149,15 +183,23 @@ def print_times(engines):
         "engine  ms per batch, least (median), at 100 modules, after 10 and 100 steps, and at 1,000 modules"
     )
     for engine in engines:
-        found = [harness.on_ranks(per_batch, engine, *size) for size in [(100, 10), (100, 100), (1000, 10)]]
-        print(
-            f"{engine:8}" + "".join(f"{least:.2f} ({median:.2f})   " for least, median in found), flush=True
-        )
+        line = f"{engine:8}"
+        for modules, warm_up in [(100, 10), (100, 100), (1000, 10)]:
+            least, median = harness.on_ranks(per_batch, engine, modules, warm_up)
+            line += f"{least:.2f} ({median:.2f})   "
+        print(line, flush=True)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=harness.ENGINES)
     parser.add_argument("--profile", action="store_true", help="where a batch's time goes")
     options = parser.parse_args()
-    (print_profiles if options.profile else print_times)(options.engines)
+    if options.profile:
+        print_profiles(options.engines)
+    else:
+        print_times(options.engines)
+
+
+if __name__ == "__main__":
+    main()

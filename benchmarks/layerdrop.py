@@ -1,7 +1,7 @@
-"""LayerDrop under Lockstep, against running every layer and discarding what is dropped."""
+"""Compares LayerDrop under Lockstep with running every layer and discarding what is dropped."""
 
+import argparse
 import random
-import sys
 
 import harness
 import torch
@@ -10,7 +10,9 @@ from keepstep.loop import Guarded
 from memory_limit import return_large_blocks
 from support import ranks
 
-ROWS, WARM_UP, STEPS = 512, 8, 20
+ROWS = 512
+WARM_UP = 8
+STEPS = 20
 ONLY_LOCKSTEP = {
     "train_mode": False,
     "loss_cycle_guard": False,
@@ -23,31 +25,38 @@ ONLY_LOCKSTEP = {
 class Dropping(harness.Stack):
     def __init__(self, rate, discards):
         super().__init__()
-        self.rate, self.discards, self.random = rate, discards, random.Random(ranks.rank())
+        self.rate = rate
+        self.discards = discards
+        self.random = random.Random(ranks.rank())
 
     def forward(self, x):
         for block in self.blocks:
             if self.random.random() >= self.rate:
                 x = block(x)
             elif self.discards:
-                x = x + 0 * block(x)  # tied to the loss, or the ranks' backward passes would differ
+                # The block stays tied to the loss, or the ranks' backward passes would differ.
+                x = x + 0 * block(x)
         return x.square().mean()
 
 
 def time_ratio(engine, rate):
-    batch, times = torch.randn(ROWS, 256), ([], [])
-    stock, ours = (harness.wrap(engine, Dropping(rate, discards)) for discards in (True, False))
-    with Guarded(*ours, **ONLY_LOCKSTEP) as guarded:
+    batch = torch.randn(ROWS, 256)
+    discarding = harness.wrap(engine, Dropping(rate, discards=True))
+    skipping = harness.wrap(engine, Dropping(rate, discards=False))
+    discarding_times = []
+    skipping_times = []
+    with Guarded(*skipping, **ONLY_LOCKSTEP) as guarded:
         for _ in range(WARM_UP + STEPS):
             with harness.unobserved(guarded):
-                times[0].append(harness.seconds(harness.plain_step, *stock, batch))
-            times[1].append(harness.seconds(harness.guarded_step, guarded, *ours, batch))
-    return harness.paired_ratio(times[1][WARM_UP:], times[0][WARM_UP:])
+                discarding_times.append(harness.seconds(harness.plain_step, *discarding, batch))
+            skipping_times.append(harness.seconds(harness.guarded_step, guarded, *skipping, batch))
+    return harness.paired_ratio(skipping_times[WARM_UP:], discarding_times[WARM_UP:])
 
 
 def peak_megabytes(engine, rate, discards):
     return_large_blocks()
-    batch, (model, optimizer) = torch.randn(ROWS, 256), harness.wrap(engine, Dropping(rate, discards))
+    batch = torch.randn(ROWS, 256)
+    model, optimizer = harness.wrap(engine, Dropping(rate, discards))
     with Guarded(model, optimizer, **ONLY_LOCKSTEP, lockstep=not discards) as guarded:
         start = harness.megabytes()
         harness.reset_peak()
@@ -56,14 +65,18 @@ def peak_megabytes(engine, rate, discards):
         return harness.megabytes("VmHWM") - start
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engines", nargs="*", default=harness.ENGINES)
+    engines = parser.parse_args().engines
     print("engine  rate  time   peak memory")
-    for engine in sys.argv[1:] or harness.ENGINES:
+    for engine in engines:
         for rate in (0.1, 0.5):
-            stock, ours = (
-                harness.on_ranks(peak_megabytes, engine, rate, discards) for discards in (True, False)
-            )
-            print(
-                f"{engine:8}{rate:<6}{harness.on_ranks(time_ratio, engine, rate):<7.2f}{ours / stock:.2f}",
-                flush=True,
-            )
+            discarding_peak = harness.on_ranks(peak_megabytes, engine, rate, True)
+            skipping_peak = harness.on_ranks(peak_megabytes, engine, rate, False)
+            time = harness.on_ranks(time_ratio, engine, rate)
+            print(f"{engine:8}{rate:<6}{time:<7.2f}{skipping_peak / discarding_peak:.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,8 @@
-"""Private host memory, summed over a node's ranks, while ZeRO-3 loads one file of full weights."""
+"""Measures the private host memory of all of a node's ranks while ZeRO-3 loads one file of full weights."""
 
 import tempfile
 import threading
+from functools import partial
 
 import harness
 import lightning
@@ -11,7 +12,8 @@ from keepstep_lightning import ElasticResume
 from memory_limit import return_large_blocks
 from support import lightning_runs, ranks
 
-WIDTH = 2560  # 25 MB a layer
+WIDTH = 2560
+MEGABYTES_IN_A_LAYER = 25
 
 
 class Big(lightning.LightningModule):
@@ -29,11 +31,13 @@ class Big(lightning.LightningModule):
 
 
 def growth(path, layers, callbacks):
-    """The most that this rank's private memory rises while the checkpoint is being restored."""
+    """Returns the most that this rank's private memory rises while the checkpoint is being restored."""
     return_large_blocks()
     trainer = lightning_runs.trainer(lightning_runs.strategy("zero3", load_full_weights=True), callbacks)
-    connector, samples, done = trainer._checkpoint_connector, [], threading.Event()
+    connector = trainer._checkpoint_connector
     restore = connector._restore_modules_and_callbacks
+    samples = []
+    done = threading.Event()
 
     def sample():
         while not done.wait(0.005):
@@ -51,14 +55,28 @@ def growth(path, layers, callbacks):
     return max(samples) - samples[0]
 
 
-if __name__ == "__main__":
+def save_checkpoint(path, layers):
+    weights = {f"net.{index}.weight": torch.ones(WIDTH, WIDTH) for index in range(layers)}
+    torch.save({"state_dict": weights, "pytorch-lightning_version": lightning.__version__}, path)
+
+
+def copies_of_the_file(path, layers, world, callbacks):
+    growths = ranks.run(partial(growth, path, layers, callbacks), world, deadline=300)
+    return sum(growths) / (MEGABYTES_IN_A_LAYER * layers)
+
+
+def main():
     print("file     ranks  stock  keepstep   (in copies of the file)")
     for layers in (4, 40):
         with tempfile.NamedTemporaryFile(suffix=".ckpt") as file:
-            weights = {f"net.{index}.weight": torch.ones(WIDTH, WIDTH) for index in range(layers)}
-            torch.save({"state_dict": weights, "pytorch-lightning_version": lightning.__version__}, file.name)
-            del weights
+            save_checkpoint(file.name, layers)
             for world in (2, 4):
-                runs = [lambda c=c, n=layers: growth(file.name, n, c) for c in ([], [ElasticResume()])]
-                stock, ours = (sum(ranks.run(run, world, deadline=300)) / (25 * layers) for run in runs)
-                print(f"{25 * layers:4} MB  {world:<7}{stock:<7.2f}{ours:.2f}", flush=True)
+                stock = copies_of_the_file(file.name, layers, world, [])
+                guarded = copies_of_the_file(file.name, layers, world, [ElasticResume()])
+                print(
+                    f"{MEGABYTES_IN_A_LAYER * layers:4} MB  {world:<7}{stock:<7.2f}{guarded:.2f}", flush=True
+                )
+
+
+if __name__ == "__main__":
+    main()

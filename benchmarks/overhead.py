@@ -1,4 +1,7 @@
-"""Step time in a real Trainer with and without `KeepStep()`, a second unguarded job as a control, and peers.
+"""Measures the step time in a real Trainer with and without `KeepStep()`.
+
+Each comparison has four jobs, its *arms*: an unguarded one, a second as a control, a guarded one, and a peer.
+The peer is torch's `DETAIL` debugging, or Composer's own hooks for 'auto' microbatching.
 
 `python benchmarks/overhead.py [stack] [small] [lora] [transformers] [composer] [--engines ...] [--rounds N]`
 """
@@ -7,7 +10,6 @@ import argparse
 import json
 import statistics
 import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -25,11 +27,12 @@ ROWS = 1024
 
 
 def stack():
+    """Like each workload, it returns a model, the classes to shard by, and a batch."""
     return harness.Stack(), (harness.Block,), torch.randn(ROWS, 256)
 
 
 def small():
-    """Less arithmetic for each collective."""
+    """This workload has less arithmetic for each collective."""
     return harness.Stack(width=384), (harness.Block,), torch.randn(256, 384)
 
 
@@ -52,6 +55,9 @@ def lora():
     return model, (type(model.model.transformer.h[0]),), torch.randint(1000, (2, 16))
 
 
+WORKLOADS = {"stack": stack, "small": small, "lora": lora}
+
+
 class Module(lightning_runs.Module):
     def training_step(self, batch):
         return self.net(batch)
@@ -66,7 +72,8 @@ class Module(lightning_runs.Module):
 def debug_in_detail(arm):
     if arm == "DETAIL":
         dist.set_debug_level(dist.DebugLevel.DETAIL)
-        dist.Logger.set_construction_data_and_log = lambda *_: None  # it crashes on a wrapped gloo group
+        # This method crashes on the wrapper that DETAIL puts around a gloo group.
+        dist.Logger.set_construction_data_and_log = lambda *_: None
 
 
 def under_lightning(workload, engine, arm, turns):
@@ -80,8 +87,10 @@ def under_lightning(workload, engine, arm, turns):
         "fsdp1": {"use_orig_params": True},
     }
     strategy = lightning_runs.strategy(engine, module.units, **options.get(engine, {}))
-    timer = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=lambda *_: turns.next())
-    trainer = lightning_runs.trainer(strategy, [timer, *[KeepStep()] * (arm == "keepstep")])
+    callbacks = [lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=lambda *_: turns.next())]
+    if arm == "keepstep":
+        callbacks.append(KeepStep())
+    trainer = lightning_runs.trainer(strategy, callbacks)
     trainer.fit(module, torch.utils.data.DataLoader([batch] * turns.steps, batch_size=None))
 
 
@@ -103,8 +112,10 @@ def under_transformers(engine, arm, turns):
             return model(inputs["x"])
 
     debug_in_detail(arm)
-    options = {"max_steps": turns.steps, "learning_rate": 1e-6, "logging_strategy": "no"}
-    options |= {
+    options = {
+        "max_steps": turns.steps,
+        "learning_rate": 1e-6,
+        "logging_strategy": "no",
         "ddp_find_unused_parameters": False,
         "fsdp_config": {"transformer_layer_cls_to_wrap": "Block"},
     }
@@ -113,8 +124,12 @@ def under_transformers(engine, arm, turns):
             "gradient_clipping": "auto",
             "train_micro_batch_size_per_gpu": "auto",
         }
-    arguments, (model, _, batch) = transformers_runs.arguments(engine, **options), stack()
-    Trainer(model, arguments, callbacks=[KeepStep()] * (arm == "keepstep")).train()
+    arguments = transformers_runs.arguments(engine, **options)
+    model, _, batch = stack()
+    callbacks = []
+    if arm == "keepstep":
+        callbacks.append(KeepStep())
+    Trainer(model, arguments, callbacks=callbacks).train()
 
 
 def under_composer(engine, arm, turns):
@@ -132,72 +147,86 @@ def under_composer(engine, arm, turns):
 
     model = Model()
     model.net, _, batch = stack()
-    sampler = torch.utils.data.DistributedSampler(steps := range(ROWS * turns.steps), 1, 0, shuffle=False)
-    composer_runs.trainer(
+    samples = range(ROWS * turns.steps)
+    sampler = torch.utils.data.DistributedSampler(samples, 1, 0, shuffle=False)
+    loader = torch.utils.data.DataLoader(samples, ROWS, sampler=sampler, collate_fn=lambda _: batch)
+    callbacks = [Timer()]
+    microbatch_size = ROWS
+    if arm == "keepstep":
+        callbacks.append(KeepStep())
+    if arm == "auto":
+        callbacks.append(SyncHooks())
+        microbatch_size = "auto"
+    trainer = composer_runs.trainer(
         engine,
-        [Timer(), *{"keepstep": [KeepStep()], "auto": [SyncHooks()]}.get(arm, [])],
+        callbacks,
         model,
         turns.steps,
-        train_dataloader=torch.utils.data.DataLoader(
-            steps, ROWS, sampler=sampler, collate_fn=lambda _: batch
-        ),
-        device_train_microbatch_size="auto" if arm == "auto" else ROWS,
+        train_dataloader=loader,
+        device_train_microbatch_size=microbatch_size,
         optimizers=harness.sgd(model.parameters()),
-    ).fit()
+    )
+    trainer.fit()
 
 
 def compare(job, peer, rounds):
-    """Each arm's steps against the unguarded job's in the same rounds."""
+    """Returns each arm's figures, with its times as ratios to the unguarded job's in the same rounds."""
     arms = ["unguarded", "control", "keepstep", peer]
-    steps = Turns(len(arms), rounds).run([partial(job, arm) for arm in arms])
-    wall, cpu, _ = zip(*steps[0], strict=True)
-    found = {}
-    for arm, timed in zip(arms, steps, strict=True):
-        found[arm] = {
-            "ms": 1000 * statistics.median(step.wall for step in timed),
-            "wall": harness.paired_ratio([step.wall for step in timed], wall),
-            "cpu": harness.paired_ratio([step.cpu for step in timed], cpu),
-            "collectives": statistics.median_low(step.collectives for step in timed),
+    costs = Turns(len(arms), rounds).run([partial(job, arm) for arm in arms])
+    unguarded_wall = [step.wall for step in costs[0]]
+    unguarded_cpu = [step.cpu for step in costs[0]]
+    figures = {}
+    for arm, steps in zip(arms, costs, strict=True):
+        figures[arm] = {
+            "ms": 1000 * statistics.median(step.wall for step in steps),
+            "wall": harness.paired_ratio([step.wall for step in steps], unguarded_wall),
+            "cpu": harness.paired_ratio([step.cpu for step in steps], unguarded_cpu),
+            "collectives": statistics.median_low(step.collectives for step in steps),
         }
-    return found
+    return figures
 
 
 def in_composer_environment(rounds):
+    """Composer pins an old torch, so its comparison runs this script again under another interpreter."""
     command = [prepare("composer"), __file__, "composer", "--json", f"--rounds={rounds}"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    return json.loads(output.splitlines()[-1])
 
 
-def results(options):
+def comparisons(options):
     for part in options.parts:
         if part == "composer":
             yield "Composer fsdp1", in_composer_environment(options.rounds)
             continue
         for engine in options.engines:
-            workload = {"stack": stack, "small": small, "lora": lora}.get(part)
-            job = (
-                partial(under_lightning, workload, engine)
-                if workload
-                else partial(under_transformers, engine)
-            )
+            if part in WORKLOADS:
+                job = partial(under_lightning, WORKLOADS[part], engine)
+            else:
+                job = partial(under_transformers, engine)
             yield f"{part} {engine}", compare(job, "DETAIL", options.rounds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["stack", "small", "lora", "transformers", "composer"])
+    parser.add_argument("parts", nargs="*", default=[*WORKLOADS, "transformers", "composer"])
     parser.add_argument("--engines", nargs="+", default=harness.ENGINES)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
-    options, rows = parser.parse_args(), {}
+    options = parser.parse_args()
     if options.json:
         print(json.dumps(compare(partial(under_composer, "fsdp1"), "auto", options.rounds)))
-        sys.exit()
+        return
+
     print("For each arm: wall time (CPU time) against the unguarded job, and collectives in a step.")
-    for name, arms in results(options):
-        cells = [f"{arm} {a['wall']:.3f} ({a['cpu']:.3f}) {a['collectives']}" for arm, a in arms.items()]
-        print(f"{name:19}{arms['unguarded']['ms']:5.0f} ms   " + "   ".join(cells[1:]), flush=True)
-        rows[name] = [arm["wall"] for arm in list(arms.values())[1:]]
+    rows = {}
+    for name, arms in comparisons(options):
+        unguarded = arms.pop("unguarded")
+        line = f"{name:19}{unguarded['ms']:5.0f} ms"
+        for arm, figures in arms.items():
+            line += f"   {arm} {figures['wall']:.3f} ({figures['cpu']:.3f}) {figures['collectives']}"
+        print(line, flush=True)
+        rows[name] = [figures["wall"] for figures in arms.values()]
     if options.chart:
         legend = ["unguarded control", "KeepStep()", "DEBUG=DETAIL, or Composer's hooks"]
         options.chart.write_text(draw("Step time against an unguarded job", legend, rows))

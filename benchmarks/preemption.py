@@ -1,4 +1,4 @@
-"""How often SIGTERM at a random moment ends in a clean stop, with the right weights in a checkpoint."""
+"""Counts how often SIGTERM at a random moment ends in a clean stop, with the right weights saved."""
 
 import argparse
 import contextlib
@@ -16,7 +16,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from keepstep_lightning import KeepStep
 from support import engines, lightning_runs, ranks, toy
 
-BATCHES, SECONDS_OF_TRAINING, SECONDS_BETWEEN_RANKS = 10, 0.5, 0.05
+BATCHES = 10
+SECONDS_OF_TRAINING = 0.5
+SECONDS_BETWEEN_RANKS = 0.05
 
 
 class Job(lightning_runs.Module):
@@ -33,14 +35,16 @@ class Job(lightning_runs.Module):
 
 
 def preempted(engine, callbacks, delays):
-    """The step at which the job stopped, and the weights in its checkpoint."""
-    signal.signal(signal.SIGTERM, lambda *_: None)  # the later signal may come when `fit` is over
+    """Returns the step at which the job stopped, and the weights in its checkpoint."""
+    # The later rank's signal may come when `fit` is over, and must not kill it then.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     saving = OnExceptionCheckpoint(".")
     trainer = lightning_runs.trainer(engine, [saving, *callbacks], max_epochs=-1, enable_checkpointing=True)
     with contextlib.suppress(SIGTERMException):
         trainer.fit(Job(delays[ranks.rank()]), toy.loader(BATCHES), toy.loader(3))
     loading = lightning_runs.trainer(engine, max_steps=0, max_epochs=-1)
-    loading.fit(job := Job(), toy.loader(BATCHES), ckpt_path=saving.ckpt_path)
+    job = Job()
+    loading.fit(job, toy.loader(BATCHES), ckpt_path=saving.ckpt_path)
     return loading.global_step, engines.full_weights(job)
 
 
@@ -59,15 +63,21 @@ def is_clean(engine, callbacks, seed):
     return all(torch.allclose(weights[f"net.{name}"], expected[name], atol=1e-5) for name in expected)
 
 
-if __name__ == "__main__":
+def clean_stops(engine, callbacks, runs):
+    return sum(is_clean(engine, callbacks, seed) for seed in range(runs))
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=["ddp"])
     parser.add_argument("--runs", type=int, default=50)
     options = parser.parse_args()
     print(f"Clean stops in {options.runs} runs\nengine  Lightning alone  KeepStep()")
     for engine in options.engines:
-        bare, guarded = (
-            sum(is_clean(engine, callbacks, seed) for seed in range(options.runs))
-            for callbacks in ([], [KeepStep()])
-        )
+        bare = clean_stops(engine, [], options.runs)
+        guarded = clean_stops(engine, [KeepStep()], options.runs)
         print(f"{engine:8}{bare:<17}{guarded}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,8 +1,9 @@
-"""What AutoMicrobatch costs: exchanges on a healthy step, the time of a recovery, and host memory."""
+"""Measures what AutoMicrobatch costs: exchanges on a healthy step, a recovery's time, and host memory."""
 
+import argparse
 import ctypes
 import statistics
-import sys
+from functools import partial
 
 import harness
 import torch
@@ -15,22 +16,35 @@ from support import ranks
 ROWS = 512
 
 
-def fail_once(block):
-    """At the very end of backward on rank 1, so that a whole step is lost."""
-    armed = []
+def add_fault(stack):
+    """Returns a function after whose call rank 1 runs out of memory once.
+
+    That happens at the very end of backward, so that a whole step is lost.
+    """
+    pending = []
 
     def fail(_):
-        if armed and armed.pop() and ranks.rank() == 1:
-            raise torch.OutOfMemoryError
+        if pending:
+            pending.pop()
+            if ranks.rank() == 1:
+                raise torch.OutOfMemoryError
 
-    block.linear.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
-    return armed
+    def watch(module, inputs, output):
+        output.register_hook(fail)
+
+    def arm():
+        pending.append(True)
+
+    stack.blocks[0].linear.register_forward_hook(watch)
+    return arm
 
 
 def exchanges(engine, blocks):
+    """Returns the number of votes in a healthy step."""
     model, optimizer = harness.wrap(engine, harness.Stack(blocks, 8))
     with Guarded(model, optimizer, lockstep=False) as guarded:
-        coordinator, counts = guarded._session.coordinator, []
+        coordinator = guarded._session.coordinator
+        counts = []
         for _ in range(6):
             harness.guarded_step(guarded, model, optimizer, torch.ones(4, 8))
             counts.append(coordinator.log.vote.account.count)
@@ -38,27 +52,33 @@ def exchanges(engine, blocks):
 
 
 def recovery(engine):
-    stack, batch = harness.Stack(), torch.randn(ROWS, 256)
-    armed, (model, optimizer) = fail_once(stack.blocks[0]), harness.wrap(engine, stack)
-    healthy, failing = [], []
+    """Returns the time that a failure adds, in healthy steps."""
+    stack = harness.Stack()
+    batch = torch.randn(ROWS, 256)
+    arm_fault = add_fault(stack)
+    model, optimizer = harness.wrap(engine, stack)
+    added = []
     with Guarded(model, optimizer, lockstep=False) as guarded:
         ladder = guarded._session.find(AutoMicrobatch)._ladder
+        step = partial(harness.guarded_step, guarded, model, optimizer, batch)
         for _ in range(5):
             ladder.paces.clear()  # Each failure is then answered by a retry, as a run's first is.
-            healthy.append(
-                min(harness.seconds(harness.guarded_step, guarded, model, optimizer, batch) for _ in range(4))
-            )
-            armed.append(True)
-            failing.append(harness.seconds(harness.guarded_step, guarded, model, optimizer, batch))
-    return statistics.median(a / b - 1 for a, b in zip(failing, healthy, strict=True))
+            healthy = min(harness.seconds(step) for _ in range(4))
+            arm_fault()
+            added.append(harness.seconds(step) / healthy - 1)
+    return statistics.median(added)
 
 
 def memory_after(engine, fails):
+    """Returns the private megabytes after four steps, of which the first may fail."""
     return_large_blocks()
-    stack, batch = harness.Stack(), torch.randn(ROWS, 256)
-    armed, (model, optimizer) = fail_once(stack.blocks[0]), harness.wrap(engine, stack)
+    stack = harness.Stack()
+    batch = torch.randn(ROWS, 256)
+    arm_fault = add_fault(stack)
+    model, optimizer = harness.wrap(engine, stack)
     with Guarded(model, optimizer, lockstep=False) as guarded:
-        armed.append(fails)
+        if fails:
+            arm_fault()
         for _ in range(4):
             harness.guarded_step(guarded, model, optimizer, batch)
         ctypes.CDLL(None).malloc_trim(0)
@@ -66,6 +86,7 @@ def memory_after(engine, fails):
 
 
 def growth(engine):
+    """Returns the private memory after 2,000 healthy steps, as a ratio to that after 1,000."""
     model, optimizer = harness.wrap(engine, harness.Stack(2, 8))
     with Guarded(model, optimizer, lockstep=False) as guarded:
         for step in range(2000):
@@ -75,10 +96,18 @@ def growth(engine):
         return harness.megabytes("RssAnon") / before
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engines", nargs="*", default=harness.ENGINES)
+    engines = parser.parse_args().engines
     print("engine  exchanges at 2, 20 blocks  recovery, in steps  memory after it  memory over 1,000 steps")
-    for engine in sys.argv[1:] or harness.ENGINES:
+    for engine in engines:
         counts = [harness.on_ranks(exchanges, engine, blocks) for blocks in (2, 20)]
         after = harness.on_ranks(memory_after, engine, True) / harness.on_ranks(memory_after, engine, False)
-        steps, grown = harness.on_ranks(recovery, engine), harness.on_ranks(growth, engine)
+        steps = harness.on_ranks(recovery, engine)
+        grown = harness.on_ranks(growth, engine)
         print(f"{engine:8}{counts!s:27}{steps:<20.2f}{after:<17.3f}{grown:.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,8 +1,9 @@
-"""Each remedy's time and peak memory, as ratios to a step with no remedy.
+"""Measures each remedy's time and peak memory, as ratios to a step with no remedy.
 
 With TEST_DEVICE=simulated it reads that device's counters. Otherwise it takes the time on CPU ranks.
 """
 
+import argparse
 import importlib
 import os
 import sys
@@ -46,6 +47,7 @@ class Workload(NamedTuple):
 
 
 HEAD_PLANS = {"none": Plan(), "head in 8 chunks": Plan(chunks=8), "head in 64 chunks": Plan(chunks=64)}
+LONG_ROW = Workload(words=32000, rows=1, tokens=1024, plans=HEAD_PLANS, is_checkpointed=True)
 WORKLOADS = {
     "many rows": Workload(
         words=1024,
@@ -60,8 +62,8 @@ WORKLOADS = {
             "offload": Plan(offloads=True),
         },
     ),
-    "one long row": Workload(32000, 1, 1024, HEAD_PLANS, is_checkpointed=True),
-    "one long row, all weights train": Workload(32000, 1, 1024, HEAD_PLANS, True, has_lora=False),
+    "one long row": LONG_ROW,
+    "one long row, all weights train": LONG_ROW._replace(has_lora=False),
 }
 
 
@@ -112,14 +114,15 @@ def job(engine, workload):
 def times(engine, workload):
     found = {name: [] for name in workload.plans}
     with job(engine, workload) as (settle, step):
-        for name in [*workload.plans] * ROUNDS:
-            settle(workload.plans[name])
-            found[name].append(harness.seconds(step))
+        for _ in range(ROUNDS):
+            for name, plan in workload.plans.items():
+                settle(plan)
+                found[name].append(harness.seconds(step))
     return {name: f"time x{harness.paired_ratio(own, found['none']):.2f}" for name, own in found.items()}
 
 
 def peaks(engine, workload):
-    """Above what is in use between two steps."""
+    """Counts only the memory above what is in use between two steps."""
     on_device = {}
     pinned = {}
     with job(engine, workload) as (settle, step):
@@ -140,10 +143,18 @@ def peaks(engine, workload):
     return found
 
 
-if __name__ == "__main__":
-    measure = peaks if devices.IS_SIMULATED else times
-    for engine in sys.argv[1:] or harness.ENGINES:
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engines", nargs="*", default=harness.ENGINES)
+    measure = times
+    if devices.IS_SIMULATED:
+        measure = peaks
+    for engine in parser.parse_args().engines:
         for title, workload in WORKLOADS.items():
             print(f"{engine}, {title}")
             for name, figures in harness.on_ranks(measure, engine, workload).items():
                 print(f"  {name:20}{figures}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,9 +1,10 @@
-"""Real out-of-memory errors of a GPU's allocator under the transformers Trainer, in one process.
+"""Measures the remedies for real out-of-memory errors of one GPU, under the transformers Trainer.
 
 Each workload trains with enough memory and without keepstep, and then with `KeepStep()` and a share of the
 memory that its steps took. It needs torch, transformers and peft, and about 30 GB on the GPU.
 """
 
+import argparse
 import gc
 import logging
 import os
@@ -67,6 +68,9 @@ class Meter(hf.TrainerCallback):
     def __init__(self, room):
         self.room = room
         self.seconds = []
+        self.start = None
+        self.held = None
+        self.peak = None
 
     def on_step_begin(self, *_, **__):
         torch.cuda.synchronize()
@@ -189,11 +193,14 @@ def report_distance(workload, is_bf16):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    names = parser.parse_args().workloads
     if torch.cuda.device_count() != 1:
         sys.exit("This benchmark needs one GPU. Choose one with CUDA_VISIBLE_DEVICES.")
     logging.disable(logging.WARNING)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {hf.__version__}")
-    for name in sys.argv[1:] or WORKLOADS:
+    for name in names:
         print(name, flush=True)
         report_costs(WORKLOADS[name])
         report_distance(WORKLOADS[name], is_bf16=False)

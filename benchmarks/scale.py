@@ -1,21 +1,30 @@
-"""What a vote, an abandoned step and a survey cost, with the real protocols on simulated ranks.
+"""Counts what a vote, an abandoned step and a survey cost, with the real protocols on simulated ranks."""
 
-`python benchmarks/scale.py [RANKS ...]`, each a multiple of 8
-"""
-
-import sys
+import argparse
 
 import harness  # noqa: F401
 
 from support.simulated_ranks import SimulatedJob
 
-if __name__ == "__main__":
+
+def print_rows(groups, world):
+    job = SimulatedJob(world, groups == "HSDP")
+    links = max(len(rank.tree.links) for rank in job.ranks)
+    for protocol, run in (("Vote", job.vote), ("Abandoning", job.abandon), ("Survey", job.survey)):
+        costs = " | ".join(f"{cost:,}" for cost in run())
+        print(f"| {groups} | {world:,} | {links} | {protocol} | {costs} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ranks", nargs="*", type=int, default=[64, 1024, 16384], help="multiples of 8")
+    worlds = parser.parse_args().ranks
     print("| Groups | Ranks | Links | Protocol | Messages | Of one rank | Bytes of one rank | Rounds |")
     print("|---" * 8 + "|")
-    for is_mesh in (False, True):
-        for world in map(int, sys.argv[1:] or [64, 1024, 16384]):
-            job = SimulatedJob(world, is_mesh)
-            links = max(len(each.tree.links) for each in job.ranks)
-            for name, run in (("Vote", job.vote), ("Abandoning", job.abandon), ("Survey", job.survey)):
-                cells = ["HSDP" if is_mesh else "One", f"{world:,}", links, name, *(f"{n:,}" for n in run())]
-                print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    for groups in ("One", "HSDP"):
+        for world in worlds:
+            print_rows(groups, world)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,19 +1,34 @@
-"""The soak test at full length. `python benchmarks/soak.py [steps [engine ...]]`"""
+"""Runs the soak test at full length."""
 
-import contextlib
+import argparse
 import os
-import sys
 import tempfile
 
 import harness
 
 from support.soak import soak
 
-if __name__ == "__main__":
+
+def soak_in_a_new_folder(engine, steps):
+    previous = os.getcwd()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        try:
+            return soak(engine, steps)
+        finally:
+            os.chdir(previous)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="?", type=int, default=2000)
+    parser.add_argument("engines", nargs="*", default=[*harness.ENGINES, "zero1", "zero2"])
+    options = parser.parse_args()
     print("engine  largest error  memory over the last quarter  OOMs in the last half")
-    for engine in sys.argv[2:] or [*harness.ENGINES, "zero1", "zero2"]:
-        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-            stack.callback(os.chdir, os.getcwd())
-            os.chdir(folder)
-            error, growth, failures = soak(engine, int(sys.argv[1]) if sys.argv[1:] else 2000)
+    for engine in options.engines:
+        error, growth, failures = soak_in_a_new_folder(engine, options.steps)
         print(f"{engine:8}{error:<15.1e}{growth:<30.3f}{failures}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -11,50 +11,67 @@ import torch.distributed as dist
 from keepstep._distributed import coordinator
 from support import ranks
 
+RANKS = 2
 WARM_UP = 5
 
 
-class Step(NamedTuple):
+class Cost(NamedTuple):
     wall: float
-    cpu: float  # of all the rank's threads
-    collectives: int  # and votes
+    cpu: float  # It includes all of the rank's threads.
+    collectives: int  # Each of keepstep's votes counts as one.
+
+    def since(self, start):
+        return Cost(self.wall - start.wall, self.cpu - start.cpu, self.collectives - start.collectives)
 
 
 def _counters():
     groups = dist.distributed_c10d._world.pg_map
     collectives = sum(group._get_sequence_number_for_group() for group in groups)
     votes = sum(each.coordinator.log.vote.account.count for each in coordinator._open)
-    return time.perf_counter(), time.process_time(), collectives + votes
+    return Cost(time.perf_counter(), time.process_time(), collectives + votes)
 
 
 class Turns:
-    """Made before the jobs are forked. Each calls `next` at one point of its loop, `steps` times."""
+    """Lets the jobs make their steps one at a time, in an order that is shuffled in each round.
+
+    It must be made before the jobs are forked. Each job calls `next` at one point of its loop, `steps` times.
+    """
 
     def __init__(self, jobs, rounds):
-        self.steps = WARM_UP + rounds + 2  # in the last two, other jobs may be shutting down
-        fork, draw = multiprocessing.get_context("fork"), random.Random(0)
-        self._order = [job for _ in range(self.steps) for job in draw.sample(range(jobs), jobs)]
-        self._go = [fork.Semaphore(2 * (job == self._order[0])) for job in range(jobs)]
-        self._together = [fork.Barrier(2) for _ in range(jobs)]
-        self._job = self._start = None
-        self._turn, self._timed = -1, []
+        # The last two steps are not timed, because other jobs may be shutting down.
+        self.steps = WARM_UP + rounds + 2
+        shuffler = random.Random(0)
+        self._order = []
+        for _ in range(self.steps):
+            self._order += shuffler.sample(range(jobs), jobs)
+
+        fork = multiprocessing.get_context("fork")
+        # Each rank of a job takes one permit to start a step, and each gives one to the job that is next.
+        self._permits = [fork.Semaphore(0) for _ in range(jobs)]
+        for _ in range(RANKS):
+            self._permits[self._order[0]].release()
+        self._barriers = [fork.Barrier(RANKS) for _ in range(jobs)]
+
+        # From here on, each forked rank has its own values.
+        self._job = None
+        self._turn = -1
+        self._start = None
+        self._timed = []
 
     def next(self):
         """Ends this job's step, and returns when it may start another."""
-        if self._start:
-            self._timed.append(
-                Step(*(now - then for now, then in zip(_counters(), self._start, strict=True)))
-            )
-            self._together[self._job].wait()
-            self._go[self._order[self._turn + 1]].release()
+        if self._start is not None:
+            self._timed.append(_counters().since(self._start))
+            self._barriers[self._job].wait()
+            self._permits[self._order[self._turn + 1]].release()
         if len(self._timed) < self.steps - 1:
             self._turn = self._order.index(self._job, self._turn + 1)
-            self._go[self._job].acquire()
-            self._together[self._job].wait()
+            self._permits[self._job].acquire()
+            self._barriers[self._job].wait()
             self._start = _counters()
 
     def run(self, jobs):
-        """For each job, the steps of its rank 0. A job is a function of these turns."""
+        """Returns the cost of each step on rank 0 of each job. A job is a function that takes this object."""
 
         def on_rank(index):
             self._job = index
@@ -62,6 +79,8 @@ class Turns:
             jobs[index](self)
             return self._timed[WARM_UP:-1]
 
-        return ranks.run(
-            lambda: harness.on_ranks(on_rank, ranks.rank()), len(jobs), deadline=harness.DEADLINE
-        )
+        def start_job():
+            # `ranks.run` forks one process for each job here, and that forks the job's own ranks.
+            return harness.on_ranks(on_rank, ranks.rank(), world=RANKS)
+
+        return ranks.run(start_job, len(jobs), deadline=harness.DEADLINE)

@@ -17,14 +17,21 @@ from keepstep_composer import KeepStep
 from launch import ON_GPUS, launch
 from memory_limit import headroom
 
+DEVICE = "gpu" if ON_GPUS else "cpu"
+
 
 class Squeeze(Callback):
     """Leaves rank 1 little memory for its second batch."""
 
-    def batch_start(self, state, logger):
+    def __init__(self):
         self.limit = contextlib.ExitStack()
+
+    def batch_start(self, state, logger):
         if int(state.timestamp.batch) == 1 and dist.get_global_rank() == 1:
-            self.limit.enter_context(headroom(110, f"cuda:{dist.get_local_rank()}" if ON_GPUS else "cpu"))
+            device = "cpu"
+            if ON_GPUS:
+                device = f"cuda:{dist.get_local_rank()}"
+            self.limit.enter_context(headroom(110, device))
 
     def after_train_batch(self, state, logger):
         self.limit.close()
@@ -33,7 +40,7 @@ class Squeeze(Callback):
 def fit(folder, batches):
     if not ON_GPUS:
         allow_cpu()
-    dist.initialize_dist("gpu" if ON_GPUS else "cpu", 300)
+    dist.initialize_dist(DEVICE, 300)
     torch.manual_seed(0)
     config = BertConfig(
         vocab_size=64, hidden_size=64, intermediate_size=1024, num_hidden_layers=2, num_attention_heads=2
@@ -45,7 +52,7 @@ def fit(folder, batches):
         optimizers=torch.optim.AdamW(model.parameters(), 1e-3),
         train_dataloader=torch.utils.data.DataLoader(rows, 64, sampler=dist.get_sampler(rows)),
         max_duration=f"{batches}ba",
-        device="gpu" if ON_GPUS else "cpu",
+        device=DEVICE,
         precision="fp32",
         parallelism_config={"fsdp": {"state_dict_type": "sharded"}},
         device_train_microbatch_size="auto",
@@ -66,7 +73,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for batches in (2, 4):
             endings = launch(fit, folder, batches)
-            for rank, (_, result) in enumerate(endings):
-                print(f"rank {rank}: {result}")
-            if not all(finished for finished, _ in endings):
+            for rank, ending in enumerate(endings):
+                print(f"rank {rank}: {ending.result}")
+            if not all(ending.finished for ending in endings):
                 raise SystemExit(1)

@@ -7,8 +7,10 @@ import math
 import os
 import sys
 import warnings
+from typing import NamedTuple
 
-os.environ.update(KEEPSTEP="off", TOKENIZERS_PARALLELISM="false")  # only the callback below turns it on
+# Lightning would discover keepstep in the runs that are meant to be without it.
+os.environ.update(KEEPSTEP="off", TOKENIZERS_PARALLELISM="false")
 
 import lightning
 import transformers
@@ -40,6 +42,11 @@ ZERO = {
 }
 
 
+class Trained(NamedTuple):
+    losses: list[float]
+    update: list[float]
+
+
 def keepstep():
     """The demo's loss is no stock loss, so a split needs this declaration that it is a mean over tokens."""
     return KeepStep(auto_microbatch={"weight": "tokens"})
@@ -54,6 +61,7 @@ def strategy(engine):
 
 
 def train(engine, callbacks, faults, long_step):
+    """Runs on each rank. Returns its losses, and the change of the trained weights that it holds."""
     warnings.simplefilter("ignore")
     warnings.filterwarnings("default", "keepstep")
     transformers.logging.set_verbosity_error()
@@ -66,7 +74,7 @@ def train(engine, callbacks, faults, long_step):
         devices=2,
         strategy=strategy(engine),
         callbacks=callbacks,
-        enable_progress_bar=len(callbacks) > 1,
+        enable_progress_bar=any(isinstance(callback, TQDMProgressBar) for callback in callbacks),
         max_epochs=1,
         logger=False,
         enable_checkpointing=False,
@@ -74,12 +82,15 @@ def train(engine, callbacks, faults, long_step):
         use_distributed_sampler=False,
     )
     trainer.fit(model, loader(trainer.global_rank, STEPS, long_step))
-    return model.losses, (model.adapters() - model.start).tolist()
+    return Trained(model.losses, (model.adapters() - model.start).tolist())
 
 
 def show(endings):
-    for rank, (finished, result) in enumerate(endings):
-        print(f"  rank {rank}: {'finished' if finished else result.splitlines()[0][:110]}")
+    for rank, ending in enumerate(endings):
+        if ending.finished:
+            print(f"  rank {rank}: finished")
+        else:
+            print(f"  rank {rank}: {ending.result.splitlines()[0][:110]}")
 
 
 def distance(update, expected):
@@ -90,7 +101,7 @@ def distance(update, expected):
 
 
 def updates(endings):
-    return [update for _, (_, update) in endings]
+    return [ending.result.update for ending in endings]
 
 
 def main():
@@ -100,25 +111,31 @@ def main():
     if not ON_GPUS:
         on_cpu.import_deepspeed()
     snapshot_download(PRETRAINED, allow_patterns=["config.json", "model.safetensors", "tokenizer*", "*.txt"])
-    print(f"LoRA on {PRETRAINED}, {ENGINES[engine]}, two {'GPUs' if ON_GPUS else 'CPU ranks'}.")
+    hardware = "GPUs" if ON_GPUS else "CPU ranks"
+    print(f"LoRA on {PRETRAINED}, {ENGINES[engine]}, two {hardware}.")
 
     for fault, story in FAULTS.items():
         print(f"\nWithout keepstep, {story}:", flush=True)
         if fault == "memory":
             show(launch(train, engine, [], [fault], 1))
+        elif fault == "layerdrop":
+            # Both ranks may hang, and then no failure tells when to stop waiting.
+            show(launch(train, engine, [], [fault], None, limit=15))
         else:
-            show(launch(train, engine, [], [fault], None, limit=15 * (fault == "layerdrop")))
+            show(launch(train, engine, [], [fault], None))
 
     print("\nWith KeepStep, and all of these at once:", flush=True)
     endings = launch(train, engine, [keepstep(), TQDMProgressBar()], list(FAULTS), STEPS - 2)
     show(endings)
-    if not all(finished for finished, _ in endings):
+    if not all(ending.finished for ending in endings):
         sys.exit("The guarded run failed.")
-    losses = [sum(pair) / 2 for pair in zip(*(own for _, (own, _) in endings), strict=True)]
+    first, second = endings
+    losses = [(a + b) / 2 for a, b in zip(first.result.losses, second.result.losses, strict=True)]
     print("  loss:", " ".join(f"{loss:.2f}" for loss in losses))
 
     print("\nThe same with enough memory:", flush=True)
-    show(roomy := launch(train, engine, [keepstep()], ["cycle", "layerdrop"], STEPS - 2))
+    roomy = launch(train, engine, [keepstep()], ["cycle", "layerdrop"], STEPS - 2)
+    show(roomy)
     share = distance(updates(endings), updates(roomy))
     print(f"\nDistance between the two runs' weights, as a share of their update: {share:.0e}")
 

@@ -15,9 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from memory_limit import headroom
 
 PRETRAINED = "distilbert/distilgpt2"
-NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}  # so that two runs can be compared
-LENGTH, LONG_LENGTH = 16, 192
-HEADROOM_MB = 1000  # what rank 1 has left for the long batch, as if another process had taken the rest
+# With dropout, a split batch would draw other masks, and two runs could not be compared.
+NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+LENGTH = 16
+LONG_LENGTH = 192
+# Rank 1 has this much left for the long batch, as if another process had taken the rest.
+HEADROOM_MB = 1000
 
 
 class DistillationLoss(nn.Module):
@@ -32,7 +35,8 @@ class DistillationLoss(nn.Module):
             taught = self.model.teacher(ids).logits.log_softmax(-1)
         output = self.model.student(ids, labels=labels)
         drift = functional.kl_div(output.logits.log_softmax(-1), taught, log_target=True, reduction="none")
-        return output.loss + 0.1 * drift.sum(-1)[:, :-1][labels[:, 1:] != -100].mean()
+        is_predicted = labels[:, 1:] != -100
+        return output.loss + 0.1 * drift.sum(-1)[:, :-1][is_predicted].mean()
 
 
 class LayerDrop(nn.ModuleList):
@@ -40,13 +44,16 @@ class LayerDrop(nn.ModuleList):
 
     def __iter__(self):
         blocks = list(super().__iter__())
-        return iter(blocks[:-1] if self.training and random.random() < 0.25 else blocks)
+        if self.training and random.random() < 0.25:
+            blocks.pop()
+        return iter(blocks)
 
 
 class FineTune(lightning.LightningModule):
     def __init__(self, faults):
         super().__init__()
-        self.faults, self.limit = faults, contextlib.ExitStack()
+        self.faults = faults
+        self.limit = contextlib.ExitStack()
         lora = LoraConfig(r=8, lora_alpha=32, fan_in_fan_out=True, task_type="CAUSAL_LM")
         # from_pretrained returns a model in eval mode, and Lightning leaves it so.
         self.student = get_peft_model(AutoModelForCausalLM.from_pretrained(PRETRAINED, **NO_DROPOUT), lora)
@@ -54,16 +61,19 @@ class FineTune(lightning.LightningModule):
         if "layerdrop" in faults:
             blocks = self.student.base_model.model.transformer.h
             self.student.base_model.model.transformer.h = LayerDrop(blocks)
-        models = types.SimpleNamespace(student=self.student, teacher=self.teacher)
-        self.loss = DistillationLoss(self if "cycle" in faults else models)
+        if "cycle" in faults:
+            self.loss = DistillationLoss(self)
+        else:
+            self.loss = DistillationLoss(types.SimpleNamespace(student=self.student, teacher=self.teacher))
         self.losses = []
+        self.start = None
 
     def on_train_start(self):
         random.seed(self.global_rank)
         self.start = self.adapters()
 
     def adapters(self):
-        """What this rank holds of the weights that train: under ZeRO-3, its share."""
+        """Returns what this rank holds of the weights that train. Under ZeRO-3 that is its shard."""
         shares = [getattr(p, "ds_tensor", p) for p in self.parameters() if p.requires_grad]
         return torch.cat([share.detach().flatten().cpu() for share in shares])
 
@@ -85,13 +95,17 @@ class FineTune(lightning.LightningModule):
 
 
 def loader(rank, steps, long_step, batch_size=4):
-    """Short windows of the text, and one batch of long ones. Each starts with a prompt that is not learnt."""
+    """Gives short excerpts of the text, and at `long_step` long ones. Each starts with an unlearnt prompt."""
     text = Path(__file__).with_name("demo_text.txt").read_text().replace("\n", " ")
     ids = torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED)(f"{text} {text}").input_ids)
-    generator, batches = torch.Generator().manual_seed(rank), []
+    generator = torch.Generator().manual_seed(rank)
+    batches = []
     for step in range(steps):
-        windows = ids.unfold(0, LONG_LENGTH if step == long_step else LENGTH, 1)
-        rows = windows[torch.randint(len(windows), (batch_size,), generator=generator)]
-        prompts = torch.randint(rows.shape[1] - 4, (batch_size, 1), generator=generator)
-        batches.append({"ids": rows, "labels": rows.masked_fill(torch.arange(rows.shape[1]) < prompts, -100)})
+        length = LENGTH
+        if step == long_step:
+            length = LONG_LENGTH
+        excerpts = ids.unfold(0, length, 1)
+        rows = excerpts[torch.randint(len(excerpts), (batch_size,), generator=generator)]
+        prompts = torch.randint(length - 4, (batch_size, 1), generator=generator)
+        batches.append({"ids": rows, "labels": rows.masked_fill(torch.arange(length) < prompts, -100)})
     return torch.utils.data.DataLoader(batches, batch_size=None)

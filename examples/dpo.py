@@ -5,8 +5,8 @@ torchrun --standalone --nproc-per-node 2 examples/dpo.py
 Rank 1 has room for one pair. The batch is split, and TRL's metrics count each pair once.
 """
 
+import argparse
 import os
-import sys
 import tempfile
 
 import torch
@@ -41,15 +41,29 @@ def have_room_for_one_pair(block, inputs):
 
 
 if __name__ == "__main__":
-    if on_cpu := transformers_on_cpu.arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="?", type=int, default=3)
+    steps = parser.parse_args().steps
+    cpu_arguments = transformers_on_cpu.arguments()
+    if cpu_arguments:
         transformers_on_cpu.allow_fsdp()
     with tempfile.TemporaryDirectory() as folder:
         arguments = DPOConfig(
-            folder, fsdp=True, fsdp_config={"version": 2}, per_device_train_batch_size=2, logging_steps=1,
-            max_steps=int(sys.argv[1]) if sys.argv[1:] else 3, learning_rate=1e-5, optim="adamw_torch",
-            activation_checkpointing=False, save_strategy="no", report_to=[], **on_cpu,
-        )  # fmt: skip
-        model, reference = (transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED) for _ in range(2))
+            folder,
+            fsdp=True,
+            fsdp_config={"version": 2},
+            per_device_train_batch_size=2,
+            logging_steps=1,
+            max_steps=steps,
+            learning_rate=1e-5,
+            optim="adamw_torch",
+            activation_checkpointing=False,
+            save_strategy="no",
+            report_to=[],
+            **cpu_arguments,
+        )
+        model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
         if os.environ["RANK"] == "1":
             model.transformer.h[3].mlp.register_forward_pre_hook(have_room_for_one_pair)
         rows = Dataset.from_dict(PREFERENCES)

@@ -23,7 +23,8 @@ class DeepSpeedOnCPU(DeepSpeedStrategy):
         super().__init__(parallel_devices=[torch.device("cpu", index) for index in range(ranks)], **options)
 
     def setup_environment(self):
-        DDPStrategy.setup_environment(self)  # skips only the check for CUDA
+        # DeepSpeedStrategy's own method adds only a check for CUDA.
+        DDPStrategy.setup_environment(self)
 
 
 class FSDPOnCPU(FSDPStrategy):

@@ -21,18 +21,23 @@ class Net(nn.Module):
 
     def forward(self, x):
         for layer in self.layers:
-            x = x if random.random() < 0.2 else x + 0.2 * layer(x).tanh()
+            if random.random() >= 0.2:
+                x = x + 0.2 * layer(x).tanh()
         return x
 
 
 if __name__ == "__main__":
-    on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-    if on_gpu:
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if on_gpu else "gloo")
+        dist.init_process_group("nccl")
+    else:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo")
+
     torch.manual_seed(0)
-    model, mesh = Net().to(device), dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
+    model = Net().to(device)
+    mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     for module in [*model.layers, model]:
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)

@@ -31,9 +31,17 @@ if __name__ == "__main__":
     model = get_peft_model(base, LoraConfig(target_modules=["query", "value"]))
     with tempfile.TemporaryDirectory() as folder:
         arguments = SentenceTransformerTrainingArguments(
-            folder, use_cpu=on_cpu, ddp_backend="gloo" if on_cpu else None, per_device_train_batch_size=2,
-            max_steps=6, learning_rate=2e-3, logging_steps=2, save_strategy="no", report_to=[],
-        )  # fmt: skip
-        rows, loss = Dataset.from_dict(PAIRS), CosineSimilarityLoss(model)
+            folder,
+            use_cpu=on_cpu,
+            ddp_backend="gloo" if on_cpu else None,
+            per_device_train_batch_size=2,
+            max_steps=6,
+            learning_rate=2e-3,
+            logging_steps=2,
+            save_strategy="no",
+            report_to=[],
+        )
+        rows = Dataset.from_dict(PAIRS)
+        loss = CosineSimilarityLoss(model)
         trainer = SentenceTransformerTrainer(model, arguments, rows, loss=loss, callbacks=[KeepStep()])
         trainer.train()

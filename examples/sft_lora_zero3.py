@@ -19,6 +19,8 @@ import transformers_on_cpu
 from keepstep_transformers import KeepStep
 
 PRETRAINED = "distilbert/distilgpt2"
+# With dropout, a split batch would draw other masks, and two runs could not be compared.
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 ZERO = {
     "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto",
@@ -38,7 +40,8 @@ class ShortOfMemory(transformers.TrainerCallback):
     """Stands for a neighbour that takes most of rank 1's memory after the first step."""
 
     def __init__(self, megabytes):
-        self.megabytes, self.limit = megabytes, contextlib.ExitStack()
+        self.megabytes = megabytes
+        self.limit = contextlib.ExitStack()
 
     def on_step_begin(self, args, state, control, **_):
         if self.megabytes and state.global_step == 1 and args.process_index == 1:
@@ -57,12 +60,21 @@ if __name__ == "__main__":
     options = parser.parse_args()
     memory_limit.return_large_blocks()
     arguments = SFTConfig(
-        options.output, deepspeed=ZERO, per_device_train_batch_size=8, max_length=options.length,
-        max_steps=options.steps, optim="adamw_torch", learning_rate=1e-3, adam_epsilon=1e-5, logging_steps=1,
-        activation_checkpointing=False, save_strategy="no", report_to=[], **transformers_on_cpu.arguments(),
-    )  # fmt: skip
-    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)  # so that two runs compare
-    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, **no_dropout)
+        options.output,
+        deepspeed=ZERO,
+        per_device_train_batch_size=8,
+        max_length=options.length,
+        max_steps=options.steps,
+        optim="adamw_torch",
+        learning_rate=1e-3,
+        adam_epsilon=1e-5,
+        logging_steps=1,
+        activation_checkpointing=False,
+        save_strategy="no",
+        report_to=[],
+        **transformers_on_cpu.arguments(),
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, **NO_DROPOUT)
     words = Path(__file__).with_name("demo_text.txt").read_text().split()
     rows = Dataset.from_dict({"text": [" ".join((words * 2)[n : n + 200]) for n in range(64)]})
     transformers.set_seed(0)

@@ -12,7 +12,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def arguments():
-    """For TrainingArguments: none with a GPU for each rank."""
+    """Returns the TrainingArguments that CPU ranks need, and none if there is a GPU for each rank."""
     if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         return {}
     os.environ["DS_ACCELERATOR"] = "cpu"
@@ -23,21 +23,25 @@ def arguments():
 
         # Its shared-memory collectives need a compiler, and would bypass torch.distributed.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    backend = "gloo" if "LOCAL_RANK" in os.environ else None
+    backend = None
+    if "LOCAL_RANK" in os.environ:
+        backend = "gloo"
     return {"use_cpu": True, "ddp_backend": backend, "bf16": False, "dataloader_pin_memory": False}
 
 
 @functools.cache
 def allow_fsdp():
-    """For the life of the process. accelerate drops its FSDP plugin if the ranks have no accelerator."""
-    construct, unflatten = AcceleratorState.__init__, _optim_utils._unflatten_orig_param_states
+    """Keeps accelerate from dropping its FSDP plugin on CPU ranks, for the life of the process."""
+    construct = AcceleratorState.__init__
+    unflatten = _optim_utils._unflatten_orig_param_states
 
     def keep_the_plugin(state, *args, fsdp_plugin=None, **options):
         construct(state, *args, fsdp_plugin=fsdp_plugin, **options)
         if fsdp_plugin and state.distributed_type == DistributedType.MULTI_CPU:
             state.fsdp_plugin = fsdp_plugin
             for shared in (vars(state), PartialState._shared_state):
-                shared["distributed_type"], shared["device"] = DistributedType.FSDP, torch.device("cpu")
+                shared["distributed_type"] = DistributedType.FSDP
+                shared["device"] = torch.device("cpu")
             if state.mixed_precision != "no":
                 fsdp_plugin.set_mixed_precision(state.mixed_precision)
 

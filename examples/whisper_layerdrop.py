@@ -12,6 +12,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from keepstep_lightning import KeepStep
 
 PRETRAINED = "openai/whisper-tiny"
+SAMPLING_RATE = 16000
 TONES = {"a low tone": 110, "a middle tone": 440, "a high tone": 1760}
 
 
@@ -27,7 +28,7 @@ class Transcriber(lightning.LightningModule):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
     def on_train_start(self):
-        torch.manual_seed(self.global_rank)  # so that the ranks drop different layers
+        torch.manual_seed(self.global_rank)  # The ranks then drop different layers.
 
     def training_step(self, batch):
         loss = self.model(**batch, use_cache=False).loss
@@ -39,11 +40,11 @@ class Transcriber(lightning.LightningModule):
 
 
 def samples():
-    processor, seconds = WhisperProcessor.from_pretrained(PRETRAINED), torch.arange(16000) / 16000
+    processor = WhisperProcessor.from_pretrained(PRETRAINED)
+    seconds = torch.arange(SAMPLING_RATE) / SAMPLING_RATE
     for text, pitch in TONES.items():
-        audio = processor(
-            torch.sin(2 * torch.pi * pitch * seconds).numpy(), sampling_rate=16000, return_tensors="pt"
-        )
+        wave = torch.sin(2 * torch.pi * pitch * seconds).numpy()
+        audio = processor(wave, sampling_rate=SAMPLING_RATE, return_tensors="pt")
         yield {
             "input_features": audio.input_features[0],
             "labels": torch.tensor(processor.tokenizer(text).input_ids[1:]),

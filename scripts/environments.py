@@ -22,12 +22,16 @@ def prepare(name: str) -> Path:
     if sys.version_info < (3, 10):  # noqa: UP036 (this runs before pip can check the version)
         sys.exit("keepstep needs Python 3.10 or newer.")
     folder = ROOT / ".venvs" / name
-    python, stamp = folder / "bin" / "python", folder / "installed"
+    python = folder / "bin" / "python"
     constraints = ROOT / "constraints" / f"{name}.txt"
+
+    # The stamp holds a digest of all that decides what pip installs, so pip runs only after a change.
+    stamp = folder / "installed"
     inputs = [str(ROOT), constraints.read_text(), (ROOT / "pyproject.toml").read_text(), *REQUIREMENTS[name]]
     digest = hashlib.sha256("\n".join(inputs).encode()).hexdigest()
     if stamp.exists() and stamp.read_text() == digest:
         return python
+
     print(f"Installing the '{name}' environment. The first time takes a few minutes.", flush=True)
     if not (folder / "bin" / "pip").exists():
         venv.create(folder, with_pip=True, symlinks=True)

@@ -48,17 +48,21 @@ LIBRARIES = ["lightning", "transformers", "accelerate"]
 
 
 class Result(NamedTuple):
+    """One row of the table: whether it has passed, a few words on what was seen, and each rank's outcome."""
+
     has_passed: bool
-    seen: str  # a few words for the table
-    outcomes: list  # of the ranks
+    seen: str
+    outcomes: list
 
 
 def parse():
     parser = argparse.ArgumentParser("python scripts/gpu_check", description=__doc__, allow_abbrev=False)
-    for name, choices in (("loops", LOOPS), ("engines", ENGINES), ("cases", [*CASES, jobs.STEP_TIME])):
-        parser.add_argument(f"--{name}", nargs="+", type=str.lower, choices=choices, default=list(choices))
+    cases = [*CASES, jobs.STEP_TIME]
     # With ZeRO's cases too, a run would not end within its time.
-    parser.set_defaults(engines=[engine for engine in ENGINES if engine not in ZERO_STAGES])
+    torch_engines = [engine for engine in ENGINES if engine not in ZERO_STAGES]
+    parser.add_argument("--loops", nargs="+", type=str.lower, choices=LOOPS, default=LOOPS)
+    parser.add_argument("--engines", nargs="+", type=str.lower, choices=ENGINES, default=torch_engines)
+    parser.add_argument("--cases", nargs="+", type=str.lower, choices=cases, default=cases)
     parser.add_argument("--ranks", type=int, help="by default one for each GPU, from 2 to 4")
     parser.add_argument("--simulated", action="store_true", help="use the tests' simulated CUDA device")
     options = parser.parse_args()
@@ -97,7 +101,8 @@ def survey(placement):
     if outcome.status != "ok":
         sys.exit(f"{outcome.output}\nCUDA could not be started: {outcome.status} {outcome.error}")
     description, free_bytes = outcome.value
-    at_once = max(1, min(4, (os.cpu_count() or 1) // (2 * world), free_bytes // 2**33))
+    # A case needs two cores for each rank, and 8 GiB of the GPU.
+    at_once = max(1, min(4, multiprocessing.cpu_count() // (2 * world), free_bytes // 2**33))
     if placement.shares_a_gpu:
         return f"{world} NCCL ranks, sharing one GPU: {description}", at_once
     return f"{world} NCCL ranks, one on each GPU: {description}", at_once
@@ -113,7 +118,9 @@ def check(placement, job):
     if job.is_timing:
         seconds = seconds_left(SECONDS_FOR_A_TIMING)
         outcomes = run_ranks(partial(step_time, job.engine, placement), placement.world, seconds)
-        seen = outcomes[0].value or f"{outcomes[0].status} {first_sentence(outcomes[0].error)}"
+        seen = outcomes[0].value
+        if outcomes[0].status != "ok":
+            seen = f"{outcomes[0].status} {first_sentence(outcomes[0].error)}"
         return Result(all(outcome.status == "ok" for outcome in outcomes), seen, outcomes)
 
     case = case_under(job.engine, job.case)
@@ -156,7 +163,10 @@ def print_table(placement, to_run, at_once):
 def main():
     options = parse()
     gpus = torch.cuda.device_count()
-    placement = Placement(options.ranks or min(max(gpus, 2), 4), gpus, options.simulated)
+    world = options.ranks
+    if world is None:
+        world = min(max(gpus, 2), 4)
+    placement = Placement(world, gpus, options.simulated)
     to_run, skipped = jobs.plan(options, placement)
     has_zero = any(job.engine in ZERO_STAGES for job in to_run)
     if has_zero and not gpus:
@@ -174,7 +184,8 @@ def main():
         print("\nDeepSpeed has a run of its own: --engines zero2 zero3")
     passed = f"{len(to_run) - len(failures)} of {len(to_run)} cases ok"
     seconds = time.monotonic() - STARTED
-    print(f"\n{passed}, {sum(map(len, skipped.values()))} skipped, in {seconds:.0f} s.", flush=True)
+    skipped_count = sum(len(some) for some in skipped.values())
+    print(f"\n{passed}, {skipped_count} skipped, in {seconds:.0f} s.", flush=True)
     if failures:
         sys.exit("\n".join(["\nOutput of the failed cases:", *failures]))
     if not to_run:

@@ -22,23 +22,29 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 
 class Case(NamedTuple):
-    workspace_in: str | None = None  # the phase in which the faulty rank runs out of memory
-    # What ends the failures: "split", "recompute", "head" or "offload". Only a split's loss is declared.
+    """What goes wrong in a job, how the job is set up, and how it must end."""
+
+    # The faulty rank runs out of memory in this phase, "forward" or "backward".
+    workspace_in: str | None = None
+    # This ends the failures: "split", "recompute", "head" or "offload". Only a split's loss is declared.
     remedy: str = "split"
     skips_a_layer: bool = False
     spoils_gradient: bool = False
     is_killed: bool = False
-    dtype: torch.dtype = torch.float32  # of autocast. float16 comes with a loss scaler, and one overflow.
+    # All ranks call these with their device: one in the faulty step's forward, and one after that step.
+    before_head: Callable | None = None
+    after_step: Callable | None = None
+
+    dtype: torch.dtype = torch.float32  # Autocast uses it. float16 brings a loss scaler, and one overflow.
     is_fused: bool = False  # The optimizer is then a fused AdamW, and otherwise SGD.
     dropout: float = 0.0
     resumes: bool = False  # New processes then load what the job saved in the middle of its epoch.
-    before_head: Callable | None = None  # runs on all ranks in the faulty step's forward. Takes the device.
-    after_step: Callable | None = None  # and this after that step
-    options: Mapping = {}  # of KeepStep
-    error: str | None = None  # what every surviving rank must raise, if the job cannot finish
-    checks_saving: bool = False  # after that error
-    logged: str | None = None  # what some rank must write
-    is_for_trainers: bool = True  # False if no adapter has a part in it
+    options: Mapping = {}  # KeepStep is given these.
+    is_for_trainers: bool = True  # It is False if no adapter has a part in the case.
+
+    error: str | None = None  # If the job cannot finish, every surviving rank's error must match this.
+    checks_saving: bool = False  # A save is then tried after that error.
+    logged: str | None = None  # Some rank must write this.
 
     @property
     def scales_loss(self):
@@ -51,9 +57,12 @@ class Case(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What a rank that has finished returns."""
+    """What a rank that has finished returns.
 
-    distance: float  # of its weights from those of one unsharded process, as a share of that one's update
+    `distance` is that of its weights from those of one unsharded process, as a share of that one's update.
+    """
+
+    distance: float
     allocation_failures: int
 
 
@@ -100,7 +109,7 @@ def take_a_maximum(device):
 
 
 def wait_with_the_gil_held(device):
-    """The allocator does so when it frees memory inside a storage's `resize_`."""
+    """Waits for the device as the allocator does when it frees memory inside a storage's `resize_`."""
     take_a_maximum(device)
     if device.type == "cuda":
         ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize()
@@ -149,7 +158,7 @@ def case_under(engine, name):
 
 
 def verdict(case, outcomes):
-    """Whether the ranks' outcomes are right, and what was seen."""
+    """Returns whether the ranks' outcomes are right, and what was seen."""
     for rank, outcome in enumerate(outcomes):
         if not _has_ended_rightly(case, rank, outcome):
             return False, f"rank {rank}: {outcome.status} {first_sentence(outcome.error)}"

@@ -1,4 +1,4 @@
-"""Which rows the table has, and which are skipped and why."""
+"""Decides which rows the table has, and which are skipped and why."""
 
 import importlib.util
 import itertools
@@ -24,7 +24,7 @@ class Job(NamedTuple):
 
 
 def unusable_loops(names):
-    """The reason for each loop that cannot run here."""
+    """Returns the reason for each loop that cannot run here."""
     reasons = {}
     for name in names:
         try:
@@ -59,8 +59,12 @@ def plan(options, placement):
     unusable = unusable_loops(options.loops)
     to_run = []
     skipped = {}
-    for job in itertools.starmap(Job, itertools.product(options.loops, options.engines, options.cases)):
-        reason = unusable.get(job.loop) or reason_to_skip(job, placement)
+    for loop, engine, case in itertools.product(options.loops, options.engines, options.cases):
+        job = Job(loop, engine, case)
+        if loop in unusable:
+            reason = unusable[loop]
+        else:
+            reason = reason_to_skip(job, placement)
         if reason:
             skipped.setdefault(reason, []).append(job)
         else:

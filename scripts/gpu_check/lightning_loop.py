@@ -22,6 +22,7 @@ class Module(lightning.LightningModule):
     def __init__(self, net):
         super().__init__()
         self.net = net
+        self.weights = None
 
     def configure_model(self):
         if isinstance(self.trainer.strategy, ModelParallelStrategy):

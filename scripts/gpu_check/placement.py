@@ -10,7 +10,7 @@ from processes import rank
 
 class Placement(NamedTuple):
     world: int
-    gpus: int  # CUDA devices, whether real or simulated
+    gpus: int  # These CUDA devices may be real or simulated.
     is_simulated: bool
 
     @property
@@ -18,7 +18,7 @@ class Placement(NamedTuple):
         return 0 < self.gpus < self.world
 
     def claim_device(self):
-        """On a rank, before its process group starts."""
+        """Returns this rank's device. It must be called before the process group starts."""
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         if not self.gpus:
             return torch.device("cpu")

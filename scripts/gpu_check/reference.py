@@ -8,7 +8,7 @@ from faulty_net import FaultyNet, autocast, batch, error, generator_of, make_opt
 
 
 def distance_from_reference(weights, case, world, device):
-    """As a share of the reference's whole update."""
+    """Returns the distance as a share of the reference's whole update."""
     # The reference skips the same layers and drops the same units, but has all the memory that it needs.
     net = FaultyNet(
         Case(remedy=case.remedy, skips_a_layer=case.skips_a_layer, dtype=case.dtype, dropout=case.dropout)

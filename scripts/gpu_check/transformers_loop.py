@@ -19,7 +19,9 @@ class Trainer(hf.Trainer):
         return loader()
 
     def create_optimizer(self, model=None):
-        self.optimizer = make_optimizer(self.case, (model or self.model).parameters())
+        if model is None:
+            model = self.model
+        self.optimizer = make_optimizer(self.case, model.parameters())
         return self.optimizer
 
     def compute_loss(self, model, inputs, **_):

@@ -80,7 +80,7 @@ def _gathered_from_zero(parameter):
 
 
 def full_weights(model):
-    """Whole copies of all parameters, under the names that they have in the bare net. Collective."""
+    """Returns whole copies of all parameters, under their names in the bare net. All ranks must call it."""
     weights = {}
     with FullyShardedDataParallel.summon_full_params(model, writeback=False):
         for name, parameter in model.named_parameters():
