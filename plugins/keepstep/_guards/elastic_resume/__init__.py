@@ -1,27 +1,50 @@
-"""ElasticResume: loads DeepSpeed checkpoints at any world size, and in little memory."""
+"""ElasticResume: loads DeepSpeed checkpoints at any world size, and in little memory.
+
+DeepSpeed's own loader needs as many ranks as have saved, at the same stage. This guard maps the saved
+files and has each rank copy the ranges that it now owns. It also refuses a damaged or torn checkpoint.
+"""
+
+from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
+from torch import Tensor
 
 from keepstep._engines.zero.state import ZeroState
 from keepstep._guards import entry
 from keepstep._guards.base import Guard
-from keepstep._guards.elastic_resume import files, restoring, torn
+from keepstep._guards.elastic_resume import files, ranks, restoring, torn
 from keepstep._guards.elastic_resume.shards import Shards
 from keepstep._integrations import transformers
 from keepstep._report import say
 
+if TYPE_CHECKING:
+    from keepstep._engines.zero.upstream import DeepSpeedEngine
+
+
+class _SavedBatching(NamedTuple):
+    """What the DeepSpeed config in a checkpoint tells of the global batch."""
+
+    world_size: int
+    accumulation_steps: int
+    configured_batch_size: int | None  # for each rank. The loader may have had another.
+
 
 class ElasticResume(Guard):
+    """Its part of a checkpoint is the global batch size, so that a resume can tell the user of a change."""
+
     part = "global_batch_size"
-    _batch_size: int | None = None
-    _saved_batch_size: int | None = None
-    _saved_config: tuple[int, int, Any] | None = None  # batches in a step, ranks, and the configured batch
-    _is_restored = False
+
+    def set_up(self) -> None:
+        self._batch_size: int | None = None
+        self._saved_batch_size: int | None = None
+        self._saved_batching: _SavedBatching | None = None  # until `compare_batch_sizes` has used it
+        self._has_written_whole = False  # whether `load_whole` has left nothing for `restore_whole` to write
 
     def save(self, checkpoint: dict[str, Any]) -> int | None:
         return self._batch_size
@@ -32,94 +55,146 @@ class ElasticResume(Guard):
     def load(self, state: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_batch_size = state
 
+    # A checkpoint that DeepSpeed has written, in shards.
+
     def load_sharded(
         self, path: Path, fitting: bool, strict: bool, needs_frozen: bool = True
-    ) -> dict[str, Any] | None:
-        """Restores the engine, and returns the trainer's state. None if DeepSpeed can do it. Collective.
+    ) -> dict[str, object] | None:
+        """Restores the engine and returns the trainer's state, or None if DeepSpeed can do it. Collective.
 
-        A checkpoint of an adapter leaves out the frozen weights: pass `needs_frozen=False`.
+        Unless the trainer is `fitting`, only the weights are restored. A checkpoint of an adapter leaves out
+        the frozen weights, so pass `needs_frozen=False` for it.
         """
-        target, rank = ZeroState(self.host.wrapped()), dist.get_rank()
+        target = ZeroState(self.host.wrapped())
         if not target.is_plain():
             return None
-        shards = files.on_every_rank(lambda: Shards(path, rank))
-        needs_help = fitting or 3 in (shards.stage, target.stage)
-        if not (shards.trained and needs_help) or shards.header["mp_world_size"] > 1:
+        shards = ranks.on_every_rank(partial(Shards, path, dist.get_rank()))
+        # Before stage 3, the weights alone are whole in one file, and DeepSpeed loads those on any ranks.
+        needs_shards = fitting or 3 in (shards.stage, target.stage)
+        if not (shards.trained and needs_shards) or shards.header["mp_world_size"] > 1:
             return None
-        is_alike = fitting and (shards.world, shards.stage) == (dist.get_world_size(), target.stage)
-        is_alike &= not shards.removed
-        needed = shards.files_of([rank] if is_alike else range(shards.world))
-        files.on_every_rank(lambda: [files.check(file) for file in needed])
+
+        has_same_layout = shards.world == dist.get_world_size() and shards.stage == target.stage
+        deepspeed_can_load = fitting and has_same_layout and not shards.removed
+        if deepspeed_can_load:
+            needed = shards.files_of([dist.get_rank()])
+        else:
+            needed = shards.files_of(range(shards.world))
+        ranks.on_every_rank(partial(_check_files, needed))
         torn.check_zero(shards)
         if fitting:
-            config = shards.header["ds_config"]
-            per_step = config.get("gradient_accumulation_steps", 1) * shards.world
-            self._saved_config = per_step, shards.world, config.get("train_micro_batch_size_per_gpu")
-        if is_alike or (fitting and not target.trains):
+            self._saved_batching = _batching_of(shards)
+        if deepspeed_can_load or (fitting and not target.trains):
             return None
+
         target.probe()
-
-        def restore() -> dict[str, Any]:
-            target.before_writing()
-            whole = shards.model_state(rank % shards.world)["module"]
-            restoring.restore_model(self.host.model, whole, shards, strict, needs_frozen)
-            if fitting:
-                restoring.restore_optimizer(self.host.model, target, shards)
-                for counter in ("global_steps", "global_samples", "skipped_steps"):
-                    setattr(target.engine, counter, shards.header[counter])
-            return copy.deepcopy(shards.client_state(rank))  # nothing may keep the files mapped
-
-        state = files.on_every_rank(restore)
+        state = ranks.on_every_rank(
+            partial(self._write_shards, target, shards, fitting, strict, needs_frozen)
+        )
         target.after_writing()
         if fitting:
             before = f"ZeRO-{shards.stage} on {shards.world} ranks"
             say(f"ElasticResume: resumed {before} as ZeRO-{target.stage} on {dist.get_world_size()}.")
         return state
 
-    def load_whole(self, path: Any, load: Any, local_rank: int, strict: bool, weights_only: Any) -> Any:
-        """Opens a single-file checkpoint for ZeRO-3, with `load` if it cannot be mapped. Collective."""
-        self._is_restored = load is not None
+    def _write_shards(
+        self, target: ZeroState, shards: Shards, fitting: bool, strict: bool, needs_frozen: bool
+    ) -> dict[str, object]:
+        """Writes this rank's share, and returns the trainer's state. It issues no collective."""
+        rank = dist.get_rank()
+        target.before_writing()
+        whole = shards.model_state(rank % shards.world)["module"]
+        restoring.restore_model(self.host.model, whole, shards, strict, needs_frozen)
+        if fitting:
+            restoring.restore_optimizer(self.host.model, target, shards)
+            target.engine.global_steps = shards.header["global_steps"]
+            target.engine.global_samples = shards.header["global_samples"]
+            target.engine.skipped_steps = shards.header["skipped_steps"]
+        return copy.deepcopy(shards.client_state(rank))  # Without the copy, the files would stay mapped.
+
+    def compare_batch_sizes(self, per_rank: int | None) -> None:
+        """Takes the loader's batch size when training starts, and says if a resume changes the global one."""
+        engine: DeepSpeedEngine = self.host.wrapped()
+        configured = engine.train_micro_batch_size_per_gpu()
+        if not per_rank:
+            per_rank = configured
+        now = int(per_rank * engine.gradient_accumulation_steps() * dist.get_world_size())
+        self._batch_size = now
+        saved = self._saved_batching
+        self._saved_batching = None
+        if saved is None:
+            return
+        before = self._saved_batch_size
+        # A save without keepstep has only its config, which is trusted if today's config matches the loader.
+        if before is None and per_rank == configured and saved.configured_batch_size is not None:
+            before = saved.configured_batch_size * saved.accumulation_steps * saved.world_size
+        if isinstance(before, int):
+            if before != now:
+                say(f"ElasticResume: the global batch size changes from {before} to {now}.")
+        elif saved.world_size != dist.get_world_size():
+            say(f"ElasticResume: the global batch size is now {now}. The checkpoint does not tell its own.")
+
+    # A checkpoint in a single file, for a model under ZeRO-3.
+
+    def load_whole(
+        self,
+        path: str | Path,
+        load: Callable[[], dict[str, Any]] | None,
+        local_rank: int,
+        strict: bool,
+        weights_only: bool | None,
+    ) -> dict[str, Any]:
+        """Opens the checkpoint, and returns it for the trainer, who then calls `restore_whole`. Collective.
+
+        Pass `load` for a file that cannot be mapped. It reads all weights into private memory, so the ranks
+        of a node take turns, and each writes its share at once and lets the rest go.
+        """
+        self._has_written_whole = load is not None
         if load is None:
-            return files.on_every_rank(lambda: files.mapped(Path(path), weights_only))
+            return ranks.on_every_rank(partial(files.mapped, Path(path), weights_only))
 
         def load_and_keep_a_share() -> dict[str, Any]:
             checkpoint = load()
             self._write_whole(checkpoint["state_dict"], strict)
             return {**checkpoint, "state_dict": {}, "optimizer_states": []}
 
-        return files.in_turns(load_and_keep_a_share, local_rank, self.options.max_concurrent_loads or 1)
+        at_once = self.options.max_concurrent_loads
+        if not at_once:
+            at_once = 1
+        return ranks.in_turns(load_and_keep_a_share, local_rank, at_once)
 
-    def restore_whole(self, weights: Mapping[str, Any], local_rank: int, strict: bool) -> None:
-        """Each rank copies only its own share. Collective."""
-        if not self._is_restored:
+    def restore_whole(self, weights: Mapping[str, Tensor], local_rank: int, strict: bool) -> None:
+        """Has each rank copy only its own share of the weights. Collective."""
+        if not self._has_written_whole:
             at_once = self.options.max_concurrent_loads
-            files.in_turns(lambda: self._write_whole(weights, strict), local_rank, at_once)
+            ranks.in_turns(partial(self._write_whole, weights, strict), local_rank, at_once)
         ZeroState(self.host.wrapped()).after_writing(only_weights=True)
 
-    def _write_whole(self, weights: Mapping[str, Any], strict: bool) -> None:
+    def _write_whole(self, weights: Mapping[str, Tensor], strict: bool) -> None:
         ZeroState(self.host.wrapped()).before_writing()
         restoring.restore_model(self.host.model, weights, None, strict)
 
-    def compare_batch_sizes(self, per_rank: int | None) -> None:
-        """When training starts, with the loader's batch size."""
-        engine: Any = self.host.wrapped()
-        configured, saved = engine.train_micro_batch_size_per_gpu(), self._saved_batch_size
-        batches = engine.gradient_accumulation_steps() * dist.get_world_size()
-        now = self._batch_size = int((per_rank or configured) * batches)
-        if self._saved_config is None:
-            return
-        (per_step, world, then), self._saved_config = self._saved_config, None
-        if saved is None and per_rank in (None, configured):
-            saved = then and then * per_step
-        if isinstance(saved, int) and saved != now:
-            say(f"ElasticResume: the global batch size changes from {saved} to {now}.")
-        elif not isinstance(saved, int) and world != dist.get_world_size():
-            say(f"ElasticResume: the global batch size is now {now}. The checkpoint does not tell its own.")
+    # What else the adapters need around a load or a save.
 
-    def tell_transformers(self, config: Mapping[str, Any]) -> None:
+    def tell_transformers(self, config: Mapping[str, object]) -> None:
+        """Lets `from_pretrained` know that ZeRO-3 partitions the model as it is built."""
         self.cleanup.enter_context(transformers.knowing_of_zero3(config))
 
     can_map = staticmethod(files.can_map)
     check_fsdp = staticmethod(torn.check_fsdp)
     stamped = staticmethod(torn.stamped)
     stamping_zero = staticmethod(torn.stamping_zero)
+
+
+def _check_files(paths: Iterable[Path]) -> None:
+    for path in paths:
+        files.check(path)
+
+
+def _batching_of(shards: Shards) -> _SavedBatching:
+    config = shards.header["ds_config"]
+    return _SavedBatching(
+        world_size=shards.world,
+        accumulation_steps=config.get("gradient_accumulation_steps", 1),
+        configured_batch_size=config.get("train_micro_batch_size_per_gpu"),
+    )

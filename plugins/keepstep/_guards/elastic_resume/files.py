@@ -1,30 +1,30 @@
-"""Opens checkpoint files without reading them into private memory."""
+"""Opens checkpoint files without reading them into private memory, and names a damaged one."""
 
 import os
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from keepstep._errors import CheckpointError
 
-T = TypeVar("T")
 
-
-def check(path: Path) -> Path:
+def check(path: Path) -> None:
+    """Raises CheckpointError unless the file is a whole zip archive, as `torch.save` writes."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing.")
-    if not zipfile.is_zipfile(path):  # the index is at the end of the file
+    if not zipfile.is_zipfile(path):  # The archive's index is at the end of the file.
         raise CheckpointError(f"{path} is truncated or damaged ({path.stat().st_size} bytes).")
-    return path
 
 
-def can_map(path: Any) -> bool:
-    """A damaged zip file counts, so that it is reported as one."""
+def can_map(path: str | Path) -> bool:
+    """It is false for a remote file and for torch's old format.
+
+    A missing or damaged file counts as one that can be mapped, so that `mapped` gets to report it.
+    """
     if not os.path.isfile(path):
         return "://" not in str(path)
     with open(path, "rb") as file:
@@ -33,41 +33,16 @@ def can_map(path: Any) -> bool:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns any error into a CheckpointError that names the file."""
     try:
         yield
     except Exception as error:
         raise CheckpointError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
 
 
-def mapped(path: Path, weights_only: bool | None) -> Any:
+def mapped(path: Path, weights_only: bool | None) -> dict[str, Any]:
     """Ranks on one node share the pages of the file. Pass the `weights_only` that the trainer would use."""
     check(path)
     with reading(path):
-        return torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
-
-
-def gathered(own: object) -> list[Any]:
-    dist.all_gather_object(everyones := [None] * dist.get_world_size(), own)
-    return everyones
-
-
-def on_every_rank(work: Callable[[], T]) -> T:
-    """Runs `work`, which issues no collective. If it fails on any rank, all raise. Collective."""
-    failure: Exception | None = None
-    try:
-        result = work()
-    except Exception as error:
-        failure = error
-    text = str(failure) if isinstance(failure, CheckpointError) else f"{type(failure).__name__}: {failure}"
-    if any(messages := gathered(failure and text)):
-        raise CheckpointError(" ".join(list(dict.fromkeys(filter(None, messages)))[:4])) from failure
-    return result
-
-
-def in_turns(work: Callable[[], T], local_rank: int, at_once: int | None) -> T:
-    """Like `on_every_rank`, with at most `at_once` ranks of a node at work. Collective."""
-    turn = local_rank // at_once if at_once else 0
-    results: list[T] = []
-    for now in range(max(gathered(turn)) + 1):
-        on_every_rank((lambda: results.append(work())) if now == turn else lambda: None)
-    return results[0]
+        contents: dict[str, Any] = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+    return contents
