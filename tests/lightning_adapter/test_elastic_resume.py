@@ -1,3 +1,5 @@
+"""Resuming and evaluating from DeepSpeed's checkpoints, at another world size or stage."""
+
 import hashlib
 import os
 from pathlib import Path
@@ -18,7 +20,8 @@ class Rich(lightning_runs.Module):
 
     def __init__(self, seed=0, optimizer="adamw"):
         super().__init__()
-        self.net, self.kind = toy.Net(seed=seed), optimizer
+        self.net = toy.Net(seed=seed)
+        self.kind = optimizer
         self.net.blocks[0].requires_grad_(False)
         self.odd = nn.Linear(toy.WIDTH, 5)
         self.net.head.weight = self.net.blocks[1].up.weight
@@ -34,21 +37,19 @@ class Rich(lightning_runs.Module):
     predict_step = validation_step = test_step
 
     def configure_optimizers(self):
-        weights, biases = (
-            [p for n, p in self.named_parameters() if p.requires_grad and k in n] for k in ("weight", "bias")
-        )
+        trained = {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+        weights = [parameter for name, parameter in trained.items() if "weight" in name]
+        biases = [parameter for name, parameter in trained.items() if "bias" in name]
         groups = [
             {"params": weights, "lr": 0.01, "weight_decay": 0.1},
             {"params": biases, "lr": 0.003, "weight_decay": 0.0},
         ]
-        optimizer = (
-            torch.optim.AdamW(groups, eps=1e-4)
-            if self.kind == "adamw"
-            else torch.optim.SGD(groups, momentum=0.9)
-        )
-        return [optimizer], [
-            {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8), "interval": "step"}
-        ]
+        if self.kind == "adamw":
+            optimizer = torch.optim.AdamW(groups, eps=1e-4)
+        else:
+            optimizer = torch.optim.SGD(groups, momentum=0.9)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
 def loader():
@@ -91,7 +92,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one(before, after, optimizer, pre
         fit(Rich(0, optimizer), before[0], 1, save="saved", precision=precision)
         return fit(Rich(0, optimizer), before[0], 2, precision=precision)
 
-    expected, source = ranks.run(first, before[1])[0], contents("saved")
+    expected = ranks.run(first, before[1])[0]
+    source = contents("saved")
     results = ranks.run(
         lambda: fit(Rich(1, optimizer), after[0], 2, [KeepStep()], "saved", precision=precision), after[1]
     )
@@ -171,9 +173,9 @@ def test_full_weights_reach_every_rank_and_missing_keys_are_reported(is_zip, mon
 
     def test(path):
         strategy = lightning_runs.strategy("zero3", load_full_weights=True)
-        lightning_runs.trainer(strategy, [ElasticResume(max_concurrent_loads=1)]).test(
-            module := Rich(1), loader(), ckpt_path=path
-        )
+        trainer = lightning_runs.trainer(strategy, [ElasticResume(max_concurrent_loads=1)])
+        module = Rich(1)
+        trainer.test(module, loader(), ckpt_path=path)
         return module.weights
 
     toy.assert_same(
@@ -195,7 +197,8 @@ def test_from_pretrained_with_lora_inside_configure_model():
         dropout=0.0,
         word_embed_proj_dim=8,
     )
-    (pretrained := transformers.OPTForCausalLM(config)).save_pretrained("model")
+    pretrained = transformers.OPTForCausalLM(config)
+    pretrained.save_pretrained("model")
 
     class Tuned(lightning_runs.Module):
         def configure_model(self):

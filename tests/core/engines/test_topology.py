@@ -33,7 +33,8 @@ def test_a_teacher_that_is_sharded_on_its_own_is_reset_too(engine):
         teacher.eval()
         with Guarded(student, optimizer) as guarded:
             for step in range(3):
-                in_student.now = in_teacher.now = step
+                in_student.now = step
+                in_teacher.now = step
                 guarded.backward(lambda x: distillation(student, teacher, x), toy.batch(step))
                 guarded.step()
         assert (in_student.fired or in_teacher.fired) == (ranks.rank() == 1)
@@ -73,7 +74,8 @@ def test_two_guarded_models_of_which_one_calls_the_other(engine):
         with contextlib.ExitStack() as stack:
             guards = [stack.enter_context(Guarded(*pair)) for pair in pairs]
             for step in range(3):
-                faults[0].now = faults[1].now = step
+                for fault in faults:
+                    fault.now = step
                 for index, loss in enumerate(adversarial_steps(*models)):
                     optimizers[index].zero_grad()
                     guards[index].backward(lambda x, loss=loss: loss(x) / 10, toy.batch(step))
@@ -82,7 +84,8 @@ def test_two_guarded_models_of_which_one_calls_the_other(engine):
         return [engines.full_weights(model) for model in models]
 
     def case():
-        in_generator, in_critic = toy.Fault("backward", 1), toy.Fault("backward", 2, skip=1)
+        in_generator = toy.Fault("backward", 1)
+        in_critic = toy.Fault("backward", 2, skip=1)
         return [
             weights(in_generator, toy.Fault()),
             weights(toy.Fault(), toy.Fault("backward", 1)),
@@ -99,10 +102,8 @@ def test_two_guarded_models_of_which_one_calls_the_other(engine):
 def test_another_models_waiting_gradient_is_kept_or_the_redo_is_refused(is_called):
     def case():
         fault = toy.Fault("backward", now=0)
-        (model, optimizer), (other, _) = (
-            engines.wrap("fsdp2", toy.Net(fault)),
-            engines.wrap("fsdp2", toy.Net()),
-        )
+        model, optimizer = engines.wrap("fsdp2", toy.Net(fault))
+        other, _ = engines.wrap("fsdp2", toy.Net())
         with Guarded(model, optimizer) as guarded:
             other(toy.batch(0)).sum().backward()
             before = other.head.bias.grad.full_tensor()
@@ -172,7 +173,8 @@ def tensor_parallel(net, mesh):
 def test_tensor_parallel_ranks_recover_together():
     def case():
         engines.join()
-        net = tensor_parallel(toy.Net(fault := toy.Fault("backward", 1)), init_device_mesh("cpu", (2,)))
+        fault = toy.Fault("backward", 1)
+        net = tensor_parallel(toy.Net(fault), init_device_mesh("cpu", (2,)))
         with pytest.warns(UserWarning, match="Lockstep is off: blocks.0.up is tensor parallel"):
             guarded = Guarded(net, toy.sgd(net.parameters())).__enter__()
         with contextlib.ExitStack() as stack:
@@ -209,7 +211,8 @@ def test_a_rank_does_not_redo_alone_what_may_have_called_a_sharded_model():
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
 def test_a_backward_pass_outside_the_window_is_not_lost(engine):
     def case(outside_before):
-        model, optimizer = engines.wrap(engine, toy.Net(fault := toy.Fault("backward", 1)), accumulate=3)
+        fault = toy.Fault("backward", 1)
+        model, optimizer = engines.wrap(engine, toy.Net(fault), accumulate=3)
         backward = model.backward if model is optimizer else torch.Tensor.backward
         refusal = pytest.raises(keepstep.OutOfMemoryError, match="it would lose gradients")
         with refusal, Guarded(model, optimizer) as guarded:
@@ -226,7 +229,8 @@ def test_a_backward_pass_outside_the_window_is_not_lost(engine):
 
 
 def test_a_backward_pass_after_the_optimizers_step_is_not_lost():
-    net = toy.Net(fault := toy.Fault("backward", 1, ranks=(0,), now=0))
+    fault = toy.Fault("backward", 1, ranks=(0,), now=0)
+    net = toy.Net(fault)
     refusal = pytest.raises(keepstep.OutOfMemoryError, match="it would lose gradients")
     with refusal, Guarded(net, toy.sgd(net.parameters())) as guarded:
         guarded.backward(lambda x: toy.error(net(x), x), toy.batch(0))
@@ -239,7 +243,8 @@ def test_a_backward_pass_after_the_optimizers_step_is_not_lost():
 def test_gradients_that_were_set_to_zero_are_no_loss():
     def weights(fault):
         net = toy.Net(fault)
-        with Guarded(net, optimizer := toy.sgd(net.parameters())) as guarded:
+        optimizer = toy.sgd(net.parameters())
+        with Guarded(net, optimizer) as guarded:
             for fault.now in range(3):
                 optimizer.zero_grad(set_to_none=False)
                 guarded.backward(lambda x: toy.error(net(x), x), toy.batch(fault.now))

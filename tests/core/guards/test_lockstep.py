@@ -28,21 +28,36 @@ def train(
     no_sync=False,
     **options,
 ):
+    """Trains for STEPS batches, with an evaluation in the middle, and returns the whole weights."""
     model, optimizer = engines.wrap(engine, net, (routes.Unit, toy.Block), optimizer, accumulate, **options)
     fault = net.blocks[0].fault if isinstance(net, Skipping) else toy.Fault()
-    divisor = 1 if model is optimizer else accumulate  # DeepSpeed divides by itself
+    is_deepspeed = model is optimizer
+    divisor = 1 if is_deepspeed else accumulate  # DeepSpeed divides by itself.
+
+    def loss(x):
+        return toy.error(model(x), x) / divisor
+
     with Guarded(model, optimizer, **(guards or {})) as guarded:
-        for fault.now in range(STEPS):
-            is_last = (fault.now + 1) % accumulate == 0
+        for step in range(STEPS):
+            fault.now = step
+            is_last = (step + 1) % accumulate == 0
             with model.no_sync() if no_sync and not is_last else contextlib.nullcontext():
-                guarded.backward(
-                    lambda x: toy.error(model(x), x) / divisor, data(fault.now), accumulate=not is_last
-                )
-            if fault.now == 4:
+                guarded.backward(loss, data(step), accumulate=not is_last)
+            if step == 4:
                 guarded.evaluate(model, data(99))
-            if is_last or model is optimizer:
+            if is_last or is_deepspeed:
                 guarded.step()
     return engines.full_weights(model)
+
+
+def blocks_run_for(x):
+    """Returns the indices of the blocks that a Skipping model runs for this batch."""
+    return [index for index in range(toy.BLOCKS) if x[0, index] > 0]
+
+
+def fault_in_backward(step):
+    """Rank 1 runs out of memory in the first block that it does not skip at this step."""
+    return toy.Fault("backward", step, blocks_run_for(routed_batch(step, 1))[0])
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -60,15 +75,15 @@ def test_checkpointing_and_adamw(engine):
     def adamw(parameters):
         return torch.optim.AdamW([p for p in parameters if p.requires_grad], 1e-3, eps=1e-3, weight_decay=0.5)
 
-    def build():
+    reentrant_modes = (False,)
+    if engine == "fsdp1":
+        reentrant_modes = ()
+    elif engine == "fsdp2":
         # Only a recent FSDP2 can recompute one unit twice in both ways, even if all ranks do.
-        maze = Maze(
-            0,
-            checkpoints={"fsdp1": (), "fsdp2": (False, True) * (torch.__version__ >= "2.13")}.get(
-                engine, (False,)
-            ),
-        )
-        return [maze, Recomputing(False), Recomputing(True)]
+        reentrant_modes = (False, True) if torch.__version__ >= "2.13" else ()
+
+    def build():
+        return [Maze(0, checkpoints=reentrant_modes), Recomputing(False), Recomputing(True)]
 
     results = ranks.run(lambda: [train(engine, net, routed_batch, adamw) for net in build()])
     for net, weights in zip(build(), zip(*results, strict=True), strict=True):
@@ -114,7 +129,7 @@ VARIANTS = [
 @pytest.mark.in_ci(engine=["ddp", "fsdp2", "zero3"])
 def test_engine_options_with_accumulation_and_a_failure_in_a_divergent_step(engine, options):
     def case():
-        fault = toy.Fault("backward", 5, next(i for i in range(3) if routed_batch(5, 1)[0, i] > 0))
+        fault = fault_in_backward(5)
         weights = train(engine, Skipping(fault), routed_batch, accumulate=2, **options)
         assert fault.fired == (ranks.rank() == 1)
         return weights
@@ -130,9 +145,7 @@ def test_fsdp1_reduces_what_no_sync_has_kept_for_a_unit_that_the_last_batch_skip
 
     def nets():
         """FSDP1 cannot flatten the maze's frozen layers without use_orig_params."""
-        failing = Skipping(
-            toy.Fault("backward", 4, next(i for i in range(3) if routed_batch(4, 1)[0, i] > 0))
-        )
+        failing = Skipping(fault_in_backward(4))
         return [(Maze(seed), {}) for seed in range(2)] + [(copy.deepcopy(failing), each) for each in variants]
 
     def case():
@@ -158,6 +171,7 @@ def test_a_two_by_two_mesh():
 
 
 def one_skipped_each(step, rank=None):
+    """Returns a batch for which each rank skips the block that has its own number."""
     x = toy.batch(step, rank)
     x[:, : toy.BLOCKS] = 1 - 2 * torch.eye(toy.BLOCKS)[ranks.rank() if rank is None else rank]
     return x
@@ -188,15 +202,15 @@ def test_ranks_that_do_not_diverge_make_two_exchanges_a_pass(engine):
 
 def test_a_stand_in_fires_no_hook_and_draws_no_random_number(caplog):
     def case():
-        net, calls = Skipping(), []
+        net = Skipping()
+        calls = []
         for block in net.blocks:
             block.register_forward_pre_hook(lambda block, _: calls.append(block.index))
         state = torch.get_rng_state()
         train("fsdp2", net, routed_batch)
         assert torch.equal(state, torch.get_rng_state())
-        assert calls == [
-            i for s in [0, 1, 2, 3, 4, 99, 5, 6, 7] for i in range(3) if routed_batch(s)[0, i] > 0
-        ]
+        steps = [0, 1, 2, 3, 4, 99, 5, 6, 7]
+        assert calls == [index for step in steps for index in blocks_run_for(routed_batch(step))]
         return caplog.text
 
     assert "took different paths in 1 of" in ranks.run(case)[0]
@@ -228,11 +242,13 @@ def test_tensor_parallelism_is_named():
 
 
 def in_backward(_, __, output):
+    """This forward hook issues a collective when backward reaches its module."""
     if output.requires_grad:
         output.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
 
 
 def with_the_peer(*_):
+    """This forward hook sends to the other rank, and receives from it."""
     peer = 1 - ranks.rank()
     for work in (dist.isend(torch.ones(1), peer), dist.irecv(torch.ones(1), peer)):
         work.wait()

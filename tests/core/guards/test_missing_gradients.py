@@ -23,19 +23,21 @@ class Checkpointed(toy.Net):
         return self.head(x)
 
 
-def train(engine, net, steps, loss=None, before_step=lambda step: None, **options):
+def plain_loss(model, x, step):
+    return toy.error(model(x), x)
+
+
+def train(engine, net, steps, loss=plain_loss, before_step=lambda step: None, **options):
     """Returns the weights and keepstep's warnings."""
     model, optimizer = engines.wrap(engine, net, **options)
-    loss = loss or (lambda model, x, step: toy.error(model(x), x))
     with warnings.catch_warnings(record=True) as said, Guarded(model, optimizer) as guarded:
         warnings.simplefilter("always")
         for step in range(steps):
             before_step(step)
             guarded.backward(lambda x, step=step: loss(model, x, step), toy.batch(step))
             guarded.step()
-    return engines.full_weights(model), [
-        str(w.message) for w in said if str(w.message).startswith("keepstep")
-    ]
+    messages = [str(warning.message) for warning in said]
+    return engines.full_weights(model), [message for message in messages if message.startswith("keepstep")]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -72,11 +74,15 @@ def test_a_frozen_tower_in_a_reentrant_checkpoint_is_fine(engine):
 class WithSpareHeads(toy.Net):
     def __init__(self):
         super().__init__()
-        self.spare, self.rare = nn.Linear(toy.WIDTH, toy.WIDTH, bias=False), nn.Linear(toy.WIDTH, toy.WIDTH)
+        self.spare = nn.Linear(toy.WIDTH, toy.WIDTH, bias=False)
+        self.rare = nn.Linear(toy.WIDTH, toy.WIDTH)
         self.frozen = nn.Linear(toy.WIDTH, toy.WIDTH).requires_grad_(False)
 
     def forward(self, x, is_rare):
-        return self.rare(super().forward(x)) if is_rare else super().forward(x)
+        output = super().forward(x)
+        if is_rare:
+            return self.rare(output)
+        return output
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -112,7 +118,8 @@ def test_a_run_with_no_loss_at_all_stops_early(steps, loss):
     [{"accumulate": 1}, {"accumulate": 2}, {"accumulate": 2, "offload_optimizer": {"device": "cpu"}}],
 )
 def test_zero2_skips_batches_for_which_no_rank_has_a_loss(options):
-    empty, accumulate = (0, 3, 4, 5), options["accumulate"]
+    empty = (0, 3, 4, 5)
+    accumulate = options["accumulate"]
 
     def loss(model, x, step):
         return None if step in empty else toy.error(model(x), x)
