@@ -151,9 +151,9 @@ def on_ranks(function, *arguments, world=2):
 @contextlib.contextmanager
 def unobserved(guarded):
     """Takes keepstep's kernels off the collectives, so that an unguarded step pays nothing."""
-    log = guarded._session.coordinator.log
-    log.uninstall()
+    interceptor = guarded._session.coordinator.interceptor
+    interceptor.uninstall()
     try:
         yield
     finally:
-        log.install()
+        interceptor.install()

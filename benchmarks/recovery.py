@@ -47,7 +47,7 @@ def exchanges(engine, blocks):
         counts = []
         for _ in range(6):
             harness.guarded_step(guarded, model, optimizer, torch.ones(4, 8))
-            counts.append(coordinator.log.vote.account.count)
+            counts.append(coordinator.log.vote_count())
     return counts[-1] - counts[-2]
 
 

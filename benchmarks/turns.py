@@ -8,7 +8,7 @@ from typing import NamedTuple
 import harness
 import torch.distributed as dist
 
-from keepstep._distributed import coordinator
+from keepstep._distributed import connection
 from support import ranks
 
 RANKS = 2
@@ -27,7 +27,7 @@ class Cost(NamedTuple):
 def _counters():
     groups = dist.distributed_c10d._world.pg_map
     collectives = sum(group._get_sequence_number_for_group() for group in groups)
-    votes = sum(each.coordinator.log.vote.account.count for each in coordinator._open)
+    votes = sum(each.coordinator.log.vote_count() for each in connection._open)
     return Cost(time.perf_counter(), time.process_time(), collectives + votes)
 
 

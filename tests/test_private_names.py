@@ -13,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = [
+    "plugins/keepstep/_distributed/c10d",
     "plugins/keepstep/_engines",  # for the files that all engines share
     "plugins/keepstep/_engines/ddp",
     "plugins/keepstep/_engines/fsdp1",

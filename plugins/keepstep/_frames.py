@@ -1,36 +1,60 @@
-"""Reads from a thread's stack where the user's code is."""
+"""Reads from a thread's stack where the user's code is, and what it has called."""
 
 import functools
-import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 from torch.distributed import distributed_c10d
 
+FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
+
+CORE_PACKAGE = __name__.partition(".")[0]
+_CORE_PREFIX = f"{CORE_PACKAGE}."
+_OWN_PACKAGES = frozenset({CORE_PACKAGE, "keepstep_composer", "keepstep_lightning", "keepstep_transformers"})
+# Any code outside these packages counts as the user's.
 _LIBRARIES = frozenset(
-    {"composer", "deepspeed", "lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning"}
-    | {
-        "keepstep",
-        "keepstep_composer",
-        "keepstep_lightning",
-        "keepstep_transformers",
+    {
+        "accelerate",
+        "composer",
+        "deepspeed",
+        "huggingface_hub",
+        "lightning",
+        "lightning_fabric",
+        "lightning_utilities",
+        "peft",
+        "pytorch_lightning",
+        "safetensors",
+        "sentence_transformers",
         "torch",
         "torchmetrics",
+        "transformers",
+        "trl",
+        "typing_extensions",
+        *_OWN_PACKAGES,
+        *sys.stdlib_module_names,
     }
-    | {"accelerate", "sentence_transformers", "transformers", "trl"}
-    | {"huggingface_hub", "peft", "safetensors", "typing_extensions"}
-    | sys.stdlib_module_names
 )
+# These modules issue collectives of their own accord. Any other library only passes on a call of the user's.
+_ENGINE_MODULES = (
+    "torch.distributed.fsdp",
+    "torch.nn.parallel",
+    "torch.autograd.graph",
+    "deepspeed.runtime",
+    _CORE_PREFIX,
+)
+_COLLECTIVE_PREFIXES = ("all_", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
+# Functions with such names are a library's helpers and decorators, which would mean nothing to the user.
+_HELPER_PREFIXES = ("_", "<", "wrap", "decorate", "inner", "launch")
 
-
-_ENGINES = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.autograd.graph", "deepspeed.runtime")
-_COLLECTIVE_CALLS = ("all_", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
+_step_functions: set[CodeType] = set()
 
 
 class Line(NamedTuple):
+    """A line of code. It is cheap to make, and keeps no frame alive."""
+
     code: CodeType
     number: int
 
@@ -38,7 +62,19 @@ class Line(NamedTuple):
         return f"{self.code.co_filename}:{self.number} {self.code.co_name}"
 
 
+def runs_a_step(function: FunctionT) -> FunctionT:
+    """Marks a function of keepstep under which a model's passes belong to a step. It adds no wrapper."""
+    _step_functions.add(function.__code__)
+    return function
+
+
+def is_running_a_step(frame: FrameType) -> bool:
+    """Whether the frame is that of a function which `runs_a_step` has marked."""
+    return frame.f_code in _step_functions
+
+
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frame and its callers, innermost first."""
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -49,77 +85,114 @@ def package(frame: FrameType) -> str:
 
 
 def is_library(frame: FrameType) -> bool:
-    """A model's or a loss's code counts as the user's, wherever it is from."""
-    return _is_library(str(frame.f_globals.get("__name__", "")))
+    """Whether the frame is not the user's. A model's or a loss's code is the user's, wherever it is from."""
+    return _is_library_module(str(frame.f_globals.get("__name__", "")))
 
 
 def is_library_file(path: str) -> bool:
-    """For a frame of which only the file is known."""
-    names = (
-        name
-        for name, module in list(sys.modules.items())
-        if getattr(module, "__dict__", {}).get("__file__") == path
-    )
-    return _is_library(next(names, ""))
+    """Does what `is_library` does, for a frame of which only the file is known."""
+    for name, module in list(sys.modules.items()):
+        # To ask a lazy module for an attribute could make it import something.
+        if getattr(module, "__dict__", {}).get("__file__") == path:
+            return _is_library_module(name)
+    return False
 
 
 @functools.cache
-def _is_library(module: str) -> bool:
+def _is_library_module(module: str) -> bool:
     parts = module.split(".")
     is_model = "transformers" in parts[0] and not {"models", "modules", "losses"}.isdisjoint(parts)
     return parts[0] in _LIBRARIES and not is_model
 
 
+def is_public(frame: FrameType) -> bool:
+    """Whether a library's frame is of a function that the user may know by name."""
+    return not frame.f_code.co_name.startswith(_HELPER_PREFIXES) and package(frame) not in _OWN_PACKAGES
+
+
 def calling_line() -> str:
-    frames = (frame for frame in outwards(sys._getframe()) if not is_library(frame))
-    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames), "an unknown line")
+    """The innermost line of the user's code on this thread's stack."""
+    for frame in outwards(sys._getframe()):
+        if not is_library(frame):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return "an unknown line"
 
 
 @functools.cache
-def _is_users(module: str) -> bool | None:
-    """None for a library that may be passing on the user's call."""
-    return False if module.startswith((*_ENGINES, "keepstep.")) else None if _is_library(module) else True
+def _passes_calls_on(module: str) -> bool:
+    return _is_library_module(module) and not module.startswith(_ENGINE_MODULES)
 
 
 def issuing_line() -> Line | None:
-    """For a kernel: the user's line that has called for its collective. None if an engine has."""
+    """The user's line that has called for a collective, or None if an engine has.
+
+    Only the collective's kernel may call it, and directly, since it skips exactly that frame.
+    """
     frame = sys._getframe(1).f_back
     while frame is not None:
-        if (is_users := _is_users(frame.f_globals.get("__name__", ""))) is not None:
-            return Line(frame.f_code, frame.f_lineno) if is_users else None
+        module = frame.f_globals.get("__name__", "")
+        if not _passes_calls_on(module):
+            if _is_library_module(module):
+                return None
+            return Line(frame.f_code, frame.f_lineno)
         frame = frame.f_back
     return None
 
 
-def is_public(frame: FrameType) -> bool:
-    is_inner = frame.f_code.co_name.startswith(("_", "<", "wrap", "decorate", "inner", "launch"))
-    return not is_inner and "keepstep" not in package(frame)
+def _library_frames(innermost: FrameType) -> list[FrameType]:
+    """The frames from the innermost up to the user's code."""
+    frames = []
+    for frame in outwards(innermost):
+        if not is_library(frame):
+            break
+        frames.append(frame)
+    return frames
 
 
-def is_by_hand(frame: FrameType) -> bool:
-    """Whether the user's innermost code has called for a collective itself, by that name."""
-    calls = filter(is_public, itertools.takewhile(is_library, outwards(frame)))
-    return any(each.f_code.co_name.startswith(_COLLECTIVE_CALLS) for each in list(calls)[-1:])
+def _begins_with_collective(library_frames: list[FrameType]) -> bool:
+    for frame in reversed(library_frames):
+        if is_public(frame):
+            return frame.f_code.co_name.startswith(_COLLECTIVE_PREFIXES)
+    return False
+
+
+def is_in_users_collective(innermost: FrameType) -> bool:
+    """Whether the function that the user's code has called is itself a collective, such as `all_reduce`."""
+    return _begins_with_collective(_library_frames(innermost))
 
 
 def is_blocking_on_own_tensors() -> bool:
-    """For a kernel: whether the user has chosen the sizes of its collective, and waits for it."""
+    """Tells a kernel whether the user has chosen the sizes of its collective, and waits for it to finish."""
     caller = sys._getframe(1)
-    while caller.f_back and caller.f_globals.get("__name__", "").startswith("keepstep."):
+    while caller.f_back is not None and caller.f_globals.get("__name__", "").startswith(_CORE_PREFIX):
         caller = caller.f_back
     if caller.f_globals is not vars(distributed_c10d) or caller.f_locals.get("async_op") is not False:
         return False
-    callers = itertools.takewhile(is_library, outwards(caller))
-    return not any("_object" in each.f_code.co_name for each in callers) and is_by_hand(caller)
+    frames = _library_frames(caller)
+    # In `all_gather_object` and its like, torch chooses the sizes.
+    if any("_object" in frame.f_code.co_name for frame in frames):
+        return False
+    return _begins_with_collective(frames)
 
 
 def is_in_forward() -> bool:
+    """Whether this thread is inside the call of some module."""
     return any(frame.f_code.co_name == "_call_impl" for frame in outwards(sys._getframe()))
 
 
-def calling_module(names: Mapping[nn.Module, str], frame: FrameType | None = None) -> str:
-    """The innermost module that is being called."""
-    for outer in outwards(frame or sys._getframe()):
-        if outer.f_code.co_name == "_call_impl" and (name := names.get(outer.f_locals["self"])):
-            return name
-    return "the step"
+def innermost_module(names: Mapping[nn.Module, str], innermost: FrameType) -> str:
+    """The name of the innermost named module that is being called on a stack, or nothing."""
+    for frame in outwards(innermost):
+        if frame.f_code.co_name == "_call_impl":
+            name = names.get(frame.f_locals["self"])
+            if name:
+                return name
+    return ""
+
+
+def calling_module(names: Mapping[nn.Module, str]) -> str:
+    """Tells, for a message, which module this thread is in."""
+    name = innermost_module(names, sys._getframe())
+    if not name:
+        return "the step"
+    return name

@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from keepstep._distributed.c10d import dummies
+from keepstep._distributed.recovery import dummies
 from support import devices, faults, ranks, toy
 from support.drivers import Job
 

@@ -84,8 +84,8 @@ def test_weights_that_an_abort_has_left_unfinished_are_not_saved():
     assert not Path("on_exception.ckpt").exists()
 
 
-def test_a_rank_that_dies_while_its_pulse_is_awaited_is_named(monkeypatch):
-    swap = Link.swap_pulse
+def test_a_rank_that_dies_while_its_heartbeat_is_awaited_is_named(monkeypatch):
+    swap = Link.swap_heartbeat
 
     def swap_only_on_rank_0(*given):
         if ranks.rank() == 0:
@@ -99,7 +99,7 @@ def test_a_rank_that_dies_while_its_pulse_is_awaited_is_named(monkeypatch):
         dist.all_reduce(ones(1))
         torch.cuda.synchronize()
 
-    monkeypatch.setattr(Link, "swap_pulse", swap_only_on_rank_0)
+    monkeypatch.setattr(Link, "swap_heartbeat", swap_only_on_rank_0)
     survivor, _ = ranks.outcomes(lambda: train(after_step), grace=30)
     assert survivor.error.startswith("HangError: Rank 1 died"), survivor
 

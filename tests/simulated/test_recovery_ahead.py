@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from keepstep._distributed.c10d import dummies
+from keepstep._distributed.recovery import dummies
 from keepstep.loop import Guarded
 from support import devices, engines, ranks, toy
 

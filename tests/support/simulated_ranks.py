@@ -12,15 +12,16 @@ from typing import NamedTuple
 
 import torch
 
+from keepstep._distributed import GroupCoordinator
+from keepstep._distributed.c10d.interceptor import Interceptor
 from keepstep._distributed.c10d.operators import signature
-from keepstep._distributed.coordinator import GroupCoordinator
 from keepstep._distributed.log import journal
-from keepstep._distributed.log.ledger import Ledger
-from keepstep._distributed.log.progress import Collective, GroupId, Spec
+from keepstep._distributed.log.collective_log import CollectiveLog
+from keepstep._distributed.log.collectives import Collective, GroupId, Membership, TensorSpec
 from keepstep._distributed.transport.mailbox import Mailbox
 from keepstep._distributed.transport.tree import Tree, neighbours
 from keepstep._guards.hang_report import diagnosis
-from keepstep._guards.hang_report.surveys import Surveys
+from keepstep._guards.hang_report.surveys import Surveyor
 from keepstep._patching import replaced
 from keepstep._session import Host
 
@@ -106,30 +107,29 @@ class SimulatedStore:
         return bool(self._request(keys[0]))
 
 
-class SimulatedLog(Ledger):
-    obstacle, is_skewed = "", False
+class SimulatedLog(CollectiveLog):
+    """It also takes the place of the rank's `Dummies`, and records them instead of issuing them."""
 
     def __init__(self, rank, world, is_mesh):
-        super().__init__(rank, world)
+        super().__init__(rank, world, lambda: self._groups)
         node, place = divmod(rank, NODE)
         mesh = {
-            GroupId("shard", NODE * node): (place, NODE),
-            GroupId("replicate", place): (node, world // NODE),
+            GroupId("shard", NODE * node): Membership(place, NODE),
+            GroupId("replicate", place): Membership(node, world // NODE),
         }
-        self._groups = mesh if is_mesh else {GroupId("0", 0): (rank, world)}
-
-    def groups(self):
-        return self._groups
+        self._groups = mesh if is_mesh else {GroupId("0", 0): Membership(rank, world)}
 
     def issue(self, elements):
         """An all-reduce on each of its groups."""
         for group_id in self._groups:
-            spec = Spec((elements,), torch.bfloat16, False, 0)
+            spec = TensorSpec((elements,), torch.bfloat16, False, 0)
             self.start(Collective(group_id, 0, "allreduce_", [[spec]], {"reduce_op": 0}))
 
     def start(self, collective):
         index = list(self._groups).index(collective.group_id)
-        self.note(self.call(collective, signature(collective), index, self._groups[collective.group_id], ()))
+        call = self.new_call(collective, signature(collective), index, self._groups[collective.group_id])
+        with self.lock:
+            self.record(call)
 
     def finish(self, dummies, _):
         for dummy in dummies:
@@ -149,7 +149,8 @@ class SimulatedJob:
 
     def __init__(self, world, is_mesh=False):
         self.keys, self.silent, self._meters = {}, set(), [Meter() for _ in range(world)]
-        self.ranks, self.surveys = [], []
+        self.ranks = []
+        self.surveyors = []
         queues, host = defaultdict(queue.SimpleQueue), SimulatedHost(torch.nn.Identity(), world)
         for rank, meter in enumerate(self._meters):
             peers = neighbours(rank, world)
@@ -159,8 +160,9 @@ class SimulatedJob:
             with replaced(journal, "JOURNAL_BYTES", 64):
                 log = SimulatedLog(rank, world, is_mesh)
             mailbox = Mailbox(SimulatedStore(self, meter), "keepstep/0123456789ab", rank, world)
-            self.ranks.append(coordinator := GroupCoordinator(torch.device("cpu"), log, mailbox, tree))
-            self.surveys.append(Surveys(coordinator, host, True, lambda: True))
+            coordinator = GroupCoordinator(torch.device("cpu"), Interceptor(log), mailbox, tree)
+            self.ranks.append(coordinator)
+            self.surveyors.append(Surveyor(coordinator, host, True, lambda: True))
 
     def deliver(self):
         for mailbox in (each.mailbox for each in self.ranks if each.rank not in self.silent):
@@ -219,7 +221,7 @@ class SimulatedJob:
         for each in self.ranks:
             for number in range(ahead):
                 each.log.issue(1000 + number)
-        survey, history, _ = self.surveys[stray].ask(bool)
+        survey, history, _ = self.surveyors[stray].ask(bool)
         assert diagnosis.is_deadlock(survey, history)
-        self.report = self.surveys[stray].report(survey, history)
+        self.report = self.surveyors[stray].report(survey, history)
         return self.cost()

@@ -1,6 +1,8 @@
 """What one rank does alone is named in this Trainer's words."""
 
+import atexit
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,8 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 
+from keepstep._distributed.c10d import groups
+from keepstep._guards.hang_report import roll_call
 from keepstep_transformers import KeepStep
 from support import ranks
 from support import transformers_runs as runs
@@ -64,9 +68,8 @@ def test_with_whole_weights_one_rank_may_predict_a_batch_alone():
 def test_a_slow_rank_is_waited_for():
     def case():
         trainer = runs.trainer("ddp", [KeepStep()])
-        time.sleep(7 * ranks.rank())  # longer than a call that is meant for one rank waits
-        if trainer.is_world_process_zero() or ranks.rank():
-            return trainer.evaluate()["eval_loss"]
+        time.sleep(7 * ranks.rank())
+        return trainer.evaluate()["eval_loss"]
 
     first, second = ranks.run(case)
     assert first == second > 0
@@ -76,16 +79,44 @@ def test_a_slow_rank_is_waited_for():
     ("engine", "method"), [("fsdp2", "save_model"), ("zero3", "save_model"), ("ddp", "evaluate")]
 )
 @pytest.mark.in_ci(engine=["fsdp2"])
-def test_a_call_after_training(engine, method):
+def test_a_call_after_training_waits_as_long_as_a_collective_would(engine, method, caplog):
     def case():
-        (trainer := runs.trainer(engine, [KeepStep()], max_steps=1)).train()
+        trainer = runs.trainer(engine, [KeepStep(hang_report={"slow_after": 1})], max_steps=1)
+        trainer.train()
+        groups.default_timeout = lambda: timedelta(seconds=3)
         if trainer.is_world_process_zero():
-            getattr(trainer, method)()
+            try:
+                getattr(trainer, method)()
+            finally:
+                assert f"for all ranks to call trainer.{method}" in caplog.text
         dist.barrier()
 
     error, _ = ranks.errors(case)
     assert error.startswith(f"HangError: Rank 1 did not call trainer.{method}"), error
     assert "test_hang_report.py:" in error and "not under `is_world_process_zero`" in error
+    assert "rank 1      elsewhere" in error
+
+
+def test_a_rank_that_has_ended_its_script_is_named_without_the_help_of_gloo(monkeypatch):
+    exit_handlers = []
+
+    def register(handler, *args, **_):
+        if getattr(handler, "__module__", None) == roll_call.__name__:
+            exit_handlers.append(lambda: handler(*args))
+
+    def case():
+        monkeypatch.setattr(groups, "is_gone", lambda _: False)  # NCCL cannot tell.
+        monkeypatch.setattr(atexit, "register", register)
+        trainer = runs.trainer("ddp", [KeepStep()], max_steps=1)
+        trainer.train()
+        if trainer.is_world_process_zero():
+            trainer.evaluate()
+        for handler in exit_handlers:
+            handler()
+
+    error = ranks.outcomes(case, grace=30)[0].error
+    assert error.startswith("HangError: Rank 1 did not call trainer.evaluate"), error
+    assert "rank 1      has exited" in error, error
 
 
 def test_ranks_that_make_different_calls():

@@ -1,39 +1,45 @@
-"""Compares the ranks' device values with no sync and no exchange: they are read late, and ride on a vote."""
+"""Compares values on the ranks' devices with no sync and no exchange of their own.
+
+The values are read a batch late, when the device has long finished them, and travel with a later vote.
+"""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from keepstep._distributed.coordinator import Coordinator
-from keepstep._distributed.votes import Rider, Tally
+from keepstep._distributed.votes import DeferredVote, VoteResult
 
 T = TypeVar("T")
 
 
 def runs_ahead(device: torch.device) -> bool:
-    """Whether reading a new value would make the host wait."""
+    """Whether the host runs ahead of this device, so that reading a new value would make it wait."""
     return device.type != "cpu"
 
 
 class Event(Protocol):
+    def record(self) -> None: ...
     def synchronize(self) -> None: ...
 
 
 def record_event(device: torch.device) -> Event | None:
-    """Marks the work that is queued on the device's current stream. None for the CPU."""
+    """Marks the work that is queued on the device's current stream. The CPU has no queue, and gives None."""
     if device.type == "cpu":
         return None
     module = torch.get_device_module(device)
-    event = module.Event()
+    event: Event = module.Event()
     # `record` is given no stream: up to torch 2.10 it takes no `torch.Stream`, and on MPS none at all.
-    with module.device(device) if hasattr(module, "device") else nullcontext():
+    if hasattr(module, "device"):
+        with module.device(device):
+            event.record()
+    else:
         event.record()
-    return cast(Event, event)
+    return event
 
 
 class LateValues:
@@ -44,7 +50,7 @@ class LateValues:
         self._arrival = record_event(values.device)
 
     def read(self) -> Any:
-        """Waits only for the work that was queued before the copy."""
+        """Returns what `Tensor.tolist` does. It waits only for the work that was queued before the copy."""
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._copy.tolist()
@@ -54,31 +60,41 @@ class LateValues:
 class _Question(Generic[T]):
     context: T
     answer: Callable[[], Hashable]
-    rider: Rider | None = None
+    vote: DeferredVote | None = None  # It is None until the answer has been sent.
 
 
 class LateVotes(Generic[T]):
-    """All ranks make the same calls at the same points, outside an attempt."""
+    """A queue of questions, each of which is asked in one batch, sent in the next, and heard after a vote.
+
+    All ranks must make the same calls at the same points, outside an attempt.
+    """
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._questions: deque[_Question[T]] = deque()
 
     def ask(self, context: T, answer: Callable[[], Hashable]) -> None:
-        """`answer` runs at the next `send`, or at once if it cannot have to wait for a device."""
+        """Queues a question. `answer` runs at the next `send`, or at once if the device is the CPU."""
         self._questions.append(_Question(context, answer))
         if not runs_ahead(self._coordinator.device):
             self.send()
 
     def send(self) -> None:
-        """Call it a batch after `ask`, so that the device has work queued while the host reads."""
+        """Reads the answers. Call it a batch after `ask`, so that the device has work queued meanwhile."""
         for question in self._questions:
-            question.rider = question.rider or self._coordinator.send_along(question.answer())
+            if question.vote is None:
+                question.vote = self._coordinator.send_along(question.answer())
 
-    def heard(self, waits: bool = False) -> Iterator[tuple[T, Tally]]:
-        """The ranks' answers that a vote has brought. With `waits`, all of them, for a sync and a vote."""
+    def heard(self, waits: bool = False) -> Iterator[tuple[T, VoteResult]]:
+        """Yields the context and the ranks' answers of each question that a vote has settled.
+
+        With `waits` it settles all questions first, which costs a device sync and a vote.
+        """
         if waits and self._questions:
             self.send()
             self._coordinator.vote(None, kind="late")
-        while self._questions and (rider := self._questions[0].rider) and rider.heard:
-            yield self._questions.popleft().context, rider.heard
+        while self._questions:
+            vote = self._questions[0].vote
+            if vote is None or vote.heard is None:
+                return
+            yield self._questions.popleft().context, vote.heard

@@ -1,62 +1,86 @@
 """What the ranks say in a vote, and how it adds up. Ranks that say the same take no more room than one."""
 
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
 from operator import add
 from typing import Any, NamedTuple
 
-Run = tuple[Any, int]  # a value, and how many ranks in a row have given it
+# Values are run-length encoded: a run is a value, and the number of ranks in a row that have given it.
+Run = tuple[Any, int]
 
 
-class Tally(NamedTuple):
+class VoteResult(NamedTuple):
+    """What every rank gets from a vote."""
+
     runs: list[Run]
-    sums: Sequence[int]
-    some: int  # the bits that any rank has set
-    every: int  # the bits that all have set
+    sums: Sequence[int]  # These are the element-wise sums of the ranks' numbers.
+    some: int  # These are the bits that any rank has set in its mask.
+    every: int  # These are the bits that all ranks have set.
 
     def of_each_rank(self) -> list[Any]:
-        found = []
-        for value, ranks in self.runs:
-            found += [value] * ranks
-        return found
+        values = []
+        for value, count in self.runs:
+            values += [value] * count
+        return values
 
     def firsts(self) -> dict[Any, int]:
         """Each distinct value, with the lowest rank that has given it."""
-        found: dict[Any, int] = {}
-        for (value, _), rank in zip(
-            self.runs, accumulate((n for _, n in self.runs), initial=0), strict=False
-        ):
-            found.setdefault(value, rank)
-        return found
+        first_ranks: dict[Hashable, int] = {}
+        rank = 0
+        for value, count in self.runs:
+            first_ranks.setdefault(value, rank)
+            rank += count
+        return first_ranks
 
 
-class Rider:
-    """A value that goes along with the next vote, whatever that is about."""
+class DeferredVote:
+    """A value that travels with the next vote, whatever that is about, and so costs no exchange."""
 
     def __init__(self, value: Hashable) -> None:
         self.value = value
-        self.heard: Tally | None = None
+        self.heard: VoteResult | None = None  # The next vote puts the values of all ranks here.
 
 
-# What the ranks are voting on, their held signals, their checksum of collectives and their riders' values,
-# and then a Tally's fields. A plain tuple, because a named one takes three times as long to send.
-Ballot = tuple[set[Any], set[int], int | None, list[list[Run]], list[Run], Sequence[int], int, int]
+# This is what a range of ranks sends up the tree. A named tuple would take three times as long to send.
+VoteMessage = tuple[
+    set[Hashable],  # What the ranks think that they are voting on.
+    set[int],  # Their counts of held signals.
+    int | None,  # The sum of their logs' checksums.
+    list[list[Run]],  # The values of each deferred vote.
+    list[Run],  # This and the next three are the fields of the VoteResult.
+    Sequence[int],
+    int,
+    int,
+]
 
 
-def _joined(lower: list[Run], higher: list[Run]) -> list[Run]:
-    (last, count), (first, more) = lower[-1], higher[0]
-    return [*lower[:-1], (last, count + more), *higher[1:]] if last == first else lower + higher
+def _join_runs(lower: list[Run], higher: list[Run]) -> list[Run]:
+    last_value, last_count = lower[-1]
+    first_value, first_count = higher[0]
+    if last_value == first_value:
+        return [*lower[:-1], (last_value, last_count + first_count), *higher[1:]]
+    return lower + higher
 
 
-def merge(lower: Ballot, higher: Ballot) -> Ballot:
-    kinds, signals, checksum, riders, runs, sums, some, every = lower
+def merge_votes(lower: VoteMessage, higher: VoteMessage) -> VoteMessage:
+    """Merges the message of a range of ranks with that of the range right after it.
+
+    Ranks that disagree may send lists of different lengths. That must not raise here, since every rank needs
+    the merged kinds to report the disagreement.
+    """
+    kinds, signals, checksum, deferred, runs, sums, some, every = lower
+    more_kinds, more_signals, more_checksum, more_deferred, more_runs, more_sums, more_some, more_every = (
+        higher
+    )
+    total_checksum = None
+    if checksum is not None and more_checksum is not None:
+        total_checksum = checksum + more_checksum
     return (
-        kinds | higher[0],
-        signals | higher[1],
-        None if checksum is None or higher[2] is None else checksum + higher[2],
-        list(map(_joined, riders, higher[3])),
-        _joined(runs, higher[4]),
-        tuple(map(add, sums, higher[5])),
-        some | higher[6],
-        every & higher[7],
+        kinds | more_kinds,
+        signals | more_signals,
+        total_checksum,
+        list(map(_join_runs, deferred, more_deferred)),
+        _join_runs(runs, more_runs),
+        tuple(map(add, sums, more_sums)),
+        some | more_some,
+        every & more_every,
     )

@@ -27,6 +27,7 @@ from keepstep._distributed import (
 from keepstep._engines import FSDP1, FSDP2, Zero
 from keepstep._engines.topology import Topology, is_distributed
 from keepstep._errors import ConfigurationError, OutOfMemoryError, UnsupportedError
+from keepstep._frames import runs_a_step
 from keepstep._guards import (
     GUARDS,
     AutoMicrobatch,
@@ -355,6 +356,7 @@ def save_remembered(checkpoint: dict[str, Any], model: nn.Module) -> None:
     entry.add(checkpoint, entry.collect(checkpoint, model, ()))
 
 
+@runs_a_step
 def _run_once(step: Step, is_training: bool) -> Result:
     """No guard needs more of a batch than the trainer itself would do."""
     with step.around_pass() as logged:

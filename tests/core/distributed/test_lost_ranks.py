@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from keepstep._distributed.coordinator import connect
+from keepstep._distributed import connect
 from keepstep._distributed.recovery.abort import Phase
 from support import engines, ranks
 from support.ranks import die
@@ -154,7 +154,7 @@ def test_an_exit_is_reported_only_if_a_peer_has_died(error, peer_dies, told):
             dist.barrier()
             if peer_dies and ranks.rank() == 1:
                 die()
-            while peer_dies and not coordinator.tree.gone():
+            while peer_dies and not coordinator.tree.dead_neighbours():
                 time.sleep(0.05)
             raise error
         return [cause.kind for cause in causes]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import keepstep
-from keepstep._distributed.coordinator import connect
+from keepstep._distributed import connect
 from support import engines, ranks
 
 CPU = torch.device("cpu")

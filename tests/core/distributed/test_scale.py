@@ -14,7 +14,6 @@ import torch.distributed as dist
 import keepstep
 from keepstep._distributed import connect
 from keepstep._distributed.transport import interfaces, linking, tree
-from keepstep._distributed.transport.mailbox import Topic
 from keepstep._distributed.transport.restarts import join_generation
 from keepstep.loop import Guarded
 from support import engines, ranks, routes, toy
@@ -60,8 +59,10 @@ def test_a_silent_rank_hides_no_other_ranks_answer(silent):
     job = SimulatedJob(71)
     job.silent = silent
     for each in job.ranks:
-        each.mailbox.topics["who"] = Topic(lambda *_, rank=each.rank: {rank}, set.union)
-    assert job.ranks[3].mailbox.ask("who", None, 0) == (set(range(71)) - silent, sorted(silent))
+        topic = each.mailbox.subscribe("who", lambda *_, rank=each.rank: {rank}, set.union)
+    answers = job.ranks[3].mailbox.ask(topic, None, 0)
+    assert answers.merged == set(range(71)) - silent
+    assert answers.silent == sorted(silent)
 
 
 def test_what_a_rank_pays_grows_with_the_logarithm_of_the_ranks():

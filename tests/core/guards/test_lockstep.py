@@ -194,7 +194,7 @@ def test_ranks_that_do_not_diverge_make_two_exchanges_a_pass(engine):
             for step in range(7):
                 guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step))
                 guarded.step()
-                counts.append(coordinator.log.vote.account.count)
+                counts.append(coordinator.log.vote_count())
         return counts[-1] - counts[-3]
 
     assert ranks.run(case) == [4, 4]

@@ -1,4 +1,4 @@
-"""Finds the process groups, tells whether a peer is alive, and closes them."""
+"""Finds the process groups, tells whether a peer is alive, and aborts the groups."""
 
 import contextlib
 import threading
@@ -8,28 +8,37 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch._C._distributed_c10d import Work as Work
+from torch.distributed import ProcessGroup, distributed_c10d
 
-_UNUSED_TAG = 0x6B73
+from keepstep._distributed.log.collectives import GroupId, Membership
+
+# No peer ever posts a message with one of these tags.
+_LIVENESS_TAG = 0x6B73
+_CLOSING_TAG = 0x6B74
 _ABORT_SECONDS = 20.0
 
 
-def by_name() -> dict[str, Any]:
-    """In the order in which they were made."""
+def by_name() -> dict[str, ProcessGroup]:
+    """This rank's process groups, in the order in which they were made."""
+    # The list is a copy because another thread may be making a group.
     return {group.group_name: group for group in list(distributed_c10d._world.pg_map)}
 
 
-def _gloo_backend(group: Any) -> Any:
-    for device in group._device_types:
-        if (backend := group._get_backend(device)).name() == "gloo":
-            return backend
-    return None
+def id_of(group: ProcessGroup) -> GroupId:
+    return GroupId(group.group_name, dist.get_global_rank(group, 0))
 
 
-def is_asynchronous(group: Any) -> bool:
-    """Whether its collectives return before they have run, and fail without raising, as NCCL's do."""
-    named = str(dist.get_backend(group))
-    backends = dist.get_backend_config(group) if named == "undefined" else named
+def memberships() -> dict[GroupId, Membership]:
+    return {id_of(group): Membership(group.rank(), group.size()) for group in by_name().values()}
+
+
+def is_asynchronous(group: ProcessGroup) -> bool:
+    """Whether the group's collectives return before they have run, and fail without raising, like NCCL's."""
+    backends = str(dist.get_backend(group))
+    if backends == "undefined":
+        backends = dist.get_backend_config(group)
+    # The text is one name, or a list such as "cpu:gloo,cuda:nccl".
     return any(each.rpartition(":")[2] not in ("gloo", "mpi") for each in backends.split(","))
 
 
@@ -38,69 +47,83 @@ def any_is_asynchronous() -> bool:
 
 
 def wait_for_device(device: torch.device) -> None:
-    """Until all streams are done, and so every collective that was issued on one."""
+    """Waits until all streams are done, and with them every collective that was issued on one."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def is_batching() -> bool:
-    """Inside `batch_isend_irecv`, on a backend that starts the whole batch as one."""
+    """Whether this is inside `batch_isend_irecv`, on a backend that starts the whole batch as one."""
     return bool(distributed_c10d._world.pg_coalesce_state)
 
 
-def default_store() -> Any:
-    return distributed_c10d._get_default_store()
-
-
 def default_timeout() -> timedelta:
-    world: Any = dist.group.WORLD
-    with contextlib.suppress(AttributeError, RuntimeError):
-        timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
-        return timeout
+    """How long a collective of the default group waits for its peers."""
+    world = dist.group.WORLD
+    if world is not None:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return world._get_backend(world._device_types[0]).options._timeout
     return timedelta(minutes=30)
 
 
-def is_gone(group: Any, rank: int) -> bool:
-    """Whether a rank's end of a gloo group is closed. True of a dead process, never of a busy one."""
-    return (backend := _gloo_backend(group)) is not None and is_closed(backend, rank)
+def _gloo_backend(group: ProcessGroup) -> object:
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        if backend.name() == "gloo":
+            return backend
+    return None
+
+
+def is_gone(rank: int) -> bool:
+    """Whether a rank has closed its end of the default group. Only gloo can tell."""
+    if dist.group.WORLD is None:
+        return False
+    gloo = _gloo_backend(dist.group.WORLD)
+    return gloo is not None and is_closed(gloo, rank)
 
 
 def is_closed(gloo: Any, peer: int) -> bool:
+    """Whether a gloo backend has lost a peer. That is true of a dead process, and never of a busy one."""
     try:
-        gloo.send([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG)
+        gloo.send([torch.zeros(1, device="cpu")], peer, _LIVENESS_TAG)
     except RuntimeError:
         return True
     return False
 
 
 def close_gloo(gloo: Any) -> None:
-    """gloo has no abort, but one timeout closes all of a group's connections."""
-    for peer in (peer for peer in range(gloo.size()) if peer != gloo.rank()):
+    """gloo has no abort, but a single timeout closes all of a backend's connections."""
+    for peer in range(gloo.size()):
+        if peer == gloo.rank():
+            continue
         try:
-            gloo.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG + 1).wait(timedelta(milliseconds=1))
+            gloo.recv([torch.zeros(1, device="cpu")], peer, _CLOSING_TAG).wait(timedelta(milliseconds=1))
         except RuntimeError as error:
+            # Any other error means that this peer has left already, so the next one has to time out.
             if "Timed out" in str(error):
                 return
 
 
 def abort_all() -> None:
-    """Makes every pending and future collective fail. Any thread may call it.
-
-    NCCL's abort of one group may wait for a kernel of another, so all must be under way at once.
-    """
-    groups, end = by_name().values(), time.monotonic() + _ABORT_SECONDS
-    aborts = [
+    """Makes every pending and future collective of this rank fail. Any thread may call it."""
+    groups = by_name().values()
+    deadline = time.monotonic() + _ABORT_SECONDS
+    # NCCL's abort of one group may wait for a kernel of another, so all must be under way at once.
+    threads = [
         threading.Thread(target=_abort, args=[group], name="keepstep-abort", daemon=True)
-        for group in filter(is_asynchronous, groups)
+        for group in groups
+        if is_asynchronous(group)
     ]
-    for thread in aborts:
+    for thread in threads:
         thread.start()
-    for backend in filter(None, map(_gloo_backend, groups)):
-        close_gloo(backend)
-    for thread in aborts:
-        thread.join(max(0, end - time.monotonic()))
+    for group in groups:
+        gloo = _gloo_backend(group)
+        if gloo is not None:
+            close_gloo(gloo)
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
-def _abort(group: Any) -> None:
+def _abort(group: ProcessGroup) -> None:
     with contextlib.suppress(RuntimeError):
         group.abort()

@@ -10,17 +10,20 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from keepstep._distributed.c10d.log import is_issuing
+from keepstep._distributed.c10d.interceptor import is_issuing
 from keepstep._distributed.failures import Failure
 
-# Longer than a launcher takes to act on a peer's exit, and shorter than torchrun waits before SIGKILL.
+# This is longer than a launcher takes to act on a peer's exit, and shorter than torchrun waits to SIGKILL.
 _PATIENCE_SECONDS = 15.0
 
 
 def exit_unless_released(
     thread: int, is_released: threading.Event, cause: Callable[[], Failure | None]
 ) -> None:
-    """Returns at once. A thread that is busy with anything but a collective is left to finish that."""
+    """Returns at once, and exits the process later if `thread` is still inside a collective by then.
+
+    A thread that is busy with anything else is left to finish that.
+    """
 
     def watch() -> None:
         if is_released.wait(_PATIENCE_SECONDS):
@@ -28,8 +31,9 @@ def exit_unless_released(
         frame = sys._current_frames().get(thread)
         if frame is None or not is_issuing(frame):
             return
-        with suppress(OSError, ValueError):  # the streams may be closed
-            if failure := cause():
+        with suppress(OSError, ValueError):  # The streams may be closed.
+            failure = cause()
+            if failure is not None:
                 print(f"{failure.kind}: {failure.message}", file=sys.stderr)
             print(
                 "keepstep: this rank is blocked in a collective that no abort releases, as while NCCL sets "

@@ -1,27 +1,30 @@
 """Keeps a restarted job's keys apart from the old ones, in a store that has outlived the workers.
 
-torchrun's own count is of no use: each node counts only the restarts that its own workers have caused.
+Each start of the workers is a generation. torchrun's own count of restarts is of no use for this, because
+each node counts only those that its own workers have caused.
 """
 
 import functools
-from typing import Any
 
 import torch.distributed as dist
 
-from keepstep._distributed.c10d.groups import default_store
+from keepstep._distributed.c10d.stores import Store, default_store
 
 
-def join_generation(store: Any, rank: int) -> int:
+def join_generation(store: Store, rank: int) -> int:
     """A rank that was part of the latest generation begins the next one. Any other joins the latest."""
-    keys = "keepstep/generation", f"keepstep/generation/{rank}"
-    latest, own = (store.add(key, 0) for key in keys)
-    generation: int = latest + (own == latest)
-    for key in keys:
-        store.set(key, str(generation))
-    return generation
+    latest_key = "keepstep/generation"
+    own_key = f"keepstep/generation/{rank}"
+    # Adding 0 reads a number, and does not wait for a key that is not there yet.
+    number = store.add(latest_key, 0)
+    if store.add(own_key, 0) == number:
+        number += 1
+    store.set(latest_key, str(number))
+    store.set(own_key, str(number))
+    return number
 
 
 @functools.cache
 def generation() -> int:
-    """Of this process."""
+    """The generation that this process belongs to."""
     return join_generation(default_store(), dist.get_rank())

@@ -8,7 +8,7 @@ from keepstep._distributed import Failure, GroupCoordinator
 from keepstep._errors import HangError
 from keepstep._guards.base import Guard
 from keepstep._guards.hang_report.drift import Drift
-from keepstep._guards.hang_report.watch import Watch
+from keepstep._guards.hang_report.watchdog import Watchdog
 from keepstep._patching import replaced
 from keepstep._report import logger, rank_table
 from keepstep._step import Runner
@@ -25,7 +25,7 @@ class HangReport(Guard):
     def connected(self, coordinator: GroupCoordinator) -> None:
         coordinator.cleanup.enter_context(replaced(self, "_coordinator", coordinator))
         if "survey" not in coordinator.mailbox.topics:  # otherwise another session's thread is watching
-            watch = Watch(coordinator, self.host, self.options.slow_after, "Lockstep" in self.requests)
+            watch = Watchdog(coordinator, self.host, self.options.slow_after, "Lockstep" in self.requests)
             coordinator.cleanup.callback(watch.close)  # it also watches the ranks' last meeting
             coordinator.stop.on_cause = self._write
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from keepstep._distributed.log.mismatches import SAME_ORDER, advice_on_arguments
+from keepstep._distributed.log.mismatches import SAME_ORDER, CallSite, advice_on_arguments
 from keepstep._distributed.log.progress import History, first_mismatch, ranks_in, union
-from keepstep._guards.hang_report.diagnosis import Place
-from keepstep._guards.hang_report.whereabouts import Activity
+from keepstep._guards.hang_report.diagnosis import RankState
+from keepstep._guards.hang_report.stacks import Activity
 from keepstep._report import rank_ranges
 from keepstep._step import Host
 
@@ -26,16 +26,16 @@ class Advisor:
     def __init__(self, host: Host, has_lockstep: bool) -> None:
         self._host, self._has_lockstep = host, has_lockstep
 
-    def advice(self, places: Mapping[Place, int], history: History) -> str:
+    def advice(self, places: Mapping[RankState, int], history: History) -> str:
         """Takes the ranks at each place. If the facts select no remedy, says only what always holds."""
         return next(filter(None, self._candidates(places, history)), SAME_ORDER)
 
-    def _candidates(self, places: Mapping[Place, int], history: History) -> Iterator[str]:
+    def _candidates(self, places: Mapping[RankState, int], history: History) -> Iterator[str]:
         """A cause comes before what may be its effect."""
-        wheres = [place.where for place in places]
+        wheres = [place.stack for place in places]
         activities = {where.activity for where in wheres}
         yield _differing_branch(places, with_inner=False)
-        yield advice_on_arguments({(each.signature, each.line) for each in first_mismatch(history)})
+        yield advice_on_arguments({CallSite(each.signature, each.line) for each in first_mismatch(history)})
         called = _on_some_ranks([where.called for where in wheres], {**self._host.hang_advice, **_CALLED})
         outside = {where.called for where in wheres if where.activity is Activity.MODEL_OUTSIDE_STEP}
         if outside and all(
@@ -50,7 +50,7 @@ class Advisor:
             yield SAME_ORDER + " Look for one under an `if`." * is_alone
         yield _differing_branch(places, with_inner=True)
         yield from by_loop
-        has_ended = 0 < sum("end_together" in where.looping | where.called for where in wheres) < len(wheres)
+        has_ended = 0 < sum(where.has_ended_run for where in wheres) < len(wheres)
         if has_ended:
             yield "Some ranks have ended the run." + " For uneven data, add Lockstep()." * (
                 not self._has_lockstep
@@ -66,10 +66,10 @@ def _on_some_ranks(stacks: list[frozenset[str]], by_function: Mapping[str, str])
     return [by_function[name] for name in uneven if name in firsts]
 
 
-def _differing_branch(places: Mapping[Place, int], with_inner: bool) -> str:
+def _differing_branch(places: Mapping[RankState, int], with_inner: bool) -> str:
     for branches in zip(*(place.branches for place in places), strict=False):
         advice, _, inside = branches[0]
-        matters = not inside or (with_inner and any(inside in place.where.looping for place in places))
+        matters = not inside or (with_inner and any(inside in place.stack.looping for place in places))
         if matters and len({branch.value for branch in branches}) > 1:
             ranks = union(
                 ranks for branch, ranks in zip(branches, places.values(), strict=True) if branch.value

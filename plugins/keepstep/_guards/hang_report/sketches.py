@@ -8,22 +8,23 @@ import torch
 from torch import Tensor
 
 _BUCKETS = 16
-_CHUNK = 2**18  # elements
-# How far the sums of two kinds of GPU may differ, in units of float32's last place.
+# Values are widened to float64 so many at a time, which bounds the memory that this takes.
+_CHUNK = 2**18
+# The sums of two kinds of GPU may differ by this many units of float32's last place.
 _LAST_PLACES = 8
 
 
 class Sketch(NamedTuple):
-    """The distance between two sketches' `sums` estimates that between the values."""
+    """A count sketch: the distance between two sketches' `sums` estimates that between their values."""
 
     sums: list[float]
     norm: float
     largest: float
-    epsilon: float  # of the values' type
+    epsilon: float  # This is the machine epsilon of the values' dtype.
 
     @classmethod
     def of(cls, values: Tensor) -> "Sketch":
-        """Syncs the device."""
+        """Sketches a tensor, which syncs the device."""
         if values.is_complex():
             values = torch.view_as_real(values)
         signs = _signs().to(values.device)
@@ -51,7 +52,7 @@ class Sketch(NamedTuple):
 
 @functools.cache
 def _signs() -> Tensor:
-    """The same on all ranks. They keep differences from cancelling, and from piling up, in a sum."""
+    """Random signs, the same on all ranks. They keep differences from cancelling or piling up in a sum."""
     generator = torch.Generator().manual_seed(0)
     bits = torch.randint(2, (_CHUNK + _BUCKETS,), generator=generator, dtype=torch.int8, device="cpu")
     return 2 * bits - 1

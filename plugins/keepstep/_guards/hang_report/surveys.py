@@ -4,76 +4,114 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from keepstep._distributed import GroupCoordinator
 from keepstep._distributed.c10d import flight_recorder, groups
+from keepstep._distributed.log.collectives import GroupId
 from keepstep._distributed.log.mismatches import DEADLOCK
-from keepstep._distributed.log.progress import GroupId, History, merge_ranks, unsettled
-from keepstep._distributed.transport.mailbox import Topic
+from keepstep._distributed.log.progress import History, merge_ranks, unsettled_groups
+from keepstep._distributed.transport.mailbox import Question
 from keepstep._frames import is_library_file
 from keepstep._guards.hang_report import diagnosis
 from keepstep._guards.hang_report.advice import Advisor
-from keepstep._guards.hang_report.diagnosis import Place, Survey, merge_surveys
-from keepstep._guards.hang_report.whereabouts import whereabouts
+from keepstep._guards.hang_report.diagnosis import DeviceState, RankState, Survey, merge_surveys
+from keepstep._guards.hang_report.stacks import summarize_stack
 from keepstep._step import Host
 from keepstep._tree import ModuleTree
 
-_ANSWER_WITHIN = 2.0  # seconds
+_ANSWER_SECONDS = 2.0
 
 
-class Surveys:
+class Findings(NamedTuple):
+    survey: Survey
+    history: History  # It covers only the groups in which the survey shows the ranks to differ.
+    silent: list[int]  # These ranks have not answered.
+
+
+class Surveyor:
+    """Answers surveys on the mailbox's listener, while the main thread may be blocked, and starts them."""
+
     def __init__(
         self, coordinator: GroupCoordinator, host: Host, has_lockstep: bool, is_blocked: Callable[[], bool]
     ) -> None:
-        self._coordinator, self._host = coordinator, host
-        self._advisor, self._is_blocked = Advisor(host, has_lockstep), is_blocked
-        self._main, self._directory = threading.get_ident(), os.getcwd() + os.sep
-        coordinator.mailbox.topics["survey"] = Topic(lambda *_: self._own_survey(), merge_surveys)
-        coordinator.mailbox.topics["history"] = Topic(lambda _, ids: self._own_history(ids), merge_ranks)
+        self._coordinator = coordinator
+        self._host = host
+        self._advisor = Advisor(host, has_lockstep)
+        self._is_blocked = is_blocked
+        self._main_thread = threading.get_ident()
+        self._directory = os.getcwd() + os.sep
+        mailbox = coordinator.mailbox
+        self._survey_topic = mailbox.subscribe("survey", self._on_survey, merge_surveys)
+        self._history_topic = mailbox.subscribe("history", self._on_history, merge_ranks)
         coordinator.explain = self._explain
 
-    def ask(self, give_up: Callable[[], Any]) -> tuple[Survey, History, list[int]]:
-        """With the ranks that have not answered. Any thread of any rank may call it."""
-        ask = self._coordinator.mailbox.ask
-        survey, silent = ask("survey", None, _ANSWER_WITHIN, give_up)
-        group_ids = unsettled(survey.progress) if survey else []
-        history = ask("history", group_ids, _ANSWER_WITHIN, give_up).merged if group_ids else None
-        return survey or Survey({}, {}), history or {}, silent
+    def ask(self, give_up: Callable[[], bool]) -> Findings:
+        """Surveys all ranks through the store. Any one rank may call it, and the others need not."""
+        mailbox = self._coordinator.mailbox
+        answers = mailbox.ask(self._survey_topic, None, _ANSWER_SECONDS, give_up)
+        if answers.merged is None:
+            return Findings(Survey({}, {}), {}, answers.silent)
+        group_ids = unsettled_groups(answers.merged.progress)
+        if group_ids:
+            history = mailbox.ask(self._history_topic, group_ids, _ANSWER_SECONDS, give_up).merged
+            if history is not None:
+                return Findings(answers.merged, history, answers.silent)
+        return Findings(answers.merged, {}, answers.silent)
 
     def report(
         self, survey: Survey, history: History, otherwise: str = "running", outcome: str = DEADLOCK
     ) -> str:
-        steps = sorted({place.step for place in survey.places})
-        when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+        """The text of the HangError: a headline that ends in `outcome`, a table of the ranks, and advice."""
+        steps = sorted({state.step for state in survey.states})
+        when = f"step {steps[0]}"
+        if len(steps) > 1:
+            when = f"steps {steps[0]} to {steps[-1]}"
         table = diagnosis.table(survey, history, otherwise=otherwise)
-        return "\n".join(
-            [f"Ranks disagree at {when}, {outcome}.", table, self._advisor.advice(survey.places, history)]
-        )
+        advice = self._advisor.advice(survey.states, history)
+        return f"Ranks disagree at {when}, {outcome}.\n{table}\n{advice}"
 
     def _explain(self, outcome: str) -> str:
-        """For ranks that have found out in a vote that they disagree. Collective."""
+        """Collective: all ranks have found out in a vote that they disagree, and all get the same report."""
         survey = self._coordinator.all_reduce(self._own_survey(), merge_surveys)
-        history = self._coordinator.all_reduce(self._own_history(unsettled(survey.progress)), merge_ranks)
+        own_history = self._own_history(unsettled_groups(survey.progress))
+        history = self._coordinator.all_reduce(own_history, merge_ranks)
         return self.report(survey, history, "vote", outcome)
 
-    def _own_survey(self) -> Survey:
-        log, names = self._coordinator.log, ModuleTree(self._host.wrapped()).names
-        where = whereabouts(sys._current_frames()[self._main], names, self._directory)
-        where = where._replace(text=f"{where.text}   {self._coordinator.note}".strip())
-        device, branches = self._device_place(), tuple(self._host.branches())
-        with log.lock:
-            place = Place(self._host.step_count(), self._is_blocked(), where, *device, branches)
-            return Survey({place: 1 << log.rank}, log.progress(with_votes=True), log.sees_all)
+    def _on_survey(self, _: Question, __: None) -> Survey:
+        return self._own_survey()
 
-    def _device_place(self) -> tuple[str, bool]:
-        """On gloo a host waits for its collectives, so its stack says the same."""
-        if not (groups.any_is_asynchronous() and (found := flight_recorder.oldest_unfinished())):
-            return "", False
-        lines = (f"{file}:{line} {name}" for file, line, name in found.frames if not is_library_file(file))
-        line = next(lines, "").removeprefix(self._directory)
-        return found.text + f", from {line}" * bool(line), found.has_started
+    def _on_history(self, _: Question, group_ids: list[GroupId]) -> History:
+        return self._own_history(group_ids)
+
+    def _own_survey(self) -> Survey:
+        log = self._coordinator.log
+        names = ModuleTree(self._host.wrapped()).names
+        stack = summarize_stack(sys._current_frames()[self._main_thread], names, self._directory)
+        stack = stack._replace(text=f"{stack.text}   {self._coordinator.note}".strip())
+        device = self._device_state()
+        branches = tuple(self._host.branches())
+        # Under the lock, the rank cannot move on between saying that it is blocked and giving its counts.
+        with log.lock:
+            state = RankState(self._host.step_count(), self._is_blocked(), stack, device, branches)
+            return Survey({state: 1 << log.rank}, log.progress(with_votes=True), log.sees_all)
+
+    def _device_state(self) -> DeviceState:
+        if not groups.any_is_asynchronous():
+            # On gloo a host waits for its collectives, so its stack says the same.
+            return DeviceState()
+        unfinished = flight_recorder.oldest_unfinished()
+        if unfinished is None:
+            return DeviceState()
+        text = unfinished.text
+        for file, line, function in unfinished.frames:
+            if not is_library_file(file):
+                text += f", from {file.removeprefix(self._directory)}:{line} {function}"
+                break
+        return DeviceState(text, unfinished.has_started)
 
     def _own_history(self, group_ids: list[GroupId]) -> History:
-        history = self._coordinator.log.history(group_ids).items()
-        return {each._replace(line=each.line.removeprefix(self._directory)): ranks for each, ranks in history}
+        history = {}
+        for issued, ranks in self._coordinator.log.history(group_ids).items():
+            history[issued._replace(line=issued.line.removeprefix(self._directory))] = ranks
+        return history
