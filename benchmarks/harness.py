@@ -151,7 +151,7 @@ def on_ranks(function, *arguments, world=2):
 @contextlib.contextmanager
 def unobserved(guarded):
     """Takes keepstep's kernels off the collectives, so that an unguarded step pays nothing."""
-    interceptor = guarded._session.coordinator.interceptor
+    interceptor = guarded._session.ranks.coordinator.interceptor
     interceptor.uninstall()
     try:
         yield

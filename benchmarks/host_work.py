@@ -44,7 +44,7 @@ def per_collective():
 
     with Guarded(model, optimizer) as guarded:
         for _ in range(400):
-            guarded._session.coordinator.attempt(lambda: issue("keepstep"))
+            guarded._session.ranks.coordinator.attempt(lambda: issue("keepstep"))
             with harness.unobserved(guarded):
                 issue("bare")
                 with empty_kernel():

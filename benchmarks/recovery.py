@@ -8,7 +8,6 @@ from functools import partial
 import harness
 import torch
 
-from keepstep._guards.auto_microbatch import AutoMicrobatch
 from keepstep.loop import Guarded
 from memory_limit import return_large_blocks
 from support import ranks
@@ -43,7 +42,7 @@ def exchanges(engine, blocks):
     """Returns the number of votes in a healthy step."""
     model, optimizer = harness.wrap(engine, harness.Stack(blocks, 8))
     with Guarded(model, optimizer, lockstep=False) as guarded:
-        coordinator = guarded._session.coordinator
+        coordinator = guarded._session.ranks.coordinator
         counts = []
         for _ in range(6):
             harness.guarded_step(guarded, model, optimizer, torch.ones(4, 8))
@@ -59,7 +58,7 @@ def recovery(engine):
     model, optimizer = harness.wrap(engine, stack)
     added = []
     with Guarded(model, optimizer, lockstep=False) as guarded:
-        ladder = guarded._session.find(AutoMicrobatch)._ladder
+        ladder = guarded._session._loop.ladder
         step = partial(harness.guarded_step, guarded, model, optimizer, batch)
         for _ in range(5):
             ladder.paces.clear()  # Each failure is then answered by a retry, as a run's first is.

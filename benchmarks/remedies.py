@@ -22,7 +22,7 @@ import peft
 import torch
 import transformers
 
-from keepstep._guards.auto_microbatch import AutoMicrobatch
+from keepstep import _step
 from keepstep.loop import Guarded
 from support import devices
 
@@ -96,18 +96,20 @@ def job(engine, workload):
             torch.cuda.synchronize()
 
     def settle(plan):
-        guard._recomputing.count = plan.recomputed
-        guard._head.chunks["train"] = plan.chunks
-        guard._offloading.is_on = plan.offloads
-        guard.splitting.sizes["train"].value = plan.size
-        guard.splitting.sizes["train"].batch = workload.rows
+        ladder.plans["train"] = _step.Plan(
+            recomputed_blocks=plan.recomputed,
+            head_chunks=plan.chunks,
+            microbatch_size=plan.size,
+            batch_size=workload.rows,
+            offloads_activations=plan.offloads,
+        )
         step()
         if engine == "zero3" and not devices.IS_SIMULATED:  # It records its order of modules anew.
             for _ in range(5):
                 step()
 
     with Guarded(model, optimizer, auto_microbatch={"grow_after": 10**6}) as guarded:
-        guard = guarded._session.find(AutoMicrobatch)
+        ladder = guarded._session._loop.ladder
         yield settle, step
 
 

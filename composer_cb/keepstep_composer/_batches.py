@@ -7,34 +7,9 @@ from typing import Any
 
 from composer import Event, Time, TimeUnit
 from composer.core import TrainerMode
-from composer.core.data_spec import default_split_batch
 
 from keepstep._patching import overridden, replaced, wrapped
-from keepstep._session import NO_BATCH, Padding, Session, Step
-
-# The methods of a callback that a pass calls.
-_IN_A_PASS = (
-    *("run_event", "before_forward", "after_forward", "before_loss", "after_loss"),
-    *("before_backward", "after_backward", "eval_before_forward", "eval_after_forward"),
-)
-
-
-class ComposerStep(Step):
-    def __init__(self, batch: Any, trainer: Any, spec: Any, split: Any) -> None:
-        super().__init__(batch)
-        self.trainer, self.state, self._spec = trainer, trainer.state, spec
-        self.split, self.count_samples = split, spec.get_num_samples_in_batch
-        self.splits_rows = split is default_split_batch
-
-    def load(self, batch: Any) -> None:
-        self.state.batch = self._spec.microbatch_transforms(self.state.device.batch_to_device(batch))
-
-    def reaches(self) -> list[object]:
-        found = [getattr(callback, name) for callback in self.state.callbacks for name in _IN_A_PASS]
-        return found + [algorithm.apply for algorithm in self.state.algorithms]
-
-    def release(self) -> None:
-        self.state.outputs = self.state.loss = None
+from keepstep._session import NO_BATCH, Padding, Session
 
 
 class Batches:

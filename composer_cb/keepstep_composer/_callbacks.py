@@ -12,6 +12,7 @@ except ModuleNotFoundError as error:
 
 from keepstep import _config
 from keepstep._config import Option
+from keepstep_composer import _sync_hooks
 from keepstep_composer._job import Job
 
 
@@ -27,7 +28,7 @@ class _Events(_config.Options, Callback):
         if event is Event.INIT:
             ours = [callback for callback in state.callbacks if isinstance(callback, _Events)]
             if not any(callback._job for callback in ours):
-                self._job = Job(state, logger, ours)
+                self._job = Job(state, logger, ours, [_sync_hooks.SyncHooks])
                 # Last, so that it sees what the user's callbacks did at the same event.
                 state.callbacks[:] = [*(c for c in state.callbacks if c is not self), self]
         if self._job:
@@ -40,7 +41,7 @@ class _Events(_config.Options, Callback):
 
     def close(self, state: State, logger: Logger) -> None:
         if self._job and self._job.state is state:
-            vars(self).pop("_job").session.close()
+            vars(self).pop("_job").close()
 
 
 class KeepStep(_Events):

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from composer import Event
@@ -10,28 +10,29 @@ from composer.core import get_precision_context
 from composer.utils import dist
 
 from keepstep._patching import replaced, wrapped
-from keepstep._session import NO_BATCH, Session
-from keepstep_composer._batches import Batches, ComposerStep
+from keepstep._session import NO_BATCH, Backward, Microbatch, Result, Session, StepSpec
+from keepstep_composer._batches import Batches
+from keepstep_composer._steps import ComposerStep, split_spec
 
 
 class _EvaluationStep(ComposerStep):
-    batch_size_option = "device_eval_microbatch_size"
-
-    def promise(self) -> str:
+    def stock_weight(self) -> Literal["samples"]:
         """Composer updates its metrics for each microbatch, of whatever size."""
         return "samples"
 
-    def forward(self, batch: Any) -> tuple[None, None]:
+    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
+        if microbatch.batch is NO_BATCH:
+            return Result()
         state, engine, model = self.state, self.trainer.engine, self.trainer._original_model
-        self.load(batch)
+        self.load(microbatch.batch)
         engine.run_event(Event.EVAL_BEFORE_FORWARD)
         with get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False):
             state.outputs = model.eval_forward(state.batch)
         engine.run_event(Event.EVAL_AFTER_FORWARD)
         with get_precision_context(state.precision, state.precision_config):
-            for metric in self.metrics:
+            for metric in self.spec.metrics:
                 state.metric_outputs = model.update_metric(state.batch, state.outputs, metric) or {}
-        return None, None
+        return Result()
 
 
 class Evaluation:
@@ -54,15 +55,19 @@ class Evaluation:
         batches.repeated_samples = int(not batches.is_idle and self._repeats.ends(samples))
         if batches.repeated_samples and samples > 1:
             batch = split(batch, samples - 1)[0]
-        step = _EvaluationStep(NO_BATCH if batches.is_idle else batch, self._trainer, spec, split)
-        step.metrics, step.counts = list(metrics.values()), samples > batches.repeated_samples
-        step.label, step.microbatch_size = f"eval/{evaluator.label}", size
-        step.is_size_automatic = self._is_auto
-        self._session.evaluate(step)
-        evaluator.device_eval_microbatch_size = step.microbatch_size
+        splitting = split_spec(spec, split, size, self._is_auto)
+        step_spec = StepSpec(
+            label=f"eval/{evaluator.label}",
+            counts=samples > batches.repeated_samples,
+            metrics=list(metrics.values()),
+            splitting=splitting._replace(batch_size_option="device_eval_microbatch_size"),
+        )
+        step = _EvaluationStep(NO_BATCH if batches.is_idle else batch, step_spec, self._trainer, spec)
+        size_in_use = self._session.evaluate(step).microbatch_size or size
+        evaluator.device_eval_microbatch_size = size_in_use
         if self._is_auto:
             key = f"trainer/{evaluator.label}/device_eval_microbatch_size"
-            self._trainer.logger.log_metrics({key: step.microbatch_size})
+            self._trainer.logger.log_metrics({key: size_in_use})
         return []
 
 

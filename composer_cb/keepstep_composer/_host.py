@@ -11,18 +11,28 @@ from composer.utils import dist
 
 from keepstep import UnsupportedError
 from keepstep._patching import replaced, require, require_used
-from keepstep._session import Branch, Host, unwrapped
+from keepstep._session import Advice, Branch, Host, HostSpec, LoopSpec, Whereabouts, unwrapped
 from keepstep_composer._upstream import probe_sync_hooks
 
-
-class ComposerHost(Host):
-    hang_advice = {  # noqa: RUF012
+_ADVICE = Advice(
+    for_user_calls={
         "save_checkpoint": "trainer.save_checkpoint is collective: call it on every rank.",
         "eval": "trainer.eval is collective: call it on every rank.",
     }
+)
 
+
+def loop_spec(state: State, is_training: bool) -> LoopSpec:
+    return LoopSpec(is_training, splits_samples=_splits_samples(state))
+
+
+def _splits_samples(state: State) -> bool:
+    return isinstance(state.device_train_microbatch_size, float)
+
+
+class ComposerHost(Host):
     def __init__(self, state: State, logger: Logger) -> None:
-        super().__init__(unwrapped(state.model), dist.get_world_size())
+        super().__init__(unwrapped(state.model), HostSpec(dist.get_world_size(), advice=_ADVICE))
         self.state, self._logger = state, logger
         # Callbacks are not given the Trainer, but INIT is fired from its constructor.
         frame = inspect.currentframe()
@@ -46,23 +56,16 @@ class ComposerHost(Host):
     def at_step(self, count: int) -> Any:
         return replaced(self.state, "timestamp", self.state.timestamp.copy(batch=count))
 
-    def batch_name(self) -> str:
-        return f"batch {int(self.state.timestamp.batch_in_epoch)} of epoch {int(self.state.timestamp.epoch)}"
-
-    def last_checkpoint(self) -> str:
-        savers = [each for each in self.state.callbacks if isinstance(each, CheckpointSaver)]
-        return str(
-            next(
-                (each.saved_checkpoints[-1] for each in savers if each.saved_checkpoints),
-                self.state.load_path or "",
-            )
-        )
+    def whereabouts(self) -> Whereabouts:
+        timestamp = self.state.timestamp
+        batch = f"batch {int(timestamp.batch_in_epoch)} of epoch {int(timestamp.epoch)}"
+        for callback in self.state.callbacks:
+            if isinstance(callback, CheckpointSaver) and callback.saved_checkpoints:
+                return Whereabouts(batch, str(callback.saved_checkpoints[-1]))
+        return Whereabouts(batch, str(self.state.load_path or ""))
 
     def train_loaders(self) -> list[Any]:
         return [self.state.train_dataloader]
-
-    def splits_samples(self) -> bool:
-        return isinstance(self.state.device_train_microbatch_size, float)
 
     def log_metrics(self, metrics: dict[str, float]) -> None:
         self._logger.log_metrics(metrics)
@@ -73,11 +76,9 @@ class ComposerHost(Host):
         )
         return [Branch(advice, str(self.state.max_duration))]
 
-    def check_loops(self) -> None:
+    def check(self, for_steps: bool) -> None:
         _probe_loops(self.trainer())
-
-    def check_steps(self) -> None:
-        if self.splits_samples():
+        if for_steps and _splits_samples(self.state):
             raise UnsupportedError("a fractional microbatch size splits samples across ranks.")
 
 

@@ -1,83 +1,109 @@
 """One Trainer: its session, what each of Composer's events means to it, and where its loops enter it."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from composer import Callback, Event, Logger, State
+from composer import Callback, Logger, State
+from composer import Event as ComposerEvent
 
-from keepstep._patching import replaced
-from keepstep._session import AutoMicrobatch, ExactResume, Guard, Session
+from keepstep._session import Event, Session
 from keepstep_composer import _upstream
 from keepstep_composer._batches import Batches
+from keepstep_composer._checkpoints import Checkpoints
 from keepstep_composer._evaluation import Evaluation
-from keepstep_composer._host import ComposerHost
+from keepstep_composer._host import ComposerHost, loop_spec
 from keepstep_composer._prediction import Prediction
 from keepstep_composer._resume import Resume
-from keepstep_composer._saved_size import SavedSize
-from keepstep_composer._sync_hooks import SyncHooks
 from keepstep_composer._training import Training
 
-_HOOKS: dict[Event, list[Any]] = {
-    Event.INIT: [Guard.before_train_mode],
-    Event.BEFORE_LOAD: [Guard.model_ready],
-    Event.FIT_START: [Guard.model_ready, Guard.engine_ready, Guard.before_train_mode],
-    Event.BEFORE_FORWARD: [Guard.before_forward],
-    Event.AFTER_BACKWARD: [Guard.after_backward],
-    Event.BATCH_END: [Guard.batch_ended],
-    Event.EVAL_BEFORE_ALL: [Guard.before_train_mode],
-    Event.EVAL_AFTER_ALL: [Guard.after_train_mode],
-    Event.FIT_END: [Guard.release_model, Guard.after_train_mode],
-    Event.EVAL_STANDALONE_START: [Guard.model_ready, Guard.engine_ready, Guard.before_train_mode],
-    Event.EVAL_STANDALONE_END: [Guard.after_train_mode],
+_PATIENCE_SECONDS = 30
+
+_EVENTS = {
+    ComposerEvent.INIT: [Event.BEFORE_TRAIN_MODE],
+    ComposerEvent.BEFORE_LOAD: [Event.MODEL_READY],
+    ComposerEvent.FIT_START: [Event.MODEL_READY, Event.ENGINE_READY, Event.BEFORE_TRAIN_MODE],
+    ComposerEvent.BATCH_START: [Event.BATCH_STARTED],
+    ComposerEvent.BEFORE_TRAIN_BATCH: [Event.TRAINERS_ATTEMPT_STARTED],
+    ComposerEvent.BEFORE_FORWARD: [Event.BEFORE_FORWARD],
+    ComposerEvent.AFTER_BACKWARD: [Event.AFTER_BACKWARD],
+    ComposerEvent.BATCH_END: [Event.BATCH_ENDED, Event.LOGGING],
+    ComposerEvent.BATCH_CHECKPOINT: [Event.BETWEEN_STEPS],
+    ComposerEvent.FIT_END: [Event.TRAINING_ENDED, Event.RELEASE_MODEL, Event.AFTER_TRAIN_MODE],
+    ComposerEvent.EVAL_STANDALONE_START: [Event.MODEL_READY, Event.ENGINE_READY, Event.BEFORE_TRAIN_MODE],
+    ComposerEvent.EVAL_BEFORE_ALL: [Event.BEFORE_TRAIN_MODE],
+    ComposerEvent.EVAL_BATCH_END: [Event.BETWEEN_STEPS],
+    ComposerEvent.EVAL_END: [Event.LOGGING],
+    ComposerEvent.EVAL_AFTER_ALL: [Event.AFTER_TRAIN_MODE],
+    ComposerEvent.EVAL_STANDALONE_END: [Event.AFTER_TRAIN_MODE],
+    ComposerEvent.PREDICT_BATCH_END: [Event.BETWEEN_STEPS],
+    ComposerEvent.PREDICT_END: [Event.LOGGING],
 }
 
 
 class Job:
-    def __init__(self, state: State, logger: Logger, callbacks: Sequence[Callback]) -> None:
-        self.state, self._host = state, ComposerHost(state, logger)
-        self.session = session = Session(self._host, callbacks, SyncHooks)
+    def __init__(
+        self, state: State, logger: Logger, callbacks: Sequence[Callback], extra: Sequence[type[Any]]
+    ) -> None:
+        self.state = state
+        self._host = ComposerHost(state, logger)
+        self._session = session = Session(self._host, callbacks, extra)
+        self._patches = ExitStack()
         self._training: Training | None = None
         self._prediction: Prediction | None = None
         self._is_running = False
         with ExitStack() as undo:
-            undo.callback(session.close)
-            guard = session.find(AutoMicrobatch)
-            self._saved_size = SavedSize(state, guard, session.cleanup) if guard else None
-            session.cleanup.enter_context(_upstream.optional_in_resumption_files(callbacks))
-            has_loops = session.communicates or session.find(ExactResume)
-            self._resume = Resume(state, session) if has_loops else None
-            for name in ("_train_loop", "eval") if has_loops else ():
-                # Not with `replaced`, which would keep the Trainer alive.
-                setattr(self._host.trainer(), name, partial(self._run_loop, name))
-                session.cleanup.callback(self._unpatch, name)
-            if guard:
-                self._host.trainer().predict = self._predict
-                session.cleanup.callback(self._unpatch, "predict")
+            undo.callback(self.close)
+            self._checkpoints = Checkpoints(state, session, self._patches)
+            self._patches.enter_context(_upstream.optional_in_resumption_files(callbacks))
+            self._resume: Resume | None = None
+            if session.needs.loops or session.needs.position:
+                self._resume = Resume(state, session, self._patches)
+                self._take_over("_train_loop", partial(self._run_loop, "_train_loop"))
+                self._take_over("eval", partial(self._run_loop, "eval"))
+            if session.needs.remedies:
+                self._take_over("predict", self._predict)
             if state.fsdp_config is not None:
-                session.notify(Guard.before_sharding_children)
+                session.emit(Event.BEFORE_SHARDING_CHILDREN)
             undo.pop_all()
 
-    def _unpatch(self, name: str) -> None:
+    def close(self) -> None:
+        with self._patches:
+            self._session.close()
+
+    def _take_over(self, name: str, method: object) -> None:
+        """It does without `replaced`, which would keep the Trainer alive."""
+        setattr(self._host.trainer(), name, method)
+        self._patches.callback(self._give_back, name)
+
+    def _give_back(self, name: str) -> None:
         getattr(self._host.trainer(), "__dict__", {}).pop(name, None)
 
+    @contextmanager
+    def _running(self, is_training: bool) -> Iterator[None]:
+        with self._session.loop(loop_spec(self.state, is_training), _PATIENCE_SECONDS):
+            self._is_running = True
+            try:
+                yield
+            finally:
+                self._is_running = False
+                self._training = None
+
     def _run_loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        session, trainer = self.session, self._host.trainer()
+        session = self._session
+        trainer = self._host.trainer()
         if self._is_running:  # an evaluation within a fit
             return getattr(type(trainer), name)(trainer, *args, **kwargs)
-        with session.start(is_training=name != "eval", patience=30), ExitStack() as patches:
-            patches.enter_context(replaced(self, "_is_running", True))
-            if session.runs_steps:
-                if hooks := session.find(SyncHooks):
-                    patches.enter_context(replaced(hooks, "is_superseded", True))
+        is_training = name != "eval"
+        with self._running(is_training), ExitStack() as patches:
+            if session.needs.steps:
                 if getattr(self.state, "automicrobatch_fsdp_hook_handles", None):
                     _upstream.remove_sync_hooks(self.state)
-                batches = Batches(trainer, session, patches, is_training=name != "eval")
-                training = Training(trainer, session, batches, patches)
-                patches.enter_context(replaced(self, "_training", training))
+                batches = Batches(trainer, session, patches, is_training)
+                self._training = Training(trainer, session, self._host.device(), batches, patches)
                 Evaluation(trainer, session, batches, patches)
-            if self._resume and name != "eval":
+            if self._resume and is_training:
                 self._resume.follow(trainer, patches)
             return getattr(type(trainer), name)(trainer, *args, **kwargs)
 
@@ -85,28 +111,19 @@ class Job:
         trainer = self._host.trainer()
         with ExitStack() as patches:
             if not self._is_running:
-                patches.enter_context(self.session.start(is_training=False, patience=30))
-                patches.enter_context(replaced(self, "_is_running", True))
-            prediction = Prediction(trainer, self.session, patches)
-            patches.enter_context(replaced(self, "_prediction", prediction))
-            return type(trainer).predict(trainer, *args, **kwargs)
+                patches.enter_context(self._running(is_training=False))
+            self._prediction = Prediction(trainer, self._session, patches)
+            try:
+                return type(trainer).predict(trainer, *args, **kwargs)
+            finally:
+                self._prediction = None
 
-    def on_event(self, event: Event) -> None:
-        session = self.session
-        if event is Event.FIT_END:
-            session.end_training()
-        for hook in _HOOKS.get(event, ()):
-            session.notify(hook)
-        if event is Event.BEFORE_BACKWARD and self._training:
+    def on_event(self, event: ComposerEvent) -> None:
+        self._session.emit(*_EVENTS.get(event, ()))
+        if event is ComposerEvent.BEFORE_BACKWARD and self._training:
             self._training.before_backward()
-        elif event is Event.PREDICT_BEFORE_FORWARD and self._prediction:
+        elif event is ComposerEvent.PREDICT_BEFORE_FORWARD and self._prediction:
             self._prediction.before_forward()
-        elif event in (Event.BATCH_END, Event.EVAL_END, Event.PREDICT_END):
-            session.log_metrics()
-        elif event in (Event.BATCH_CHECKPOINT, Event.EVAL_BATCH_END, Event.PREDICT_BATCH_END):
-            session.deliver_signals()
         # At FIT_START too, because 'auto' or the dataloader may be given to fit().
-        elif event in (Event.AFTER_LOAD, Event.FIT_START) and self._saved_size:
-            self._saved_size.resume(session, forgets=event is Event.FIT_START)
-        if hooks := session.find(SyncHooks):
-            hooks.on_event(event)
+        elif event in (ComposerEvent.AFTER_LOAD, ComposerEvent.FIT_START):
+            self._checkpoints.resume_microbatch_size(is_last_chance=event is ComposerEvent.FIT_START)

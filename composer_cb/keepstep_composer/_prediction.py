@@ -4,19 +4,18 @@ from contextlib import ExitStack
 from typing import Any
 
 from keepstep._patching import wrapped
-from keepstep._session import Session, Step
+from keepstep._session import Backward, Microbatch, Result, Session, SplitSpec, Step, StepSpec
+
+_SPEC = StepSpec(label="predict", splitting=SplitSpec(batch_size_option="the batch size of predict's loader"))
 
 
 class _PredictionStep(Step):
-    label = "predict"
-    batch_size_option = "the batch size of predict's loader"
-
     def __init__(self, batch: Any, call: Any) -> None:
-        super().__init__(batch)
+        super().__init__(batch, _SPEC)
         self._call = call
 
-    def forward(self, batch: Any) -> tuple[None, Any]:
-        return None, self._call(batch)
+    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
+        return Result(outputs=self._call(microbatch.batch))
 
 
 class Prediction:

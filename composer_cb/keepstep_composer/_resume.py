@@ -13,7 +13,7 @@ from composer.core import TrainerMode
 from composer.utils import reproducibility
 
 from keepstep._patching import replaced, wrapped
-from keepstep._session import ExactResume, Fetching, Session
+from keepstep._session import Checkpoint, Event, ExactResume, Fetching, Session
 from keepstep_composer import _upstream
 
 _KEY = "keepstep"
@@ -31,17 +31,17 @@ class _Opener:
 
 
 class Resume:
-    def __init__(self, state: Any, session: Session) -> None:
+    def __init__(self, state: Any, session: Session, patches: ExitStack) -> None:
         self._state, self._session, self._guard = state, session, session.find(ExactResume)
         self._trainer: Any = None
-        session.cleanup.enter_context(wrapped(reproducibility, "get_rng_state", self._with_bookmarks))
-        session.cleanup.enter_context(_upstream.optional_in_sharded_random_state(_KEY))
+        patches.enter_context(wrapped(reproducibility, "get_rng_state", self._with_bookmarks))
+        patches.enter_context(_upstream.optional_in_sharded_random_state(_KEY))
 
     def _with_bookmarks(self, gather: Any) -> Any:
         """Every save of more than weights calls it, on all ranks."""
         caller, states = sys._getframe(1), gather()
         if caller.f_locals.get("state") is self._state and "save" in caller.f_code.co_name:
-            self._session.before_saving()
+            self._session.emit(Event.BEFORE_SAVING)
             for own, bookmark in zip(states, (self._guard and self._guard.mark()) or (), strict=False):
                 own[_KEY] = bookmark
         return states
@@ -55,7 +55,9 @@ class Resume:
         )  # only for now, so that it can be collected
         if loaded := trainer._rng_state:
             bookmarks = [each.get(_KEY) for each in loaded]
-            self._guard.load(bookmarks if self._guard.is_whole(bookmarks, {}) else None, {"rng": loaded})
+            self._guard.load(
+                bookmarks if self._guard.is_whole(bookmarks, Checkpoint()) else None, Checkpoint()
+            )
         patches.enter_context(wrapped(trainer, "_iter_dataloader", self._iterate))
 
     def _iterate(self, iterate: Any, mode: TrainerMode) -> Iterator[Any]:

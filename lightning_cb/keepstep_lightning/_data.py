@@ -22,7 +22,7 @@ def even_out_lengths(trainer: Any, session: Session, patches: ExitStack) -> None
 
     def training_length(sized_len: Any, loader: Any) -> Any:
         is_ours = (length := sized_len(loader)) is not None and loader is trainer.fit_loop._combined_loader
-        if is_ours and not session.runner:  # a Lockstep that will be refused must not change the length
+        if is_ours and not session.needs.votes:  # a Lockstep that will be refused must not change the length
             session.check(trainer.state.fn == "fit")
         return longest(length) if is_ours and session.find(Lockstep) else length
 

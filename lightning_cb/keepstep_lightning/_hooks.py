@@ -32,8 +32,8 @@ class Hooks(Options):
         super().__setattr__(name, value)
         # Being lent `log` is the only notice of the model before other callbacks walk it in `setup`.
         module = getattr(value, "__self__", None) if name == "log" else None
-        if module is not None and "LossCycleGuard" in winning_requests(module.trainer.callbacks):
-            importlib.import_module("keepstep._session").cut_and_tell(module, set())
+        if module is not None and winning_requests(module.trainer.callbacks):
+            importlib.import_module("keepstep._session").cut_cycles_early(module, module.trainer.callbacks)
 
     def _before_pickling(self) -> None:
         """The process that spawns the ranks runs no hook, yet it loads their weights at the end."""
@@ -41,7 +41,7 @@ class Hooks(Options):
         while frame and not frame.f_globals.get("__name__", "").endswith("launchers.multiprocessing"):
             frame = frame.f_back
         trainer = frame.f_locals.get("trainer") if frame and frame.f_code.co_name == "launch" else None
-        if trainer and "LossCycleGuard" in winning_requests(trainer.callbacks):
+        if trainer and importlib.import_module("keepstep._session").cuts_cycles(trainer.callbacks):
             break_cycles(trainer.lightning_module)
 
     def _is_first(self, trainer: Any) -> bool:
@@ -65,7 +65,7 @@ class Hooks(Options):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._job:
-            self._job.session.load(checkpoint)
+            importlib.import_module("keepstep_lightning._checkpoints").load(self._job.session, checkpoint)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if job := vars(self).pop("_job", None):

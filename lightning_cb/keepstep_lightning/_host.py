@@ -8,19 +8,24 @@ from typing import Any
 
 from keepstep import UnsupportedError
 from keepstep._patching import replaced, require, require_used
-from keepstep._session import Branch, Host
+from keepstep._session import Advice, Branch, Host, HostSpec, LoopSpec, Whereabouts
 from keepstep_lightning import _advice
 
 _STEPS = {"fit": ["training", "validation"], "validate": ["validation"], "test": ["test"]}
 
 
 class LightningHost(Host):
-    accepts_no_loss = restores_signal_handlers = True
-    hang_advice, loop_advice = _advice.CALLED, _advice.IN_LOOP
-
     def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer.lightning_module, trainer.world_size, trainer.default_root_dir)
-        self.trainer, self.decisions = trainer, _advice.Branches(trainer)
+        spec = HostSpec(
+            trainer.world_size,
+            trainer.default_root_dir,
+            accepts_no_loss=True,
+            remembers_state=True,
+            advice=Advice(for_user_calls=_advice.CALLED, for_trainer_calls=_advice.IN_LOOP),
+        )
+        super().__init__(trainer.lightning_module, spec)
+        self.trainer = trainer
+        self.decisions = _advice.Branches(trainer)
         self.checkpoint = ""  # the path that was last saved to
 
     def wrapped(self) -> Any:
@@ -39,11 +44,9 @@ class LightningHost(Host):
         steps = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
         return replaced(steps, "completed", count)
 
-    def batch_name(self) -> str:
-        return f"batch {self.trainer.fit_loop.epoch_loop.batch_idx} of epoch {self.trainer.current_epoch}"
-
-    def last_checkpoint(self) -> str:
-        return self.checkpoint or str(self.trainer.ckpt_path or "")
+    def whereabouts(self) -> Whereabouts:
+        batch = f"batch {self.trainer.fit_loop.epoch_loop.batch_idx} of epoch {self.trainer.current_epoch}"
+        return Whereabouts(batch, self.checkpoint or str(self.trainer.ckpt_path or ""))
 
     def train_loaders(self) -> Any:
         return getattr(self.trainer.fit_loop._combined_loader, "flattened", ())
@@ -55,20 +58,15 @@ class LightningHost(Host):
         for logger in self.trainer.loggers:
             logger.log_metrics(metrics, step=self.trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def acts_after_backward(self) -> bool:
-        return is_hooked(self.trainer, "on_after_backward")
-
-    def signals(self) -> list[int]:
-        requeue = getattr(self.trainer.strategy.cluster_environment, "requeue_signal", None)  # under SLURM
-        return [signal.SIGTERM, *filter(None, [requeue])]
-
     def branches(self) -> list[Branch]:
         return self.decisions.read()
 
-    def loader_states(self, checkpoint: dict[str, Any]) -> Any:
-        return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
+    def check(self, for_steps: bool) -> None:
+        self._check_loops()
+        if for_steps:
+            self._check_steps()
 
-    def check_loops(self) -> None:
+    def _check_loops(self) -> None:
         trainer, fit_loop, test_loop = self.trainer, self.trainer.fit_loop, self.trainer.test_loop
         require(trainer, "_run_stage _results _logger_connector _active_loop")
         require(fit_loop, "_combined_loader _should_accumulate _can_stop_early _load_combined_loader_states")
@@ -83,13 +81,30 @@ class LightningHost(Host):
         require(test_loop._results, "_get_cache")
         require(module_of(test_loop._results)._Sync, "_generate_sync_fn")
 
-    def check_steps(self) -> None:
+    def _check_steps(self) -> None:
         function = self.trainer.state.fn.value
         if function == "fit" and not self.model.automatic_optimization:
             raise UnsupportedError("with manual optimization, the step runs backward and the optimizer.")
         steps = [getattr(self.model, f"{name}_step") for name in _STEPS.get(function, ["predict"])]
         if any(step and "dataloader_iter" in signature(step).parameters for step in steps):
             raise UnsupportedError("a step that takes dataloader_iter has no batch of its own.")
+
+
+def loop_spec(trainer: Any, is_trial: bool) -> LoopSpec:
+    """A tuner's trial holds no signals, since it cannot be resumed."""
+    signals: list[int] = []
+    if not is_trial:
+        signals.append(signal.SIGTERM)
+        # Under SLURM, this signal has the job save and requeue itself.
+        if requeue := getattr(trainer.strategy.cluster_environment, "requeue_signal", None):
+            signals.append(requeue)
+    return LoopSpec(
+        is_training=trainer.state.fn == "fit",
+        is_trial=is_trial,
+        acts_after_backward=is_hooked(trainer, "on_after_backward"),
+        signals=signals,
+        restores_signal_handlers=True,
+    )
 
 
 def module_of(owner: object) -> Any:
@@ -115,4 +130,4 @@ def probe() -> None:
     """For `python -m keepstep check`."""
     for package in filter(importlib.util.find_spec, ("lightning", "pytorch_lightning")):
         trainer = importlib.import_module(package).Trainer(accelerator="cpu", barebones=True)
-        LightningHost(trainer).check_loops()
+        LightningHost(trainer).check(for_steps=False)

@@ -5,64 +5,53 @@ from typing import Any
 
 from keepstep import CheckpointError, NonFiniteError
 from keepstep._patching import replaced, wrapped
-from keepstep._session import (
-    ElasticResume,
-    ExactResume,
-    Guard,
-    HangReport,
-    Lockstep,
-    Session,
-    TrainMode,
-    warn,
-)
+from keepstep._session import Event, ExactResume, Lockstep, Session, warn
 from keepstep_lightning import _checkpoints, _data, _logs, _modes
 from keepstep_lightning._discovery import drop_stale_discoveries
 from keepstep_lightning._evaluation import Evaluation
-from keepstep_lightning._host import LightningHost
+from keepstep_lightning._host import LightningHost, loop_spec
 from keepstep_lightning._resume import Resume
 from keepstep_lightning._training import Training
-
-_HOOKS = {"fit_start": Guard.model_ready, "after_backward": Guard.after_backward}
-_HOOKS |= {"batch_end": Guard.batch_ended}
 
 
 class Job:
     def __init__(self, trainer: Any) -> None:
         drop_stale_discoveries(trainer)
+        self._trainer = trainer
         self._host = LightningHost(trainer)
         self.session = session = Session(self._host, trainer.callbacks)
-        self._trainer, self._after_abort, patch = trainer, ExitStack(), session.cleanup.enter_context
-        self._resume = session.find(ElasticResume)
+        self._patches = ExitStack()
+        self._after_abort = ExitStack()
+        patch = self._patches.enter_context
         with ExitStack() as undo:
-            undo.callback(session.close)
+            undo.callback(self.close)
             # No callback hook runs after the module's own on_train_batch_start.
             patch(wrapped(trainer.strategy, "training_step", self._training_step))
             patch(wrapped(trainer.strategy, "setup", self._setup_strategy))
-            if self._resume:
-                _checkpoints.Loading(trainer, self._resume, session.cleanup)
+            if session.shards:
+                _checkpoints.Loading(trainer, session.shards, self._patches)
             guard = session.find(ExactResume) if trainer.state.fn == "fit" else None
             self.exact = Resume(trainer, guard) if guard else None
             if self.exact:
                 patch(wrapped(trainer.fit_loop, "run", self._run_and_mark))
-            if modes := session.find(TrainMode):
-                _modes.watch_start_hooks(trainer, modes)
-            if session.communicates:
+            if session.needs.start_hooks:
+                _modes.watch_start_hooks(trainer, session, self._patches)
+            if session.needs.loops:
                 patch(wrapped(trainer.strategy, "save_checkpoint", self._save_checkpoint))
                 patch(wrapped(trainer.strategy, "barrier", self._barrier))
                 patch(wrapped(trainer, "_run_stage", self._run_loop))
                 patch(wrapped(trainer.fit_loop, "run", self._run_trial))
             if (lockstep := session.find(Lockstep)) and trainer.world_size > 1:
                 _data.even_out_lengths(trainer, session, lockstep.cleanup)
-            session.load(None)
             undo.pop_all()
 
     def _training_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
-        self.session.notify(Guard.before_forward)
+        self.session.emit(Event.BEFORE_FORWARD)
         return step(*args, **kwargs)
 
     def _setup_strategy(self, setup: Any, trainer: Any) -> None:
         setup(trainer)
-        self.session.notify(Guard.engine_ready)
+        self.session.emit(Event.ENGINE_READY)
 
     def _save_checkpoint(self, save: Any, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         save(checkpoint, filepath, *args, **kwargs)
@@ -71,7 +60,7 @@ class Job:
     def _barrier(self, barrier: Any, *args: Any, **kwargs: Any) -> None:
         barrier(*args, **kwargs)
         if args == ("post_setup",):  # every rank that has keepstep has announced it by now
-            self.session.connect(patience=2)
+            self.session.ranks.connect(patience=2)
 
     def _run_and_mark(self, run: Any) -> None:
         """Only signals that are held stop all ranks at the same point."""
@@ -79,7 +68,7 @@ class Job:
         try:
             run()
         except SystemExit:
-            if self._trainer.received_sigterm and (self.session.runner or self._trainer.world_size == 1):
+            if self._trainer.received_sigterm and (self.session.needs.votes or self._trainer.world_size == 1):
                 self.exact.mark()
             raise
         except BaseException:
@@ -90,21 +79,21 @@ class Job:
 
     def _run_trial(self, run: Any) -> Any:
         """The tuners run the fit loop early. The batch size finder takes all callbacks away meanwhile."""
-        is_ours = self._trainer.callbacks and not self.session.runner
-        if not is_ours:
+        if not self._trainer.callbacks or self.session.needs.votes:
             return run()
-        with replaced(self._host, "is_trial", True):
-            return self._run_loop(run, holds_signals=False)
+        return self._run_loop(run, is_trial=True)
 
-    def _run_loop(self, run: Any, holds_signals: bool = True) -> Any:
-        trainer, session, is_fit = self._trainer, self.session, self._trainer.state.fn == "fit"
+    def _run_loop(self, run: Any, is_trial: bool = False) -> Any:
+        trainer = self._trainer
+        session = self.session
+        spec = loop_spec(trainer, is_trial)
         try:
-            with session.start(is_fit, holds_signals), ExitStack() as patches:
-                patches.callback(session.log_metrics)
-                self._evaluation = Evaluation(trainer, session, patches, holds_signals)
-                if is_fit and session.runs_steps:
+            with session.loop(spec), ExitStack() as patches:
+                patches.callback(session.emit, Event.LOGGING)
+                self._evaluation = Evaluation(trainer, session, patches, holds_signals=not is_trial)
+                if spec.is_training and session.needs.steps:
                     Training(trainer, session, patches)
-                if trainer.world_size > 1 and (session.padding or session.find(HangReport)):
+                if trainer.world_size > 1 and (session.needs.uneven_ranks or session.needs.same_calls):
                     _logs.watch_syncs(trainer, session, patches)
                     _logs.sync_for_the_progress_bar(trainer, session, patches)
                     self._host.decisions.watch(patches)
@@ -115,23 +104,35 @@ class Job:
             raise
 
     def on_event(self, event: str) -> None:
-        trainer, session = self._trainer, self.session
-        if event in _HOOKS:
-            session.notify(_HOOKS[event])
-        if event == "batch_end" and session.runner:
-            if trainer._logger_connector.should_update_logs:
-                session.log_metrics()
-            session.deliver_signals(
-                trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
-            )
+        trainer = self._trainer
+        session = self.session
+        if event == "fit_start":
+            session.emit(Event.MODEL_READY)
+        elif event == "after_backward":
+            session.emit(Event.AFTER_BACKWARD)
+        elif event == "batch_end":
+            self._end_batch()
         elif event == "train_end":
-            session.end_training()
-        elif event == "evaluation_start" and session.runner:
+            session.emit(Event.TRAINING_ENDED)
+        elif event == "evaluation_start" and session.needs.votes:
             self._evaluation.started()
-        elif event == "prediction_start" and session.runs_steps:
+        elif event == "prediction_start" and session.needs.steps:
             self._evaluation.predicting()
-        elif event == "train_start" and hasattr(trainer.strategy, "zero_stage_3") and self._resume:
-            self._resume.compare_batch_sizes(getattr(trainer.train_dataloader, "batch_size", None))
+        elif event == "train_start" and hasattr(trainer.strategy, "zero_stage_3") and session.shards:
+            session.shards.compare_batch_sizes(getattr(trainer.train_dataloader, "batch_size", None))
+
+    def _end_batch(self) -> None:
+        trainer = self._trainer
+        session = self.session
+        session.emit(Event.BATCH_ENDED)
+        if not session.needs.votes:
+            return
+        if trainer._logger_connector.should_update_logs:
+            session.emit(Event.LOGGING)
+        if trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate():
+            session.emit(Event.WITHIN_STEP)
+        else:
+            session.emit(Event.BETWEEN_STEPS)
 
     def fail(self, error: BaseException) -> None:
         """From `on_exception`. Raising there ends Lightning's handling, so it is only for a peer's error."""
@@ -145,11 +146,14 @@ class Job:
     def close(self, error: BaseException | None = None) -> None:
         strategy, patch = self._trainer.strategy, self._after_abort.enter_context
         try:
-            self.session.close(error)
+            with self._patches:
+                self.session.close(error)
         finally:
-            if self.session.was_aborted:  # collectives now fail, and that must not hide the real error
+            if self.session.ranks.were_aborted:  # collectives now fail, and that must not hide the real error
                 patch(replaced(strategy, "barrier", lambda *_, **__: None))  # the tuner's, on its way out
-            if self.session.was_aborted or isinstance(error, NonFiniteError):  # nor must a refusal to save
+            if self.session.ranks.were_aborted or isinstance(
+                error, NonFiniteError
+            ):  # nor must a refusal to save
                 patch(wrapped(self._trainer, "save_checkpoint", _try_to_save))
                 patch(wrapped(strategy, "on_exception", self._last_hook))
 

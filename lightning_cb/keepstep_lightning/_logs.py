@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from keepstep._patching import overridden, replaced, wrapped
-from keepstep._session import Guard, Logged, Session, Step
+from keepstep._session import Logged, Session, SplitSpec, StepSpec
 from keepstep_lightning._host import evaluation_loops
 
 # The options of `log` that a rank needs to repeat a peer's call.
@@ -38,33 +38,40 @@ class _Holder(list[Logged]):
         """A hook that reads `callback_metrics` in the pass sees this rank's held values, unsynced."""
         found, scratch = metrics(on_step), type(self._results)(self._results.training)
         scratch.dataloader_idx = self._results.dataloader_idx
-        for entry in (entry for entry in self if on_step and entry.own["on_step"]):
-            scratch.log(*entry.key, entry.value, **entry.own | {"sync_dist": False, "batch_size": 1})
+        for entry in self:
+            if on_step and entry.own and entry.own["on_step"]:
+                scratch.log(*entry.key, entry.value, **entry.own | {"sync_dist": False, "batch_size": 1})
         for kind, values in scratch.metrics(on_step).items():
             found[kind].update(values)
         return found
 
 
-class HoldingStep(Step):
-    def __init__(self, batch: Any, trainer: Any, loader: Any) -> None:
-        super().__init__(batch)
-        self._trainer, self.loader_batch_size = trainer, getattr(loader, "batch_size", None)
-        self.may_split = bool(trainer.callbacks)  # the batch size finder removes them, and must see failures
+def step_spec(trainer: Any, loader: Any) -> StepSpec:
+    """Returns what the steps of all loops have in common."""
+    return StepSpec(
+        # The batch size finder removes all callbacks, and must see the failures.
+        allows_remedies=bool(trainer.callbacks),
+        splitting=SplitSpec(loader_batch_size=getattr(loader, "batch_size", None)),
+    )
 
-    @contextmanager
-    def around_pass(self) -> Iterator[list[Logged]]:
-        holder, attributes = _Holder(self._trainer), vars(self._trainer.lightning_module)
-        forward, hook_name = attributes.get("forward"), attributes["_current_fx_name"]
-        try:
-            with ExitStack() as patches:
-                if (results := self._trainer._results) is not None:  # a prediction has none
-                    patches.enter_context(overridden(results, "log", holder.log))
-                    patches.enter_context(wrapped(results, "metrics", holder.with_held))
-                yield holder
-        except BaseException:
-            attributes.pop("forward", None)  # Lightning points it at the step until the engine calls it
-            attributes.update({"forward": forward} if forward else {}, _current_fx_name=hook_name)
-            raise
+
+@contextmanager
+def held_back(trainer: Any) -> Iterator[list[Logged]]:
+    """Surrounds a pass, and gives the list that collects what it logs."""
+    holder = _Holder(trainer)
+    attributes = vars(trainer.lightning_module)
+    forward = attributes.get("forward")
+    hook_name = attributes["_current_fx_name"]
+    try:
+        with ExitStack() as patches:
+            if (results := trainer._results) is not None:  # a prediction has none
+                patches.enter_context(overridden(results, "log", holder.log))
+                patches.enter_context(wrapped(results, "metrics", holder.with_held))
+            yield holder
+    except BaseException:
+        attributes.pop("forward", None)  # Lightning points it at the step until the engine calls it
+        attributes.update({"forward": forward} if forward else {}, _current_fx_name=hook_name)
+        raise
 
 
 def release(trainer: Any, logged: Sequence[Logged]) -> None:
@@ -75,6 +82,7 @@ def release(trainer: Any, logged: Sequence[Logged]) -> None:
         if options:
             trainer._results.log(hook, name, value, **options | {"batch_size": size})
             continue
+        assert shared is not None
         with replaced(module, "_current_fx_name", hook):
             filler = module.get_submodule(shared["metric_attribute"]) if value is None else value
             module.log(name, filler, batch_size=0, **shared)
@@ -95,7 +103,6 @@ def watch_syncs(trainer: Any, session: Session, patches: ExitStack) -> None:
 
 def sync_for_the_progress_bar(trainer: Any, session: Session, patches: ExitStack) -> None:
     """Only rank 0 has a bar. To show an epoch's values it syncs them, before the others would. Collective."""
-    assert session.coordinator is not None
     bar = trainer.progress_bar_callback
     is_shown = getattr(bar, "is_enabled", False) and trainer.is_global_zero
 
@@ -103,7 +110,7 @@ def sync_for_the_progress_bar(trainer: Any, session: Session, patches: ExitStack
         _ = trainer.progress_bar_metrics
         hook(*args, **kwargs)
 
-    if any(map(any, session.coordinator.distinct([is_shown]))) and bar is not None:
+    if session.ranks.any(is_shown) and bar is not None:
         patches.enter_context(wrapped(bar, "on_train_epoch_end", end_epoch))
 
 
@@ -115,11 +122,16 @@ def _repoint(loops: list[Any], old: Any, new: Any) -> None:
             sync._generate_sync_fn()
 
 
+def _before_syncing(session: Session, name: str) -> None:
+    advice = "Log the same keys, in the same order, on every rank."
+    session.collective(f"logging {name!r} with sync_dist=True", advice)
+
+
 def _check_metric(session: Session, value_of: Any, logged: Any, on_step: bool) -> Any:
     """A torchmetrics Metric syncs inside its own `compute`."""
     is_due = not (logged.is_tensor or on_step) and logged.meta.on_epoch and logged._computed is None
     if is_due and logged.value._to_sync and logged.value._computed is None and not logged.value.process_group:
-        session.notify(Guard.before_syncing, logged.meta.name)
+        _before_syncing(session, logged.meta.name)
     return value_of(logged, on_step)
 
 
@@ -127,7 +139,7 @@ def _reduce(session: Session, reduce: Any, value: Any, *args: Any, **kwargs: Any
     """Lightning reduces logged values in turn, whatever their keys."""
     logged = getattr(sys._getframe(1).f_locals.get("self"), "meta", None)
     if logged is not None and kwargs.get("group") is None:
-        session.notify(Guard.before_syncing, logged.name)
-    if logged is not None and session.padding and not value.is_floating_point():
+        _before_syncing(session, logged.name)
+    if logged is not None and session.needs.uneven_ranks and not value.is_floating_point():
         value = value.float()  # the mean of uneven ranks' sample counts would be rounded down
     return reduce(value, *args, **kwargs)

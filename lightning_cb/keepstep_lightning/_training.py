@@ -2,14 +2,25 @@
 
 import copy
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 
 from keepstep._patching import wrapped
-from keepstep._session import NO_BATCH, Logged, Session, Witness
+from keepstep._session import (
+    NO_BATCH,
+    Backward,
+    Logged,
+    LossObserver,
+    Microbatch,
+    Result,
+    Session,
+    Step,
+    Update,
+    ZeroGrad,
+)
 from keepstep_lightning import _logs
 from keepstep_lightning._data import TrainingBatches
 from keepstep_lightning._host import is_hooked, is_users, module_of
@@ -23,14 +34,18 @@ class Training:
     def __init__(self, trainer: Any, session: Session, patches: ExitStack) -> None:
         self.trainer, self.loop = trainer, trainer.fit_loop.epoch_loop.automatic_optimization
         self.returned_none, self.warnings = False, module_of(self.loop).WarningCache()
+        # It is set during a training pass.
+        self.backward: Backward | None = None
         self.hooks_zero_grad = is_hooked(trainer, "on_before_zero_grad")
         self.has_own_backward = is_users(trainer.lightning_module.backward)
-        self._session, self._nothing = session, torch.zeros((), device=session.host.device())
+        self._session, self._nothing = session, torch.zeros((), device=trainer.strategy.root_device)
         self._batches = session.padding and TrainingBatches(trainer, session.padding, patches)
         patches.enter_context(wrapped(self.loop, "_make_closure", self._make_closure))
         patches.enter_context(wrapped(trainer.strategy, "optimizer_step", self._optimizer_step))
         patches.enter_context(wrapped(trainer.precision_plugin, "backward", self._backward))
-        if session.stands_in:  # otherwise Lightning's own rules for a step that returns None stay
+        if (
+            session.needs.backward_without_loss
+        ):  # otherwise Lightning's own rules for a step that returns None stay
             patches.enter_context(wrapped(trainer.strategy, "training_step", self._training_step))
 
     def _training_step(self, step: Any, *args: Any) -> Any:
@@ -39,20 +54,19 @@ class Training:
 
     def _backward(self, backward: Any, *args: Any, **kwargs: Any) -> None:
         backward(*args, **kwargs)
-        self._session.backward_ended()  # before on_after_backward looks at the gradients
+        if self.backward:
+            self.backward.end()  # before on_after_backward looks at the gradients
 
     def _optimizer_step(self, step: Any, optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            with self._session.optimizer_step():
-                return step(optimizer, partial(self._checked, closure), *args, **kwargs)
-        except _NothingToApply:
-            return self._session.skip_step()
+        with self._session.update() as update, suppress(_NothingToApply):
+            return step(optimizer, partial(self._checked, update, closure), *args, **kwargs)
+        return None
 
-    def _checked(self, closure: Any, *args: Any, **kwargs: Any) -> Any:
-        loss, session = closure(*args, **kwargs), self._session
-        if not session.stands_in:
-            return loss if session.has_gradient else None
-        if not session.has_gradient:
+    def _checked(self, update: Update, closure: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        if not self._session.needs.backward_without_loss:
+            return loss if update.is_allowed() else None
+        if not update.is_allowed():
             raise _NothingToApply
         return self._nothing if loss is None else loss  # given None, this rank alone would skip the step
 
@@ -70,9 +84,20 @@ class Training:
         return self.loop.output_result_cls(outputs.pop("loss", None), extra=outputs)
 
 
-class _TrainingStep(_logs.HoldingStep):
+class _TrainingStep(Step):
     def __init__(self, batch: Any, training: Training, kwargs: Any, closure: Any, optimizer: Any) -> None:
-        super().__init__(batch, training.trainer, training.trainer.train_dataloader)
+        trainer = training.trainer
+        zero_grad = ZeroGrad.AFTER_FORWARD
+        if closure._zero_grad_fn is None:
+            zero_grad = ZeroGrad.ELSEWHERE
+        elif training.hooks_zero_grad:
+            zero_grad = ZeroGrad.AFTER_FORWARD_WITH_HOOKS
+        spec = _logs.step_spec(trainer, trainer.train_dataloader)._replace(
+            closes_window=not trainer.fit_loop._should_accumulate(),
+            zero_grad=zero_grad,
+            has_own_backward=training.has_own_backward,
+        )
+        super().__init__(batch, spec)
         self.logged_by_zero_grad: list[Logged] = []  # which runs once, so it outlasts a failed attempt
         self._training = training
         self._optimizer = optimizer
@@ -80,13 +105,9 @@ class _TrainingStep(_logs.HoldingStep):
         self._kwargs = kwargs | {"batch": None}
         self._closure = copy.copy(closure)
         self._closure._step_fn = None
-        self.closes_window = not training.trainer.fit_loop._should_accumulate()
-        self.zero_grad_runs_user_code = training.hooks_zero_grad
-        self.has_own_backward = training.has_own_backward
-        self.has_zero_grad = closure._zero_grad_fn is not None
 
     def zero_grad(self) -> None:
-        with self.around_pass() as self.logged_by_zero_grad:
+        with _logs.held_back(self._training.trainer) as self.logged_by_zero_grad:
             self._closure._zero_grad_fn()
 
     def reaches(self) -> list[object]:
@@ -96,21 +117,37 @@ class _TrainingStep(_logs.HoldingStep):
         # A step gets these through Lightning's own code, and so names no place that holds them.
         return [*found, *(each.scheduler for each in trainer.lr_scheduler_configs), trainer.datamodule]
 
-    def telling(self, witness: Witness) -> AbstractContextManager[object]:
+    def observed_by(self, observer: LossObserver) -> AbstractContextManager[object]:
         """Lightning goes on to divide the loss by the window's length."""
 
         def tell(step: Any, *args: Any) -> Any:
             output = step(*args)
-            witness.returned(output.get("loss") if isinstance(output, Mapping) else output)
+            observer.returned(output.get("loss") if isinstance(output, Mapping) else output)
             return output
 
         return wrapped(self._training.trainer.strategy, "training_step", tell)
 
     def before_replay(self) -> None:
-        if self.has_zero_grad:  # DeepSpeed's windows may start elsewhere than Lightning's
+        if (
+            self.spec.zero_grad is not ZeroGrad.ELSEWHERE
+        ):  # DeepSpeed's windows may start elsewhere than Lightning's
             self._optimizer.zero_grad()
 
-    def forward(self, batch: Any) -> tuple[Any, Any]:
+    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
+        loss = None
+        outputs = None
+        self._training.backward = backward
+        try:
+            with _logs.held_back(self._training.trainer) as logged:
+                if microbatch.batch is not NO_BATCH:
+                    loss, outputs = self._forward(microbatch.batch)
+                if backward:
+                    backward(loss, self._backward)
+        finally:
+            self._training.backward = None
+        return Result(loss, outputs, logged)
+
+    def _forward(self, batch: Any) -> tuple[Any, Any]:
         result = self._training.loop._training_step(self._kwargs | {"batch": batch})
         if result.closure_loss is not None and not self._training.returned_none:
             return result.closure_loss, result.asdict()
@@ -120,6 +157,6 @@ class _TrainingStep(_logs.HoldingStep):
         notice.closure()
         return None, result.extra
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def _backward(self, loss: torch.Tensor) -> None:
         if self._closure._backward_fn:
             self._closure._backward_fn(loss)

@@ -2,84 +2,97 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from keepstep import ConfigurationError
 from keepstep._config import KeepStepOptions
 from keepstep._session import (
+    Advice,
+    Backward,
     Closure,
+    Event,
     ExactResume,
-    Guard,
     Host,
-    Logged,
+    HostSpec,
     LoopResume,
+    LoopSpec,
+    Microbatch,
     OuterState,
+    Result,
     Session,
     Step,
-    Zero,
+    StepSpec,
+    Whereabouts,
+    is_deepspeed,
     is_distributed,
     unwrapped,
 )
 
 __all__ = ["Guarded"]
 
+_FIRST_VERSION = 1
+_ADVICE = Advice(
+    option="Guarded(model, optimizer, {option})",
+    accumulation="Pass accumulate=True for each batch of a step but the last, also in a short step.",
+)
 
-class _Loop(Host):
-    accumulation_advice = "Pass accumulate=True for each batch of a step but the last, also in a short step."
 
-    def __init__(self, model: nn.Module, optimizer: Any) -> None:
-        super().__init__(unwrapped(model), dist.get_world_size() if is_distributed(model) else 1)
-        self.batches, self._wrapped, self._optimizers = 0, model, [] if optimizer is None else [optimizer]
-        self.loaders: list[Any] = []
-        self.saved_at: int | None = None  # the count of batches in the latest state that was taken or loaded
+class _LoopHost(Host):
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        world_size = 1
+        if is_distributed(model):
+            world_size = dist.get_world_size()
+        super().__init__(unwrapped(model), HostSpec(world_size, advice=_ADVICE))
+        self.batches = 0
+        self.loaders: list[object] = []
+        # The count of batches in the latest state that was taken or loaded.
+        self.saved_at: int | None = None
+        self._wrapped = model
+        self._optimizer = optimizer
 
     def wrapped(self) -> nn.Module:
         return self._wrapped
 
-    def optimizers(self) -> list[Any]:
-        return self._optimizers
+    def optimizers(self) -> list[Optimizer]:
+        if self._optimizer is None:
+            return []
+        return [self._optimizer]
+
+    def device(self) -> torch.device:
+        for parameter in self._wrapped.parameters():
+            if parameter.device.type != "cpu":
+                return parameter.device
+        # Offloaded parameters lie on the CPU, although the model computes on the device.
+        if is_distributed(self._wrapped) and "nccl" in dist.get_backend():
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
 
     def step_count(self) -> int:
         return self.batches
 
-    def train_loaders(self) -> list[Any]:
+    def train_loaders(self) -> list[object]:
         return self.loaders
 
-    def last_checkpoint(self) -> str:
+    def whereabouts(self) -> Whereabouts:
         if self.saved_at is None:
-            return ""
-        return f"the state_dict() of step {self.saved_at}"
-
-    def with_option(self, option: str) -> str:
-        return f"Guarded(model, optimizer, {option})"
-
-    def acts_after_backward(self) -> bool:
-        return False
-
-    def device(self) -> torch.device:
-        """Where the model computes. Offloaded parameters lie on the CPU all the same."""
-        devices = [p.device for p in self._wrapped.parameters() if p.device.type != "cpu"]
-        if not devices and is_distributed(self._wrapped) and "nccl" in dist.get_backend():
-            return torch.device("cuda", torch.cuda.current_device())
-        return devices[0] if devices else torch.device("cpu")
+            return Whereabouts()
+        return Whereabouts(checkpoint=f"the state_dict() of step {self.saved_at}")
 
 
-class _Evaluation(Step):
-    def __init__(self, session: Session, compute: Callable[[Any], Any], batch: Any) -> None:
-        super().__init__(batch)
-        self.session = session
+class _FunctionStep(Step):
+    """A batch with the user's function, which may read any variable of the loop around it."""
+
+    def __init__(self, compute: Callable[[Any], object], batch: object, spec: StepSpec) -> None:
         self.closure = Closure(compute)
-        self.variant = getattr(compute, "__code__", None)
-        session.include(self.closure.modules)
-
-    def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
-        return None, self.closure.call(batch)
+        variant = getattr(compute, "__code__", None)
+        super().__init__(batch, spec._replace(variant=variant, other_modules=self.closure.modules))
 
     def outer_state(self) -> OuterState:
         return self.closure.save(self.batch)
@@ -88,19 +101,38 @@ class _Evaluation(Step):
         return self.closure.reaches()
 
 
-class _Training(_Evaluation):
-    @contextmanager
-    def around_pass(self) -> Iterator[list[Logged]]:
-        self.session.notify(Guard.before_forward)
-        yield []
-        self.session.notify(Guard.after_backward)
+class _EvaluationStep(_FunctionStep):
+    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
+        return Result(outputs=self.closure.call(microbatch.batch))
 
-    def forward(self, batch: Any) -> tuple[Tensor | None, Any]:
-        return self.closure.call(batch), None
 
-    def backward(self, loss: Tensor) -> None:
-        model: Any = self.session.host.wrapped()
-        return model.backward(loss) if Zero.is_unit(model) else loss.backward()  # type: ignore[no-any-return]
+class _TrainingStep(_FunctionStep):
+    def __init__(
+        self,
+        compute: Callable[[Any], object],
+        batch: object,
+        spec: StepSpec,
+        session: Session,
+        model: nn.Module,
+    ) -> None:
+        super().__init__(compute, batch, spec)
+        self._session = session
+        self._model = model
+
+    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
+        self._session.emit(Event.BEFORE_FORWARD)
+        loss = self.closure.call(microbatch.batch)
+        if backward:
+            backward(loss, self._backward)
+        self._session.emit(Event.AFTER_BACKWARD)
+        return Result(loss)
+
+    def _backward(self, loss: Tensor) -> None:
+        if is_deepspeed(self._model):
+            engine: Any = self._model
+            engine.backward(loss)
+        else:
+            loss.backward()
 
 
 class Guarded:
@@ -109,23 +141,28 @@ class Guarded:
     def __init__(self, model: nn.Module, optimizer: Any = None, **options: Any) -> None:
         if not isinstance(model, nn.Module):
             raise ConfigurationError(f"Guarded takes the wrapped model, not a {type(model).__name__}.")
-        self._model, self._optimizer, self._options = model, optimizer, KeepStepOptions(**options)
+        self._model = model
+        self._optimizer = optimizer
+        self._options = KeepStepOptions(**options)
+        # It is set inside the `with` block.
         self._session: Session | None = None
-        self._kept_closures: WeakSet[Closure] = WeakSet()  # the last of each code, if it may run again
-        self._cleanup, self._is_in_batch = ExitStack(), False
+        self._cleanup = ExitStack()
+        # The latest closure of each of the user's functions, for as long as a replay may run it again.
+        self._kept_closures: WeakSet[Closure] = WeakSet()
+        self._is_in_batch = False
 
     def __enter__(self) -> "Guarded":
-        self._host = _Loop(self._model, self._optimizer)
+        self._host = _LoopHost(self._model, self._optimizer)
         self._resume: LoopResume | None = None
         with ExitStack() as cleanup:
             session = Session(self._host, [self._options])
             cleanup.callback(session.close)
-            session.notify(Guard.model_ready)
-            session.notify(Guard.engine_ready)
-            cleanup.enter_context(session.start(is_training=True))
+            session.emit(Event.MODEL_READY, Event.ENGINE_READY)
+            cleanup.enter_context(session.loop(LoopSpec(is_training=True, acts_after_backward=False)))
             if guard := session.find(ExactResume):
-                self._resume = LoopResume(guard, engine_counts_steps=Zero.is_unit(self._model))
-            self._session, self._cleanup = session, cleanup.pop_all()
+                self._resume = LoopResume(guard, engine_counts_steps=is_deepspeed(self._model))
+            self._session = session
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -145,41 +182,50 @@ class Guarded:
         telling. Under Lockstep `compute_loss` may return None. Returns the loss, detached.
         It may run again during a later batch of the step, with the outer variables that it first saw.
         """
-        step = _Training(self._entered(), compute_loss, batch)
+        session = self._entered()
+        spec = StepSpec(closes_window=not accumulate, skips_sync=accumulate)
+        step = _TrainingStep(compute_loss, batch, spec, session, self._model)
         self._note_batch(accumulate)
-        step.closes_window, step.skips_sync = not accumulate, accumulate
-        self._end_batch()  # only now is the last batch's optimizer step sure to be over
+        # Only now is the last batch's optimizer step sure to be over.
+        self._end_batch()
         for closure in list(self._kept_closures):
             closure.give_way_to(step.closure)
             if closure.has_code_of(step.closure):
                 self._kept_closures.remove(closure)
         self._kept_closures.add(step.closure)
-        self._host.batches, self._is_in_batch = self._host.batches + 1, True
-        return step.session.train(step).loss
+        self._host.batches += 1
+        self._is_in_batch = True
+        return session.train(step).loss
 
     def step(self) -> None:
         """Steps the optimizer and clears the gradients, unless no rank has had a loss since the last step."""
-        optimizer: Any = self._model if Zero.is_unit(self._model) else self._optimizer
-        if optimizer is None:
+        # DeepSpeed's engine steps its own optimizer, and clears the gradients by itself.
+        has_own_step = is_deepspeed(self._model)
+        if self._optimizer is None and not has_own_step:
             raise ConfigurationError("step() needs Guarded(model, optimizer).")
-        if (session := self._entered()).has_gradient:
-            with session.optimizer_step(clears_gradients=optimizer is not self._model):
-                optimizer.step()
-                if optimizer is not self._model:
-                    optimizer.zero_grad()
-        else:
-            session.skip_step()
+        with self._entered().update(clears_gradients=not has_own_step) as update:
+            if update.is_allowed():
+                self._step_optimizer(has_own_step)
         if self._resume:
             self._resume.after_step()
         self._end_batch()
+
+    def _step_optimizer(self, has_own_step: bool) -> None:
+        if has_own_step:
+            engine: Any = self._model
+            engine.step()
+        else:
+            self._optimizer.step()
+            self._optimizer.zero_grad()
 
     def evaluate(self, compute: Callable[[Any], Any], batch: Any) -> Any:
         """Runs `compute` with no gradients, on the batch or on microbatches of it. Collective."""
         session = self._entered()
         with torch.no_grad():
-            outputs = session.evaluate(_Evaluation(session, compute, batch)).outputs
-        if session.runs_steps:  # otherwise the ranks need not evaluate together
-            session.deliver_signals()
+            outputs = session.evaluate(_EvaluationStep(compute, batch, StepSpec())).outputs
+        # Otherwise the ranks need not evaluate together.
+        if session.needs.steps:
+            session.emit(Event.BETWEEN_STEPS)
         return outputs
 
     def batches(
@@ -201,29 +247,35 @@ class Guarded:
         return self._resume.batches(loader, epoch, done_when_saved)
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank's random state and place in the epoch. Collective."""
-        self._entered().before_saving()
-        state: dict[str, Any] = {"batches": self._host.batches}
+        """Returns the remedies in use, regrown tables, and each rank's random state and place. Collective."""
+        session = self._entered()
+        session.emit(Event.BEFORE_SAVING)
         self._host.saved_at = self._host.batches
         if self._resume:
-            self._resume.save(state)
+            self._resume.mark()
+        state = {"batches": self._host.batches, **session.state_dict()}
+        # A state with no version is of the first. A healthy run thus has the keys that it has always had,
+        # as torch.distributed.checkpoint needs, which fails on a key that its files lack.
+        if state.get("version") == _FIRST_VERSION:
+            del state["version"]
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it before the first batch, on every rank. Restores the random state at once."""
-        self._entered()
+        session = self._entered()
         if not (isinstance(state, dict) and isinstance(state.get("batches"), int)):
             raise ConfigurationError(f"load_state_dict takes what state_dict() returned, not {state!r:.80}.")
         self._host.batches = state["batches"]
         self._host.saved_at = state["batches"]
+        session.load_state_dict({"version": _FIRST_VERSION, **state})
         if self._resume:
-            self._resume.load(state)
+            self._resume.loaded()
 
     def _note_batch(self, accumulate: bool) -> None:
         if self._resume is None:
             return
         model: Any = self._model
-        if Zero.is_unit(model):
+        if is_deepspeed(model):
             self._resume.before_backward(model.is_gradient_accumulation_boundary())
         else:
             self._resume.before_backward(not accumulate)
@@ -231,8 +283,7 @@ class Guarded:
     def _end_batch(self) -> None:
         if self._is_in_batch:
             self._is_in_batch = False
-            self._entered().notify(Guard.batch_ended)
-            self._entered().deliver_signals()
+            self._entered().emit(Event.BATCH_ENDED, Event.BETWEEN_STEPS)
 
     def _entered(self) -> Session:
         if self._session is None:

@@ -9,11 +9,10 @@ import transformers as hf
 from torch import nn
 
 import keepstep
-from keepstep._guards.auto_microbatch import AutoMicrobatch
 from keepstep._remedies import host_memory
 from keepstep.loop import Guarded
 from keepstep_transformers import KeepStep
-from support import architectures, devices, engines, heads, losses, ranks, simcuda
+from support import architectures, devices, engines, heads, losses, plans, ranks, simcuda
 from support import transformers_runs as runs
 
 
@@ -101,7 +100,7 @@ def test_a_healthy_step_with_its_head_cut_does_not_sync():
         head = nn.Sequential(model.model.embed_tokens, model.lm_head)
         ids = heads.batch(0)["input_ids"].flatten().to(devices.own())
         with Guarded(head, torch.optim.SGD(head.parameters())) as guarded:
-            guarded._session.find(AutoMicrobatch)._head.chunks["train"] = 8
+            plans.use(guarded, head_chunks=8)
             for _ in range(3):
                 with simcuda.counting_syncs() as syncs:
                     guarded.backward(lambda x: nn.functional.cross_entropy(head(x), x), ids)
@@ -135,7 +134,7 @@ def test_the_heads_remedy_takes_no_room_from_a_part_with_few_tokens(engine):
         peaks = {}
         with Guarded(model, optimizer) as guarded:
             for chunks in (0, 0, 0, 8):
-                guarded._session.find(AutoMicrobatch)._head.chunks["train"] = chunks
+                plans.use(guarded, head_chunks=chunks)
                 peaks[chunks], _ = measured(lambda: guarded.backward(partial(heads.loss, model), batch))
                 guarded.step()
         return peaks
@@ -196,7 +195,7 @@ def test_offloading_pins_what_it_frees(precision):
         with Guarded(model) as guarded:
             for is_on in (False, False, True):
                 model.zero_grad()
-                guarded._session.find(AutoMicrobatch)._offloading.is_on = is_on
+                plans.use(guarded, offloads_activations=is_on)
                 pinned.append(measured(lambda: guarded.backward(compute, batch))[1])
                 gradients.append(model.model.embed_tokens.weight.grad.cpu())
         assert torch.equal(gradients[1], gradients[2])
@@ -222,7 +221,7 @@ def test_offloading_copies_a_storage_once_for_aliases_that_are_no_views():
             return sum(Detaching.apply(hidden).sin().sum() for _ in range(4))
 
         with Guarded(layer) as guarded:
-            guarded._session.find(AutoMicrobatch)._offloading.is_on = True
+            plans.use(guarded, offloads_activations=True)
             return measured(lambda: guarded.backward(compute, x))[1]
 
     (pinned,) = ranks.run(case, 1)
@@ -241,7 +240,7 @@ def test_offloading_keeps_views_that_are_written_to_in_turn():
 
         (expected,) = torch.autograd.grad(compute(x), cell.weight)
         with Guarded(cell) as guarded:
-            guarded._session.find(AutoMicrobatch)._offloading.is_on = True
+            plans.use(guarded, offloads_activations=True)
             guarded.backward(compute, x)
         assert torch.equal(cell.weight.grad, expected)
 

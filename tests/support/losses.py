@@ -294,7 +294,7 @@ def assert_ranks_recover(
 
 
 def metrics_of(guarded):
-    return {name.removeprefix("keepstep/"): n for name, n in guarded._session.runner.metrics().items()}
+    return {name.removeprefix("keepstep/"): n for name, n in guarded._session._loop.metrics().items()}
 
 
 def remedy(metrics, rows=8):

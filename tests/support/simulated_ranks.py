@@ -23,7 +23,7 @@ from keepstep._distributed.transport.tree import Tree, neighbours
 from keepstep._guards.hang_report import diagnosis
 from keepstep._guards.hang_report.surveys import Surveyor
 from keepstep._patching import replaced
-from keepstep._session import Host
+from keepstep._session import Host, HostSpec
 
 NODE = 8  # ranks
 
@@ -151,7 +151,7 @@ class SimulatedJob:
         self.keys, self.silent, self._meters = {}, set(), [Meter() for _ in range(world)]
         self.ranks = []
         self.surveyors = []
-        queues, host = defaultdict(queue.SimpleQueue), SimulatedHost(torch.nn.Identity(), world)
+        queues, host = defaultdict(queue.SimpleQueue), SimulatedHost(torch.nn.Identity(), HostSpec(world))
         for rank, meter in enumerate(self._meters):
             peers = neighbours(rank, world)
             tree = Tree(

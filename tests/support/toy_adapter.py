@@ -1,19 +1,26 @@
-"""keepstep's adapter for the toy trainer, as docs/extending.md describes one."""
-
-from contextlib import contextmanager
+"""keepstep's adapter for the toy trainer, as docs/maintainers/extending.md describes one."""
 
 import torch.distributed as dist
 
 from keepstep._config import KeepStepOptions
-from keepstep._session import Guard, Host, Session, Step, unwrapped
+from keepstep._session import (
+    NO_BATCH,
+    Event,
+    Host,
+    HostSpec,
+    LoopSpec,
+    Result,
+    Session,
+    Step,
+    StepSpec,
+    unwrapped,
+)
 from support.toy_trainer import Callback, Loop
 
 
 class ToyHost(Host):
-    accepts_no_loss = True
-
     def __init__(self, trainer):
-        super().__init__(unwrapped(trainer.model), dist.get_world_size())
+        super().__init__(unwrapped(trainer.model), HostSpec(dist.get_world_size(), accepts_no_loss=True))
         self.trainer = trainer
 
     def wrapped(self):
@@ -31,39 +38,26 @@ class ToyHost(Host):
     def log_metrics(self, metrics):
         self.trainer.log(metrics)
 
-    def acts_after_backward(self):
-        return False
 
+class ToyStep(Step):
+    def __init__(self, batch, spec, loop):
+        super().__init__(batch, spec)
+        self.trainer = loop.trainer
+        self.session = loop.session
 
-class TrainingStep(Step):
-    def __init__(self, batch, trainer, session, closes_window):
-        super().__init__(batch)
-        self.trainer, self.session = trainer, session
-        self.closes_window, self.skips_sync = closes_window, not closes_window
-
-    def forward(self, batch):
-        return self.trainer.forward(batch), None
-
-    def backward(self, loss):
-        self.trainer.backward(loss)
+    def run(self, microbatch, backward):
+        has_batch = microbatch.batch is not NO_BATCH
+        if not self.is_training:
+            return Result(outputs=self.trainer.model(microbatch.batch) if has_batch else None)
+        self.session.emit(Event.BEFORE_FORWARD)
+        loss = self.trainer.forward(microbatch.batch) if has_batch else None
+        if backward:
+            backward(loss, self.trainer.backward)
+        self.session.emit(Event.AFTER_BACKWARD)
+        return Result(loss)
 
     def reaches(self):
         return [self.trainer.forward, self.trainer.backward]
-
-    @contextmanager
-    def around_pass(self):
-        self.session.notify(Guard.before_forward)
-        yield []
-        self.session.notify(Guard.after_backward)
-
-
-class ValidationStep(Step):
-    def __init__(self, batch, model):
-        super().__init__(batch)
-        self.model = model
-
-    def forward(self, batch):
-        return None, self.model(batch)
 
 
 class GuardedLoop(Loop):
@@ -72,30 +66,26 @@ class GuardedLoop(Loop):
         self.session = session
 
     def running(self):
-        return self.session.start(is_training=True)
+        return self.session.loop(LoopSpec(is_training=True, acts_after_backward=False))
 
     def batches(self, loader):
         return self.session.batches(loader)
 
     def train(self, batch, closes_window):
-        self.session.train(TrainingStep(batch, self.trainer, self.session, closes_window))
+        self.session.train(ToyStep(batch, StepSpec(closes_window, skips_sync=not closes_window), self))
 
     def step(self):
-        if self.session.has_gradient:
-            with self.session.optimizer_step(clears_gradients=True):
+        with self.session.update(clears_gradients=True) as update:
+            if update.is_allowed():
                 super().step()
-        else:
-            self.session.skip_step()
 
     def after_batch(self):
-        self.session.notify(Guard.batch_ended)
-        self.session.log_metrics()
-        self.session.deliver_signals()
+        self.session.emit(Event.BATCH_ENDED, Event.LOGGING, Event.BETWEEN_STEPS)
 
     def validate(self, loader):
         self.session.evaluation_started(len(loader))
         for batch in self.session.batches(loader):
-            self.session.evaluate(ValidationStep(batch, self.trainer.model))
+            self.session.evaluate(ToyStep(batch, StepSpec(), self))
 
 
 class KeepStep(KeepStepOptions, Callback):
@@ -103,15 +93,15 @@ class KeepStep(KeepStepOptions, Callback):
 
     def setup(self, trainer):
         self.session = Session(ToyHost(trainer), trainer.callbacks)
-        self.session.notify(Guard.model_ready)
-        self.session.notify(Guard.engine_ready)
+        self.session.emit(Event.MODEL_READY, Event.ENGINE_READY)
         trainer.loop = GuardedLoop(trainer, self.session)
 
     def on_load(self, trainer, checkpoint):
-        self.session.load(checkpoint)
+        self.session.load_state_dict(checkpoint.get("keepstep", {}))
 
     def on_save(self, trainer, checkpoint):
-        self.session.save(checkpoint)
+        self.session.emit(Event.BEFORE_SAVING)
+        checkpoint["keepstep"] = self.session.state_dict()
 
     def teardown(self, trainer):
         if self.session:

@@ -12,39 +12,45 @@ from transformers import trainer_jit_checkpoint
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from keepstep._patching import replaced, wrapped
-from keepstep._session import ElasticResume, ExactResume, Session, warn
+from keepstep._session import Event, ExactResume, Session, shards, warn
+from keepstep_transformers._host import TrainerHost
 from keepstep_transformers._position import Position
 from keepstep_transformers._resume import Resume
 
 FILE = "keepstep.pt"
+_KEY = "keepstep"
 
 
 class Checkpoints:
-    def __init__(self, trainer: Any, session: Session, resumed: str | None, patches: ExitStack) -> None:
-        self._trainer, self._session, self._guard = trainer, session, session.find(ElasticResume)
+    def __init__(self, host: TrainerHost, session: Session, resumed: str | None, patches: ExitStack) -> None:
+        self._host = host
+        self._trainer = trainer = host.trainer
+        self._session = session
+        self._loader = session.shards
         saved = _read(Path(resumed, FILE)) if resumed else {}
         if resumed:
-            session.load(saved)
-        self._position = self._guard and Position(trainer, resumed, saved.get("position"), patches)
+            session.load_state_dict(saved.get(_KEY, {}))
+        self._position = self._loader and Position(trainer, resumed, saved.get("position"), patches)
         exact = session.find(ExactResume)
         self._exact = exact and Resume(trainer, exact, patches)
         patches.enter_context(wrapped(trainer, "_save_checkpoint", self._save))
-        if self._guard and resumed:
+        if self._loader and resumed:
             patches.enter_context(wrapped(trainer, "_prepare_for_training", self._prepare))
 
     def _save(self, save: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         trainer, contents = self._trainer, dict[str, Any]()
-        self._session.before_saving()
+        self._session.emit(Event.BEFORE_SAVING)
         # A bookmark can hold rows of the data, which do not belong with a model that is saved for others.
         if self._exact and not trainer.args.save_only_model:
             self._exact.mark()
-        is_zero = self._guard and trainer.is_deepspeed_enabled
-        with ElasticResume.stamping_zero(trainer.model_wrapped) if is_zero else nullcontext():
+        is_zero = self._loader and trainer.is_deepspeed_enabled
+        with shards.stamping_zero(trainer.model_wrapped) if is_zero else nullcontext():
             save(model, trial, *args, **kwargs)
-        self._session.save(contents)
+        if entry := self._session.state_dict():
+            contents[_KEY] = entry
         contents |= {"position": self._position.saved()} if self._position else {}
         folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
-        self._session.host.checkpoint = str(folder)  # type: ignore[attr-defined]
+        self._host.checkpoint = str(folder)
         if contents and trainer.args.should_save and folder.is_dir():
             torch.save(contents, partial := folder / f"{FILE}.partial")
             os.replace(partial, folder / FILE)
@@ -60,7 +66,7 @@ class Checkpoints:
         """The Trainer is not strict for an adapter, whose checkpoint has no frozen weights."""
         is_zero, strict = Path(path, "latest").is_file(), load_module_strict
         state = (
-            self._guard.load_sharded(Path(path), True, strict, strict) if self._guard and is_zero else None
+            self._loader.load_sharded(Path(path), True, strict, strict) if self._loader and is_zero else None
         )
         if state is None:
             load(engine, path, load_module_strict)

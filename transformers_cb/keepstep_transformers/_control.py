@@ -7,7 +7,7 @@ from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback,
 
 from keepstep._config import Options
 from keepstep._patching import wrapped
-from keepstep._session import HangReport, Session
+from keepstep._session import Session
 
 _ACTIONS = ("should_log", "should_evaluate", "should_save")  # each is collective, and fires events
 _FLAGS = ("should_training_stop", "should_epoch_stop", *_ACTIONS)
@@ -15,10 +15,10 @@ _ALIKE_ON_ALL_RANKS = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
 
 
 class Control:
-    def __init__(self, trainer: Any, session: Session, report: HangReport, patches: ExitStack) -> None:
-        self._trainer, self._report = trainer, report
-        assert session.coordinator is not None
-        self._is_needed = any(map(any, session.coordinator.distinct([bool(self._suspects())])))
+    def __init__(self, trainer: Any, session: Session, patches: ExitStack) -> None:
+        self._trainer = trainer
+        self._ranks = session.ranks
+        self._is_needed = session.ranks.any(bool(self._suspects()))
         patches.enter_context(wrapped(trainer, "_maybe_log_save_evaluate", self._act_on_control))
 
     def _suspects(self) -> list[str]:
@@ -35,7 +35,9 @@ class Control:
     def compare(self, control: Any) -> None:
         """Collective."""
         if self._is_needed:
-            self._report.compare({f"control.{n}": bool(getattr(control, n)) for n in _FLAGS}, self._advice)
+            self._ranks.require_same(
+                {f"control.{n}": bool(getattr(control, n)) for n in _FLAGS}, self._advice
+            )
 
     def _act_on_control(self, act: Any, *args: Any, **kwargs: Any) -> None:
         self.compare(control := self._trainer.control)

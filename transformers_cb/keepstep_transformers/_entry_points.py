@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from keepstep._config import Options, winning_requests
+from keepstep._config import Options
 from keepstep._patching import replaced, wrapped
-from keepstep._session import AutoMicrobatch, HangReport, cut_and_tell, expect_all_ranks
+from keepstep._session import cut_cycles_early, expect_all_ranks
 from keepstep_transformers._host import advice_for, gathers_to_save, world_size
 from keepstep_transformers._job import Job
 
@@ -18,8 +18,8 @@ class _Final(Exception):
 
 def cut_cycles(model: Any, callbacks: Iterable[object]) -> None:
     """There is no model between the trials of a hyperparameter search."""
-    if model is not None and "LossCycleGuard" in winning_requests(callbacks):
-        cut_and_tell(model, set())
+    if model is not None:
+        cut_cycles_early(model, callbacks)
 
 
 class EntryPoints:
@@ -72,12 +72,12 @@ class EntryPoints:
     def _training_loop(self, loop: Any, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`auto_find_batch_size` may call it again, and each call is a job."""
         job = Job(self._trainer)
-        is_recovering = bool(job.session.find(AutoMicrobatch))
+        is_recovering = job.session.needs.remedies
         try:
             with replaced(self, "job", job), job.training(kwargs.get("resume_from_checkpoint")):
                 return loop(batch_size, *args, **kwargs)
         except Exception as error:
-            may_restart = not (job.has_updated or job.session.was_aborted)
+            may_restart = not (job.has_updated or job.session.ranks.were_aborted)
             if self._trainer.args.auto_find_batch_size and is_recovering and not may_restart:
                 raise _Final from error
             raise
@@ -96,6 +96,6 @@ class EntryPoints:
 
     def save_model(self, *args: Any, **kwargs: Any) -> Any:
         self._begins_job("save_model")
-        if self.job and gathers_to_save(self._trainer) and (report := self.job.session.find(HangReport)):
-            report.agree("calling trainer.save_model", advice_for("save_model"))
+        if self.job and gathers_to_save(self._trainer):
+            self.job.session.collective("calling trainer.save_model", advice_for("save_model"))
         return self._own("save_model")(*args, **kwargs)

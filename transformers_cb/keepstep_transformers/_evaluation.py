@@ -9,13 +9,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import Trainer
 
 from keepstep._patching import replaced, wrapped
-from keepstep._session import AutoMicrobatch, HangReport, Lockstep, Session
+from keepstep._session import Backward, Event, Microbatch, Result, Session, StepSpec
 from keepstep_transformers._data import Filler, Turnout
 from keepstep_transformers._gathers import ragged_gather
 from keepstep_transformers._host import advice_for
-from keepstep_transformers._known import promise_of
+from keepstep_transformers._known import stock_weight_of
 from keepstep_transformers._predictions import predictions_on_host
-from keepstep_transformers._steps import TrainerStep, prepares_own_inputs
+from keepstep_transformers._steps import TrainerStep, is_whole, prepares_own_inputs, split_spec
 
 
 class Evaluation:
@@ -39,12 +39,11 @@ class Evaluation:
         with ExitStack() as patches:
             if trainer is self._trainer:
                 patches.enter_context(replaced(self, "_prefix", kwargs.get("metric_key_prefix")))
-                if session.find(AutoMicrobatch):
+                if session.needs.remedies:
                     patches.enter_context(predictions_on_host(trainer.args))
-                if report := session.find(HangReport):
-                    method = "predict" if description == "Prediction" else "evaluate"
-                    report.agree(f"calling trainer.{method}", advice_for(method))
-                has_peers = session.find(Lockstep) and trainer.args.world_size > 1
+                method = "predict" if description == "Prediction" else "evaluate"
+                session.collective(f"calling trainer.{method}", advice_for(method))
+                has_peers = session.needs.uneven_ranks and trainer.args.world_size > 1
                 if has_peers and (filler := Filler(dataloader, session)).is_needed:
                     dataloader = _Filled(
                         dataloader, patches.enter_context(closing(self._batches(dataloader, filler)))
@@ -71,16 +70,16 @@ class Evaluation:
         if not self._is_in_loop:  # the user's own call, which one rank may make alone
             return function(model, inputs, *args, **kwargs)
         self._start()
-        if not session.runs_steps:
+        if not session.needs.steps:
             return function(model, inputs, *args, **kwargs)
         inputs = trainer._prepare_inputs(inputs) if prepares_own_inputs(trainer) else inputs
+        variant = self._prefix, repr(args), repr(kwargs)
         step = _EvaluationStep(
-            inputs, trainer, self._turnout, lambda part: function(model, part, *args, **kwargs)
+            inputs, variant, trainer, self._turnout, lambda part: function(model, part, *args, **kwargs)
         )
-        step.variant = self._prefix, repr(args), repr(kwargs)
         outputs = session.evaluate(step).outputs
         step.report(None if self._turnout.is_idle else outputs["reports"])
-        session.deliver_signals()
+        session.emit(Event.BETWEEN_STEPS)
         predictions = outputs["tokens"][:, :-1] if "tokens" in outputs else outputs["predictions"]
         return outputs["loss"], predictions, outputs["labels"], *outputs["more"]
 
@@ -108,34 +107,36 @@ class _Filled:
 
 
 class _EvaluationStep(TrainerStep):
-    batch_size_option = "per_device_eval_batch_size"
-    padded_outputs = (("outputs", "tokens"),)
-
-    def __init__(self, batch: Any, trainer: Any, turnout: Turnout, function: Callable[[Any], Any]) -> None:
-        super().__init__(batch, trainer, turnout)
+    def __init__(
+        self, batch: Any, variant: Any, trainer: Any, turnout: Turnout, function: Callable[[Any], Any]
+    ) -> None:
+        splitting = split_spec(trainer, batch)._replace(
+            batch_size_option="per_device_eval_batch_size", padded_outputs=[("outputs", "tokens")]
+        )
+        super().__init__(batch, StepSpec(variant=variant, splitting=splitting), trainer, turnout)
         self._function, self._gather = function, trainer.accelerator.gather
 
-    def forward(self, batch: Any) -> tuple[None, dict[str, Any]]:
+    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
         trainer, generates = self.trainer, getattr(self.trainer.args, "predict_with_generate", False)
         with (
-            self.holding_back() as reports,
+            self.holding_back(microbatch) as reports,
             _summoning_the_root() if generates else nullcontext(),
-            wrapped(trainer, "_get_num_items_in_batch", self._count),
+            wrapped(trainer, "_get_num_items_in_batch", partial(self._count, microbatch)),
         ):
-            loss, predictions, labels, *more = self._function(batch)
+            loss, predictions, labels, *more = self._function(microbatch.batch)
         outputs = {"loss": loss, "labels": labels, "more": tuple(more), "reports": reports}
-        if self.is_whole or predictions is None or not generates:
-            return None, outputs | {"predictions": predictions}
-        # The core pads a shorter part with its last column, so that must be padding.
-        return None, outputs | {
-            "tokens": trainer._pad_tensors_to_max_len(predictions, predictions.shape[1] + 1)
-        }
+        if is_whole(microbatch) or predictions is None or not generates:
+            outputs["predictions"] = predictions
+        else:
+            # The core pads a shorter part with its last column, so that must be padding.
+            outputs["tokens"] = trainer._pad_tensors_to_max_len(predictions, predictions.shape[1] + 1)
+        return Result(outputs=outputs)
 
-    def _count(self, count: Any, batches: Any, *args: Any, **kwargs: Any) -> Any:
+    def _count(self, microbatch: Microbatch, count: Any, batches: Any, *args: Any, **kwargs: Any) -> Any:
         """The items of all ranks' whole batches. Those of the parts would tie the ranks' losses together."""
         with replaced(self.trainer.accelerator, "gather", self._gather):
-            items = count(batches if self.is_whole else [self.batch], *args, **kwargs)
-        return self.scaled(items)
+            items = count(batches if is_whole(microbatch) else [self.batch], *args, **kwargs)
+        return self.scaled(items, microbatch)
 
-    def promise(self) -> Any:
-        return promise_of(self.trainer, self.batch)
+    def stock_weight(self) -> Any:
+        return stock_weight_of(self.trainer, self.batch)

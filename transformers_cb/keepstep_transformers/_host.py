@@ -4,12 +4,11 @@ import inspect
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 from transformers import Trainer
 
 from keepstep import UnsupportedError
 from keepstep._patching import replaced
-from keepstep._session import Branch, Host, unwrapped
+from keepstep._session import Advice, Branch, Host, HostSpec, LoopSpec, Whereabouts, unwrapped
 
 _CONTROL = "Set `control` alike on every rank."
 
@@ -31,19 +30,40 @@ def gathers_to_save(trainer: Any) -> bool:
     return bool(trainer.is_deepspeed_enabled and state.deepspeed_plugin.zero_stage == 3)
 
 
-class TrainerHost(Host):
-    hang_advice = {  # noqa: RUF012
+_ADVICE = Advice(
+    for_user_calls={
         method: advice_for(method)
         for method in ("_save_checkpoint", "save_model", "predict", "evaluate", "log")
-    }
-    loop_advice = {  # noqa: RUF012
+    },
+    for_trainer_calls={
         "_save_checkpoint": f"Saving a checkpoint is collective. {_CONTROL}",
         "_evaluate": f"An evaluation is collective. {_CONTROL}",
-    }
+    },
+)
 
+
+def loop_spec(trainer: Any, is_training: bool) -> LoopSpec:
+    return LoopSpec(
+        is_training, acts_after_backward=seam(trainer) is not Trainer, splits_samples=_splits_samples(trainer)
+    )
+
+
+def _splits_samples(trainer: Any) -> bool:
+    return bool(trainer.get_cp_size() * trainer.get_sp_size() > 1)
+
+
+class TrainerHost(Host):
     def __init__(self, trainer: Any) -> None:
-        super().__init__(unwrapped(trainer.model), world_size(trainer), trainer.args.output_dir)
-        self.trainer, self.unlogged, self.holders = trainer, dict[str, float](), [trainer]
+        spec = HostSpec(
+            world_size(trainer),
+            trainer.args.output_dir,
+            remembers_state=True,
+            holders=[trainer],
+            advice=_ADVICE,
+        )
+        super().__init__(unwrapped(trainer.model), spec)
+        self.trainer = trainer
+        self.unlogged: dict[str, float] = {}
         self.checkpoint = ""  # the folder that was last saved or resumed from
 
     def wrapped(self) -> Any:
@@ -64,8 +84,8 @@ class TrainerHost(Host):
     def at_step(self, count: int) -> Any:
         return replaced(self.trainer.state, "global_step", count)
 
-    def last_checkpoint(self) -> str:
-        return self.checkpoint
+    def whereabouts(self) -> Whereabouts:
+        return Whereabouts(checkpoint=self.checkpoint)
 
     def train_loaders(self) -> list[Any]:
         return [self.trainer.callback_handler.train_dataloader]
@@ -73,14 +93,8 @@ class TrainerHost(Host):
     def follows_a_metric(self) -> bool:
         return hasattr(getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler), "patience")
 
-    def splits_samples(self) -> bool:
-        return bool(self.trainer.get_cp_size() * self.trainer.get_sp_size() > 1)
-
     def log_metrics(self, metrics: dict[str, float]) -> None:
         self.unlogged = metrics
-
-    def acts_after_backward(self) -> bool:
-        return seam(self.trainer) is not Trainer
 
     def branches(self) -> list[Branch]:
         state, best = self.trainer.state, self.trainer.args.metric_for_best_model
@@ -97,30 +111,20 @@ class TrainerHost(Host):
             ),
         ]
 
-    def modules_beside(self) -> list[nn.Module]:
-        """What the trainer holds besides the model: a reference model, a teacher, a loss with weights."""
-        values = vars(self.trainer).values()
-        pending = [each for v in values for each in (v.values() if type(v) is dict else [v])]
-        found = []
-        while pending:
-            if isinstance(each := pending.pop(), nn.Module) and (bare := unwrapped(each)) is not self.model:
-                if self.model in bare.modules():
-                    pending += bare.children()
-                else:
-                    found.append(bare)
-        return found
-
-    def check_loops(self) -> None:
+    def check(self, for_steps: bool) -> None:
         if (kind := self.trainer.accelerator.distributed_type) in ("XLA", "MEGATRON_LM"):
             raise UnsupportedError(f"{kind.value} runs the step and its collectives itself.")
 
-    def check_steps(self) -> None:
+        if for_steps:
+            self._check_steps()
+
+    def _check_steps(self) -> None:
         args = self.trainer.args
         if args.n_gpu > 1:
             raise UnsupportedError("DataParallel runs the model on threads. Launch a process for each GPU.")
         if any(word in str(args.optim).lower() for word in ("lomo", "layerwise")):
             raise UnsupportedError("an optimizer that steps during backward cannot be undone.")
-        if self.splits_samples():
+        if _splits_samples(self.trainer):
             raise UnsupportedError("context and sequence parallelism split samples across ranks.")
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from keepstep import bind_model
 from keepstep._patching import replaced, wrapped
-from keepstep._session import Guard, HangReport, Lockstep, LossCycleGuard, Session
+from keepstep._session import Event, Session
 from keepstep_transformers._checkpoints import Checkpoints, saving_at_once_on_signal
 from keepstep_transformers._control import Control
 from keepstep_transformers._data import TrainingBatches
 from keepstep_transformers._evaluation import Evaluation
-from keepstep_transformers._host import TrainerHost
+from keepstep_transformers._host import TrainerHost, loop_spec
 from keepstep_transformers._training import Training
 
 
@@ -19,7 +19,8 @@ class Job:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._host = trainer, TrainerHost(trainer)
         self.session = Session(self._host, trainer.callback_handler.callbacks)
-        self._patches, self._loop = self.session.cleanup, ExitStack()
+        self._patches = ExitStack()
+        self._loop = ExitStack()
         self._training: Training | None = None
         self._control: Control | None = None
         self._has_started = False
@@ -33,31 +34,32 @@ class Job:
     def evaluating(self) -> Iterator[None]:
         trainer, session = self._trainer, self.session
         try:
-            session.connect(patience=trainer.args.ddp_timeout)
-            session.load(None)
+            session.ranks.connect(patience=trainer.args.ddp_timeout)
             self._patches.enter_context(wrapped(trainer, "log", self._log))
-            if session.find(LossCycleGuard) and hasattr(type(self._host.model), "get_base_model"):
+            if session.needs.model_binding and hasattr(type(self._host.model), "get_base_model"):
                 # sentence-transformers would put the wrapper inside PEFT's shell, and so inside itself.
                 self._patches.enter_context(replaced(trainer, "override_model_in_loss", bind_model))
             Evaluation(trainer, session, self._start_evaluating, self._patches)
             with self._loop:
                 yield
-                session.log_metrics()
+                session.emit(Event.LOGGING)
                 if self._host.unlogged:  # `predict` logs nothing itself
                     trainer.log({})
         except BaseException as error:
-            session.close(error)
+            with self._patches:
+                session.close(error)
             raise
-        session.close()
+        with self._patches:
+            session.close()
 
     @contextmanager
     def training(self, checkpoint: str | None) -> Iterator[None]:
         trainer, session = self._trainer, self.session
         with self.evaluating():
-            has_peers = session.find(Lockstep) and trainer.args.world_size > 1
+            has_peers = session.needs.uneven_ranks and trainer.args.world_size > 1
             self._batches = TrainingBatches(trainer, session, self._patches) if has_peers else None
             self._host.checkpoint = str(checkpoint or "")
-            Checkpoints(trainer, session, checkpoint, self._patches)
+            Checkpoints(self._host, session, checkpoint, self._patches)
             self._patches.enter_context(wrapped(trainer.callback_handler, "call_event", self._call_event))
             yield
 
@@ -68,33 +70,32 @@ class Job:
     def _start(self, is_training: bool) -> None:
         """The engine has only now taken the model."""
         self._has_started = True
-        self.session.notify(Guard.model_ready)
-        self.session.notify(Guard.engine_ready)
-        self._loop.enter_context(self.session.start(is_training))
-        self.session.include(self._host.modules_beside())
+        self.session.emit(Event.MODEL_READY, Event.ENGINE_READY)
+        self._loop.enter_context(self.session.loop(loop_spec(self._trainer, is_training)))
 
     def _call_event(self, call: Any, event: str, *args: Any, **kwargs: Any) -> Any:
         trainer, session = self._trainer, self.session
         if event == "on_train_begin":
             self._start(is_training=True)
             self._training = Training(trainer, session, self._batches, self._patches)
-            if (report := session.find(HangReport)) and trainer.args.world_size > 1:
-                self._control = Control(trainer, session, report, self._patches)
-            if session.runner and trainer.args.world_size > 1:
+            if session.needs.same_calls and trainer.args.world_size > 1:
+                self._control = Control(trainer, session, self._patches)
+            if session.needs.votes and trainer.args.world_size > 1:
                 self._patches.enter_context(saving_at_once_on_signal())
         elif event == "on_train_end":
-            session.end_training()
+            session.emit(Event.TRAINING_ENDED)
         control = call(event, *args, **kwargs)
         if self._control and event in ("on_substep_end", "on_evaluate"):
             self._control.compare(control)
-        if event in ("on_step_end", "on_substep_end"):
-            session.notify(Guard.batch_ended)
-            session.deliver_signals(is_accumulating=event == "on_substep_end")
+        if event == "on_step_end":
+            session.emit(Event.BATCH_ENDED, Event.BETWEEN_STEPS)
+        elif event == "on_substep_end":
+            session.emit(Event.BATCH_ENDED, Event.WITHIN_STEP)
         return control
 
     def _log(self, log: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         """Our metrics join the trainer's own. A call just for them would cancel the next that is due."""
-        self.session.log_metrics()
+        self.session.emit(Event.LOGGING)
         ours, self._host.unlogged = self._host.unlogged, {}
         result = log(both := logs | ours if ours else logs, *args, **kwargs)
         # `evaluate` returns what `log` has added to its dict.

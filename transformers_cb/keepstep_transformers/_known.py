@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from keepstep._patching import wrapped
-from keepstep._session import Witness, stock_models, stock_trainers
+from keepstep._session import LossObserver, stock_models, stock_trainers
 
 
 @contextmanager
-def watching_stock_losses(trainer: Any, witness: Witness, batch: Any) -> Iterator[None]:
+def watching_stock_losses(trainer: Any, observer: LossObserver, batch: Any) -> Iterator[None]:
     """Around a pass of a part of the `batch`. It patches the classes, where a subclass's `super()` looks."""
 
     def compute_loss(kind: type, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -25,7 +25,7 @@ def watching_stock_losses(trainer: Any, witness: Witness, batch: Any) -> Iterato
             f"inputs[{name!r}]" if name == "num_items_in_batch" else name: v for name, v in inputs.items()
         }
         arguments["num_items_in_batch"] = given.get("num_items_in_batch")
-        return witness.call(partial(original, *args, **kwargs), arguments, weigh)
+        return observer.call(partial(original, *args, **kwargs), arguments, weigh)
 
     with ExitStack() as patches:
         for kind in stock_trainers.classes_of(trainer):
@@ -33,10 +33,10 @@ def watching_stock_losses(trainer: Any, witness: Witness, batch: Any) -> Iterato
                 patches.enter_context(wrapped(kind, "compute_loss", partial(compute_loss, kind)))
         yield
     if unknown := stock_trainers.check_packed_row(trainer, batch):
-        witness.refuse(unknown.reason)
+        observer.refuse(unknown.reason)
 
 
-def promise_of(trainer: Any, batch: Any) -> Any:
+def stock_weight_of(trainer: Any, batch: Any) -> Any:
     """The `weight=` of an evaluation's loss, if all that runs is stock and treats each row by itself."""
     kind = stock_trainers.classes_of(trainer)[0]
     if type(trainer).compute_loss is not kind.compute_loss:

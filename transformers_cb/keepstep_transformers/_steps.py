@@ -9,7 +9,17 @@ from torch import Tensor
 from transformers import Trainer
 
 from keepstep._patching import replaced
-from keepstep._session import Packing, RunningMetrics, Step, mapped, pairs, stock_trainers
+from keepstep._session import (
+    Microbatch,
+    Packing,
+    RunningMetrics,
+    SplitSpec,
+    Step,
+    StepSpec,
+    mapped,
+    pairs,
+    stock_trainers,
+)
 from keepstep_transformers._data import Turnout
 from keepstep_transformers._gathers import ragged
 
@@ -23,47 +33,50 @@ def prepares_own_inputs(trainer: Any) -> bool:
     return getattr(trainer._prepare_inputs, "__func__", None) is not Trainer._prepare_inputs
 
 
+def split_spec(trainer: Any, batch: Any) -> SplitSpec:
+    """Packed sequences and stacked pairs cannot be cut along their rows."""
+    if packing := Packing.of(batch):
+        return SplitSpec(packing.split, count_samples=packing.count)
+    if stock_trainers.stacks_pairs(trainer):
+        return SplitSpec(pairs.split, count_samples=pairs.count, smallest_part=2)
+    return SplitSpec()
+
+
+def is_whole(microbatch: Microbatch) -> bool:
+    """Tells whether a pass is the only one, as in a healthy step. It is the same on all ranks."""
+    return microbatch.is_first and microbatch.is_last
+
+
 class TrainerStep(Step):
-    def __init__(self, batch: Any, trainer: Any, turnout: Turnout) -> None:
-        super().__init__(batch)
+    def __init__(self, batch: Any, spec: StepSpec, trainer: Any, turnout: Turnout) -> None:
+        super().__init__(batch, spec)
         self.trainer, self.turnout, self._is_prepared = trainer, turnout, prepares_own_inputs(trainer)
         self._metrics = RunningMetrics(trainer) if RunningMetrics.are_kept_by(trainer) else None
-        if packing := Packing.of(batch):
-            self.split, self.count_samples = packing.split, packing.count
-        elif stock_trainers.stacks_pairs(trainer):
-            self.split = pairs.split
-            self.count_samples = pairs.count
-            self.smallest_part = 2
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether the running pass is the only one, as in a healthy step. The same on all ranks."""
-        return self.microbatch.is_first and self.microbatch.is_last
-
-    def scaled(self, items: Any) -> Any:
+    def scaled(self, items: Any, microbatch: Microbatch) -> Any:
         """`num_items_in_batch` for a part whose loss will be multiplied by its weight.
 
         A sum over that count then acts like a mean, so one weight is right for a sum, a mean or a mix.
         """
-        factor = self.microbatch.weight
+        factor = microbatch.weight
         if self.trainer.args.average_tokens_across_devices:
             factor *= self.turnout.weight
         return items if items is None or factor == 1 else items * factor
 
     @contextmanager
-    def holding_back(self) -> Iterator[Reports]:
-        trainer, microbatch, reports = self.trainer, self.microbatch, Reports()
+    def holding_back(self, microbatch: Microbatch) -> Iterator[Reports]:
+        trainer, reports = self.trainer, Reports()
         with ExitStack() as patches:
             if self._is_prepared:
                 patches.enter_context(replaced(trainer, "_prepare_inputs", trainer._prepare_input))
             for name in filter(partial(hasattr, trainer), _REPORTING):
                 patches.enter_context(replaced(trainer, name, partial(_note, reports, name)))
-            if trainer.args.world_size > 1 and (self.turnout.is_ragged or not self.is_whole):
+            if trainer.args.world_size > 1 and (self.turnout.is_ragged or not is_whole(microbatch)):
                 counts = microbatch.counts and not self.turnout.is_idle
                 patches.enter_context(ragged(trainer.accelerator, counts))
             if self._metrics:
                 patches.enter_context(
-                    self._metrics.held_back(microbatch.is_first, self.is_whole, microbatch.share)
+                    self._metrics.held_back(microbatch.is_first, is_whole(microbatch), microbatch.share)
                 )
             yield reports
 

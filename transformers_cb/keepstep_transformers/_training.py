@@ -13,21 +13,21 @@ from keepstep import UnsupportedError
 from keepstep._patching import overridden, replaced, wrapped
 from keepstep._session import (
     NO_BATCH,
-    FusedStep,
-    Guard,
-    Lockstep,
+    Backward,
+    Event,
+    LossObserver,
     Microbatch,
     Result,
     RunningMetrics,
     Session,
-    Witness,
+    StepSpec,
     mapped,
     tensors,
 )
 from keepstep_transformers._data import TrainingBatches, Turnout
 from keepstep_transformers._host import seam
 from keepstep_transformers._known import watching_stock_losses
-from keepstep_transformers._steps import TrainerStep, prepares_own_inputs
+from keepstep_transformers._steps import TrainerStep, prepares_own_inputs, split_spec
 
 _ONE_BACKWARD = (
     "Under DeepSpeed, a training_step must call accelerator.backward, and only once, because that call steps "
@@ -49,7 +49,7 @@ class Training:
         self._before_update = patches.enter_context(ExitStack())
         self.has_own_step = (owner := seam(trainer)) is not Trainer
         self.engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
-        if session.runs_steps:
+        if session.needs.steps:
             patches.enter_context(
                 wrapped(owner, "training_step", self._step if owner is trainer else self._method)
             )
@@ -63,8 +63,8 @@ class Training:
         with replaced(self, "_turnout", turnout):
             loss = step(model, inputs, *args, **kwargs)
         self.has_updated |= self.trainer.accelerator.sync_gradients
-        if not self.session.runs_steps:
-            self.session.notify(Guard.after_backward)
+        if not self.session.needs.steps:
+            self.session.emit(Event.AFTER_BACKWARD)
         if turnout.is_idle and isinstance(inputs, MutableMapping):  # the loop goes on to count its tokens
             inputs.update(mapped(dict(inputs), lambda each: each[:0] if each.ndim else each))
         if self.trainer.accelerator.sync_gradients and not self.engine:
@@ -78,10 +78,10 @@ class Training:
         compute = self._own_compute_loss or type(self.trainer).compute_loss.__get__(self.trainer)
         if self._turnout is None:
             return compute(*args, **kwargs)
-        self.session.notify(Guard.before_forward)
+        self.session.emit(Event.BEFORE_FORWARD)
         with replaced(self, "is_in_loss", True):
             loss = compute(*args, **kwargs)
-        self.returned_none = loss is None and self.session.find(Lockstep) is not None
+        self.returned_none = loss is None and self.session.needs.uneven_ranks
         return torch.zeros((), device=self.trainer.args.device) if self.returned_none else loss
 
     def _method(self, method: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,10 +102,10 @@ class Training:
             NO_BATCH if is_absent else inputs, self, turnout, partial(function, model), args, kwargs
         )
         if self.engine:
-            self.engine.set_gradient_accumulation_boundary(step.closes_window)
+            self.engine.set_gradient_accumulation_boundary(step.spec.closes_window)
         result = self.session.train(step)
         step.report(result.outputs)
-        if self.engine and step.closes_window:
+        if self.engine and step.spec.closes_window:
             self._update(self.engine.step)
         if result.loss is None:
             return torch.zeros((), device=trainer.args.device)
@@ -114,77 +114,93 @@ class Training:
     def _update(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         self._before_update.close()
         self.has_updated = True
-        if self.session.has_gradient:
-            with self.session.optimizer_step():
+        with self.session.update() as update:
+            if update.is_allowed():
                 return step(*args, **kwargs)
-        if scaler := self.trainer.accelerator.scaler:  # which must forget that it has unscaled
-            scaler.update(scaler.get_scale())
-        return self.session.skip_step()
+            if scaler := self.trainer.accelerator.scaler:  # which must forget that it has unscaled
+                scaler.update(scaler.get_scale())
+        return None
 
 
-class _TrainingStep(TrainerStep, FusedStep):
+class _TrainingStep(TrainerStep):
     def __init__(
         self, batch: Any, training: Training, turnout: Turnout, function: Any, args: Any, kwargs: Any
     ) -> None:
-        super().__init__(batch, training.trainer, turnout)
+        trainer = training.trainer
+        spec = StepSpec(
+            closes_window=trainer.accelerator.sync_gradients,
+            counts=not turnout.is_idle,
+            splitting=split_spec(trainer, batch),
+        )
+        super().__init__(batch, spec, trainer, turnout)
         self._training, self._session, self._function = training, training.session, function
         self._args, self._kwargs = args, kwargs
-        self.closes_window, self.counts = training.trainer.accelerator.sync_gradients, not turnout.is_idle
-        self._accelerator_backward = training.trainer.accelerator.backward
+        self._accelerator_backward = trainer.accelerator.backward
         self._has_run_backward = False
+        self._observer: LossObserver | None = None
 
-    def forward(self, batch: Any) -> tuple[Any, Any]:
-        with self.holding_back() as reports, self._intercepting(self._end_probe):
-            try:
-                self._call(batch)
-            except _ReachedBackward as reached:
-                return reached.args[0], reports
-        return None, reports
-
-    def run(self, microbatch: Microbatch) -> Result:
-        with self.holding_back() as reports, self._intercepting(self._backward):
-            loss = self._call(microbatch.batch)
+    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
+        if microbatch.batch is NO_BATCH:
+            if backward:
+                backward(None, self._run_backward)
+            return Result()
+        if backward is None:
+            return self._probe(microbatch)
+        with self.holding_back(microbatch) as reports, self._intercepting(partial(self._backward, backward)):
+            loss = self._call(microbatch)
             if not self._has_run_backward:  # the step has skipped its batch
-                self._backward(self.backward, None)
-        self._session.notify(Guard.after_backward)
+                self._backward(backward, self._run_backward, None)
+        self._session.emit(Event.AFTER_BACKWARD)
         return Result(loss, reports)
 
+    def _probe(self, microbatch: Microbatch) -> Result:
+        with self.holding_back(microbatch) as reports, self._intercepting(self._end_probe):
+            try:
+                self._call(microbatch)
+            except _ReachedBackward as reached:
+                return Result(reached.args[0], reports)
+        return Result(None, reports)
+
     @contextmanager
-    def telling(self, witness: Witness) -> Iterator[None]:
+    def observed_by(self, observer: LossObserver) -> Iterator[None]:
         """The stock `training_step` only divides what `compute_loss` returns. Any other may do anything."""
 
         def tell(original: Any, *args: Any, **kwargs: Any) -> Any:
-            witness.returned(loss := original(*args, **kwargs))
+            observer.returned(loss := original(*args, **kwargs))
             return loss
 
-        def scale(original: Any, items: Any) -> Any:
-            witness.num_items = original(items)
-            return witness.num_items
+        with ExitStack() as patches:
+            patches.enter_context(watching_stock_losses(self.trainer, observer, self.batch))
+            if not self._training.has_own_step:
+                patches.enter_context(wrapped(self.trainer, "compute_loss", tell))
+            self._observer = observer
+            try:
+                yield
+            finally:
+                self._observer = None
 
-        if self._training.has_own_step:
-            returning = wrapped(self, "_loss_in", tell)
-        else:
-            returning = wrapped(self.trainer, "compute_loss", tell)
-        with (
-            watching_stock_losses(self.trainer, witness, self.batch),
-            wrapped(self, "scaled", scale),
-            returning,
-        ):
-            yield
+    def _items_for(self, items: Any, microbatch: Microbatch) -> Any:
+        items = self.scaled(items, microbatch)
+        if self._observer:
+            self._observer.num_items = items
+        return items
 
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+    def _run_backward(self, loss: Tensor, **kwargs: Any) -> None:
         """Not accelerate's under DeepSpeed, which would step the optimizer too."""
         (self._training.engine.backward if self._training.engine else self._accelerator_backward)(
             loss, **kwargs
         )
 
-    def _call(self, batch: Any) -> Any:
+    def _call(self, microbatch: Microbatch) -> Any:
         self._has_run_backward = self._training.returned_none = False
         if self._training.has_own_step:  # which may not call `compute_loss`
-            self._session.notify(Guard.before_forward)
-        args = [self.scaled(items) for items in self._args[:1]] + list(self._args[1:])
-        kwargs = {k: self.scaled(v) if k == "num_items_in_batch" else v for k, v in self._kwargs.items()}
-        return self._function(batch, *args, **kwargs)
+            self._session.emit(Event.BEFORE_FORWARD)
+        args = [self._items_for(items, microbatch) for items in self._args[:1]] + list(self._args[1:])
+        kwargs = {
+            k: self._items_for(v, microbatch) if k == "num_items_in_batch" else v
+            for k, v in self._kwargs.items()
+        }
+        return self._function(microbatch.batch, *args, **kwargs)
 
     @contextmanager
     def _intercepting(self, handler: Any) -> Iterator[None]:
@@ -199,9 +215,11 @@ class _TrainingStep(TrainerStep, FusedStep):
             return handler(backward, *args, **kwargs)
 
         with ExitStack() as patches:
-            patches.enter_context(replaced(accelerator, "backward", partial(handler, self.backward)))
+            patches.enter_context(replaced(accelerator, "backward", partial(handler, self._run_backward)))
             # In a replay, the loop has moved on to a later batch.
-            patches.enter_context(replaced(accelerator.gradient_state, "sync_gradients", self.closes_window))
+            patches.enter_context(
+                replaced(accelerator.gradient_state, "sync_gradients", self.spec.closes_window)
+            )
             if training.has_own_step:
                 patches.enter_context(wrapped(torch.autograd, "backward", directly))
             yield
@@ -212,14 +230,13 @@ class _TrainingStep(TrainerStep, FusedStep):
     def _end_probe(self, backward: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
         raise _ReachedBackward(self._loss_in(loss))
 
-    def _backward(self, backward: Any, terms: Any, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, backward: Backward, run: Any, terms: Any, *args: Any, **kwargs: Any) -> None:
         """A second call changes the gradients after backward, which keeps the batch from being split."""
         if self._has_run_backward and self._training.engine:
             raise UnsupportedError(_ONE_BACKWARD)
         if self._has_run_backward:
-            return backward(terms, *args, **kwargs)  # type: ignore[no-any-return]
-        self._has_run_backward, factor = True, self.microbatch.factor
+            return run(terms, *args, **kwargs)  # type: ignore[no-any-return]
+        self._has_run_backward = True
         loss = None if self.turnout.is_idle else self._loss_in(terms)
-        weighted = terms if factor == 1 else mapped(terms, lambda each: each * factor)
-        backward(self._session.backward_target(loss, None if loss is None else weighted), *args, **kwargs)
-        self._session.backward_ended()
+        run(backward.begin(loss, None if loss is None else terms), *args, **kwargs)
+        backward.end()

@@ -65,9 +65,8 @@ class LoopResume:
         # The bookmark whose skip may have left nothing of its epoch, until the next backward pass.
         self._emptied: Bookmark | None = None
 
-    def load(self, state: dict[str, Any]) -> None:
+    def loaded(self) -> None:
         guard = self._guard
-        guard.load(state.get(guard.part), state)
         if guard.saved is None:
             guard.tell(guard.problem)
             return
@@ -77,7 +76,7 @@ class LoopResume:
             self._steps.calls_step = True
         guard.restore_random_early(guard.saved)
 
-    def save(self, state: dict[str, Any]) -> None:
+    def mark(self) -> None:
         guard = self._guard
         done = None
         if self._progress is None:
@@ -86,7 +85,7 @@ class LoopResume:
             done = self._progress.done()
         assert guard.reading is not None
         # An uncertain place is saved too, so that it can still be declared for the resume.
-        state[guard.part] = guard.mark(
+        guard.mark(
             done,
             epoch=self._epoch,
             sampler_epoch=self._sampler_epoch,

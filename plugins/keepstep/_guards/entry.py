@@ -1,46 +1,71 @@
-"""The checkpoint's `keepstep` entry. Whatever is wrong with it costs one warning, and never the resume."""
+"""The checkpoint's `keepstep` entry, which has a part for each guard with something to keep.
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+Whatever is wrong with the entry costs one warning, and never the resume.
+"""
 
-from torch import nn
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from keepstep._guards.base import Guard
+from keepstep._guards.base import Checkpoint, Guard
 from keepstep._report import listing, warn
 
-KEY, _FORMAT = "keepstep", 1
-# What a model's guards had learnt when their session closed, for a later run or a later save.
-remembered: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
+KEY = "keepstep"
+_FORMAT = 1
 
 
 class Deferred(NamedTuple):
-    """A part that is worked out only if a checkpoint is written."""
+    """A part that is slow to work out, so that this is done only if a checkpoint is written."""
 
     make: Callable[[], object]
 
 
 def is_count(value: object) -> bool:
+    """Tells whether a stored value is a count that the ranks can exchange."""
     return type(value) is int and 0 <= value < 2**62
 
 
-def add(checkpoint: dict[str, Any], parts: dict[str, Any]) -> None:
-    parts = {name: part.make() if isinstance(part, Deferred) else part for name, part in parts.items()}
-    if parts:
-        checkpoint[KEY] = {**checkpoint.get(KEY, {}), "version": _FORMAT, **parts}
+def collect(
+    guards: Iterable[Guard], checkpoint: Checkpoint | None, earlier: Mapping[str, object]
+) -> dict[str, object]:
+    """Returns the guards' parts, over the `earlier` ones that a former job on the model has left."""
+    parts = dict(earlier)
+    for guard in guards:
+        state = guard.save(checkpoint)
+        if state:
+            parts[guard.part] = state
+        elif state is not None:
+            parts.pop(guard.part, None)
+    return parts
 
 
-def collect(checkpoint: dict[str, Any], model: nn.Module, guards: Iterable[Guard]) -> dict[str, Any]:
-    return remembered.get(model, {}) | {g.part: state for g in guards if (state := g.save(checkpoint))}
+def write(parts: Mapping[str, object]) -> dict[str, object]:
+    """Returns the entry, which is empty if there is nothing to keep."""
+    if not parts:
+        return {}
+    entry: dict[str, object] = {"version": _FORMAT}
+    for name, part in parts.items():
+        if isinstance(part, Deferred):
+            part = part.make()
+        entry[name] = part
+    return entry
 
 
-def read(checkpoint: dict[str, Any], guards: Sequence[Guard]) -> dict[str, Any]:
-    """The guards' parts that are there and whole."""
-    entry = checkpoint.get(KEY, {"version": _FORMAT})
+def read(entry: object, guards: Sequence[Guard], checkpoint: Checkpoint) -> dict[str, object]:
+    """Returns those of the guards' parts that are there and whole."""
+    if isinstance(entry, dict) and not entry:
+        return {}
     if not (isinstance(entry, dict) and is_count(entry.get("version")) and entry["version"] == _FORMAT):
         warn("The checkpoint's `keepstep` entry is damaged, or from a newer keepstep. Resuming without it.")
         return {}
-    is_whole = {g.part: g.is_whole(entry[g.part], checkpoint) for g in guards if g.part in entry}
-    if damaged := [part for part in is_whole if not is_whole[part]]:
+    parts = {}
+    damaged = []
+    for guard in guards:
+        if guard.part not in entry:
+            continue
+        if guard.is_whole(entry[guard.part], checkpoint):
+            parts[guard.part] = entry[guard.part]
+        else:
+            damaged.append(guard.part)
+    if damaged:
         warn(f"The checkpoint's `keepstep` entry is damaged. Resuming without its {listing(damaged)}.")
-    return {part: entry[part] for part in is_whole if is_whole[part]}
+    return parts

@@ -1,99 +1,100 @@
 """The interface of a remedy: something to try after a rank has run out of memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from keepstep._distributed import Coordinator
-from keepstep._step.interface import Microbatch, Step
+from keepstep._step import Microbatch, PassRunner, Plan, Step, Window
+from keepstep._step.probes import Probes
 
 if TYPE_CHECKING:
     from keepstep._remedies.progress import Progress
-    from keepstep._step.passes import PassRunner
-    from keepstep._step.probes import Probes
-    from keepstep._step.window import Window
 
 
 class Shortage(NamedTuple):
     """Where this rank was when an attempt failed for lack of memory."""
 
-    error: BaseException | None  # None if it was another rank's memory
+    # It is None if it was another rank's memory.
+    error: BaseException | None
     step: Step
-    batch: Any  # as it arrived
-    microbatch: Microbatch | None  # None outside a pass
-    window: "Window"
+    # The batch as it arrived, and the microbatch that was running, if the failure was in a pass.
+    batch: object
+    microbatch: Microbatch | None
+    window: Window
     progress: "Progress"
-    is_first: bool  # of the batch's failures
-    # These are bytes. They are 0 where the error or the allocator does not tell.
+    # Whether it is the batch's first failure.
+    is_first: bool
+    # These are bytes: of the allocation that failed, of all that the attempt held then, and of all that an
+    # attempt may hold. Each is 0 where the error or the allocator does not tell.
     requested: int = 0
-    used: int = 0  # by the attempt, when it failed
-    room: int = 0  # for an attempt
+    used: int = 0
+    room: int = 0
 
     @property
     def headline(self) -> str:
-        return f"AutoMicrobatch: out of memory in {'training' if self.step.is_training else 'evaluation'}."
+        if self.step.is_training:
+            return "AutoMicrobatch: out of memory in training."
+        return "AutoMicrobatch: out of memory in evaluation."
 
 
-class Refusal(Exception):
-    """A remedy cannot help. The message says why, as a line of the error that may end the job."""
+class Refusal(NamedTuple):
+    """A remedy cannot help. The reason, if it is worth telling, is a line of the error that ends the job."""
+
+    reason: str = ""
 
 
-class NeedsProbes(Exception):
-    """Raised on all ranks before a batch's first pass, to have `Remedy.probe` called."""
+class Checked(NamedTuple):
+    """What a remedy's probes have left of a plan."""
+
+    plan: Plan
+    # Whether they have refused the remedy, so that the ladder goes on to the next without another attempt.
+    is_refused: bool = False
 
 
 class Remedy:
-    def begin(self, step: Step) -> bool:
-        """Whether it applies to a batch that is about to run. The same on all ranks."""
+    """It owns some fields of the `Plan`. All ranks make the same calls, except for those of `escalate`."""
+
+    def applies_to(self, step: Step) -> bool:
         return True
 
     def goes_first(self, step: Step) -> bool:
-        """Whether the user has asked for it, so that it is tried before all others. The same on all ranks."""
+        """Tells whether the user has asked for it, so that it is tried before all others."""
         return False
 
-    def propose(self, shortage: Shortage) -> int:
-        """On a rank that ran out. Returns a positive number, or raises Refusal."""
+    def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
+        """Proposes a stronger plan. It is called only on the ranks that have run out of memory."""
         raise NotImplementedError
 
-    def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
-        """On all ranks, if none has refused. Changes how the next attempt runs."""
+    def announce(self, plan: Plan, shortage: Shortage) -> None:
+        """Tells the user that the ranks have agreed on this remedy's plan."""
         raise NotImplementedError
 
-    def probe(self, probes: "Probes") -> bool:
-        """Between two attempts. False if it takes back what it has just applied. Collective."""
-        return True
+    def check(self, plan: Plan, probes: Probes) -> Checked:
+        """Runs probes between two attempts, or spreads what one rank has found in the last. Collective."""
+        return Checked(plan)
 
-    def microbatches(self, step: Step, given: list[Microbatch], ranks: Coordinator) -> list[Microbatch]:
-        """The passes of a batch, equally many on all ranks. Collective."""
-        return given
-
-    def around_passes(
-        self, step: Step, window: "Window", passes: "PassRunner"
+    def applied(
+        self, plan: Plan, step: Step, window: Window, passes: PassRunner
     ) -> AbstractContextManager[object]:
-        """Around all passes of a batch."""
+        """Puts the plan into effect around all passes of a batch."""
         return nullcontext()
 
-    def around_probes(
-        self, step: Step, window: "Window", passes: "PassRunner"
+    def applied_to_probes(
+        self, plan: Plan, step: Step, window: Window, passes: PassRunner
     ) -> AbstractContextManager[object]:
-        """For a remedy that also makes room for a pass with no gradients."""
+        """Does the same around probes, for a remedy that also makes room for a pass with no gradients."""
         return nullcontext()
 
-    def ease(self, step: Step, passes: int) -> bool:
-        """Tries with less from the next batch on. False if it is not in use. The same on all ranks."""
-        return False
-
-    def end(self, step: Step) -> None:
-        """The batch has run."""
+    def relax(self, plan: Plan, passes: int) -> Plan | None:
+        """Returns a weaker plan to try next, or None if the latest batch's passes did not use this remedy."""
+        return None
 
     def release(self) -> None:
-        """The batch is over, also if it ends the job."""
+        """Ends a batch, also one that has ended the job."""
 
-    def agree(self, coordinator: Coordinator) -> None:
-        """Before an evaluation, evens out what the ranks have learnt in one that they ran alone."""
-
-    def metrics(self, retries: int) -> dict[str, int]:
+    def metrics(self, plans: Mapping[str, Plan], retries: int) -> dict[str, int]:
+        """`plans` has the plan for each label."""
         return {}
 
-    def summary(self) -> str:
+    def summary(self, plans: Mapping[str, Plan]) -> str:
         return ""

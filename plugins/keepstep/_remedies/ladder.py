@@ -1,140 +1,141 @@
-"""The remedies in their order: which one answers a failure, and when to try with less again."""
+"""The remedies in their order: which one answers a failure, and which is relaxed first."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from keepstep._distributed import Coordinator, as_final, is_out_of_memory
-from keepstep._errors import BatchError, OutOfMemoryError
+from keepstep._distributed import Coordinator
 from keepstep._remedies.base import Refusal, Remedy, Shortage
-from keepstep._report import say
-from keepstep._step.interface import Step
-
-_FIRST_WAIT, _LONGEST_WAIT = 10, 2560  # healthy batches
-
-
-class _UnsplittableError(OutOfMemoryError, BatchError):
-    """An `except BatchError` catches the end of a job whose batch could not be cut."""
-
-
-_UnsplittableError.__name__ = OutOfMemoryError.__name__
+from keepstep._remedies.head import HeadCutting
+from keepstep._remedies.offloading import Offloading
+from keepstep._remedies.optimizer_offloading import OptimizerOffloading
+from keepstep._remedies.options import RemedyOptions
+from keepstep._remedies.pace import FIRST_WAIT, Pace
+from keepstep._remedies.recomputing import Recomputing
+from keepstep._remedies.retrying import Retrying
+from keepstep._remedies.splitting import InexactSplitting, Splitting
+from keepstep._step import Host, Plan, Step
 
 
-@dataclass
-class Pace:
-    """When to ease. A wait that grows after each failed try keeps the share of lost attempts small."""
+class Choice(NamedTuple):
+    """The remedy on which the ranks have agreed, and its plan."""
 
-    wait: int
-    healthy: int = 0  # batches since the last failure
-    due: int = 0  # the value of `healthy` from which to ease
-    has_eased: bool = False
-    calm: int = _FIRST_WAIT  # batches since the last failure or easing, up to this number
-    eased: Remedy | None = None  # by the latest easing, if no failure has followed
+    remedy: Remedy
+    plan: Plan
 
 
-class Retrying(Remedy):
-    """Runs a batch once more as it was. The failed attempt is freed, which cures fragmentation."""
+class Exhausted(NamedTuple):
+    """Some rank has run out of memory, and each remedy has been refused."""
 
-    def propose(self, shortage: Shortage) -> int:
-        if not shortage.is_first:  # Any other remedy has been such a retry too.
-            raise Refusal("A retry with an empty cache failed too.")
-        return 1
-
-    def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
-        say(f"{shortage.headline} Redoing the batch with an empty cache.")
+    reasons: list[str]
 
 
 class Ladder:
-    def __init__(self, remedies: Sequence[Remedy], options: Any = None) -> None:
-        """`options` are AutoMicrobatch's, if it is on."""
-        self.remedies = remedies
-        self.is_on = bool(options)
-        self.accepts_inexact = bool(options and options.allow_inexact_split)
+    """It lasts for a whole job, and keeps the plan for each label from one batch to the next."""
+
+    def __init__(self, host: Host, options: RemedyOptions | None) -> None:
+        """With no `options`, AutoMicrobatch is off, and batches are cut only as the trainer itself would."""
+        self.options = options
+        self.splitting = Splitting(host, options)
+        self.remedies: list[Remedy] = [self.splitting]
+        self._grow_after: int | None = None
+        if options:
+            self._grow_after = options.grow_after
+            self.remedies = [
+                Retrying(),
+                Recomputing(host.model),
+                HeadCutting(host.model),
+                self.splitting,
+                Offloading(),
+                OptimizerOffloading(host),
+                InexactSplitting(self.splitting),
+            ]
+        self.plans: dict[str, Plan] = defaultdict(Plan)
+        self.paces: dict[str, Pace] = defaultdict(lambda: Pace(self._grow_after or FIRST_WAIT))
         # Whether the latest failure has come from an allocator, and not from a test. None before the first.
         self.is_shortage_real: bool | None = None
-        self._grow_after = options and options.grow_after
-        self.paces: dict[str, Pace] = defaultdict(lambda: Pace(self._grow_after or _FIRST_WAIT))
-
-    def begin(self, step: Step) -> list[Remedy]:
-        return [remedy for remedy in self.remedies if remedy.begin(step)] if step.may_split else []
-
-    def _in_order(self, remedies: Sequence[Remedy], step: Step) -> list[Remedy]:
-        pace = self.paces[step.label]
-
-        def place(remedy: Remedy) -> int:
-            is_recent = pace.calm < _FIRST_WAIT
-            if remedy.goes_first(step) or (is_recent and remedy is pace.eased):
-                return 0
-            # What fails again so soon is no accident, and a retry of every batch would halve the speed.
-            if is_recent and isinstance(remedy, Retrying):
-                return 2
-            return 1
-
-        return sorted(remedies, key=place)
+        # For each label, the remedy that was relaxed last, unless a failure has followed.
+        self._relaxed: dict[str, Remedy] = {}
 
     def choose(
-        self, remedies: Sequence[Remedy], shortage: Shortage, ranks: Coordinator, describe: Callable[[], str]
-    ) -> tuple[Remedy, list[int]] | None:
-        """The first remedy that no rank refuses, with the proposals. None if no rank ran out. Collective."""
-        error = shortage.error
-        refusals: list[Refusal] = []
-        for remedy in self._in_order(remedies, shortage.step):
-            try:
-                proposal = remedy.propose(shortage) if error else 0
-            except Refusal as refusal:
-                proposal = -1
-                refusals.insert(0 if isinstance(remedy, Retrying) else len(refusals), refusal)
-            proposals = [number for (number,) in ranks.exchange([proposal]) if number]
-            if min(proposals, default=0) >= 0:
-                return (remedy, proposals) if proposals else None
-        lines = [line for own in ranks.gather(list(map(str, refusals))) for line in own if line]
-        if error is None:  # it hears of a peer's error as of any other
-            return None
-        if not is_out_of_memory(error, certainly=True):
-            raise as_final(error)
-        if not self.is_on:
-            raise OutOfMemoryError(f"{error}\nAutoMicrobatch would recover from it.") from error
-        is_uncut = any(isinstance(refusal.__cause__, BatchError) for refusal in refusals)
-        tried = "".join(f"\n  {line}" for line in dict.fromkeys(lines))
-        told = f"{describe()}\nWhat was tried:{tried}\n{error}"
-        raise (_UnsplittableError if is_uncut else OutOfMemoryError)(told) from error
+        self, remedies: Sequence[Remedy], plan: Plan, shortage: Shortage, ranks: Coordinator
+    ) -> Choice | Exhausted | None:
+        """Finds the first remedy that no rank refuses. It returns None if no rank has run out. Collective."""
+        reasons: list[str] = []
+        for remedy in sorted(remedies, key=lambda each: self._rung(each, shortage.step)):
+            own = None
+            if shortage.error:
+                own = remedy.escalate(plan, shortage)
+            answers = ranks.gather(own)
+            proposals = [each for each in answers if isinstance(each, Plan)]
+            refusals = [each.reason for each in answers if isinstance(each, Refusal)]
+            if not refusals:
+                if not proposals:
+                    return None
+                return Choice(remedy, max(proposals, key=Plan.strength))
+            if isinstance(remedy, Retrying):
+                # The error lists it first, also where it was put off.
+                reasons = refusals + reasons
+            else:
+                reasons += refusals
+        return Exhausted([reason for reason in dict.fromkeys(reasons) if reason])
 
-    def failed(self, step: Step) -> None:
-        pace = self.paces[step.label]
-        if pace.has_eased and self._grow_after:
-            pace.wait *= 2
-        elif pace.has_eased:
-            is_spike = pace.healthy > 2 * pace.wait + 4 * _FIRST_WAIT
-            pace.wait = _FIRST_WAIT if is_spike else min(4 * pace.wait, _LONGEST_WAIT)
-        self.paces[step.label] = Pace(pace.wait, calm=0)
+    def _rung(self, remedy: Remedy, step: Step) -> int:
+        """Remedies on a lower rung are tried first. Those on one rung keep their order."""
+        if remedy.goes_first(step):
+            return 0
+        if self.paces[step.label].is_unsettled:
+            if remedy is self._relaxed.get(step.label):
+                return 0
+            # A plain retry would fail again, and a retry of every batch would halve the speed.
+            if isinstance(remedy, Retrying):
+                return 2
+        return 1
 
-    def succeeded(self, remedies: Sequence[Remedy], step: Step, passes: int) -> None:
-        """Eases the last remedy that is in use, if that is due."""
-        pace = self.paces[step.label]
-        pace.healthy += 1
-        pace.calm = min(pace.calm + 1, _FIRST_WAIT)
-        if pace.healthy >= (pace.due or pace.wait):
-            self._ease(remedies, step, passes)
-        for remedy in remedies:
-            remedy.end(step)
+    def note_failed_batch(self, step: Step) -> None:
+        self.paces[step.label] = self.paces[step.label].after_failure(bool(self._grow_after))
+        self._relaxed.pop(step.label, None)
 
-    def _ease(self, remedies: Sequence[Remedy], step: Step, passes: int) -> None:
+    def after_success(self, remedies: Sequence[Remedy], plan: Plan, step: Step, passes: int) -> Plan:
+        """Returns the next batch's plan. If that is due, the last remedy that is in use is relaxed in it."""
         pace = self.paces[step.label]
+        pace.count_healthy_batch()
+        if not pace.is_due:
+            return plan
         in_order = sorted(remedies, key=lambda each: not each.goes_first(step))
         for remedy in reversed(in_order):
-            if remedy.ease(step, passes):
-                pace.due = pace.healthy + (pace.wait if self._grow_after else 1)
-                pace.has_eased = True
-                pace.calm = 0
-                pace.eased = remedy
-                return
+            weaker = remedy.relax(plan, passes)
+            if weaker is not None:
+                pace.note_relaxing(bool(self._grow_after))
+                self._relaxed[step.label] = remedy
+                return weaker
+        return plan
 
-    def agree(self, coordinator: Coordinator) -> None:
-        """Before an evaluation, evens out what the ranks have learnt in one that they ran alone."""
-        own = self.paces["eval"]
-        rows = coordinator.exchange([own.wait, own.healthy, own.due, own.has_eased])
-        wait, healthy, due, has_eased = max(rows, key=lambda row: (row[0], -row[1], row[2:]))
-        self.paces["eval"] = Pace(wait, healthy, due, bool(has_eased))
+    def agree_on_evaluation(self, ranks: Coordinator) -> None:
+        """Evens out what the ranks have learnt in an earlier evaluation that each ran alone. Collective."""
+        everyones = ranks.gather((self.paces["eval"], self.plans["eval"]))
+        paces: list[Pace] = [pace for pace, _ in everyones]
+        plans: list[Plan] = [plan for _, plan in everyones]
+        slowest = max(paces, key=lambda each: (each.wait, -each.healthy, each.due, each.has_relaxed))
+        self.paces["eval"] = Pace(slowest.wait, slowest.healthy, slowest.due, slowest.has_relaxed)
+        self._relaxed.pop("eval", None)
+
+        smallest = max(plans, key=lambda each: each._replace(head_chunks=0).strength())
+        self.plans["eval"] = smallest._replace(
+            head_chunks=max(each.head_chunks for each in plans),
+            is_inexact=any(each.is_inexact for each in plans),
+        )
+        # Each evaluation begins with the optimizer's state in its place.
+        for label, plan in self.plans.items():
+            self.plans[label] = plan._replace(offloads_optimizer=False)
+        self.splitting.agree_on_evaluation(ranks)
+
+    def metrics(self, retries: int) -> dict[str, int]:
+        found: dict[str, int] = {}
         for remedy in self.remedies:
-            remedy.agree(coordinator)
+            found |= remedy.metrics(self.plans, retries)
+        return found
+
+    def summary(self) -> list[str]:
+        sentences = [remedy.summary(self.plans) for remedy in self.remedies]
+        return [sentence for sentence in sentences if sentence]

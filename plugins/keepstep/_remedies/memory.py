@@ -13,7 +13,7 @@ from keepstep._engines import Engine
 from keepstep._heap import held_tensors
 from keepstep._remedies import host_memory
 from keepstep._report import in_units, listing
-from keepstep._step.interface import Host
+from keepstep._step.host import Host
 from keepstep._step.window import Window
 from keepstep._tensors import local
 

@@ -1,7 +1,7 @@
 """The remedy of moving the activations that autograd saves to the host, until backward needs them."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ from keepstep._containers.batches import tensors
 from keepstep._remedies import host_memory
 from keepstep._remedies.base import Refusal, Remedy, Shortage
 from keepstep._report import in_units, say
-from keepstep._step.interface import Step
 from keepstep._step.passes import PassRunner
+from keepstep._step.plan import Plan
+from keepstep._step.step import Step
 from keepstep._step.window import Window
 from keepstep._tensors import is_plain, version
 from keepstep._tree import inside_compiled
@@ -117,29 +118,31 @@ class _Storages(TorchDispatchMode):
 
 class Offloading(Remedy):
     def __init__(self) -> None:
-        self.is_on = False
         self._was_on = False
         self._held = 0  # bytes on the host
         # Torch keeps pinned memory for its next use, so the host is asked only for what goes past this.
         self._granted = 0.0
         self._is_host_full = False
 
-    def begin(self, step: Step) -> bool:
+    def applies_to(self, step: Step) -> bool:
         return step.is_training
 
-    def propose(self, shortage: Shortage) -> int:
-        if not self.is_on:
-            return 1
+    def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
+        if not plan.offloads_activations:
+            return plan._replace(offloads_activations=True)
         if self._is_host_full:
-            raise Refusal(f"The host had room for only {in_units(self._granted)} of the saved activations.")
-        raise Refusal("Moving the saved activations to the host was not enough.")
+            return Refusal(f"The host had room for only {in_units(self._granted)} of the saved activations.")
+        return Refusal("Moving the saved activations to the host was not enough.")
 
-    def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
-        self.is_on = True
+    def announce(self, plan: Plan, shortage: Shortage) -> None:
         say(f"{shortage.headline} Redoing the batch with its activations on the host.")
 
-    def around_passes(self, step: Step, window: Window, passes: PassRunner) -> AbstractContextManager[object]:
-        return self._installed(window) if self.is_on else nullcontext()
+    def applied(
+        self, plan: Plan, step: Step, window: Window, passes: PassRunner
+    ) -> AbstractContextManager[object]:
+        if not plan.offloads_activations:
+            return nullcontext()
+        return self._installed(window)
 
     @contextmanager
     def _installed(self, window: Window) -> Iterator[None]:
@@ -205,16 +208,20 @@ class Offloading(Remedy):
     def _free(self, size: int) -> None:
         self._held -= size
 
-    def ease(self, step: Step, passes: int) -> bool:
-        was_on = self.is_on
-        self.is_on = False
-        return was_on
+    def relax(self, plan: Plan, passes: int) -> Plan | None:
+        if not plan.offloads_activations:
+            return None
+        return plan._replace(offloads_activations=False)
 
-    def metrics(self, retries: int) -> dict[str, int]:
-        return {"offloading": self.is_on} if self._was_on else {}
+    def metrics(self, plans: Mapping[str, Plan], retries: int) -> dict[str, int]:
+        if not self._was_on:
+            return {}
+        return {"offloading": plans["train"].offloads_activations}
 
-    def summary(self) -> str:
-        return "Saved activations go to the host." if self.is_on else ""
+    def summary(self, plans: Mapping[str, Plan]) -> str:
+        if plans["train"].offloads_activations:
+            return "Saved activations go to the host."
+        return ""
 
 
 def _unpack(saved: Tensor | _Saved) -> Tensor:

@@ -1,17 +1,19 @@
 """The remedy of moving the optimizer's state to the host while a batch is evaluated."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 
-from keepstep._distributed import Coordinator, wait_for_device
+from keepstep._distributed import wait_for_device
 from keepstep._remedies import host_memory
 from keepstep._remedies.base import Refusal, Remedy, Shortage
 from keepstep._remedies.memory import optimizer_state, storages_of
 from keepstep._report import in_units, say
-from keepstep._step.interface import Host, Step
+from keepstep._step.host import Host
 from keepstep._step.passes import PassRunner
+from keepstep._step.plan import Plan
+from keepstep._step.step import Step
 from keepstep._step.window import Window
 
 
@@ -23,11 +25,10 @@ class OptimizerOffloading(Remedy):
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._is_on = False
         self._was_on = False
         self._moved: list[tuple[torch.UntypedStorage, torch.Tensor]] = []
 
-    def begin(self, step: Step) -> bool:
+    def applies_to(self, step: Step) -> bool:
         return not step.is_training
 
     def _storages(self, window: Window) -> list[torch.UntypedStorage]:
@@ -38,35 +39,34 @@ class OptimizerOffloading(Remedy):
         state = storages_of(optimizer_state(self._host, window.engine), device)
         return [each for key, each in state.items() if key not in weights and each.resizable()]
 
-    def propose(self, shortage: Shortage) -> int:
-        if self._is_on:
-            raise Refusal("Moving the optimizer's state to the host was not enough.")
+    def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
+        if plan.offloads_optimizer:
+            return Refusal("Moving the optimizer's state to the host was not enough.")
         size = sum(each.nbytes() for each in self._storages(shortage.window))
         if not size:
-            raise Refusal
+            return Refusal()
         if size > host_memory.spare_bytes():
-            raise Refusal(f"The host has no room for the {in_units(size)} of the optimizer's state.")
-        return 1
+            return Refusal(f"The host has no room for the {in_units(size)} of the optimizer's state.")
+        return plan._replace(offloads_optimizer=True)
 
-    def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
-        self._is_on = True
+    def announce(self, plan: Plan, shortage: Shortage) -> None:
         self._was_on = True
         say(f"{shortage.headline} Redoing the batch with the optimizer's state on the host.")
 
     @contextmanager
-    def around_passes(self, step: Step, window: Window, passes: PassRunner) -> Iterator[None]:
+    def applied(self, plan: Plan, step: Step, window: Window, passes: PassRunner) -> Iterator[None]:
         """After a failure the state stays away, as the attempt still holds its memory."""
-        self._move_away(window)
+        self._move_away(plan, window)
         yield
         self.release()
 
     @contextmanager
-    def around_probes(self, step: Step, window: Window, passes: PassRunner) -> Iterator[None]:
-        self._move_away(window)
+    def applied_to_probes(self, plan: Plan, step: Step, window: Window, passes: PassRunner) -> Iterator[None]:
+        self._move_away(plan, window)
         yield
 
-    def _move_away(self, window: Window) -> None:
-        if not self._is_on:
+    def _move_away(self, plan: Plan, window: Window) -> None:
+        if not plan.offloads_optimizer:
             return
         wait_for_device(window.saver.device)  # An update on another stream may still be writing to it.
         for storage in self._storages(window):
@@ -81,17 +81,15 @@ class OptimizerOffloading(Remedy):
             _as_bytes(storage).copy_(values)
             self._moved.pop()
 
-    def ease(self, step: Step, passes: int) -> bool:
-        was_on = self._is_on
-        self._is_on = False
-        return was_on
+    def relax(self, plan: Plan, passes: int) -> Plan | None:
+        if not plan.offloads_optimizer:
+            return None
+        return plan._replace(offloads_optimizer=False)
 
-    def agree(self, coordinator: Coordinator) -> None:
-        """Each evaluation begins with the state in its place."""
-        self._is_on = False
-
-    def metrics(self, retries: int) -> dict[str, int]:
-        return {"optimizer_offloading": self._is_on} if self._was_on else {}
+    def metrics(self, plans: Mapping[str, Plan], retries: int) -> dict[str, int]:
+        if not self._was_on:
+            return {}
+        return {"optimizer_offloading": any(plan.offloads_optimizer for plan in plans.values())}
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

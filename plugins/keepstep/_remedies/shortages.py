@@ -6,8 +6,9 @@ from keepstep._distributed import unless_out_of_memory
 from keepstep._remedies import memory
 from keepstep._remedies.base import Shortage
 from keepstep._remedies.progress import Progress
-from keepstep._step.interface import Host, Microbatch, Step
-from keepstep._step.window import Window
+from keepstep._step.batch_run import BatchRun
+from keepstep._step.host import Host
+from keepstep._step.window import Record, Window
 
 _FULL = 0.8  # of the capacity. A request that fails below it tells nothing of what the batch needs.
 
@@ -33,18 +34,18 @@ class Shortages:
                 self._host, window, window.running and window.running.step.batch
             )
 
-    def of(
-        self,
-        error: BaseException | None,
-        window: Window,
-        step: Step,
-        batch: Any,
-        microbatch: Microbatch | None,
-        is_first: bool,
-    ) -> Shortage:
-        """When the attempt has been freed."""
+    def of(self, error: BaseException | None, record: Record, run: BatchRun) -> Shortage:
+        """Describes the failure of one of the window's batches, when the attempt has been freed."""
+        window = run.window
+        step = record.step
+        batch = step.batch
+        if record.kept:
+            batch = record.kept.take()
+            step.batch = record.kept.batch
         requested = memory.requested_bytes(error)
-        shortage = Shortage(error, step, batch, microbatch, window, self.progress, is_first, requested)
+        shortage = Shortage(
+            error, step, batch, run.microbatch, window, self.progress, not run.retries, requested
+        )
         capacity = memory.capacity(window.saver.device) if requested else 0
         if not (capacity and self._at_failure) or self._at_failure.total + requested < _FULL * capacity:
             return shortage
@@ -68,7 +69,7 @@ class Shortages:
         level = memory.level(host, shortage.window, shortage.step.batch)
         if self._early and (grown := memory.growth(self._early, level, now.total, host.model, device)):
             lines.append(grown)
-        if checkpoint := host.last_checkpoint():
+        if checkpoint := host.whereabouts().checkpoint:
             lines.append(f"The last checkpoint: {checkpoint}")
         else:
             lines.append("keepstep has seen no checkpoint of this run.")

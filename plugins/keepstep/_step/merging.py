@@ -12,10 +12,10 @@ from torch import Tensor
 from keepstep._containers.arrays import is_numpy
 from keepstep._containers.batches import fields, rebuilt
 from keepstep._distributed import Coordinator
-from keepstep._step.interface import Logged, Microbatch
 from keepstep._step.readings import Path, by_key
 from keepstep._step.rules import Rule, weighted_mean
 from keepstep._step.state.model.side_effects import SideEffects
+from keepstep._step.step import Logged, Microbatch
 
 _INDEX_NAME = re.compile(r"(^|_)(id|idx|index|step|epoch|rank|task|version)$")
 

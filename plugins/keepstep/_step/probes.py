@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from keepstep._containers.batches import mapped
-from keepstep._distributed import Coordinator
-from keepstep._distributed.coordinator import FailedAttempt
+from keepstep._distributed import FailedAttempt
 from keepstep._distributed.failures import release_frames
-from keepstep._step.interface import Microbatch, Step
+from keepstep._step.batch_run import BatchRun
 from keepstep._step.noiseless import Noiseless, Precision
-from keepstep._step.passes import PassRunner
 from keepstep._step.readings import LOSS, Digest, Path, digests, of_attributes, of_result
 from keepstep._step.state.model.attributes import Attributes
 from keepstep._step.state.optimizer.schedules import Values
@@ -23,7 +21,7 @@ from keepstep._step.state.outside.comparing import Cut, is_note, numbers_in
 from keepstep._step.state.rng.global_state import RandomState
 from keepstep._step.state.saver import Snapshot
 from keepstep._step.state.values import places
-from keepstep._step.window import Window
+from keepstep._step.step import Microbatch, Step
 
 
 class Reading(NamedTuple):
@@ -44,16 +42,12 @@ def rounding_on(device: torch.device, coarsest: float) -> float:
 class Probes:
     """To the engines and to Lockstep each probe is a pass of an evaluation, so waiting gradients are kept."""
 
-    def __init__(
-        self,
-        window: Window,
-        evaluation: Window,
-        ranks: Coordinator,
-        passes: PassRunner,
-        remedies: Callable[[], AbstractContextManager[object]],
-    ) -> None:
+    def __init__(self, run: BatchRun, remedies: Callable[[], AbstractContextManager[object]]) -> None:
+        """It probes the window's running batch. `remedies` gives a context that makes room for that."""
+        window = run.window
         assert window.running is not None
-        self.ranks = ranks
+        self.ranks = run.ranks
+        self.passes = run.passes
         self.saver = window.saver
         self.step: Step = window.running.step
         self._kept = window.running.kept
@@ -68,8 +62,7 @@ class Probes:
         self._filler = Microbatch(self.batch)  # what this rank runs while its peers have more to probe
         self._needs_mode = True  # until a probe shows that the step can do without Noiseless, which is slow
         self._window = window
-        self._evaluation = evaluation
-        self._passes = passes
+        self._evaluation = run.probe_window
         self._remedies = remedies
         self._snapshot: Snapshot | None = None
 
@@ -95,7 +88,7 @@ class Probes:
             release_frames(failure.fatal)
             gc.collect()  # A cycle may hold the pass's activations.
         if failure or self._window.is_training:
-            self._passes.abandon()
+            self.passes.abandon()
             self._evaluation.reset_after_probes(self.ranks.size, has_failed=failure is not None)
         if self._snapshot:
             self.saver.weights.look(by_value=True)
@@ -104,7 +97,7 @@ class Probes:
 
     def _run(self, stage: Callable[[], None]) -> None:
         self.saver.weights.compare_values()
-        self._snapshot = Snapshot(self.saver, self.step.metrics)
+        self._snapshot = Snapshot(self.saver, self.step.spec.metrics)
         with self._remedies():
             stage()
             while self.any(False):
@@ -173,7 +166,7 @@ class Probes:
         self.saver.schedules.restore(self._schedule)
         before = effects.mark()
         with self._as_a_probe(has_noise), around or nullcontext():
-            result = self._passes.run(self._evaluation, self.step, part._replace(batch=batch, is_last=False))
+            result = self.passes.run(self._evaluation, self.step, part._replace(batch=batch, is_last=False))
         changes = of_attributes(attributes, [key for _, key in self.labels])
         self.labels |= {(kind, key): attributes.label(key) for kind in changes for key in changes[kind]}
         values = dict(digests(of_result(result) | effects.added_since(before) | changes))

@@ -11,8 +11,8 @@ from torch import Tensor
 from keepstep._containers.arrays import is_numpy
 from keepstep._containers.batches import fields
 from keepstep._report import fingerprint
-from keepstep._step.interface import Logged, Result
 from keepstep._step.state.model.attributes import Attributes, Key
+from keepstep._step.step import Logged, Result
 from keepstep._tensors import is_plain
 
 Path = tuple[Any, ...]

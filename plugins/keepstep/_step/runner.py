@@ -1,79 +1,124 @@
-"""Runs the batches of one loop."""
+"""Runs the batches of one loop, each in the window that it belongs to."""
 
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
 
-from keepstep._distributed import Coordinator
+from torch.optim import Optimizer
+
+from keepstep._distributed import Coordinator, unless_out_of_memory
 from keepstep._engines.topology import Topology
-from keepstep._remedies.ladder import Ladder
-from keepstep._remedies.shortages import Shortages
-from keepstep._remedies.splitting import Splitting
-from keepstep._step.attempts import Attempts
-from keepstep._step.interface import Host, Result, Step
+from keepstep._step.attempt import may_be_redone
+from keepstep._step.batch_run import BatchRun, Stage
+from keepstep._step.held_modules import modules_held_by
+from keepstep._step.host import Host, LoopSpec
 from keepstep._step.merging import with_fillers
 from keepstep._step.passes import PassRunner
+from keepstep._step.plan import Remedies
+from keepstep._step.retry import run_until_done
+from keepstep._step.state.optimizer.outside_gradients import OutsideGradients
 from keepstep._step.state.saver import StateSaver
+from keepstep._step.step import Result, Step
 from keepstep._step.window import Window
 
 
-class Runner:
-    """Guards change its `passes` and `ladder`, and put what they install for the loop on its `cleanup`."""
+class LoopSetup(NamedTuple):
+    """What one run of a trainer's loop is built from."""
 
+    spec: LoopSpec
+    coordinator: Coordinator
+    topology: Topology
+    # Whatever is installed for the loop is entered here, and removed when the loop ends.
+    cleanup: ExitStack
+
+
+class Runner:
     def __init__(
-        self, host: Host, coordinator: Coordinator, topology: Topology, cleanup: ExitStack, is_training: bool
+        self, host: Host, setup: LoopSetup, passes: PassRunner, remedies_for: Callable[[BatchRun], Remedies]
     ) -> None:
-        self.is_training = is_training  # whether the loop has training batches at all
-        self.coordinator, self.topology, self.cleanup = coordinator, topology, cleanup
-        self.passes = PassRunner(coordinator.device)
-        self.ladder = Ladder([Splitting(host)])  # by default only the trainer's own microbatches are cut
+        self.spec = setup.spec
+        self.coordinator = setup.coordinator
+        self.topology = setup.topology
+        self.cleanup = setup.cleanup
+        self.passes = passes
         self.retries = 0
-        self._shortages = Shortages(host, coordinator.rank)
-        self.evaluates_alone = False  # for ranks that need not have equally many batches
-        others = [each.model for each in topology.trained_beside]
-        saver = StateSaver(coordinator.device, host.model, others, host.holders)
-        self.window, self._evaluation = (Window(host, topology, saver, mode) for mode in (True, False))
-        cleanup.enter_context(self.window.outside)
+        # It is set for an evaluation in which the ranks' numbers of batches may differ, with no padding.
+        self.evaluates_alone = False
+        self._host = host
+        self._remedies_for = remedies_for
+
+        others = [each.model for each in self.topology.trained_beside]
+        self._saver = StateSaver(self.coordinator.device, host.model, others, host.spec.holders)
+        self._saver.include(modules_held_by(host.spec.holders, host.model))
+        self._outside = self.cleanup.enter_context(OutsideGradients(host, self.topology))
+        self._evaluation = self._new_window(is_training=False)
+        # The window of the latest training batch.
+        self.window = self._new_window(is_training=True)
+        self._windows: dict[Optimizer | None, Window] = {None: self.window}
+
+    def _new_window(self, is_training: bool) -> Window:
+        return Window(self._host, self.spec, self.topology, self._saver, self._outside, is_training)
+
+    def window_of(self, optimizer: Optimizer | None) -> Window:
+        """With None, it returns the window of a trainer whose optimizers all step together."""
+        if optimizer not in self._windows:
+            window = self._new_window(is_training=True)
+            window.keeps_latest = self.window.keeps_latest
+            self._windows[optimizer] = window
+        return self._windows[optimizer]
 
     def train(self, step: Step) -> Result:
         """Adds a batch's gradient. Collective."""
-        engine, step.label, step.is_training = self.topology.engine, step.label or "train", True
-        if self.window.add(step):
-            self.passes.open_window()
-            if self.window.count == 2 and self.ladder.is_on:
-                self._shortages.note_early_step(self.window, step.batch)
-        with engine.accumulating() if step.skips_sync and engine.closes_window() is None else nullcontext():
-            result = self._run(step, self.window, self.coordinator, self.passes)
-        self.passes.skipped_batches += self.passes.is_uneven
+        step.is_training = True
+        window = self.window_of(step.spec.optimizer)
+        if window is not self.window:
+            if not self.window.is_closed:
+                # This batch's optimizer may change the weights before the other window goes on.
+                self.window.rule_out_replay()
+            self.window = window
+        if self._add(step, window):
+            self.passes.open_window(window)
+        engine = self.topology.engine
+        with ExitStack() as around:
+            # An engine that counts a window's batches holds back the sync by itself.
+            if step.spec.skips_sync and engine.closes_window() is None:
+                around.enter_context(engine.accumulating())
+            result = self._run(BatchRun(window, self._evaluation, self.coordinator, self.passes))
+        if self.passes.is_uneven:
+            self.passes.skipped_batches += 1
         return result
 
     def evaluate(self, step: Step) -> Result:
-        """Collective, unless it `evaluates_alone`."""
-        step.label, device = step.label or "eval", self.coordinator.device
-        self._evaluation.add(step)
+        """It is collective, unless the runner `evaluates_alone`."""
+        window = self._evaluation
+        self._add(step, window)
         if self.evaluates_alone:
-            return self._run(step, self._evaluation, Coordinator(device), PassRunner(device))
-        return self._run(step, self._evaluation, self.coordinator, self.passes)
+            device = self.coordinator.device
+            return self._run(BatchRun(window, window, Coordinator(device), PassRunner(device)))
+        return self._run(BatchRun(window, window, self.coordinator, self.passes))
 
-    def _run(self, step: Step, window: Window, ranks: Coordinator, passes: PassRunner) -> Result:
-        attempts = Attempts(window, self._evaluation, ranks, passes, self.ladder, self._shortages)
+    def _add(self, step: Step, window: Window) -> bool:
+        if step.spec.other_modules:
+            self._saver.include(step.spec.other_modules)
+        return window.add(step)
+
+    def _run(self, batch: BatchRun) -> Result:
+        window = batch.window
+        remedies = self._remedies_for(batch)
         try:
-            result = attempts.run()
+            window.begin_batch()
+            try:
+                result = run_until_done(batch, remedies)
+            finally:
+                remedies.release()
+                self.retries += batch.retries
+            # The ranks have voted, so it is too late to redo the batch if this runs out of memory.
+            with unless_out_of_memory():
+                window.note_changes(has_run_once=batch.stage is Stage.FRESH)
         except BaseException:
             window.end_batch(keeps_batches=False)
             raise
-        finally:
-            self.retries += attempts.retries
-        window.end_batch(keeps_batches=attempts.may_redo)
-        return result._replace(logged=with_fillers(result.logged, ranks)) if passes.is_uneven else result
-
-    def metrics(self) -> dict[str, float]:
-        """Counts since the loop began, but for those that are still zero, and the remedies that were used."""
-        found = {name: n for name, n in ({"retries": self.retries} | self.passes.metrics()).items() if n}
-        found |= {k: v for remedy in self.ladder.remedies for k, v in remedy.metrics(self.retries).items()}
-        return {f"keepstep/{name}": float(value) for name, value in found.items()}
-
-    def summary(self) -> list[str]:
-        redone = [
-            f"Attempts redone: {self.retries}.",
-            *filter(None, (r.summary() for r in self.ladder.remedies)),
-        ]
-        return [" ".join(redone)] * bool(self.retries) + self.passes.summary()
+        window.end_batch(keeps_batches=may_be_redone(batch, remedies))
+        if batch.passes.is_uneven:
+            return result._replace(logged=with_fillers(result.logged, batch.ranks))
+        return result

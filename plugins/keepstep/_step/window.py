@@ -1,10 +1,14 @@
-"""The accumulation window. A failure drops all of its gradients, so its batches are kept for a replay."""
+"""The accumulation window: the batches whose gradients are waiting for the optimizer.
 
-from collections.abc import Hashable, Iterator, Sequence
+A failure drops all of the window's gradients, because the failed pass has added an unknown part to them.
+So the window keeps each of its batches, with the state that the batch started from, for a replay.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +21,7 @@ from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._heap import instances_of
 from keepstep._report import listing
-from keepstep._step.interface import Host, Microbatch, Step
+from keepstep._step.host import Host, LoopSpec
 from keepstep._step.state.batch.snapshot import KeptBatch
 from keepstep._step.state.model.buffers import Check
 from keepstep._step.state.optimizer.outside_gradients import OutsideGradients
@@ -26,9 +30,18 @@ from keepstep._step.state.outside.reach import Reach
 from keepstep._step.state.saver import PythonState, SavedState, StateSaver
 from keepstep._step.state.values.arrays import SMALL
 from keepstep._step.state.values.host_copies import HostCopy
+from keepstep._step.step import Microbatch, Step, ZeroGrad
 
-# How many autograd nodes this thread has made. If torch cannot tell, `object()` equals no earlier count.
-nodes_made: Any = getattr(torch.autograd, "_get_sequence_nr", object)
+# It counts the autograd nodes that this thread has made. If torch cannot, `object()` equals no earlier count.
+_nodes_made: Callable[[], object] = getattr(torch.autograd, "_get_sequence_nr", object)
+
+
+class Moment(NamedTuple):
+    """The state that the user's hooks around `zero_grad` may change."""
+
+    tensors: SavedState
+    python: PythonState
+    schedule: Values
 
 
 @dataclass
@@ -38,49 +51,94 @@ class Record:
     step: Step
     schedule: BatchSchedule
     kept: KeptBatch | None = None
+    # The model's tensors and Python attributes before the batch, and its small tensors after it.
     start: SavedState | None = None
+    python: PythonState | None = None
     end: SavedState | None = None
-    python: PythonState | None = None  # at its start
-    loss: HostCopy | None = None  # of its latest run, if that was one pass
+    # The loss of its latest run, if that was one pass.
+    loss: HostCopy | None = None
     has_zeroed: bool = False
-    around_zero_grad: tuple[SavedState, SavedState] | None = None
-    python_around_zero_grad: tuple[PythonState, PythonState] | None = None
-    schedule_around_zero_grad: tuple[Values, Values] | None = None
+    # The state before and after the trainer's `zero_grad`, if that runs hooks of the user's.
+    around_zero_grad: tuple[Moment, Moment] | None = None
+
+    @property
+    def awaits_zero_grad(self) -> bool:
+        return self.step.spec.zero_grad is not ZeroGrad.ELSEWHERE and not self.has_zeroed
 
 
 class Window:
-    """Evaluation has one too, which each batch opens and closes."""
+    """Each optimizer has one. So has evaluation, whose every batch opens and closes it."""
 
-    def __init__(self, host: Host, topology: Topology, saver: StateSaver, is_training: bool) -> None:
-        self.saver, self.is_training = saver, is_training
+    def __init__(
+        self,
+        host: Host,
+        loop: LoopSpec,
+        topology: Topology,
+        saver: StateSaver,
+        outside: OutsideGradients,
+        is_training: bool,
+    ) -> None:
+        self.loop = loop
+        self.engine = topology.engine
+        self.saver = saver
+        self.outside = outside
+        self.is_training = is_training
         self.records: list[Record] = []
+        # The batch that an attempt is running. In a replay it may be an earlier one.
         self.running: Record | None = None
-        self.latest: Record | None = None  # if it `keeps_latest`, until a guard takes it
-        self.keeps_latest = False  # whether a guard may run a batch again after its window has closed
-        self.is_closed = True  # whether the optimizer steps after the latest batch
-        self.cleared_at = -1  # `nodes_made` at a `zero_grad`. With no autograd node since, no gradient waits.
-        self._host, self._topology, self.engine = host, topology, topology.engine
-        self.outside = OutsideGradients(host, topology)
-        self.count = 0  # of the windows that have been opened
-        self._batches, self._stamp, self._problem = 0, object(), ""
-        self._searched: set[Hashable] = set()  # the variants of the steps whose places are known
-        # Gradients that no replay brings back, if any item is true. Read only after a failure: it syncs.
-        self._foreign: Sequence[object] | None = ()  # None until `save_start` has looked
+        # If a guard may run a batch again after its window has closed, the latest is kept until it is taken.
+        self.keeps_latest = False
+        self.latest: Record | None = None
+        # Whether the optimizer steps after the latest batch.
+        self.is_closed = True
+        # Whether any rank has had a loss since the window opened. Only Lockstep lets that be false.
+        self.has_loss = True
+        # How often the window has opened.
+        self.count = 0
+        self._host = host
+        self._topology = topology
+        self._batches = 0
+        # The variants of the steps whose code has been searched for the state that it names.
+        self._searched: set[Hashable] = set()
+        # The gradients' identity after the last batch. If it differs at the next, other code changed them.
+        self._stamp = object()
+        # The count of autograd nodes at a `zero_grad`. With no new node since, no gradient can be waiting.
+        self._cleared_at: object = -1
+        # If any item is true, there are gradients that no replay would bring back. Reading an item syncs the
+        # device, so that is done only after a failure. It is None until `save_start` has looked.
+        self._foreign_gradients: Sequence[object] | None = ()
+        # Why the engines' latest reset has lost something, if it has.
+        self._reset_problem = ""
+
+    def parameters(self) -> Iterator[Tensor]:
+        """Returns those of all optimizers, since a failure drops the gradients of all."""
+        groups = []
+        for optimizer in self._host.optimizers():
+            for group in getattr(optimizer, "param_groups", ()):
+                groups.append(group["params"])
+        if groups:
+            return chain.from_iterable(groups)
+        return self._host.model.parameters()
+
+    # A healthy batch calls the methods from here to `end_batch`, in this order.
 
     def add(self, step: Step) -> bool:
-        """True if the batch opens the window. An engine that counts batches overrules the step."""
-        counted = self.engine.closes_window() if self.is_training else True
-        opens = self.is_closed or (counted is None and step.has_zero_grad)
-        self.is_closed, self._batches = step.closes_window if counted is None else counted, self._batches + 1
+        """Makes the step's batch the window's latest. Returns whether it opens the window."""
+        closes: bool | None = True
+        if self.is_training:
+            # An engine that counts batches overrules the step.
+            closes = self.engine.closes_window()
+        opens = self.is_closed
+        if closes is None:
+            closes = step.spec.closes_window
+            opens |= step.spec.zero_grad is not ZeroGrad.ELSEWHERE
+        self.is_closed = closes
+        self._batches += 1
         if opens:
-            self.records, self.count = [], self.count + 1
-        if opens and self.is_training:
-            self.saver.weights.close_window()
-            self._foreign = () if self.cleared_at == nodes_made() else None
-            self._topology.open_window()
-        elif not opens and self._stamp != self.engine.gradient_stamp(self.parameters()):
-            self._foreign = [True]
-            self.saver.weights.close_window()  # the optimizer may have stepped unannounced
+            self._open()
+        elif self._stamp != self.engine.gradient_stamp(self.parameters()):
+            # Other code has changed the gradients, or the optimizer has stepped unannounced.
+            self.rule_out_replay()
         if self.is_training:
             if self._batches == 1:
                 self._search(is_thorough=False)
@@ -88,33 +146,33 @@ class Window:
         self.records.append(Record(step, BatchSchedule(self.saver.schedules.read())))
         return opens
 
-    def _search(self, is_thorough: bool) -> None:
-        """No trainer tells of all optimizers and schedulers, so this looks at all objects. It is slow."""
-        optimizers = instances_of(Optimizer)
-        self.outside.follow(optimizers)
-        self.saver.schedules.follow(optimizers, is_thorough)
+    def _open(self) -> None:
+        self.records = []
+        self.count += 1
+        if not self.is_training:
+            return
+        self.saver.weights.close_window()
+        self._foreign_gradients = None
+        if self._cleared_at == _nodes_made():
+            self._foreign_gradients = ()
+        self._topology.open_window()
 
-    def _reach(self, enters_frameworks: bool = True) -> Reach:
-        others = self.records[-1].step.reaches()
-        return Reach(self.saver.with_attributes, others, self.is_training, enters_frameworks)
+    def rule_out_replay(self) -> None:
+        """Is called when something that no replay repeats has come between two of the window's batches."""
+        self._foreign_gradients = [True]
+        self.saver.weights.close_window()
 
-    def watch_unsaved(self) -> None:
-        """After a failure, and before the step runs again."""
-        self.saver.outside.watch_unsaved(
-            lambda: (self._reach(enters_frameworks=False), self.saver.contents())
-        )
-
-    @property
-    def _looks_closely(self) -> bool:
-        """At batch 1, 2, 4 and so on, since it is slow."""
-        return self._batches.bit_count() == 1
+    def begin_batch(self) -> None:
+        self.running = self.records[-1]
+        self.saver.refresh()
+        self.engine.prepare(self.is_training)
 
     def save_outside(self) -> None:
-        """Before a batch first runs."""
+        """Saves the state outside the model that the step's code names, before the batch first runs."""
         step = self.records[-1].step
         weights = [each for _, each in tensors(step.batch) if each.requires_grad and each.is_leaf]
-        if self._looks_closely or step.variant not in self._searched:
-            self._searched.add(step.variant)
+        if self._looks_closely or step.spec.variant not in self._searched:
+            self._searched.add(step.spec.variant)
             reach = self._reach()
             self.saver.outside.places.add(reach)
             weights += reach.weights()
@@ -122,13 +180,10 @@ class Window:
             self.outside.follow_weights(weights, has_run=False)
         self.saver.outside.begin_batch(step.reaches())
 
-    def parameters(self) -> Iterator[Tensor]:
-        groups = [g["params"] for each in self._host.optimizers() for g in getattr(each, "param_groups", ())]
-        return chain.from_iterable(groups) if groups else self._host.model.parameters()
-
     def save_start(self) -> None:
-        """Inside the first attempt, because it allocates."""
-        record, (first, *_) = self.records[-1], self.records
+        """Saves the model's state before the latest batch. It allocates, so it runs inside an attempt."""
+        first = self.records[0]
+        record = self.records[-1]
         if record.start is None:
             if self.is_training and record is first:
                 self.saver.weights.open_window()
@@ -138,52 +193,41 @@ class Window:
             record.start = self.saver.save(self._check_of_buffers())
             if self.is_training:
                 self.saver.weights.keep(record.start.weights)
-        if self._foreign is None and (not first.step.has_zero_grad or first.has_zeroed):
-            self._foreign = self.engine.waiting_gradients(self.parameters())
-
-    def _check_of_buffers(self) -> Check:
-        # Only the first window starts from certain copies, which would hide a change between its batches.
-        if self.count == 1:
-            return Check.NOW
-        # A check reads all constant buffers, so it is made ever more rarely.
-        if self._looks_closely:
-            return Check.LATE
-        return Check.NONE
+        # Gradients that the trainer is about to clear are no loss.
+        if self._foreign_gradients is None and not first.awaits_zero_grad:
+            self._foreign_gradients = self.engine.waiting_gradients(self.parameters())
 
     def after_forward(self, microbatch: Microbatch) -> None:
-        """The trainer's `zero_grad` runs once. What its hooks have changed is changed again in a retry."""
+        """Runs the trainer's `zero_grad`, once. In a retry, it repeats what its hooks have changed."""
         record = self.running
         if record is None:
             return
-        if record.around_zero_grad and microbatch.is_first:
-            record.around_zero_grad[1].restore(unless_equal_to=record.around_zero_grad[0])
-        if record.python_around_zero_grad and microbatch.is_first:
-            record.python_around_zero_grad[1].redo(record.python_around_zero_grad[0])
-        if record.schedule_around_zero_grad:
-            self.saver.schedules.write(changes(*record.schedule_around_zero_grad))
+        if record.around_zero_grad:
+            before, after = record.around_zero_grad
+            if microbatch.is_first:
+                after.tensors.restore(unless_equal_to=before.tensors)
+                after.python.redo(before.python)
+            self.saver.schedules.write(changes(before.schedule, after.schedule))
         if record is self.records[-1]:
             self.saver.outside.redo_zero_grad()
-        if record.step.has_zero_grad and not record.has_zeroed:
+        if record.awaits_zero_grad:
             self._zero_grad(record, is_split=microbatch.part is not None)
+            record.has_zeroed = True
             self.save_start()
 
     def _zero_grad(self, record: Record, is_split: bool) -> None:
-        if not record.step.zero_grad_runs_user_code:
+        if record.step.spec.zero_grad is not ZeroGrad.AFTER_FORWARD_WITH_HOOKS:
             record.step.zero_grad()
-            record.has_zeroed = True
             return
-        state = self.saver.save()
-        schedule = self.saver.schedules.read()
-        python = self.saver.save_python(of_all=False)
-        with self.saver.outside.around_zero_grad(is_split):
+        saver = self.saver
+        before = Moment(saver.save(), saver.save_python(of_all=False), saver.schedules.read())
+        with saver.outside.around_zero_grad(is_split):
             record.step.zero_grad()
-        record.python_around_zero_grad = python, self.saver.save_python(of_all=False, since=python)
-        record.schedule_around_zero_grad = schedule, self.saver.schedules.read()
-        record.around_zero_grad = state, self.saver.save()
-        record.has_zeroed = True
+        python = saver.save_python(of_all=False, since=before.python)
+        record.around_zero_grad = before, Moment(saver.save(), python, saver.schedules.read())
 
     def note_changes(self, has_run_once: bool) -> None:
-        """After a batch's passes, learns which weights and attributes its step changes."""
+        """Learns which weights and attributes the step changes, so that later batches save those."""
         if self.is_training:
             self.saver.weights.look(by_value=True)
         if has_run_once and self._looks_closely:
@@ -195,27 +239,48 @@ class Window:
 
     def end_batch(self, keeps_batches: bool) -> None:
         self.saver.outside.end_batch()
-        self.outside.after_passes()
+        if self.is_training:
+            self.outside.after_passes()
         self.release_batches(self.records)
         if self.keeps_latest:
             self.latest = self.records[-1]
         if self.is_closed or not keeps_batches:
-            self.records, self.running, self._stamp = [], None, object()
+            self.records = []
+            self.running = None
+            self._stamp = object()
             if self.is_training:
                 self.saver.weights.close_window()
             return
         self._stamp = self.engine.gradient_stamp(self.parameters())
-        with unless_out_of_memory():  # the ranks have voted, so it is too late to redo the batch
+        # The ranks have voted, so it is too late to redo the batch. With no room, no tensor is copied.
+        with unless_out_of_memory():
             self.records[-1].end = self.saver.save(largest=SMALL)
             return
         self.records[-1].end = self.saver.save(largest=-1)
 
-    def discard(self) -> None:
-        """Forgets batches that were run only to be watched."""
-        self.records = []
-        self.latest = None
-        self.is_closed = True
-        self.saver.weights.close_window()
+    @property
+    def _looks_closely(self) -> bool:
+        """The slow searches and checks are made only at batch 1, 2, 4 and so on."""
+        return self._batches.bit_count() == 1
+
+    def _check_of_buffers(self) -> Check:
+        # Only the first window starts from certain copies, which would hide a change between its batches.
+        if self.count == 1:
+            return Check.NOW
+        # A check reads all constant buffers.
+        if self._looks_closely:
+            return Check.LATE
+        return Check.NONE
+
+    def _search(self, is_thorough: bool) -> None:
+        """No trainer tells of all optimizers and schedulers, so this looks at all objects. It is slow."""
+        optimizers = instances_of(Optimizer)
+        self.outside.follow(optimizers)
+        self.saver.schedules.follow(optimizers, is_thorough)
+
+    def _reach(self, enters_frameworks: bool = True) -> Reach:
+        others = self.records[-1].step.reaches()
+        return Reach(self.saver.with_attributes, others, self.is_training, enters_frameworks)
 
     def release_batches(self, records: Sequence[Record]) -> None:
         """Only a batch that is running needs device memory."""
@@ -224,52 +289,61 @@ class Window:
                 record.kept.release()
                 record.step.batch = None
 
-    def reset_engines(self, ranks: int) -> None:
-        if len(self.records) > 1 or self._foreign is None:
-            self.save_start()  # the attempt may have failed before it, and `rewind` will lose that state
-        wait_for_device(self.saver.device)
-        self._problem = self._topology.reset(self.is_training, ranks)
-        if self.is_training:
-            self.engine.drop_gradients(self.parameters())
-            self._search(is_thorough=True)
-            self.outside.follow_weights(self._reach().weights(), has_run=True)
-            self._problem = self.outside.drop() or self._problem
-
-    def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
-        """Of the evaluation's window. Finding the other engines is slow, and only a failure needs it."""
-        wait_for_device(self.saver.device)
-        if has_failed:
-            self._topology.reset(False, ranks)
-        else:
-            self.engine.reset(False)
+    # The update of the weights calls one of the next two.
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Around a loop's `step` and `zero_grad`. In the middle of a window, accelerate's do nothing."""
-        optimizers = self.engine.stepping(self._host.optimizers())
+    def stepping(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        """Surrounds a loop's `step` and `zero_grad`. In the middle of a window, accelerate's do nothing."""
         has_stepped = False
 
         def before_step(*_: object) -> None:
             nonlocal has_stepped
             has_stepped = True
-            if not self.is_closed and isinstance(self.engine, DDP) and self._host.world_size > 1:
+            if not self.is_closed and isinstance(self.engine, DDP) and self._host.spec.world_size > 1:
                 problem = "The optimizer steps on gradients that DDP has not averaged, as the window is open."
-                raise ConfigurationError(f"{problem} {self._host.accumulation_advice}")
+                raise ConfigurationError(f"{problem} {self._host.spec.advice.accumulation}")
 
-        if not optimizers:  # its step cannot be seen
+        inner = self.engine.stepping(optimizers)
+        if not inner:
+            # Its step cannot be seen, so it is taken for granted.
             before_step()
         with ExitStack() as hooks:
-            for optimizer in optimizers:
+            for optimizer in inner:
                 hooks.enter_context(optimizer.register_step_pre_hook(before_step))
             yield
         if has_stepped:
             self.is_closed = True
             if not self.engine.gradients(self.parameters()):
-                self.cleared_at = nodes_made()
+                self._cleared_at = _nodes_made()
 
     def skip_step(self) -> None:
         wait_for_device(self.saver.device)
         self.engine.skip_step()
+
+    # The rest runs only after a failure, or around probes.
+
+    def reset_engines(self, ranks: int) -> None:
+        """Brings the engines back from the middle of a pass, and drops the window's gradients."""
+        if len(self.records) > 1 or self._foreign_gradients is None:
+            # The attempt may have failed before it saved the state that `rewind` is about to overwrite.
+            self.save_start()
+        wait_for_device(self.saver.device)
+        self._reset_problem = self._topology.reset(self.is_training, ranks)
+        if not self.is_training:
+            return
+        self.engine.drop_gradients(self.parameters())
+        self._search(is_thorough=True)
+        self.outside.follow_weights(self._reach().weights(), has_run=True)
+        if problem := self.outside.drop():
+            self._reset_problem = problem
+
+    def reset_after_probes(self, ranks: int, has_failed: bool) -> None:
+        """Finding the other engines is slow, and only a failure needs it."""
+        wait_for_device(self.saver.device)
+        if has_failed:
+            self._topology.reset(False, ranks)
+        else:
+            self.engine.reset(False)
 
     def rewind(self) -> None:
         """Puts back the saved state of the window's start. The learning rate stays at its latest batch's."""
@@ -282,9 +356,12 @@ class Window:
             first.python.restore()
 
     def verify(self, error: BaseException | None) -> None:
-        """Raises unless a replay gives all that the failure has undone."""
-        lost = f"it would lose gradients from outside this window's batches. {self._host.accumulation_advice}"
-        if problem := lost if any(self._foreign or ()) else self._problem:
+        """Raises unless a replay would give back all that the failure has undone."""
+        problem = self._reset_problem
+        if any(self._foreign_gradients or ()):
+            advice = self._host.spec.advice.accumulation
+            problem = f"it would lose gradients from outside this window's batches. {advice}"
+        if problem:
             if error and not is_out_of_memory(error, certainly=True):
                 raise as_final(error)
             raise OutOfMemoryError(f"Cannot redo the step: {problem}\n{error or ''}") from error
@@ -294,20 +371,26 @@ class Window:
             raise OutOfMemoryError(problem)
 
     def lacking_copies(self) -> str:
-        """Why a redo would not be exact, if the step has written to a weight or an attribute with no copy."""
+        """Says why a redo would not be exact, if the step has written to something that has no copy."""
         first = self.records[0]
         if not (first.start and first.python):
             return ""
         attributes = first.python.attributes
-        lost = list(map(attributes.label, attributes.written_without_copy()))
+        lost = [attributes.label(key) for key in attributes.written_without_copy()]
         if self.is_training:
             lost += self.saver.weights.lost(first.start.weights)
         if not lost:
             return ""
         return f"Cannot redo the step: it has changed {listing(lost, 3)}, of which there is no copy."
 
+    def watch_unsaved(self) -> None:
+        """Begins to watch the state that no batch saves, before the step runs again."""
+        self.saver.outside.watch_unsaved(
+            lambda: (self._reach(enters_frameworks=False), self.saver.contents())
+        )
+
     def replay(self) -> Iterator[Record]:
-        """Each record. What was changed between two batches is changed again before the later one."""
+        """Yields each record. What was changed between two batches is changed again before the later one."""
         yield self.records[0]
         for earlier, later in pairwise(self.records):
             if later.start:
@@ -316,3 +399,10 @@ class Window:
                 later.python.restore()
             later.step.before_replay()
             yield later
+
+    def discard(self) -> None:
+        """Forgets batches that were run only to be watched."""
+        self.records = []
+        self.latest = None
+        self.is_closed = True
+        self.saver.weights.close_window()

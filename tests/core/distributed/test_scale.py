@@ -102,7 +102,7 @@ def test_gloo_finds_a_way_if_its_own_interface_is_missing_on_one_rank(for_nccl):
             os.environ["NCCL_SOCKET_IFNAME"] = for_nccl
         warnings.simplefilter("error")
         with Guarded(model) as guarded:
-            return guarded._session.coordinator.gather(ranks.rank())
+            return guarded._session.ranks.coordinator.gather(ranks.rank())
 
     assert ranks.run(case, 3) == [[0, 1, 2]] * 3
 
@@ -158,7 +158,7 @@ def test_ranks_connect_with_the_variables_of_large_jobs(name):
         os.environ[name] = value = "1" if "LAZY" in name else str(ranks.rank())
         with Guarded(*engines.wrap("ddp", toy.Net())) as guarded:
             assert os.environ[name] == value
-            return guarded._session.coordinator.gather(ranks.rank())
+            return guarded._session.ranks.coordinator.gather(ranks.rank())
 
     assert ranks.run(case, 3) == [[0, 1, 2]] * 3
 

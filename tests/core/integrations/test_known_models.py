@@ -44,7 +44,7 @@ def assert_is_split(model, batch, loss=stock):
 
     with Guarded(model) as guarded:
         # It saves the attempts that lead up to the split.
-        remedies = guarded._session.runner.ladder.remedies
+        remedies = guarded._session._loop.ladder.remedies
         remedies[:] = [each for each in remedies if type(each).__name__ == "Splitting"]
         guarded.backward(compute, batch)
     assert_same_gradient(gradient_of(model), expected)

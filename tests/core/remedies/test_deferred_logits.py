@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from keepstep._guards.auto_microbatch import AutoMicrobatch
 from keepstep._remedies.head.deferred import Deferred
 from keepstep.loop import Guarded
+from support import plans
 
 WORDS = 64
 
@@ -99,7 +99,7 @@ def run(use, is_cut):
         return use(kept[-1], rows[1])
 
     with Guarded(model, torch.optim.SGD(model.parameters(), 1.0)) as guarded:
-        guarded._session.find(AutoMicrobatch)._head.chunks["train"] = 8 * is_cut
+        plans.use(guarded, head_chunks=8 * is_cut)
         value = guarded.backward(loss, batch())
         gradients = [each.grad.clone() for each in model.parameters()]
         guarded.step()
@@ -152,7 +152,7 @@ def test_an_evaluation(mode):
     model = build()
     seen = []
     with Guarded(model) as guarded, mode():
-        guarded._session.find(AutoMicrobatch)._head.chunks["eval"] = 8
+        plans.use(guarded, "eval", head_chunks=8)
         found = guarded.evaluate(compute, batch())
         torch.testing.assert_close(found, compute(batch()))
     assert seen == [Deferred, torch.Tensor] and type(found[2]) is torch.Tensor

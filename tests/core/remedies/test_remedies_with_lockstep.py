@@ -46,7 +46,7 @@ def test_against_one_process(engine, name):
             for step in range(STEPS):
                 guarded.backward(failing, routes.routed_batch(step))
                 guarded.step()
-            metrics = guarded._session.runner.metrics()
+            metrics = guarded._session._loop.metrics()
         assert metrics["keepstep/retries"] == failures and metrics["keepstep/divergent_passes"]
         assert metrics["keepstep/recomputed_blocks"]
         assert ("keepstep/offloading" in metrics) == (name == "offloaded")

@@ -54,7 +54,7 @@ def test_each_allocation_of_a_step_may_fail(engine, stride):
         model, optimizer = engines.wrap(engine, toy.Net(), optimizer=slow_sgd)
         with Guarded(model, optimizer) as guarded:
             for step in itertools.count():
-                guarded._session.runner.ladder.paces.clear()  # so that each failure is met by a plain retry
+                guarded._session._loop.ladder.paces.clear()  # so that each failure is met by a plain retry
                 engines.rebuild_buckets(model)
                 batch = toy.batch(step)
                 is_due = step > 2 and step % 2 == ranks.rank()

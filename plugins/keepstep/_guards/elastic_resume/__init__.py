@@ -17,7 +17,7 @@ from torch import Tensor
 
 from keepstep._engines.zero.state import ZeroState
 from keepstep._guards import entry
-from keepstep._guards.base import Guard
+from keepstep._guards.base import Checkpoint, Guard
 from keepstep._guards.elastic_resume import files, ranks, restoring, torn
 from keepstep._guards.elastic_resume.shards import Shards
 from keepstep._integrations import transformers
@@ -46,13 +46,13 @@ class ElasticResume(Guard):
         self._saved_batching: _SavedBatching | None = None  # until `compare_batch_sizes` has used it
         self._has_written_whole = False  # whether `load_whole` has left nothing for `restore_whole` to write
 
-    def save(self, checkpoint: dict[str, Any]) -> int | None:
+    def save(self, checkpoint: Checkpoint | None) -> int | None:
         return self._batch_size
 
-    def is_whole(self, state: Any, checkpoint: dict[str, Any]) -> bool:
+    def is_whole(self, state: Any, checkpoint: Checkpoint) -> bool:
         return entry.is_count(state)
 
-    def load(self, state: Any, checkpoint: dict[str, Any]) -> None:
+    def load(self, state: Any, checkpoint: Checkpoint | None) -> None:
         self._saved_batch_size = state
 
     # A checkpoint that DeepSpeed has written, in shards.

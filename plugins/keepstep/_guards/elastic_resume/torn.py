@@ -56,7 +56,7 @@ def stamped(state: Mapping[str, object], checkpoint: dict[str, Any], step: int) 
 
     Each rank uses a key of its own, since torch writes a key that only one rank has to that rank's file.
     """
-    entry.add(checkpoint, {"shard_step": step})
+    checkpoint[entry.KEY] = {**checkpoint.get(entry.KEY, {}), **entry.write({"shard_step": step})}
     return {**state, STAMP: {str(dist.get_rank()): step}}
 
 

@@ -17,7 +17,7 @@ from keepstep._data.placing import Placing
 from keepstep._data.reading import Fetching, Reading
 from keepstep._distributed import Coordinator
 from keepstep._guards import entry
-from keepstep._guards.base import Guard
+from keepstep._guards.base import Checkpoint, Guard
 from keepstep._integrations.datasets import forget_loaded_state
 from keepstep._patching import replaced
 from keepstep._report import say, warn
@@ -56,9 +56,9 @@ class ExactResume(Guard):
         coordinator.cleanup.enter_context(replaced(self, "_coordinator", coordinator))
 
     def gather(self, own: Any) -> list[Any]:
-        if self._coordinator or self.host.world_size == 1:
+        if self._coordinator or self.host.spec.world_size == 1:
             return self._coordinator.gather(own) if self._coordinator else [own]
-        dist.all_gather_object(everyones := [None] * self.host.world_size, own)
+        dist.all_gather_object(everyones := [None] * self.host.spec.world_size, own)
         return everyones
 
     def layout(self, loaders: Sequence[Any]) -> list[Any]:
@@ -93,7 +93,7 @@ class ExactResume(Guard):
         layout = self.layout(reading.loaders)
         try:
             bookmark = reading.bookmark(self.host.step_count(), layout, done, ahead, notes)
-            if not is_needed and self.host.world_size == 1:
+            if not is_needed and self.host.spec.world_size == 1:
                 # No peer has to get it now, and a loader's state can be slow to encode.
                 self._bookmarks = entry.Deferred(partial(_encode_alone, bookmark))
                 return None
@@ -111,16 +111,18 @@ class ExactResume(Guard):
         """In place of `mark`, while a resumed run has not come to its place yet."""
         self._bookmarks = self._loaded
 
-    def save(self, checkpoint: dict[str, Any]) -> list[str] | entry.Deferred | None:
+    def save(self, checkpoint: Checkpoint | None) -> list[str] | entry.Deferred | None:
+        if checkpoint and not checkpoint.has_position:
+            return None
         bookmarks, self._bookmarks = self._bookmarks, None
         return bookmarks
 
-    def is_whole(self, state: Any, checkpoint: dict[str, Any]) -> bool:
+    def is_whole(self, state: Any, checkpoint: Checkpoint) -> bool:
         return isinstance(state, list) and all(isinstance(each, str) for each in state)
 
-    def load(self, state: Any, checkpoint: dict[str, Any]) -> None:
+    def load(self, state: Any, checkpoint: Checkpoint | None) -> None:
         self._loaded = state
-        self.saved, self.is_resuming, world = None, bool(checkpoint), self.host.world_size
+        self.saved, self.is_resuming, world = None, bool(checkpoint), self.host.spec.world_size
         self.problem = "" if state is None else f"it was saved on {len(state)} ranks, and not {world}"
         if self.is_resuming and len(state or ()) == world:
             try:

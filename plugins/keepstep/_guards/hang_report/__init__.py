@@ -30,7 +30,7 @@ class HangReport(Guard):
             coordinator.stop.on_cause = self._write
 
     def loop_started(self, runner: Runner) -> None:
-        if self._coordinator and (gap := self.options.check_drift_every) and not self.host.is_trial:
+        if self._coordinator and (gap := self.options.check_drift_every) and not runner.spec.is_trial:
             runner.cleanup.enter_context(replaced(self, "_drift", Drift(self.host, self._coordinator, gap)))
 
     def batch_ended(self) -> None:
@@ -43,10 +43,6 @@ class HangReport(Guard):
 
     def loop_ended(self) -> None:
         self.training_ended()
-
-    def before_syncing(self, name: str) -> None:
-        advice = "Log the same keys, in the same order, on every rank."
-        self.agree(f"logging {name!r} with sync_dist=True", advice)
 
     def agree(self, doing: str, advice: str) -> None:
         """Before something collective that a user may have begun on some ranks only. Collective."""
@@ -70,7 +66,7 @@ class HangReport(Guard):
     def _write(self, cause: Failure) -> None:
         """On one rank, in case the launcher loses the output."""
         job = self._coordinator.mailbox.name[-6:] if self._coordinator else "end"
-        folder = Path(self.options.report_dir or Path(self.host.directory, _FOLDER))
+        folder = Path(self.options.report_dir or Path(self.host.spec.directory, _FOLDER))
         path = folder / f"keepstep-{time.strftime('%Y%m%d-%H%M%S')}-{job}.txt"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

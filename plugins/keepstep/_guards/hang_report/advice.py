@@ -9,7 +9,7 @@ from keepstep._guards.hang_report.stacks import Activity
 from keepstep._report import rank_ranges
 from keepstep._step import Host
 
-# As a host's `hang_advice`, for the libraries that any trainer's user may call.
+# As a host's advice `for_user_calls`, for the libraries that any trainer's user may call.
 _CALLED = {
     "_sync_dist": "A metric's compute() is collective: call it on all ranks, or set sync_on_compute=False.",
     "state_dict": "state_dict() of a sharded model is collective: call it on every rank.",
@@ -36,7 +36,9 @@ class Advisor:
         activities = {where.activity for where in wheres}
         yield _differing_branch(places, with_inner=False)
         yield advice_on_arguments({CallSite(each.signature, each.line) for each in first_mismatch(history)})
-        called = _on_some_ranks([where.called for where in wheres], {**self._host.hang_advice, **_CALLED})
+        called = _on_some_ranks(
+            [where.called for where in wheres], {**self._host.spec.advice.for_user_calls, **_CALLED}
+        )
         outside = {where.called for where in wheres if where.activity is Activity.MODEL_OUTSIDE_STEP}
         if outside and all(
             functions.isdisjoint(_CALLED) and "_call_impl" in functions for functions in outside
@@ -44,7 +46,9 @@ class Advisor:
             yield _OUTSIDE_A_STEP
         if called:  # two such calls leave it open which is the stray one
             yield called[0] if len(called) == 1 else SAME_ORDER
-        by_loop = _on_some_ranks([where.looping for where in wheres], self._host.loop_advice)
+        by_loop = _on_some_ranks(
+            [where.looping for where in wheres], self._host.spec.advice.for_trainer_calls
+        )
         if Activity.OWN_COLLECTIVE in activities:
             is_alone = len(activities) > 1 and not by_loop
             yield SAME_ORDER + " Look for one under an `if`." * is_alone

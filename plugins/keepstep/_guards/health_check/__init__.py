@@ -38,7 +38,7 @@ class HealthCheck(Guard):
         self._patches.close()
 
     def loop_started(self, runner: Runner) -> None:
-        if self.host.is_trial or not runner.is_training:
+        if runner.spec.is_trial or not runner.spec.is_training:
             return
         host, options, has_peers = self.host, self.options, runner.coordinator.size > 1
         checks = {

@@ -62,7 +62,7 @@ class NonFinite:
     def before_batch(self, step: Step) -> None:
         if not self._step.batches:
             self._step.count = self._host.step_count()
-        self._step.batches.append(PastBatch(self._host.batch_name() or f"batch {self._batches}", step))
+        self._step.batches.append(PastBatch(self._host.whereabouts().batch or f"batch {self._batches}", step))
         self._batches += 1
 
     def after_batch(self, loss: Tensor | None) -> None:
@@ -85,7 +85,7 @@ class NonFinite:
         if (
             self._runner.window.is_closed
             if self._runs_steps
-            else all(each.step.closes_window for each in last)
+            else all(each.step.spec.closes_window for each in last)
         ):
             self._ask()
 

@@ -25,7 +25,7 @@ class _Seen(NamedTuple):
 class Samples:
     def __init__(self, host: Host, runner: Runner) -> None:
         self._host, self._rank = host, runner.coordinator.rank
-        self._is_compared = runner.topology.averages_with_first and not host.splits_samples()
+        self._is_compared = runner.topology.averages_with_first and not runner.spec.splits_samples
         self._votes: LateVotes[None] = LateVotes(runner.coordinator)
         self._excerpts: list[Excerpt] = []
         self._batches = 0

@@ -8,7 +8,6 @@ import torch
 from keepstep._containers.batches import tensors
 from keepstep._distributed import LateValues, wait_for_device
 from keepstep._errors import UnsupportedError
-from keepstep._patching import replaced
 from keepstep._step import Host, Runner, Step
 from keepstep._step.origins import Origins, is_finite
 from keepstep._step.state.batch.snapshot import KeptBatch
@@ -46,8 +45,7 @@ def trace(past: PastStep, host: Host, runner: Runner) -> dict[int, str] | None:
     found = None
     with (
         Origins(ModuleTree(host.model).names) as origins,
-        replaced(runner.passes, "origins", origins),
-        replaced(runner.passes, "skips_non_finite", False),
+        runner.passes.tracing(origins),
         host.at_step(past.count),
         torch.inference_mode(False),
         suppress(Exception),  # which all ranks raise, and which says less than what is known already
@@ -90,7 +88,7 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     if any(map(any, runner.coordinator.distinct([not can_undo]))):
         return None
     assert users is not None
-    snapshot = Snapshot(saver, [*past.batches[-1].step.metrics, *users.metrics])
+    snapshot = Snapshot(saver, [*past.batches[-1].step.spec.metrics, *users.metrics])
 
     with own_generators_put_back(), users.put_back():
         found = trace(past, host, runner)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from keepstep._distributed import Coordinator, Redo
+from keepstep._distributed import Redo
 from keepstep._distributed.c10d.operators import OPERATORS
 from keepstep._engines import StandIn, Zero, bits
 from keepstep._errors import NonFiniteError, UnsupportedError
@@ -18,7 +18,8 @@ from keepstep._guards.lockstep.gradients import GradientWatch, is_attached
 from keepstep._guards.lockstep.scheduler import Meeting, Scheduler
 from keepstep._guards.lockstep.skipping import Skipping
 from keepstep._report import listing, say, warn
-from keepstep._step import NO_BATCH, Host, Microbatch, PassRunner, Result, Step, Window
+from keepstep._step import NO_BATCH, Host, LoopSetup, Microbatch, PassRunner, Result, Step, Window
+from keepstep._step.passes import OnLoss
 from keepstep._tree import outermost
 
 _CALM_PASSES = 100  # after which the engine gets its own prefetching back
@@ -36,19 +37,19 @@ class Loss(enum.Enum):
 
 
 class LockstepPasses(PassRunner):
-    can_skip = True
-    meets_after_forward = True
-
-    def __init__(self, host: Host, coordinator: Coordinator, stand_in: StandIn, skips_nan: bool) -> None:
+    def __init__(self, host: Host, setup: LoopSetup, stand_in: StandIn, skips_nan: bool) -> None:
+        coordinator = setup.coordinator
         super().__init__(coordinator.device)
+        self.can_skip = True
+        self.meets_after_forward = True
         # DeepSpeed needs a backward pass for every batch, also on one rank.
         self.stands_in = coordinator.size > 1 or isinstance(stand_in.engine, Zero)
         self._coordinator, self._stand_in = coordinator, stand_in
         self.gradients = GradientWatch(host, coordinator, stand_in)
-        self._accepts_none, self.skips_non_finite = host.accepts_no_loss, skips_nan
+        self._accepts_none, self.skips_non_finite = host.spec.accepts_no_loss, skips_nan
         self.skipping = Skipping(self, stand_in)
         # Where nothing can fail after backward, the closing meeting can stand as the attempt's vote.
-        self._ends_with_backward = not any(map(any, coordinator.distinct([host.acts_after_backward()])))
+        self._ends_with_backward = not coordinator.any(setup.spec.acts_after_backward)
         self.scheduler = Scheduler(coordinator, stand_in)
         stand_in.need = self.scheduler.need
         self.passes = self.divergent_passes = self._first_with_loss = 0
@@ -59,20 +60,21 @@ class LockstepPasses(PassRunner):
         self._managed_for = {True: 0, False: 0}
         self._phase, self._loss, self._training, self._is_first = Phase.IDLE, Loss.USABLE, False, False
 
-    def open_window(self) -> None:
-        self.has_gradient, self._is_first = False, True
+    def open_window(self, window: Window) -> None:
+        window.has_loss = False
+        self._is_first = True
 
-    def run(self, window: Window, step: Step, microbatch: Microbatch) -> Result:
+    def _run_pass(self, window: Window, step: Step, microbatch: Microbatch, on_loss: OnLoss | None) -> Result:
         saved = window.saver.save() if self.skips_non_finite and window.is_training else None
         self._window, self._bad_gradients = window, 0
         if self.origins is not None:
             self.origins.forget()
-        had_loss, self._rank_weight = self._loss is Loss.USABLE, step.rank_weight
+        had_loss, self._rank_weight = self._loss is Loss.USABLE, step.spec.rank_weight
         self._loss = self._left_out.get(step, Loss.USABLE)
         is_only_pass = microbatch.is_first and microbatch.is_last
         self._may_commit = self._ends_with_backward and is_only_pass and not self.is_judged_later
         self._begin(window.is_training)
-        result = super().run(window, step, microbatch)
+        result = super()._run_pass(window, step, microbatch, on_loss)
         if self._phase is Phase.FORWARD:
             meeting = self._meet("the end of forward", microbatch.batch is not NO_BATCH)
             self.is_uneven = False in meeting.first_ranks
@@ -170,7 +172,7 @@ class LockstepPasses(PassRunner):
         meeting = self._meet("the end of forward", has_loss, sums)
         (total, with_loss, skipped), any_has_loss = meeting.sums, True in meeting.first_ranks
         self.skipping.losses_counted(any_has_loss, bool(skipped))
-        self.has_gradient |= any_has_loss
+        self._window.has_loss |= any_has_loss
         self.is_uneven, self._first_with_loss = False in meeting.first_ranks, meeting.first_ranks.get(True, 0)
         self._is_regular &= not self.is_uneven
         self.gradients.losses_counted(any_has_loss, is_detached=loss is not None and not can_train)

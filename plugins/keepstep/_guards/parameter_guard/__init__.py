@@ -13,7 +13,7 @@ from torch.nn.modules import module as registration
 from keepstep._engines import DDP, FSDP1, Engine, Slot, Zero3, find_engine, optimized_parameters
 from keepstep._errors import ConfigurationError, ParameterError
 from keepstep._frames import calling_line, is_in_forward, outwards
-from keepstep._guards.base import Guard
+from keepstep._guards.base import Checkpoint, Guard
 from keepstep._guards.parameter_guard.shadows import Shadows
 from keepstep._patching import EagerHook
 from keepstep._report import listing, say, suggestion, warn
@@ -88,7 +88,7 @@ class ParameterGuard(Guard):
         self._tree = tree
         if not engine.swaps_parameters:  # one that does restores what was deleted
             self._registries = self._read_registries()
-        if self.host.world_size > 1 or not isinstance(engine, DDP):
+        if self.host.spec.world_size > 1 or not isinstance(engine, DDP):
             self._thaws = Thaws(engine, self._by_name(), self.host.optimizers)
         self._count = self._count_parameters()
         watch = self._watching.push(self._hooks).enter_context
@@ -216,15 +216,15 @@ class ParameterGuard(Guard):
             self._registries = self._read_registries()
         self._count = self._count_parameters()
 
-    def save(self, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+    def save(self, checkpoint: Checkpoint | None) -> dict[str, Tensor]:
         """The tables that have regrown or were added. The engine saves only what it was first given."""
         tables = self._shadows.tables.items()
         return {join(self._names[module], name): table.detach().cpu() for (module, name), table in tables}
 
-    def is_whole(self, state: Any, checkpoint: dict[str, Any]) -> bool:
+    def is_whole(self, state: Any, checkpoint: Checkpoint) -> bool:
         return isinstance(state, dict) and all(type(n) is str and isinstance(state[n], Tensor) for n in state)
 
-    def load(self, state: Any, checkpoint: dict[str, Any]) -> None:
+    def load(self, state: Any, checkpoint: Checkpoint | None) -> None:
         """Also before the engine is ready."""
         modules = {name: m for m, name in ModuleTree(self.host.model).names.items()} if state else {}
         self._shadows.forget_unless_regrown(self._slots)

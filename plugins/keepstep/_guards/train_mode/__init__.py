@@ -22,6 +22,8 @@ from keepstep._tree import ModuleTree, children, inside_compiled, read_all, unwr
 
 class TrainMode(Guard):
     def set_up(self) -> None:
+        # One for each of the user's start hooks that is running, since one may call another.
+        self._start_hooks: list[ExitStack] = []
         self._intent = EvalIntent(self.options.keep_eval)
         self._chosen = ChosenModes()
         self._has_trained = False
@@ -154,8 +156,16 @@ class TrainMode(Guard):
             self._settled = None
         return result
 
+    def before_start_hook(self) -> None:
+        hook = ExitStack()
+        hook.enter_context(self._setting_up_training())
+        self._start_hooks.append(hook)
+
+    def after_start_hook(self) -> None:
+        self._start_hooks.pop().close()
+
     @contextmanager
-    def setting_up_training(self) -> Iterator[None]:
+    def _setting_up_training(self) -> Iterator[None]:
         """Around a hook of the user's that prepares training. An `eval()` there is meant for that."""
         put_in_eval: list[nn.Module] = []
 

@@ -1,11 +1,9 @@
 """The remedy of cutting a model's head and its loss by tokens, so that the logits are never whole."""
 
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +17,9 @@ from keepstep._remedies.head.deferred import Deferred
 from keepstep._remedies.head.layers import find_heads
 from keepstep._remedies.head.projection import NeedsWholeLogits, Project, Projection, is_worth_a_copy
 from keepstep._report import say
-from keepstep._step.interface import Result, Step
-from keepstep._step.passes import PassRunner
+from keepstep._step.passes import PassHook, PassRunner
+from keepstep._step.plan import Plan
+from keepstep._step.step import Microbatch, Result, Step
 from keepstep._step.window import Window
 from keepstep._tensors import is_plain
 from keepstep._tree import inside_compiled
@@ -35,47 +34,47 @@ _MOST_TOKENS = 16384  # A longer batch gets more chunks, and not larger ones.
 
 class HeadCutting(Remedy):
     def __init__(self, model: nn.Module) -> None:
-        self.chunks: dict[str, int] = defaultdict(int)  # for each label. 0 while the logits are whole.
         self._model = model
         self._obstacle = ""
         self._was_on = False
         self._largest = 0  # bytes of a chunk in float32, in the latest attempt
 
-    def propose(self, shortage: Shortage) -> int:
+    def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
         if not self._layers():
-            raise Refusal
+            return Refusal()
         if self._obstacle:
-            raise Refusal(f"The logits cannot be cut by tokens, because {self._obstacle}.")
-        chunks = self.chunks[shortage.step.label]
+            return Refusal(f"The logits cannot be cut by tokens, because {self._obstacle}.")
+        chunks = plan.head_chunks
         if not chunks and shortage.progress.has_missed_the_head:
-            raise Refusal(
+            return Refusal(
                 "Cutting the logits by tokens cannot help: the head had not run when memory ran out."
             )
         if not chunks:
-            return _FEW_CHUNKS
+            return plan._replace(head_chunks=_FEW_CHUNKS)
         # The allocator rounds a request up, and torch prints it rounded.
         was_a_chunk = 0 < shortage.requested <= 1.1 * self._largest + 512
         if chunks < _MANY_CHUNKS and was_a_chunk and not shortage.progress.has_missed_the_head:
-            return _MANY_CHUNKS
-        raise Refusal("Cutting the logits by tokens was not enough.")
+            return plan._replace(head_chunks=_MANY_CHUNKS)
+        return Refusal("Cutting the logits by tokens was not enough.")
 
     def _layers(self) -> list[nn.Linear]:
         """One whose forward has been replaced, as for offloaded weights, may do more than multiply."""
         return [each for each in find_heads(self._model) if "forward" not in vars(each)]
 
-    def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
-        self.chunks[shortage.step.label] = max(proposals)
-        say(f"{shortage.headline} Redoing the batch with its logits in {max(proposals)} chunks.")
+    def announce(self, plan: Plan, shortage: Shortage) -> None:
+        say(f"{shortage.headline} Redoing the batch with its logits in {plan.head_chunks} chunks.")
 
-    def around_passes(self, step: Step, window: Window, passes: PassRunner) -> AbstractContextManager[object]:
-        if not self.chunks[step.label] or self._obstacle:
+    def applied(
+        self, plan: Plan, step: Step, window: Window, passes: PassRunner
+    ) -> AbstractContextManager[object]:
+        if not plan.head_chunks or self._obstacle:
             return nullcontext()
-        return self._installed(step, window, passes)
+        return self._installed(plan.head_chunks, window, passes)
 
-    around_probes = around_passes
+    applied_to_probes = applied
 
     @contextmanager
-    def _installed(self, step: Step, window: Window, passes: PassRunner) -> Iterator[None]:
+    def _installed(self, chunks: int, window: Window, passes: PassRunner) -> Iterator[None]:
         self._was_on = True
         self._largest = 0
         projections: weakref.WeakSet[Projection] = weakref.WeakSet()
@@ -84,9 +83,9 @@ class HeadCutting(Remedy):
             if not inside_compiled(self._model.modules()).isdisjoint(layers):
                 patches.enter_context(torch.compiler.set_stance("force_eager"))  # its graph would not change
             for layer in layers:
-                project = partial(self._project, layer, self.chunks[step.label], window, projections)
+                project = partial(self._project, layer, chunks, window, projections)
                 patches.enter_context(wrapped(layer, "forward", torch.compiler.disable(project)))
-            patches.enter_context(wrapped(passes, "run", _run))
+            patches.enter_context(passes.hooked(_WholeOutputs()))
             try:
                 yield
             except NeedsWholeLogits as obstacle:
@@ -119,29 +118,36 @@ class HeadCutting(Remedy):
         logits: Tensor = Project.apply(input, layer.weight, layer.bias, projection)  # type: ignore[no-untyped-call]
         return logits
 
-    def ease(self, step: Step, passes: int) -> bool:
-        chunks = self.chunks[step.label]
-        self.chunks[step.label] = _FEW_CHUNKS if chunks > _FEW_CHUNKS else 0
-        return chunks > 0
+    def relax(self, plan: Plan, passes: int) -> Plan | None:
+        if not plan.head_chunks:
+            return None
+        if plan.head_chunks > _FEW_CHUNKS:
+            return plan._replace(head_chunks=_FEW_CHUNKS)
+        return plan._replace(head_chunks=0)
 
-    def agree(self, coordinator: Any) -> None:
-        (self.chunks["eval"],) = max(coordinator.distinct([self.chunks["eval"]]))
+    def metrics(self, plans: Mapping[str, Plan], retries: int) -> dict[str, int]:
+        if not self._was_on:
+            return {}
+        return {"head_chunks": _most_chunks(plans)}
 
-    def metrics(self, retries: int) -> dict[str, int]:
-        return {"head_chunks": max(self.chunks.values())} if self._was_on else {}
-
-    def summary(self) -> str:
-        if chunks := max(self.chunks.values(), default=0):
+    def summary(self, plans: Mapping[str, Plan]) -> str:
+        if chunks := _most_chunks(plans):
             return f"The logits are computed in {chunks} chunks."
         return ""
 
 
-def _run(run: Callable[..., Result], window: Window, *args: Any) -> Result:
+def _most_chunks(plans: Mapping[str, Plan]) -> int:
+    return max((plan.head_chunks for plan in plans.values()), default=0)
+
+
+class _WholeOutputs(PassHook):
     """What an evaluation returns is there to be read, and that must not be what runs out of memory."""
-    result = run(window, *args)
-    if window.is_training:
-        return result
-    return result._replace(outputs=mapped(result.outputs, _computed))
+
+    def around(self, run: Callable[[], Result], window: Window, step: Step, microbatch: Microbatch) -> Result:
+        result = run()
+        if window.is_training:
+            return result
+        return result._replace(outputs=mapped(result.outputs, _computed))
 
 
 def _computed(tensor: Tensor) -> Tensor:

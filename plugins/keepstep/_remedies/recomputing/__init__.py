@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -12,79 +12,99 @@ from torch.utils.checkpoint import CheckpointError
 
 from keepstep._distributed import Redo
 from keepstep._patching import overridden, wrapped
-from keepstep._remedies.base import Refusal, Remedy, Shortage
+from keepstep._remedies.base import Checked, Refusal, Remedy, Shortage
 from keepstep._remedies.recomputing.calls import Call, Settings
 from keepstep._remedies.recomputing.units import Unit, find_units
 from keepstep._report import say
-from keepstep._step.interface import Step
 from keepstep._step.passes import PassRunner
+from keepstep._step.plan import Plan
 from keepstep._step.probes import Probes
 from keepstep._step.state.saver import StateSaver
+from keepstep._step.step import Step
 from keepstep._step.window import Window
 from keepstep._tree import children, inside_compiled
 
 
 class Recomputing(Remedy):
     def __init__(self, model: nn.Module) -> None:
-        self.count = 0  # of the first units, which are recomputed
-        self._model, self._units = model, list[Unit]()
-        self._obstacle, self._copies_inputs, self._was_on = "", False, False
-        self._batches, self._has_eased = 0, False  # since `count` last grew
-        self._has_grown = False  # for the batch that is running
+        self._model = model
+        self._units: list[Unit] = []
+        # Why this rank cannot recompute, once an attempt has shown that.
+        self._obstacle = ""
+        self._copies_inputs = False
+        self._was_on = False
+        # The batches since the plan last grew, and whether it has been relaxed since.
+        self._batches = 0
+        self._has_relaxed = False
+        # Whether the plan has grown for the batch that is running.
+        self._has_grown = False
 
-    def begin(self, step: Step) -> bool:
+    def applies_to(self, step: Step) -> bool:
         return step.is_training
 
-    def propose(self, shortage: Shortage) -> int:
+    def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
         self._units = find_units(self._model)
+        count = plan.recomputed_blocks
+        total = len(self._units)
         if self._obstacle:
-            raise Refusal(f"Recomputing was refused: {self._obstacle}")
-        if not self._units:
-            raise Refusal("The model has no blocks to recompute.")
-        if self.count >= len(self._units):
-            raise Refusal(f"Recomputing all {len(self._units)} blocks in backward was not enough.")
+            return Refusal(f"Recomputing was refused: {self._obstacle}")
+        if not total:
+            return Refusal("The model has no blocks to recompute.")
+        if count >= total:
+            return Refusal(f"Recomputing all {total} blocks in backward was not enough.")
         blocks = shortage.progress.checkpointed
         if blocks and all(blocks.values()):
-            raise Refusal("Recomputing cannot help: the blocks are checkpointed already.")
+            return Refusal("Recomputing cannot help: the blocks are checkpointed already.")
         if self._has_grown:
-            return len(self._units)
-        if self._has_eased:  # One more was enough just now.
-            return self.count + 1
-        return min(self.count + self._lacking(shortage), len(self._units))
+            return plan._replace(recomputed_blocks=total)
+        if self._has_relaxed:
+            # One more was enough just now.
+            return plan._replace(recomputed_blocks=count + 1)
+        return plan._replace(recomputed_blocks=min(count + self._lacking(count, shortage), total))
 
-    def _lacking(self, shortage: Shortage) -> int:
-        """How many more units it should take, with a margin: the next try takes all."""
-        kept = len(self._units) - self.count
+    def _lacking(self, count: int, shortage: Shortage) -> int:
+        """Estimates how many more units it should take. It adds a margin, since the next try takes all."""
+        kept = len(self._units) - count
         progress = shortage.progress
         if progress.share < 1:
             # The last one that was entered did not fit, and the loss and backward need room too.
-            fitted = max(0, len(progress.begun) - 1 - self.count)
+            fitted = max(0, len(progress.begun) - 1 - count)
             return kept - 2 * fitted // 3
         if shortage.room:
             # A loss makes several tensors like the one that failed, and backward then repeats one unit.
             return 1 + math.ceil(3 * shortage.requested * kept / shortage.used)
         return math.ceil(kept / 2)
 
-    def apply(self, shortage: Shortage, proposals: Sequence[int]) -> None:
-        self.count, self._batches, self._units = max(proposals), 0, find_units(self._model)
-        self._has_eased = False
+    def announce(self, plan: Plan, shortage: Shortage) -> None:
+        self._units = find_units(self._model)
+        self._batches = 0
+        self._has_relaxed = False
         self._has_grown = True
-        blocks = f"{self.count} of {len(self._units)} blocks"
+        blocks = f"{plan.recomputed_blocks} of {len(self._units)} blocks"
         say(f"{shortage.headline} Redoing the batch with {blocks} recomputed.")
 
-    def probe(self, probes: Probes) -> bool:
+    def check(self, plan: Plan, probes: Probes) -> Checked:
         """Recomputing may issue collectives, so all ranks give it up if one must."""
-        if self.count and (obstacle := probes.first_of_all(self._obstacle)):
-            self._obstacle, self.count = obstacle, 0
-        return True
+        if plan.recomputed_blocks:
+            self._obstacle = probes.first_of_all(self._obstacle)
+        if self._obstacle:
+            return Checked(plan._replace(recomputed_blocks=0))
+        return Checked(plan)
 
-    def around_passes(self, step: Step, window: Window, passes: PassRunner) -> AbstractContextManager[object]:
-        return self._installed(window.saver) if self.count else nullcontext()
+    def applied(
+        self, plan: Plan, step: Step, window: Window, passes: PassRunner
+    ) -> AbstractContextManager[object]:
+        if not plan.recomputed_blocks:
+            return nullcontext()
+        return self._installed(plan.recomputed_blocks, window.saver)
 
     @contextmanager
-    def _installed(self, saver: StateSaver) -> Iterator[None]:
-        self._units, self._was_on = self._units or find_units(self._model), True
-        units, runs = self._units[: self.count], dict[nn.Module, list[Unit]]()
+    def _installed(self, count: int, saver: StateSaver) -> Iterator[None]:
+        if not self._units:
+            self._units = find_units(self._model)
+        self._was_on = True
+        units = self._units[:count]
+        runs: dict[nn.Module, list[Unit]] = {}
         with ExitStack() as patches:
             # Outputs are compared ever more rarely, because that syncs the device.
             self._settings = Settings(saver, self._copies_inputs, self._batches.bit_count() <= 1, patches)
@@ -126,20 +146,25 @@ class Recomputing(Remedy):
             input, done = self._call(name, modules, functools.partial(_in_turn, own), input), run.stop
         return _in_turn(layers[done:], input)
 
-    def ease(self, step: Step, passes: int) -> bool:
-        was_on, self.count = self.count > 0, max(0, self.count - 1)
-        self._has_eased = self.count > 0
-        return was_on
+    def relax(self, plan: Plan, passes: int) -> Plan | None:
+        self._has_relaxed = plan.recomputed_blocks > 1
+        if not plan.recomputed_blocks:
+            return None
+        return plan._replace(recomputed_blocks=plan.recomputed_blocks - 1)
 
-    def end(self, step: Step) -> None:
+    def release(self) -> None:
         self._batches += 1
         self._has_grown = False
 
-    def metrics(self, retries: int) -> dict[str, int]:
-        return {"recomputed_blocks": self.count} if self._was_on else {}
+    def metrics(self, plans: Mapping[str, Plan], retries: int) -> dict[str, int]:
+        if not self._was_on:
+            return {}
+        return {"recomputed_blocks": plans["train"].recomputed_blocks}
 
-    def summary(self) -> str:
-        return f"Blocks recomputed: {self.count} of {len(self._units)}." * bool(self.count)
+    def summary(self, plans: Mapping[str, Plan]) -> str:
+        if count := plans["train"].recomputed_blocks:
+            return f"Blocks recomputed: {count} of {len(self._units)}."
+        return ""
 
 
 def _in_turn(layers: Sequence[nn.Module], value: Any) -> Any:

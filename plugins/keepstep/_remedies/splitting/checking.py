@@ -26,10 +26,10 @@ from keepstep._remedies.splitting.ratios import possible_ratios
 from keepstep._remedies.splitting.sizes import Size
 from keepstep._remedies.splitting.tokens import Labels
 from keepstep._report import listing, warn
-from keepstep._step.interface import Microbatch
 from keepstep._step.probes import Probes, Reading
 from keepstep._step.readings import LOSS, Path, name_of
 from keepstep._step.rules import Rule
+from keepstep._step.step import Microbatch
 
 T = TypeVar("T")
 
@@ -214,7 +214,7 @@ class Check:
         return [path for path, own in rules.items() if not agreement.is_settled(path, own, self._parts)]
 
     def _advice(self, samples: int) -> str:
-        return f"Set {self._step.batch_size_option} to {samples}"
+        return f"Set {self._step.spec.splitting.batch_size_option} to {samples}"
 
     def _name(self, path: Path) -> str:
         return name_of(path, self._probes.labels)
@@ -252,7 +252,9 @@ class Check:
         batch = self._cutter.ends(units * self._cutter.smallest)[0].batch
         if source.is_known:
             witness = Witness(batch)
-            self._read_under(witness.watching(self._step, self._probes.saver.modules), batch)
+            self._read_under(
+                witness.watching(self._step, self._probes.saver.modules, self._probes.passes), batch
+            )
             found.append(witness.rules[0] if witness.rules else witness.reason)
         else:
             labels = Labels(batch)
@@ -335,7 +337,9 @@ class Check:
     def _agreement(self, slack: float) -> Agreement:
         probes = self._probes
         may_flip = probes.rounding > 1e-4 or probes.has_noise_left
-        agreement = Agreement(self._counts, slack * probes.rounding, may_flip, self._step.padded_outputs)
+        agreement = Agreement(
+            self._counts, slack * probes.rounding, may_flip, self._step.spec.splitting.padded_outputs
+        )
         agreement.equations = self._equations
         return agreement
 

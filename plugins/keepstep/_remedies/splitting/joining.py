@@ -8,8 +8,8 @@ import torch
 from keepstep._distributed import Redo
 from keepstep._remedies.splitting.findings import Findings, NotSplit, Unchecked, UncheckedOutside, moves_state
 from keepstep._remedies.splitting.ratios import holds
-from keepstep._step.interface import Microbatch, Result, Step
 from keepstep._step.merging import Outcome, merged
+from keepstep._step.passes import PassHook
 from keepstep._step.readings import of_attributes
 from keepstep._step.rules import Rule
 from keepstep._step.state.model.attributes import Key
@@ -17,10 +17,11 @@ from keepstep._step.state.model.collections import Collections
 from keepstep._step.state.outside.comparing import Cut, is_note, numbers_in
 from keepstep._step.state.rng.global_state import RandomState
 from keepstep._step.state.values import places
+from keepstep._step.step import Microbatch, Result, Step
 from keepstep._step.window import Window
 
 
-class Joining:
+class Joining(PassHook):
     """Each part starts from the same attributes and sums, and from the same state of some generators."""
 
     def __init__(self, findings: Findings, is_declared: bool) -> None:
@@ -29,9 +30,9 @@ class Joining:
         self._findings = findings
         self._checked = {path[1] for path in self._rules if path[0] == "set"}
 
-    def run(self, run: Callable[..., Result], window: Window, step: Step, microbatch: Microbatch) -> Result:
+    def around(self, run: Callable[[], Result], window: Window, step: Step, microbatch: Microbatch) -> Result:
         if not (part := microbatch.part):
-            return run(window, step, microbatch)
+            return run()
         if part.is_first:
             self._begin(window, step)
         else:
@@ -40,7 +41,7 @@ class Joining:
             sums = self._start["sums"].items()
             self._effects.set_sums({key: value for key, value in sums if self._is_no_sum(("sums", key))})
         before = self._effects.mark()
-        result = run(window, step, microbatch)
+        result = run()
         added = self._effects.added_since(before)
         own = {
             kind: {key: value for key, value in each.items() if self._is_no_sum((kind, key))}
@@ -59,7 +60,7 @@ class Joining:
 
     def _begin(self, window: Window, step: Step) -> None:
         saver = window.saver
-        self._effects = saver.side_effects(step.metrics)
+        self._effects = saver.side_effects(step.spec.metrics)
         self._random = RandomState(saver.device)
         self._attributes = saver.attributes_and_items(self._findings.joined)
         self._saver = saver

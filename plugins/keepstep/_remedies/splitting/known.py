@@ -14,8 +14,9 @@ from keepstep._integrations import stock_models
 from keepstep._integrations.stock_models import UnknownLoss, Weight
 from keepstep._patching import wrapped
 from keepstep._remedies.splitting.counts import Count, rule_of
-from keepstep._step.interface import Step
+from keepstep._step.passes import PassHook, PassRunner
 from keepstep._step.rules import Rule
+from keepstep._step.step import Step
 from keepstep._tensors import is_plain, version
 from keepstep._weights import TokenCount
 
@@ -32,7 +33,7 @@ class _Call(NamedTuple):
     reason: str  # why there are none
 
 
-class Witness:
+class Witness(PassHook):
     """Of one pass."""
 
     def __init__(self, batch: Any) -> None:
@@ -47,7 +48,7 @@ class Witness:
         self._has_returned = False
 
     @contextmanager
-    def watching(self, step: Step, modules: Sequence[nn.Module]) -> Iterator[None]:
+    def watching(self, step: Step, modules: Sequence[nn.Module], passes: PassRunner) -> Iterator[None]:
         with ExitStack() as patches:
             for model in stock_models.found_in(modules):
                 patches.enter_context(wrapped(model, "forward", partial(self._call_model, model)))
@@ -57,7 +58,8 @@ class Witness:
                 hooks.update({key: partial(self._run_hook, hook) for key, hook in own.items()})
             patches.enter_context(wrapped(Tensor, "register_hook", self._register_hook))
             patches.enter_context(wrapped(torch.autograd, "backward", self._backward))
-            patches.enter_context(step.telling(self))
+            patches.enter_context(passes.hooked(self))
+            patches.enter_context(step.observed_by(self))
             yield
         if self._interference:
             self.rules = ()
@@ -110,6 +112,11 @@ class Witness:
         inputs = dict(zip(names, args, strict=False)) | kwargs
         weigh = partial(stock_models.weight_of, model, inputs)
         return self.call(partial(forward, *args, **kwargs), inputs, weigh)
+
+    def after_forward(self, loss: Tensor | None) -> None:
+        """A step that does not scale the user's loss need not show it earlier."""
+        if not self._has_returned:
+            self.returned(loss)
 
     def returned(self, loss: object) -> None:
         """The adapter tells what the user's step has returned, before the trainer scales it."""

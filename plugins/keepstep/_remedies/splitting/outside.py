@@ -9,9 +9,9 @@ from functools import partial
 
 from keepstep._remedies.splitting.agreement import Agreement
 from keepstep._step import readings
-from keepstep._step.interface import Microbatch
 from keepstep._step.probes import Probes
 from keepstep._step.state.values.places import Path
+from keepstep._step.step import Microbatch
 
 Cuts = Callable[[], list[list[Microbatch]]]  # two of them, or none on a rank that only keeps in step
 

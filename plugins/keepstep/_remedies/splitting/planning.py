@@ -10,8 +10,8 @@ from keepstep._remedies.splitting.cutting import Cutter, Piece, RowCutter, Split
 from keepstep._remedies.splitting.findings import Findings
 from keepstep._remedies.splitting.rows import Rows
 from keepstep._remedies.splitting.sizes import Size
-from keepstep._step.interface import NO_BATCH, Microbatch, Step
 from keepstep._step.rules import Part, Rule
+from keepstep._step.step import NO_BATCH, Microbatch, Step
 
 
 class Planner:
@@ -23,13 +23,16 @@ class Planner:
         self._lists: dict[Hashable, dict[str, bool]] = defaultdict(dict)
 
     def weights(self, step: Step) -> Weights:
-        found = {WEIGHT: self._weight, TRAINERS: step.weight}
+        found = {WEIGHT: self._weight, TRAINERS: step.spec.splitting.weight}
         return {name: function for name, function in found.items() if callable(function)}
 
     def cutter(self, step: Step, batch: Any) -> Cutter | RowCutter:
-        if self._split or (step.split and not step.splits_rows):
+        if self._split or (step.spec.splitting.split and not step.spec.splitting.splits_rows):
             return self._by_hand(step, batch)
-        return RowCutter(batch, Rows(batch, self._lists[step.label, step.variant], step.loader_batch_size))
+        return RowCutter(
+            batch,
+            Rows(batch, self._lists[step.label, step.spec.variant], step.spec.splitting.loader_batch_size),
+        )
 
     def cutter_or_none(self, step: Step, batch: Any) -> Cutter | RowCutter | None:
         try:
@@ -42,13 +45,22 @@ class Planner:
     def _by_hand(self, step: Step, batch: Any) -> Cutter:
         if self._split:
             return Cutter(batch, self._split, None, 1)
-        assert step.split is not None
-        return Cutter(batch, step.split, step.count_samples, step.smallest_part)
+        assert step.spec.splitting.split is not None
+        return Cutter(
+            batch,
+            step.spec.splitting.split,
+            step.spec.splitting.count_samples,
+            step.spec.splitting.smallest_part,
+        )
 
     def _passes(self, step: Step, batch: Any, reference: int | None) -> list[Piece]:
         if not reference:
             return [Piece(batch, 0)]
-        cutter = self._by_hand(step, batch) if self._split or step.split else self.cutter(step, batch)
+        cutter = (
+            self._by_hand(step, batch)
+            if self._split or step.spec.splitting.split
+            else self.cutter(step, batch)
+        )
         return cutter.pieces(reference)
 
     def first_pass(self, step: Step, batch: Any, reference: int | None) -> Any:
@@ -90,7 +102,7 @@ class Planner:
             return [Microbatch(pieces[0].batch, samples=pieces[0].samples)]
         weights = self.weights(step)
         rule = Rule("mean", *list(weights)[:1])
-        if self._weight == "sum" and not step.microbatch_size:
+        if self._weight == "sum" and not step.spec.splitting.microbatch_size:
             rule = Rule("sum")
         return [each._replace(part=None) for each in self._checked(step, pieces, Findings(rule))]
 

@@ -11,31 +11,29 @@ from torch import Tensor, nn
 from keepstep._patching import wrapped
 from keepstep._remedies.splitting.findings import Findings, NotSplit, NotThisBatch, Undeclared, moves_state
 from keepstep._remedies.splitting.known import Witness, put_back_hooks
-from keepstep._step.interface import Microbatch, Result, Step
-from keepstep._step.passes import PassRunner
+from keepstep._step.passes import PassHook, PassRunner
+from keepstep._step.step import Microbatch, Result, Step
 from keepstep._step.window import Window
 from keepstep._tensors import version
 
 
-class Watch:
+class Watch(PassHook):
     """Raises NotSplit, on this rank alone, if a part does what the whole batch would do only once."""
 
-    def __init__(self, window: Window, findings: Findings, acts_after_backward: bool) -> None:
+    def __init__(self, window: Window, passes: PassRunner, findings: Findings) -> None:
         self._window = window
         self._findings = findings
-        self._acts_after_backward = acts_after_backward
+        self._passes = passes
         self._microbatch = Microbatch(None)
         self._is_in_later_forward = False  # that of any part but the first
 
     @contextmanager
-    def installed(self, passes: PassRunner) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
         with ExitStack() as patches:
-            patches.enter_context(wrapped(passes, "run", self._run))
+            patches.enter_context(self._passes.hooked(self))
             if self._findings.is_known:  # A compiled graph would hide the call of the stock loss.
                 patches.enter_context(torch.compiler.set_stance("force_eager"))
             if self._window.is_training:
-                patches.enter_context(wrapped(passes, "backward_target", self._before_backward))
-                patches.enter_context(wrapped(passes, "backward_ended", self._after_backward))
                 for kind in (torch.optim.Optimizer, nn.Module):
                     patches.enter_context(wrapped(kind, "zero_grad", self._on_zero_grad))
                 for hooks in filter(None, (p._backward_hooks for p in self._window.parameters())):
@@ -43,11 +41,11 @@ class Watch:
                     hooks.update({key: partial(self._on_gradient, hook) for key, hook in hooks.items()})
             yield
 
-    def _run(self, run: Callable[..., Result], window: Window, step: Step, microbatch: Microbatch) -> Result:
+    def around(self, run: Callable[[], Result], window: Window, step: Step, microbatch: Microbatch) -> Result:
         self._microbatch = microbatch
         self._gradients = None
         if not (part := microbatch.part):
-            return run(window, step, microbatch)
+            return run()
         if part.is_first:
             window.saver.weights.look(by_value=True)
             self._state = window.saver.save()
@@ -55,9 +53,9 @@ class Watch:
             self._has_loss: set[bool] = set()
         self._is_in_later_forward = not part.is_first
         if self._findings.is_known:
-            result = self._run_witnessed(partial(run, window, step, microbatch), step)
+            result = self._run_witnessed(run, step)
         else:
-            result = run(window, step, microbatch)
+            result = run()
         if self._gradients:
             self._edits.append(_differ(self._gradients, self._read_gradients()))
         if part.is_last:
@@ -66,23 +64,23 @@ class Watch:
 
     def _run_witnessed(self, run: Callable[[], Result], step: Step) -> Result:
         witness = Witness(self._microbatch.batch)
-        with witness.watching(step, self._window.saver.modules):
+        with witness.watching(step, self._window.saver.modules, self._passes):
             result = run()
         if self._findings.weighting not in witness.rules:
             raise Undeclared(witness.reason or "its stock loss is given other labels than before")
         return result
 
-    def _before_backward(self, target: Callable[..., Any], loss: Tensor | None, *args: Any) -> Any:
+    def after_forward(self, loss: Tensor | None) -> None:
+        if not self._window.is_training:
+            return
         self._is_in_later_forward = False
         if self._microbatch.part:
             self._has_loss.add(loss is not None and loss.requires_grad)
             if len(self._has_loss) > 1:
                 raise NotThisBatch("only some parts of the batch give a loss")
-        return target(loss, *args)
 
-    def _after_backward(self, backward_ended: Callable[[], None]) -> None:
-        backward_ended()
-        if self._microbatch.part and self._acts_after_backward and not self._gradients:
+    def after_backward(self) -> None:
+        if self._microbatch.part and self._window.loop.acts_after_backward and not self._gradients:
             self._gradients = self._read_gradients()
 
     def _read_gradients(self) -> Any:

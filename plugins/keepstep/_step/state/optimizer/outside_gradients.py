@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from keepstep._engines.base import optimized_parameters
 from keepstep._engines.topology import Topology
 from keepstep._errors import OutOfMemoryError
-from keepstep._step.interface import Host
+from keepstep._step.host import Host
 from keepstep._step.state.optimizer.manual_updates import HandUpdates
 from keepstep._tensors import dense_values, local, version
 

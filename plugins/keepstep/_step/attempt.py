@@ -1,0 +1,214 @@
+"""One attempt at a batch: its passes, and after a failure those of the window's earlier batches too."""
+
+from contextlib import ExitStack
+from functools import partial
+
+from torch import Tensor
+
+from keepstep._distributed import Redo
+from keepstep._errors import OutOfMemoryError
+from keepstep._step.batch_run import BatchRun, Stage
+from keepstep._step.merging import Outcome, merged, merged_logs
+from keepstep._step.plan import Plan, Remedies
+from keepstep._step.probes import rounding_on
+from keepstep._step.repeatability import refuse_another_loss
+from keepstep._step.state.batch.snapshot import KeptBatch
+from keepstep._step.state.model.side_effects import SideEffects
+from keepstep._step.state.saver import Snapshot
+from keepstep._step.state.values.host_copies import HostCopy
+from keepstep._step.step import Microbatch, Result, Step
+from keepstep._step.window import Record
+from keepstep._tree import inside_compiled
+
+
+class Attempt:
+    """All that allocates memory happens in `run`, where a failure can still be recovered from."""
+
+    def __init__(self, batch: BatchRun, remedies: Remedies, plan: Plan) -> None:
+        # It stays None, on all ranks, if the plan's split has to be checked before any pass may run.
+        self.result: Result | None = None
+        self._batch = batch
+        self._window = batch.window
+        self._remedies = remedies
+        self._plan = plan
+
+    def run(self) -> None:
+        """Collective."""
+        batch = self._batch
+        batch.window.running = batch.record
+        batch.microbatch = None
+        batch.passes.is_judged_later = batch.stage is not Stage.FRESH
+        try:
+            effects = self._take_snapshots()
+            outcomes: list[Outcome] | None
+            if batch.stage is Stage.UNDONE:
+                outcomes = self._replay_window(effects)
+            else:
+                outcomes = self._run_passes(batch.record)
+            if outcomes is not None:
+                self.result = self._merge(outcomes, effects)
+        except Exception as error:
+            self._remedies.note_failure(error)
+            raise
+
+    def _take_snapshots(self) -> SideEffects:
+        """Saves what another attempt would start from, unless an earlier attempt has come this far."""
+        batch = self._batch
+        window = self._window
+        step = batch.record.step
+        if batch.record.kept is None:
+            outer_state = None
+            may_redo = may_be_redone(batch, self._remedies)
+            if may_redo:
+                window.save_outside()
+                outer_state = step.outer_state()
+            batch.record.kept = KeptBatch(step.batch, may_redo or window.keeps_latest, outer_state)
+        window.save_start()
+        if not batch.side_effects:
+            batch.side_effects = window.saver.side_effects(step.spec.metrics)
+        return batch.side_effects
+
+    def _replay_window(self, effects: SideEffects) -> list[Outcome]:
+        """Runs each batch of the window again. Returns the outcomes of the last."""
+        window = self._window
+        current = self._batch.record
+        outside = window.saver.outside
+        with ExitStack() as undo:
+            # The metrics and the state outside the model already hold the window's earlier batches.
+            if len(window.records) > 1:
+                undo.callback(outside.restore, outside.save())
+            for record in window.replay():
+                effects.restore()
+                if record is not current:
+                    self._replay_batch(record)
+                    window.release_batches([record])
+        outside.rewind()
+        return self._replay_batch(current)
+
+    def _replay_batch(self, record: Record) -> list[Outcome]:
+        outcomes = self._run_passes(record)
+        if outcomes is None:
+            # Probes cannot run in the middle of a replay, so the attempt fails, and they follow that.
+            raise Redo
+        return outcomes
+
+    def _run_passes(self, record: Record) -> list[Outcome] | None:
+        """Runs one batch of the window. Returns None, with nothing run, if its split has to be checked."""
+        batch = self._batch
+        window = self._window
+        step = record.step
+        kept = record.kept
+        assert kept is not None
+        window.running = record
+        batch.microbatch = None
+        whole = kept.take()
+        step.batch = kept.batch
+        microbatches = self._remedies.microbatches(self._plan, step, whole)
+        if microbatches is None:
+            return None
+        batch.pass_count = len(microbatches)
+        if batch.stage is Stage.UNDONE:
+            window.saver.schedules.restore(record.schedule)
+
+        outcomes = []
+        with ExitStack() as around:
+            if batch.stage is not Stage.FRESH and record is batch.record:
+                around.enter_context(window.saver.outside.running_again())
+            around.enter_context(self._remedies.applied(self._plan, step))
+            is_cut_by_trainer = _is_cut_by_trainer(step, microbatches)
+            for number, microbatch in enumerate(microbatches, 1):
+                # A scheduler that the step advances must move only as often as it would without keepstep.
+                if number > 1 and (_is_later_part(microbatch) or not is_cut_by_trainer):
+                    window.saver.schedules.between_parts(record.schedule)
+                is_last = record is batch.record and number == len(microbatches)
+                microbatch = microbatch._replace(is_first=number == 1, is_last=is_last)
+                if outcome := self._run_pass(record, microbatch):
+                    outcomes.append(outcome)
+            self._fail_if_changed_twice(record)
+
+        kept.verify_redone()
+        # What an earlier batch leaves gives way to the next batch's start, so it is not checked.
+        if record is batch.record:
+            window.saver.schedules.verify(record.schedule)
+            if window.saver.outside.has_changed_unsaved():
+                raise Redo
+        return outcomes
+
+    def _run_pass(self, record: Record, microbatch: Microbatch) -> Outcome | None:
+        """Returns None for a pass that does not count."""
+        batch = self._batch
+        window = self._window
+        batch.microbatch = microbatch
+        on_loss = None
+        if self._remedies.compares_losses and batch.pass_count == 1:
+            on_loss = partial(self._compare_loss, record)
+        with ExitStack() as around:
+            if window.is_training and not microbatch.is_last:
+                around.enter_context(window.engine.accumulating())
+            if batch.retries:
+                around.enter_context(self._remedies.watching_pass())
+            if microbatch.counts and record.step.spec.counts:
+                return Outcome.of(batch.passes.run(window, record.step, microbatch, on_loss), microbatch)
+            self._run_without_trace(record, microbatch)
+        return None
+
+    def _run_without_trace(self, record: Record, microbatch: Microbatch) -> None:
+        """Runs a pass that only keeps this rank in step with its peers, and puts back what it has changed."""
+        kept = record.kept
+        assert kept is not None
+        repeat = microbatch._replace(batch=kept.alias(microbatch.batch), factor=0.0, part=None)
+        snapshot = Snapshot(self._window.saver, record.step.spec.metrics)
+        self._batch.passes.run(self._window, record.step, repeat)
+        snapshot.restore()
+        kept.restore()
+        snapshot.state.verify()
+
+    def _compare_loss(self, record: Record, loss: Tensor) -> None:
+        """A batch that runs whole for a second time must give the loss that it gave the first time."""
+        saver = self._window.saver
+        # A compiled model draws other random numbers than it does uncompiled, as a remedy may have it run.
+        if record.loss and self._batch.retries and not inside_compiled(saver.modules):
+            rounding = rounding_on(saver.device, self._batch.coarsest_rounding)
+            try:
+                refuse_another_loss(record.loss, loss, rounding)
+            except OutOfMemoryError:
+                self._fail_if_changed_twice(record)
+                raise
+        record.loss = HostCopy(loss)
+
+    def _fail_if_changed_twice(self, record: Record) -> None:
+        """State outside the model that both attempts have changed is put back for the next one."""
+        if self._window.saver.outside.has_changed_twice():
+            # The loss may have been computed from that state.
+            record.loss = None
+            raise Redo
+
+    def _merge(self, outcomes: list[Outcome], effects: SideEffects) -> Result:
+        """Puts the microbatches' results together, as if the batch had been whole."""
+        if not outcomes:
+            return Result()
+        if len(outcomes) == 1:
+            result: Result = outcomes[0].value
+            return result
+        losses = [each._replace(value=each.value.loss) for each in outcomes]
+        outputs = [each._replace(value=each.value.outputs) for each in outcomes]
+        logs = [each._replace(value=each.value.logged) for each in outcomes]
+        logged = merged_logs(logs, effects, self._batch.record.step.spec.splitting.loader_batch_size)
+        return Result(merged(losses, ("loss",)), merged(outputs, ("outputs",)), logged)
+
+
+def may_be_redone(batch: BatchRun, remedies: Remedies) -> bool:
+    """Tells whether a later attempt could need the batch. Leaving out a NaN takes a replay too."""
+    return remedies.can_help or (batch.passes.skips_non_finite and batch.window.is_training)
+
+
+def _is_later_part(microbatch: Microbatch) -> bool:
+    return microbatch.part is not None and not microbatch.part.is_first
+
+
+def _is_cut_by_trainer(step: Step, microbatches: list[Microbatch]) -> bool:
+    """Tells whether the trainer alone would run the step several times too, for microbatches of its own."""
+    if not step.spec.splitting.microbatch_size:
+        return False
+    own = [each for each in microbatches if each.counts and not _is_later_part(each)]
+    return len(own) > 1

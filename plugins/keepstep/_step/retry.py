@@ -1,0 +1,27 @@
+"""The retry loop: one batch, from its first attempt to its result."""
+
+from keepstep._step.attempt import Attempt
+from keepstep._step.batch_run import BatchRun
+from keepstep._step.plan import Remedies
+from keepstep._step.step import Result
+
+
+def run_until_done(batch: BatchRun, remedies: Remedies) -> Result:
+    """Attempts the batch until it succeeds on all ranks. Collective.
+
+    All ranks take the same branch in each round, since `ranks.attempt` ends in a vote. A healthy batch
+    leaves in the first round. The loop raises on all ranks if a failure is fatal, or no remedy is left.
+    """
+    plan = remedies.first_plan
+    while True:
+        attempt = Attempt(batch, remedies, plan)
+        failure = batch.ranks.attempt(attempt.run, batch.free_memory)
+        if failure:
+            # The window's gradients are lost with it, so the next attempt replays its earlier batches.
+            batch.undo(failure)
+            plan = remedies.escalate(plan, failure)
+        elif attempt.result is None:
+            # The plan would split a step that has not been checked yet, so no pass has run.
+            plan = remedies.check(plan)
+        else:
+            return remedies.succeeded(plan, attempt.result)
