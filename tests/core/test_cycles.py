@@ -14,13 +14,15 @@ from support import toy
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 99), st.booleans()), max_size=10), st.data())
 def test_links_back_up_a_random_tree_leave_no_trace_and_still_resolve(shape, data):
-    nodes, ancestors = [nn.Linear(1, 1)], [[0]]
+    nodes = [nn.Linear(1, 1)]
+    ancestors = [[0]]
     for parent, is_container in shape:
         parent %= len(nodes)
         nodes.append(nn.ModuleDict() if is_container else nn.Linear(1, 1))
         nodes[parent].add_module(f"child{len(nodes)}", nodes[-1])
         ancestors.append([*ancestors[parent], len(nodes) - 1])
-    keys, links = list(nodes[0].state_dict()), []
+    keys = list(nodes[0].state_dict())
+    links = []
     for index in data.draw(st.sets(st.integers(0, len(nodes) - 1), min_size=1)):
         links.append((nodes[index], nodes[data.draw(st.sampled_from(ancestors[index]))]))
         nodes[index].add_module("back", links[-1][1])
@@ -51,7 +53,8 @@ def test_the_wrapper_keeps_its_module():
 
 
 def test_where_model_and_loss_hold_each_other_the_model_is_the_owner():
-    root, net = nn.Module(), toy.Net()
+    root = nn.Module()
+    net = toy.Net()
     root.criterion = net.criterion = toy.HoldingLoss(net)
     root.net = net
     assert list(keepstep.break_cycles(root).state_dict()) == [f"net.{key}" for key in toy.Net().state_dict()]
@@ -76,10 +79,14 @@ def test_a_copy_links_to_itself(duplicate):
 
 
 def test_bind_model_reaches_nested_losses_and_keeps_their_keys():
-    net, loss = toy.Net(), nn.Module()
-    loss.inner, loss.listed, loss.plain = toy.HoldingLoss(net), nn.ModuleList([net]), [net]
+    net = toy.Net()
+    loss = nn.Module()
+    loss.inner = toy.HoldingLoss(net)
+    loss.listed = nn.ModuleList([net])
+    loss.plain = [net]
     loss.teacher = teacher = toy.Net()
-    keys, wrapper = list(loss.state_dict()), nn.DataParallel(net)
+    keys = list(loss.state_dict())
+    wrapper = nn.DataParallel(net)
     assert keepstep.bind_model(loss, wrapper) is loss
     assert loss.inner.model is loss.plain[0] is loss.listed[0] is wrapper
     assert loss.teacher is teacher

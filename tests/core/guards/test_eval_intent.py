@@ -146,7 +146,8 @@ def test_eval_inside_a_step_is_undone_only_after_a_pass_without_gradients(genera
 
 
 def test_a_copy_made_during_the_run_holds_nothing_of_keepstep():
-    model, file = holder(net=block()), io.BytesIO()
+    model = holder(net=block())
+    file = io.BytesIO()
     with Guarded(model) as guarded:
         step(guarded, model)
         pickle.dump(model, file)
@@ -164,7 +165,8 @@ def test_a_teacher_with_a_tied_head_is_held():
 
 @pytest.mark.parametrize("calls_train", [False, True])
 def test_after_generating_inner_layers_train_and_the_teacher_does_not(calls_train):
-    model, modes = holder(student=block(), teacher=block(True).eval()), []
+    model = holder(student=block(), teacher=block(True).eval())
+    modes = []
 
     def loss(x):
         with torch.no_grad():

@@ -147,8 +147,12 @@ def test_a_healthy_step_has_no_more_exchanges_and_reads_only_older_values(monkey
     monkeypatch.setattr(late, "runs_ahead", lambda _: True)
 
     def case():
-        now, ages, votes = [0], [], []
-        init, read, vote = late.LateValues.__init__, late.LateValues.read, GroupCoordinator.all_reduce
+        now = [0]
+        ages = []
+        votes = []
+        init = late.LateValues.__init__
+        read = late.LateValues.read
+        vote = GroupCoordinator.all_reduce
         monkeypatch.setattr(
             late.LateValues, "__init__", lambda s, v: init(s, v) or vars(s).update(made=now[0])
         )
@@ -162,7 +166,8 @@ def test_a_healthy_step_has_no_more_exchanges_and_reads_only_older_values(monkey
                 yield toy.batch(now[0])
 
         train(batches(), health_check=False, exact_resume=False, hang_report={"check_drift_every": None})
-        without, votes[:] = [n for n in votes if 0 < n < 20], []
+        without = [n for n in votes if 0 < n < 20]
+        votes[:] = []
         train(batches())
         return [n for n in votes if 0 < n < 20] == without, min(age for step, age in ages if step < 20)
 

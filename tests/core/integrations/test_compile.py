@@ -13,7 +13,8 @@ from support import engines, lightning_runs, ranks, toy
 class Job(lightning_runs.Module):
     def __init__(self, how):
         super().__init__()
-        self.how, self.graphs = how, 0
+        self.how = how
+        self.graphs = 0
         sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
         self.net = transformers.LlamaForCausalLM(
             transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes)
@@ -48,15 +49,14 @@ class Job(lightning_runs.Module):
 def test_a_compiled_transformers_model(how, engine):
     def case(callbacks):
         torch.manual_seed(0)
-        job, trainer = (
-            Job(how),
-            lightning_runs.trainer(engine, callbacks, max_epochs=2, num_sanity_val_steps=1),
-        )
+        job = Job(how)
+        trainer = lightning_runs.trainer(engine, callbacks, max_epochs=2, num_sanity_val_steps=1)
         ids = torch.randint(32, (12, 8), generator=torch.Generator().manual_seed(ranks.rank()))
         loader = torch.utils.data.DataLoader(ids, 2)
         trainer.fit(job, loader, loader)
         return job.weights, (job.graphs, dict(counters["graph_break"]))
 
-    bare, guarded = ranks.run(lambda: case([]))[0], ranks.run(lambda: case([KeepStep()]))[0]
+    bare = ranks.run(lambda: case([]))[0]
+    guarded = ranks.run(lambda: case([KeepStep()]))[0]
     assert guarded[1] == bare[1] and bare[1][0] >= 2
     toy.assert_same([guarded[0]], bare[0], tolerance=0)

@@ -48,7 +48,8 @@ def train(engine, bind=True):
         report_to=[],
         save_strategy="no",
     )
-    optimizer, data = toy.sgd(model.parameters()), Dataset.from_dict(DATA)
+    optimizer = toy.sgd(model.parameters())
+    data = Dataset.from_dict(DATA)
     trainer = SentenceTransformerTrainer(
         model, arguments, data, loss=CosineSimilarityLoss(model), optimizers=(optimizer, None)
     )

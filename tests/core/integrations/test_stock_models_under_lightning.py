@@ -11,7 +11,8 @@ from support.drivers.lightning_trainer import Logger
 
 
 def batch(step, rank):
-    first, second = heads.batch(step, rank), heads.batch(3, step % 2)
+    first = heads.batch(step, rank)
+    second = heads.batch(3, step % 2)
     return {name: torch.cat([first[name], second[name]])[:, :40] for name in first}
 
 
