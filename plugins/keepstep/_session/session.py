@@ -115,6 +115,7 @@ class Session:
                 "A guarded step cannot be captured in a CUDA graph: its replays would skip the ranks' votes. "
                 "Capture only the model, or pass auto_microbatch=False and lockstep=False."
             )
+        step.is_training = True
         self._guards.call("before_batch", step)
         if self._loop and self.needs.steps:
             result = self._loop.runner.train(step)

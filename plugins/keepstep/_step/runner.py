@@ -69,7 +69,6 @@ class Runner:
 
     def train(self, step: Step) -> Result:
         """Adds a batch's gradient. Collective."""
-        step.is_training = True
         window = self.window_of(step.spec.optimizer)
         if window is not self.window:
             if not self.window.is_closed:
