@@ -60,20 +60,14 @@ def fields(value: object) -> Children | None:
 def rebuilt(like: object, children: Children) -> Any:
     """Returns a container of the same class as `like`, which is left unchanged."""
     try:
-        return _kind_of_container(like).rebuilt(like, children)
+        return BATCHES.kind_of_container(like).rebuilt(like, children)
     except _REBUILD_ERRORS as error:
         raise BatchError(f"Cannot build a {type(like).__name__} from its fields. {OWN_SPLIT}") from error
 
 
 def path_to(path: str, container: object, key: object) -> str:
     """Returns the expression for a child, such as `batch['labels']`, given the one for its container."""
-    return _kind_of_container(container).path_to(path, container, key)
-
-
-def _kind_of_container(container: object) -> Kind:
-    kind = BATCHES.kind_of(container)
-    assert kind is not None
-    return kind
+    return BATCHES.kind_of_container(container).path_to(path, container, key)
 
 
 def tensors(value: object, path: str = "batch") -> Iterator[tuple[str, Tensor]]:

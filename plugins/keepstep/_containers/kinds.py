@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections import OrderedDict, UserDict, defaultdict, deque
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
@@ -28,6 +28,10 @@ class Kind:
         """Returns a new dict, which the caller may keep or change."""
         raise NotImplementedError
 
+    def values(self, container: Any) -> list[object]:
+        """Returns the children without their keys, which is quicker for a collection."""
+        return list(self.children(container).values())
+
     def rebuilt(self, like: Any, children: Children) -> object:
         """Returns a container of the same class as `like`, which is left unchanged."""
         raise NotImplementedError
@@ -46,6 +50,10 @@ class Kind:
 class _Mapping(Kind):
     def children(self, container: Mapping[object, object]) -> Children:
         return dict(container)
+
+    def values(self, container: Mapping[object, object]) -> list[object]:
+        # This does not call a dict's `__getitem__`, in which ZeRO-3 gathers a parameter.
+        return list(container.values())
 
     def rebuilt(self, like: Mapping[object, object], children: Children) -> object:
         cls: Any = type(like)
@@ -75,8 +83,11 @@ class _Mapping(Kind):
 
 
 class _Sequence(Kind):
-    def children(self, container: Sequence[object]) -> Children:
+    def children(self, container: Iterable[object]) -> Children:
         return dict(enumerate(container))
+
+    def values(self, container: Iterable[object]) -> list[object]:
+        return list(container)
 
     def rebuilt(self, like: Any, children: Children) -> object:
         if hasattr(like, "_make"):
@@ -93,14 +104,8 @@ class _Deque(_Sequence):
         return type(like)(children.values(), like.maxlen)
 
 
-class _Set(Kind):
-    def children(self, container: set[object]) -> Children:
-        return dict(enumerate(container))
-
-    def rebuilt(self, like: set[object], children: Children) -> object:
-        return type(like)(children.values())
-
-    def refill(self, container: set[object], children: Children) -> None:
+class _Set(_Sequence):
+    def refill(self, container: Any, children: Children) -> None:
         container.clear()
         container.update(children.values())
 

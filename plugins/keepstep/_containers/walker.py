@@ -36,6 +36,11 @@ class Walker:
         """Returns None for a leaf."""
         return self._classify(self._class_of(value))
 
+    def kind_of_container(self, container: object) -> Kind:
+        kind = self.kind_of(container)
+        assert kind is not None
+        return kind
+
     def children(self, value: object, limit: int | None = None) -> Children | None:
         """Returns None for a leaf, and for a collection with more items than the limit."""
         kind = self.kind_of(value)
@@ -45,6 +50,10 @@ class Walker:
             return None
         return kind.children(value)
 
+    def values(self, container: object) -> list[object]:
+        """Returns a container's children without their keys."""
+        return self.kind_of_container(container).values(container)
+
     def has_children(self, container: object, children: Children) -> bool:
         """Returns whether the container still holds these very objects."""
         now = self.children(container, limit=len(children))
@@ -53,9 +62,7 @@ class Walker:
         return all(map(operator.is_, now.values(), children.values()))
 
     def refill(self, container: object, children: Children) -> None:
-        kind = self.kind_of(container)
-        assert kind is not None
-        kind.refill(container, children)
+        self.kind_of_container(container).refill(container, children)
 
     def leaves(self, value: object) -> Iterator[object]:
         """Yields the leaves in the order in which they are written."""

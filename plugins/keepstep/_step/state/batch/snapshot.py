@@ -1,12 +1,14 @@
 """A batch as it arrived, although its step may pop its keys or write to it, by any means."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from keepstep._containers.arrays import is_huge, is_numpy, size_in_bytes
+from keepstep._containers.arrays import Array, is_huge, is_numpy, size_in_bytes
 from keepstep._containers.batch_objects import TakenApart
 from keepstep._containers.batches import mapped, tensors, with_leaves
 from keepstep._errors import BatchError
@@ -15,18 +17,25 @@ from keepstep._tensors import version
 
 # A tensor that batches share is copied for each only up to this size.
 _SHARED_BYTES = 2**20
+_IMMUTABLE = (str, bytes, int, float, type(None))
 
-# The version that each large tensor had when it was last met inside an object.
+# This has the version that each large tensor had when it was last met inside an object.
 _versions = WeakIdKeyDictionary()
 
 
-def _is_shared(array: Any) -> bool:
-    """Whether an earlier batch has held it just so, as a subgraph holds the whole graph's features."""
+def _is_shared(array: Array) -> bool:
+    """Returns whether an earlier batch has held it just so, as a subgraph holds its graph's features."""
     if not isinstance(array, Tensor) or size_in_bytes(array) <= _SHARED_BYTES:
         return False
-    is_shared = _versions.get(array) == version(array)
+    is_shared: bool = _versions.get(array) == version(array)
     _versions[array] = version(array)
-    return bool(is_shared)
+    return is_shared
+
+
+def _as_it_is_now(leaf: object) -> object:
+    if isinstance(leaf, TakenApart):
+        return leaf.current()
+    return leaf
 
 
 class OuterState(Protocol):
@@ -35,91 +44,43 @@ class OuterState(Protocol):
     def verify(self) -> None:
         """Raises BatchError if it cannot be put back. What only a pass can show is raised in that pass."""
 
-    def restore(self) -> None: ...
+    def restore(self) -> None:
+        """Puts back what the step found when it first ran."""
 
     def verify_redone(self) -> None:
-        """After the batch's passes. Raises Redo if they may have read a value that was put back wrongly."""
+        """Raises Redo if the batch's passes may have read a value that was put back wrongly."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Ends the batch's turn, and brings back what the loop had set since."""
 
 
 class KeptBatch:
-    """With `copies`, the values are on the host, where no step can change them."""
+    """A snapshot of a batch, which holds device memory only from `take` until `release`."""
 
-    def __init__(self, batch: Any, copies: bool, outer: OuterState | None = None) -> None:
+    def __init__(self, batch: object, copies: bool, outer: OuterState | None = None) -> None:
+        """With `copies`, the values are on the host, where no step can change them."""
+        # The first run gets the user's own object. A list can hand it over without keeping a reference.
         self._unused = [batch]
         self._fields: list[Field] = []
-        self._holders: dict[Field, str] = {}  # the class of the object in which a field lies, if it does
+        # For each field that lies in an object of an unknown class, this has the name of that class.
+        self._owners: dict[Field, str] = {}
         self._objects: list[TakenApart[object]] = []
         self._copies = copies
         self._outer = outer
         self._is_released = False
-        self._batch = with_leaves(batch, self._keep)
-
-    def _keep(self, value: Any) -> Any:
-        if isinstance(value, Tensor) or is_numpy(value):
-            self._fields.append(copied(value) if self._copies else Field(value))
-            return self._fields[-1].value
-        if not self._copies or isinstance(value, str | bytes | int | float | None):
-            return value
-        self._objects.append(TakenApart(value, partial(self._keep_inner, type(value).__name__)))
-        return self._objects[-1]
-
-    def _keep_inner(self, holder: str, array: Any) -> Any:
-        stand_in = None
-        if is_huge(array):
-            self._fields.append(Field(array))
-        elif _is_shared(array):
-            self._fields.append(watched(array))
-        else:
-            stand_in = self._keep(array)
-        self._holders[self._fields[-1]] = holder
-        return stand_in
+        self._batch: object = with_leaves(batch, self._keep)
 
     @property
     def batch(self) -> Any:
-        """Only to be read. It has device memory until `release`."""
+        """The batch, only to be read. It has device memory until `release`."""
         if self._is_released:
             self._bring_back()
         if not self._objects:
             return self._batch
-        return with_leaves(self._batch, lambda each: each.current() if isinstance(each, TakenApart) else each)
-
-    def _bring_back(self) -> None:
-        self._is_released = False
-        storages: Storages = {}
-        try:
-            for each in self._fields:
-                each.bring_back(storages)
-                each.set_aside()
-        except BaseException:
-            self.release()
-            raise
-        self.restore()
-
-    def alias(self, part: Any) -> Any:
-        """New containers and tensors around the same memory, whose keys and shapes a step may change."""
-        return mapped(part, alias)
-
-    def _place_of(self, field: Field) -> str:
-        if field in self._holders:
-            return f"a tensor in the batch's {self._holders[field]}"
-        return next((path for path, each in tensors(self._batch) if each is field.value), "the batch")
-
-    def _verify(self) -> None:
-        for field in self._fields:
-            if field.is_lost():
-                place = self._place_of(field)
-                raise BatchError(f"Cannot redo the step: {place} was changed in place. Change a copy of it.")
-        if self._outer:
-            self._outer.verify()
-
-    def verify_redone(self) -> None:
-        if self._outer:
-            self._outer.verify_redone()
+        return with_leaves(self._batch, _as_it_is_now)
 
     def take(self, must_be_exact: bool = True) -> Any:
-        """The batch, for a step to use up."""
+        """Returns the batch as it arrived, for a step to use up."""
         if self._unused:
             return self._unused.pop()
         if must_be_exact:
@@ -130,23 +91,85 @@ class KeptBatch:
             self.restore()
         return self.alias(self.batch)
 
+    def alias(self, microbatch: object) -> Any:
+        """Returns new containers and tensors around the same memory, so a step may change keys and shapes."""
+        return mapped(microbatch, alias)
+
     def restore(self) -> None:
         """In its own turn the step gets the user's very objects again, since it may leave state in them."""
-        for each in self._fields:
-            each.restore()
-        for parts in self._objects:
-            parts.put_together(alias)
+        for field in self._fields:
+            field.restore()
+        for taken_apart in self._objects:
+            taken_apart.put_together(alias)
         if self._outer:
             self._outer.restore()
 
+    def verify_redone(self) -> None:
+        if self._outer:
+            self._outer.verify_redone()
+
     def release(self) -> None:
-        """The batch's turn is over. Its memory is as it was before a replay, or is free."""
+        """Ends the batch's turn. Its memory is then free, or as it was before a replay."""
         self._unused.clear()
-        if not self._is_released:
-            self._is_released = True
-            if self._outer:
-                self._outer.release()
-            for parts in self._objects:
-                parts.release()
-            for each in self._fields:
-                each.release()
+        if self._is_released:
+            return
+        self._is_released = True
+        if self._outer:
+            self._outer.release()
+        for taken_apart in self._objects:
+            taken_apart.release()
+        for field in self._fields:
+            field.release()
+
+    def _keep(self, leaf: object) -> object:
+        """Returns what stands for the leaf in `_batch`."""
+        if isinstance(leaf, Tensor) or is_numpy(leaf):
+            if self._copies:
+                self._fields.append(copied(leaf))
+            else:
+                self._fields.append(Field(leaf))
+            return self._fields[-1].value
+        if not self._copies or isinstance(leaf, _IMMUTABLE):
+            return leaf
+        self._objects.append(TakenApart(leaf, partial(self._keep_in_object, type(leaf).__name__)))
+        return self._objects[-1]
+
+    def _keep_in_object(self, owner: str, array: Array) -> object:
+        """Returns None for an array that is not copied, which the object then keeps by reference."""
+        kept = None
+        if is_huge(array):
+            self._fields.append(Field(array))
+        elif _is_shared(array):
+            self._fields.append(watched(array))
+        else:
+            kept = self._keep(array)
+        self._owners[self._fields[-1]] = owner
+        return kept
+
+    def _bring_back(self) -> None:
+        self._is_released = False
+        storages: Storages = {}
+        try:
+            for field in self._fields:
+                field.bring_back(storages)
+                field.set_aside()
+        except BaseException:
+            self.release()
+            raise
+        self.restore()
+
+    def _verify(self) -> None:
+        for field in self._fields:
+            if field.is_lost():
+                label = self._label_of(field)
+                raise BatchError(f"Cannot redo the step: {label} was changed in place. Change a copy of it.")
+        if self._outer:
+            self._outer.verify()
+
+    def _label_of(self, field: Field) -> str:
+        if field in self._owners:
+            return f"a tensor in the batch's {self._owners[field]}"
+        for path, tensor in tensors(self._batch):
+            if tensor is field.value:
+                return path
+        return "the batch"

@@ -1,202 +1,182 @@
 """What modules hold as plain attributes, such as a counter, a flag or an LSTM's state."""
 
 import functools
-from collections.abc import Container, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from keepstep._step.state.model.collections import COLLECTIONS
-from keepstep._step.state.model.modules import OF_EVERY_MODULE, is_engines
+from keepstep._step.state.model.modules import OF_EVERY_MODULE, Namespace, is_engines
 from keepstep._step.state.rng.own_generators import generator_restorer, is_generator
-from keepstep._step.state.values.arrays import SMALL
-from keepstep._step.state.values.held import Replaceable, ReplacedTensors
-from keepstep._tensors import are_equal, is_plain, overwrite, version
+from keepstep._step.state.values.collections import PLAIN_COLLECTIONS
+from keepstep._step.state.values.held import HeldValue, ReplacedTensors
+from keepstep._step.state.values.variables import UNSET, Variable, variable_in
+from keepstep._step.state.values.watcher import Watcher
 
-Key = tuple[int, Any]  # the id of a module's dict of attributes, or of another dict, and a key in it
+# The id of a namespace, and a name in it.
+Key = tuple[int, Any]
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
+_REGISTRIES = ("_modules", "_parameters", "_buffers")
 _LONGEST_TUPLE = 64
-_ABSENT = object()
-_NOT_HELD = object()
+# This stands for an attribute that is left alone, whatever it is set to.
+_IGNORED = object()
 
 
 @functools.lru_cache(maxsize=1024)
-def _may_be_state(kind: type) -> bool:
+def _may_be_state(cls: type) -> bool:
     """A healthy batch asks this for every attribute, and most are configurations, functions and lists."""
-    return issubclass(kind, Tensor | tuple | int | float) or is_generator(kind)
+    return issubclass(cls, Tensor | tuple | int | float) or is_generator(cls)
 
 
-def _held(value: Any) -> Any:
-    """Activations must not outlive their step, and a view of a weight is FSDP1's."""
+def _can_hold(value: object) -> bool:
     if type(value) in _SCALARS:
-        return value
-    if type(value) is tuple and len(value) <= _LONGEST_TUPLE:
-        return _NOT_HELD if any(_held(each) is _NOT_HELD for each in value) else value
-    if isinstance(value, Tensor):
-        is_passing = (value.requires_grad and value.ndim > 0) or isinstance(value._base, nn.Parameter)
-        return _NOT_HELD if is_passing else value
-    return value if isinstance(value, int | float) else _NOT_HELD
-
-
-def _with_stand_ins(value: Any, key: object, replaced: ReplacedTensors) -> Any:
-    if type(value) is tuple:
-        return tuple(_with_stand_ins(each, (key, index), replaced) for index, each in enumerate(value))
-    if not (isinstance(value, Tensor) and is_plain(value) and value.numel() > SMALL):
-        return value
-    # An engine frees the memory of a tensor that it has gathered, and leaves its shape.
-    if value.requires_grad or not value.untyped_storage().nbytes():
-        return value
-    return replaced.hold(key, value)
-
-
-def _with_tensors(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_with_tensors, value))
-    if isinstance(value, Replaceable):
-        return value.tensor()
-    return value
-
-
-def _is_same(saved: Any, value: Any) -> bool:
-    if saved is value:
         return True
-    if isinstance(saved, Replaceable):
-        return saved.stands_for(value)
-    if type(saved) is tuple and type(value) is tuple:
-        return len(saved) == len(value) and all(map(_is_same, saved, value))
-    return type(saved) is type(value) and type(saved) in _SCALARS and bool(saved == value)
+    if type(value) is tuple and len(value) <= _LONGEST_TUPLE:
+        return all(map(_can_hold, value))
+    if isinstance(value, Tensor):
+        # An activation must not outlive its step, and a view of a weight is FSDP1's to manage.
+        is_activation = value.requires_grad and value.ndim > 0
+        return not (is_activation or isinstance(value._base, nn.Parameter))
+    return isinstance(value, int | float)
 
 
-class Attributes:
-    """The numbers, flags, strings, tensors and random generators in some dicts, as they were."""
+class Attributes(Watcher[Key]):
+    """The numbers, flags, strings, tensors and random generators in some namespaces, as they were."""
 
     def __init__(
         self,
-        holders: Mapping[int, tuple[str, MutableMapping[Any, Any]]],
+        namespaces: Mapping[int, Namespace],
         copied: Container[int] | None = None,
         replaced: ReplacedTensors | None = None,
     ) -> None:
-        """`holders` has each dict with its owner's name, by its id.
+        """Small tensors are copied in the `copied` namespaces, or by default in all.
 
-        Small tensors are copied, in all dicts or in the `copied` ones. With `replaced` it can be kept for
-        long, since it keeps no large tensor alive on a device.
+        With `replaced` the snapshot can be kept for long, since it keeps no large tensor alive on a device.
         """
-        self._holders = holders
-        self._values: dict[int, dict[Any, Any]] = {}
-        self._copies: dict[Key, Tensor] = {}
-        self._versions: dict[Key, int] = {}  # of the tensors that have no copy
-        self._generators: list[Any] = []
-        for number, (_, items) in holders.items():
-            values = self._values[number] = {}
+        self._namespaces = namespaces
+        self._replaced = replaced
+        # Each batch saves thousands of scalars, so they lie here bare until `_saved_for` is asked for them.
+        self._values: dict[int, dict[object, object]] = {}
+        self._held: dict[Key, HeldValue] = {}
+        self._generator_restorers: list[Callable[[], object]] = []
+        for namespace_id, (_, items) in namespaces.items():
+            values = {}
             for name in items.keys() - OF_EVERY_MODULE:
                 value = items[name]
-                kind: type = type(value)
-                if kind in _SCALARS:
+                cls: type = type(value)
+                if cls in _SCALARS:
                     values[name] = value
-                elif _may_be_state(kind):
-                    copies = copied is None or number in copied
-                    values[name] = self._hold((number, name), value, copies, replaced)
+                elif _may_be_state(cls):
+                    copies = copied is None or namespace_id in copied
+                    values[name] = self._hold((namespace_id, name), value, copies)
                 else:
-                    values[name] = _NOT_HELD
+                    values[name] = _IGNORED
+            self._values[namespace_id] = values
 
-    def _hold(self, key: Key, value: Any, copies: bool, replaced: ReplacedTensors | None) -> Any:
-        if is_generator(type(value)):
-            self._generators.append(generator_restorer(value))
-        if is_engines(key[1]) or _held(value) is _NOT_HELD:
-            return _NOT_HELD
-        if replaced:
-            value = _with_stand_ins(value, key, replaced)
-        if isinstance(value, Tensor):
-            if copies and is_plain(value) and value.numel() <= SMALL:
-                self._copies[key] = value.detach().clone()
-            else:
-                self._versions[key] = version(value)
-        return value
-
-    def saved(self, key: Key) -> Any:
-        """None if it is not known."""
-        value = self._copies.get(key, self._values[key[0]].get(key[1]))
-        return None if value is _NOT_HELD else _with_tensors(value)
-
-    def current(self, keys: Iterable[Key]) -> dict[Key, Any]:
-        holders = self._holders
-        return {(n, name): holders[n][1][name] for n, name in keys if n in holders and name in holders[n][1]}
-
-    def label(self, key: Key) -> str:
-        owner = self._holders[key[0]][0]
-        return f"{owner}.{key[1]}" if owner else str(key[1])
+    def entries(self) -> Iterator[tuple[Key, HeldValue, Variable]]:
+        for namespace_id, (_, items) in self._namespaces.items():
+            names = dict.fromkeys(items) | dict.fromkeys(self._values[namespace_id])
+            for name in names:
+                key = (namespace_id, name)
+                saved = self._saved_for(key)
+                if saved is None:
+                    continue
+                variable = variable_in(items, name)
+                if self._existed(key) or _is_new_state(variable.get()):
+                    yield key, saved, variable
 
     def changed(self) -> dict[Key, Any]:
-        """The new values of those that `restore` would put back. It compares tensors, and so may sync."""
-        found = {}
-        for number, (_, items) in self._holders.items():
-            for name, value in items.items():
-                if not (name in OF_EVERY_MODULE or is_engines(name)) and self._differs((number, name), value):
-                    found[number, name] = value
-        return found
+        """Returns the new values of the attributes that have been set. It may sync the device."""
+        values = {key: variable.get() for key, _, variable in self.changes()}
+        return {key: value for key, value in values.items() if value is not UNSET}
 
-    def _differs(self, key: Key, value: Any) -> bool:
-        saved = self._values[key[0]].get(key[1], _ABSENT)
-        if saved is _NOT_HELD:
-            return False
-        if saved is _ABSENT:
-            # Any other new object may be a patch that is in place just now, or an engine's.
-            return _held(value) is not _NOT_HELD or type(value) in COLLECTIONS
-        if not _is_same(saved, value):
-            return True
-        return key in self._copies and not are_equal(value, self._copies[key])
+    def saved(self, key: Key) -> Any:
+        """Returns an attribute's earlier value, or None if that is not known."""
+        saved = self._saved_for(key)
+        if saved is None or not self._existed(key):
+            return None
+        return saved.earlier_value()
+
+    def current(self, keys: Iterable[Key]) -> dict[Key, Any]:
+        """Returns the present values of those of the attributes that exist."""
+        values = {}
+        for namespace_id, name in keys:
+            namespace = self._namespaces.get(namespace_id)
+            if namespace and name in namespace.items:
+                values[namespace_id, name] = namespace.items[name]
+        return values
+
+    def label(self, key: Key) -> str:
+        namespace_id, name = key
+        owner = self._namespaces[namespace_id].label
+        if not owner:
+            return str(name)
+        return f"{owner}.{name}"
 
     def written_without_copy(self) -> list[Key]:
-        """The tensors that have been changed in place, and that `restore` cannot put back."""
-        return [key for key, old in self._versions.items() if version(self._values[key[0]][key[1]]) != old]
+        """Returns the tensors that have been changed in place, and that `restore` cannot put back."""
+        return [key for key, held in self._held.items() if held.is_written_without_copy()]
 
-    def set(self, values: Mapping[Key, Any]) -> None:
-        """New keys come to lie in this order. A tensor that is written to in place stays the same tensor."""
-        for (number, name), value in values.items():
-            items = self._holders[number][1]
-            saved = self._values[number].get(name, _ABSENT)
-            if saved is _ABSENT:
+    def set(self, values: Mapping[Key, object]) -> None:
+        """New names come to lie in this order. A tensor that is written to in place stays the same tensor."""
+        for key, value in values.items():
+            namespace_id, name = key
+            items = self._namespaces[namespace_id].items
+            if not self._existed(key):
                 items.pop(name, None)
-            is_in_place = (number, name) in self._copies and items.get(name) is saved
-            if is_in_place and isinstance(value, Tensor) and value.shape == saved.shape:
-                overwrite(saved, value)
-            else:
+            held = self._held.get(key)
+            if not (held and held.write_in_place(items.get(name), value)):
                 items[name] = value
 
     def restore(self) -> None:
-        for key in self.changed():
-            if key[1] not in self._values[key[0]]:
-                del self._holders[key[0]][1][key[1]]
-        for number, values in self._values.items():
-            for name in values:
-                self._put_back((number, name))
-        for restore in self._generators:
+        """It compares nothing, since writing a small tensor costs less than a device sync."""
+        for key, saved, variable in self.entries():
+            if not self._is_registered(key):
+                saved.restore(variable)
+        for restore in self._generator_restorers:
             restore()
 
-    def _put_back(self, key: Key) -> None:
-        number, name = key
-        items = self._holders[number][1]
-        saved = self._values[number][name]
-        # A layer that has since been registered under the name would be hidden by the old value.
-        is_registered = any(name in items.get(each, ()) for each in ("_modules", "_parameters", "_buffers"))
-        if saved is _NOT_HELD or is_engines(name) or is_registered:
-            return
-        value = items[name] = _with_tensors(saved)
-        if key in self._copies and value.shape == self._copies[key].shape:
-            overwrite(value, self._copies[key])
-
     def redo(self, earlier: "Attributes") -> None:
-        """Sets again what was set between an earlier state and this one."""
-        for number in self._values.keys() & earlier._values.keys():
-            for name, value in self._values[number].items():
-                key = number, name
-                was_written_to = key in self._copies and key in earlier._copies
-                was_written_to = was_written_to and not are_equal(self._copies[key], earlier._copies[key])
-                if was_written_to or not _is_same(earlier._values[number].get(name, _ABSENT), value):
-                    self._put_back(key)
+        """Sets again what was set between an earlier snapshot and this one."""
+        for key, saved, variable in self.entries():
+            if key[0] not in earlier._values or not self._existed(key) or self._is_registered(key):
+                continue
+            before = earlier._saved_for(key)
+            if before is None or not saved.is_like(before):
+                saved.restore(variable)
+
+    def _hold(self, key: Key, value: object, copies: bool) -> object:
+        if is_generator(type(value)):
+            self._generator_restorers.append(generator_restorer(value))
+        if is_engines(key[1]) or not _can_hold(value):
+            return _IGNORED
+        if self._replaced:
+            value = self._replaced.to_hold(key, value)
+        self._held[key] = HeldValue(value, copies)
+        return value
+
+    def _existed(self, key: Key) -> bool:
+        namespace_id, name = key
+        return name in self._values[namespace_id]
+
+    def _saved_for(self, key: Key) -> HeldValue | None:
+        """Returns None for an attribute that is left alone."""
+        namespace_id, name = key
+        value = self._values[namespace_id].get(name, UNSET)
+        if value is _IGNORED or name in OF_EVERY_MODULE or is_engines(name):
+            return None
+        if key in self._held:
+            return self._held[key]
+        return HeldValue(value)
+
+    def _is_registered(self, key: Key) -> bool:
+        """A layer that has since been registered under the name would be hidden by the old value."""
+        namespace_id, name = key
+        items: Mapping[str, Any] = self._namespaces[namespace_id].items
+        return self._existed(key) and any(name in items.get(registry, ()) for registry in _REGISTRIES)
 
 
-def holders_of(owners: Iterable[object]) -> dict[int, tuple[str, dict[Any, Any]]]:
-    """For `Attributes`."""
-    return {id(vars(each)): (type(each).__name__, vars(each)) for each in owners}
+def _is_new_state(value: object) -> bool:
+    """Any other new attribute may be a patch that is in place just now, or an engine's."""
+    return _can_hold(value) or type(value) in PLAIN_COLLECTIONS

@@ -9,45 +9,55 @@ from torch import Tensor, nn
 
 from keepstep._distributed import LateValues, late
 from keepstep._errors import BatchError
-from keepstep._step.state.model.attributes import Key
 from keepstep._step.state.values.arrays import SMALL
 from keepstep._step.state.values.host_copies import HostCopy
 from keepstep._tensors import are_equal, is_plain, ordered_checksum, overwrite, version
 
-# The most that a rank keeps of large buffers that have not changed. GPTQ and AWQ keep all weights in such.
+# A rank copies at most so much of the large buffers that have not changed. GPTQ and AWQ keep weights in such.
 CONSTANT_BYTES = 2**29
+
+# The id of a module, and the name of its buffer.
+BufferKey = tuple[int, str]
 
 
 class Check(enum.Enum):
-    """Whether the values of the constant buffers are looked at, for a write that leaves no version behind."""
+    """Says when the constant buffers are read, to find a write that has left their versions as they were."""
 
     NONE = enum.auto()
-    LATE = enum.auto()  # a device's answer is read at the next save, with no sync
+    # A device's answer is read at the next snapshot, so this does not sync.
+    LATE = enum.auto()
     NOW = enum.auto()
 
 
 class SavedBuffer(NamedTuple):
+    """One buffer as it was."""
+
     owner: nn.Module
     name: str
     buffer: Tensor
     shape: torch.Size
     version: int
-    copy: HostCopy | None  # None for a constant past the limit
-    is_certain: bool = True  # False for an older copy of a buffer that is taken for constant
-    checksum: LateValues | None = None  # of a constant
+    # A constant buffer past the limit has no copy.
+    copy: HostCopy | None
+    # This is False if the copy is an older one, of a buffer that is taken for constant.
+    is_certain: bool = True
+    # Only a constant buffer has a checksum.
+    checksum: LateValues | None = None
 
     @property
     def label(self) -> str:
         return f"{type(self.owner).__name__}.{self.name}"
 
     def current(self) -> Tensor | None:
-        return dict(self.owner._buffers.items()).get(self.name)  # a scripted module's registry has no `get`
+        # A scripted module's registry has no `get`.
+        return dict(self.owner._buffers.items()).get(self.name)
 
     def _has_regrown(self) -> bool:
         current = self.current()
         return current is not None and current.shape != self.shape
 
-    def has_moved(self) -> bool:
+    def has_changed(self) -> bool:
+        """It may sync the device."""
         current = self.current()
         if current is None or self._has_regrown():
             return False
@@ -56,6 +66,7 @@ class SavedBuffer(NamedTuple):
         return current is not self.buffer or version(current) != self.version
 
     def is_same_as(self, other: "SavedBuffer") -> bool:
+        """Returns whether the buffer had the same values in both snapshots."""
         if self.copy and other.copy and self.copy is not other.copy:
             return are_equal(other.copy.values, self.copy.values)
         return self.copy is other.copy
@@ -69,7 +80,10 @@ class SavedBuffer(NamedTuple):
             self.copy.write_to(self.buffer)
 
     def verify(self) -> None:
-        """After `restore`. A write that has left the version as it was could have come from any batch."""
+        """Raises BatchError if `restore` has not brought back the saved values.
+
+        A write that has left the version as it was could have come from any batch, so it cannot be undone.
+        """
         if self.is_certain:
             return
         if self.copy and not self.copy.equals(self.buffer):
@@ -89,7 +103,7 @@ class SavedBuffer(NamedTuple):
         return self.checksum is not None and self.checksum.read() != ordered_checksum(self.buffer).item()
 
     def undo_non_finite(self) -> None:
-        """Where the buffer was finite and no longer is, it gets its old values. Syncs the device."""
+        """Where the buffer was finite and no longer is, it gets its old values. This syncs the device."""
         current = self.current()
         if current is None or self.copy is None or self._has_regrown():
             return
@@ -106,7 +120,8 @@ class _Constant:
     """A large buffer that has not been seen to change."""
 
     first: SavedBuffer
-    latest_checksum: LateValues | None = None  # which has yet to be compared
+    # This has yet to be compared with the first.
+    latest_checksum: LateValues | None = None
 
     def has_changed(self, buffer: Tensor, check: Check) -> bool:
         first = self.first
@@ -129,20 +144,22 @@ class BufferCopier:
     """Copies each buffer to the host for every batch. A large one is copied once, until it changes."""
 
     def __init__(self) -> None:
-        self._constants: dict[Key, _Constant | None] = {}  # None for one that has changed
+        # A large buffer that has changed has None here.
+        self._constants: dict[BufferKey, _Constant | None] = {}
         self._room = CONSTANT_BYTES
 
     def may_change(self, owner: nn.Module, name: str) -> bool:
-        """False for a large buffer that has been constant so far."""
+        """Returns False for a large buffer that has been constant so far."""
         return self._constants.get((id(owner), name)) is None
 
     def save(self, owner: nn.Module, name: str, buffer: Tensor, check: Check) -> SavedBuffer:
-        key = id(owner), name
+        key = (id(owner), name)
         if buffer.numel() > SMALL and key not in self._constants:
             first = self._first_copy(owner, name, buffer)
             self._constants[key] = _Constant(first)
             return first
-        if constant := self._constants.get(key):
+        constant = self._constants.get(key)
+        if constant:
             if not constant.has_changed(buffer, check):
                 return constant.first._replace(is_certain=False)
             self._constants[key] = None
@@ -154,5 +171,8 @@ class BufferCopier:
         if size <= self._room:
             self._room -= size
             copy = HostCopy(buffer, is_lasting=True)
-        total = LateValues(ordered_checksum(buffer)) if is_plain(buffer.detach()) else None
-        return SavedBuffer(owner, name, buffer, buffer.shape, version(buffer), copy, copy is not None, total)
+        checksum = None
+        if is_plain(buffer.detach()):
+            checksum = LateValues(ordered_checksum(buffer))
+        is_certain = copy is not None
+        return SavedBuffer(owner, name, buffer, buffer.shape, version(buffer), copy, is_certain, checksum)

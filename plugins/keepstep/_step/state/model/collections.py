@@ -1,71 +1,79 @@
 """The lists, dicts, deques and sets that the model and the trainer hold as attributes."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
 
-from keepstep._step.state.values.collections import SavedCollection
+from keepstep._step.state.values.collections import END_OF_A_LIST, PLAIN_COLLECTIONS, SavedCollection
+from keepstep._step.state.values.variables import Variable, holding
+from keepstep._step.state.values.watcher import Watcher
 
-COLLECTIONS = frozenset({list, dict, defaultdict, deque, set})
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_external_params")
-_KEPT_ITEMS = 64  # A longer collection may be a data set, which would take too long to copy for each batch.
+# A longer collection may be a data set, which would take too long to copy for each batch.
+_MOST_ITEMS = 64
 
 
-def collections_of(keepers: Sequence[object]) -> dict[str, Any]:
-    """With the lists in their dicts. The model is the first, and goes unnamed."""
+def collections_of(owners: Sequence[object]) -> dict[str, Collection[object]]:
+    """Returns them by name, with the lists in the dicts. The first owner is the model, and goes unnamed."""
     found = {}
-    for place, keeper in enumerate(keepers):
-        for name, value in vars(keeper).items():
-            if type(value) in COLLECTIONS and not name.startswith("__") and name not in _REGISTRIES:
-                found[f"{type(keeper).__name__}.{name}" if place else name] = value
+    prefixes = ["", *(f"{type(owner).__name__}." for owner in owners[1:])]
+    for prefix, owner in zip(prefixes, owners, strict=True):
+        for name, value in vars(owner).items():
+            if type(value) in PLAIN_COLLECTIONS and not name.startswith("__") and name not in _REGISTRIES:
+                found[prefix + name] = value
     for name, items in small_dicts(found).items():
         found |= {f"{name}[{key!r}]": value for key, value in items.items() if type(value) is list}
     return found
 
 
-def small_dicts(collections: dict[str, Any]) -> dict[str, dict[Any, Any]]:
-    found = collections.items()
-    return {name: each for name, each in found if isinstance(each, dict) and len(each) <= _KEPT_ITEMS}
+def small_dicts(collections: dict[str, Collection[object]]) -> dict[str, dict[object, object]]:
+    dicts = {name: each for name, each in collections.items() if isinstance(each, dict)}
+    return {name: each for name, each in dicts.items() if len(each) <= _MOST_ITEMS}
 
 
-class Collections:
-    """Their contents as they were. Of a long list it keeps the end, and of another long one nothing."""
+class Collections(Watcher[int]):
+    """Their contents as they were, by id. It keeps the end of a long list, and no other long collection."""
 
-    def __init__(self, keepers: Sequence[object], since: "Collections | None" = None) -> None:
-        """`since` may be restored before this one, so this keeps all that it would take away."""
-        self._keepers = keepers
-        earlier = since._saved if since else {}
+    def __init__(self, owners: Sequence[object], since: "Collections | None" = None) -> None:
+        """`since` may be restored before this snapshot, which therefore keeps all that it would take away."""
+        self._owners = owners
         self._saved: dict[int, SavedCollection] = {}
-        for name, each in collections_of(keepers).items():
-            if type(each) is list:
-                start = max(0, len(each) - _KEPT_ITEMS)
-                if id(each) in earlier:
-                    start = min(start, earlier[id(each)].start)
-                self._saved[id(each)] = SavedCollection(name, each, start)
-            elif len(each) <= _KEPT_ITEMS or id(each) in earlier:
-                self._saved[id(each)] = SavedCollection(name, each)
+        earlier: dict[int, SavedCollection] = {}
+        if since:
+            earlier = since._saved
+        for name, collection in collections_of(owners).items():
+            key = id(collection)
+            if type(collection) is list:
+                start = max(0, len(collection) - END_OF_A_LIST)
+                if key in earlier:
+                    start = min(start, earlier[key].start)
+                self._saved[key] = SavedCollection(collection, name, start)
+            elif len(collection) <= _MOST_ITEMS or key in earlier:
+                self._saved[key] = SavedCollection(collection, name)
 
-    def _present(self) -> Iterator[tuple[int, SavedCollection, Any]]:
-        """Those that are still there, each with its id and what was saved of it."""
-        now = collections_of(self._keepers)
+    def entries(self) -> Iterator[tuple[int, SavedCollection, Variable]]:
+        """The variables are new, since only the contents go back. A replaced attribute stays replaced."""
+        now = collections_of(self._owners)
         for key, saved in self._saved.items():
-            collection = now.get(saved.name) if saved.original is None else saved.original
-            if id(collection) == key:
-                yield key, saved, collection
+            collection = saved.original
+            if collection is None:
+                collection = now.get(saved.label)
+            if saved.is_original(collection):
+                yield key, saved, holding(saved.label, collection)
 
     def restore(self) -> None:
-        for _, saved, collection in self._present():
-            saved.restore(collection)
+        self.undo_changes()
 
     def redo(self, earlier: "Collections") -> None:
-        """Restores those that were changed between an earlier state and this one."""
-        for key, saved, collection in self._present():
-            if key in earlier._saved and not saved.is_like(earlier._saved[key]):
-                saved.restore(collection)
+        """Restores those that were changed between an earlier snapshot and this one."""
+
+        def was_changed(key: int, _: object) -> bool:
+            return key in earlier._saved and not self._saved[key].is_like(earlier._saved[key])
+
+        self.undo_changes(was_changed)
 
     def edited(self) -> str:
         """Names one, other than a dict, that has been changed in another way than by appending to a list."""
-        for _, saved, collection in self._present():
+        for _, saved, variable in self.entries():
+            collection = variable.get()
             if not isinstance(collection, dict) and saved.is_edited_in(collection):
-                return saved.name
+                return saved.label
         return ""

@@ -1,4 +1,4 @@
-"""Weights with no optimizer, whose gradients still have an abandoned attempt in them."""
+"""Watches weights with no optimizer whose gradients still have an abandoned attempt in them."""
 
 from typing import NamedTuple
 
@@ -10,44 +10,52 @@ from keepstep._errors import OutOfMemoryError
 from keepstep._tensors import checksum, dense_values
 
 
-class _Spoilt(NamedTuple):
-    checksum: int  # of the weight
-    entry: int  # the index of an entry of its gradient that is not zero
+class _Watched(NamedTuple):
+    checksum_of_weight: int
+    # This entry of the gradient is not zero until the gradient is cleared.
+    entry: int
 
 
 def _checksum_of(weight: Tensor) -> int:
     return int(checksum(dense_values(weight.detach())))
 
 
-def _is_left(weight: Tensor, index: int) -> Tensor:
-    """Whether its gradient has not been cleared."""
+def _has_gradient_at(weight: Tensor, index: int) -> Tensor:
+    """Returns a flag on the device, so that one sync reads those of all weights."""
     if weight.grad is None:
         return torch.zeros((), dtype=torch.bool, device=weight.device)
     return dense_values(weight.grad).flatten()[index : index + 1].any()
 
 
-class HandUpdates:
-    """Such a gradient is often never used, as a teacher's is not. One that is used is also cleared."""
+class ManualUpdates:
+    """Raises if such a weight is updated by hand.
+
+    The gradient is often never used, as a teacher's is not, so it is no error by itself. One that is used is
+    also cleared, so the weight is compared only then.
+    """
 
     def __init__(self) -> None:
-        self._spoilt = WeakIdKeyDictionary()
+        self._watched = WeakIdKeyDictionary()
 
     def forbid(self, weight: Tensor) -> None:
-        if weight.grad is not None and (gradient := dense_values(weight.grad)).numel():
-            self._spoilt[weight] = _Spoilt(_checksum_of(weight), int(gradient.abs().argmax()))
+        if weight.grad is None:
+            return
+        gradient = dense_values(weight.grad)
+        if gradient.numel():
+            self._watched[weight] = _Watched(_checksum_of(weight), int(gradient.abs().argmax()))
 
     def check(self) -> None:
-        """It syncs the device while any is forbidden, as a write through `.data` shows in no other way."""
-        spoilt = list(self._spoilt.items())
-        if not spoilt:
+        """This syncs the device while any is watched, as a write through `.data` shows in no other way."""
+        weights = list(self._watched)
+        if not weights:
             return
-        device = spoilt[0][0].device
-        are_left = torch.stack([_is_left(weight, each.entry).to(device) for weight, each in spoilt]).tolist()
-        for (weight, each), is_left in zip(spoilt, are_left, strict=True):
-            if is_left:
+        flags = [_has_gradient_at(weight, self._watched[weight].entry) for weight in weights]
+        have_gradients = torch.stack([flag.to(weights[0].device) for flag in flags]).tolist()
+        for weight, has_gradient in zip(weights, have_gradients, strict=True):
+            if has_gradient:
                 continue
-            del self._spoilt[weight]
-            if _checksum_of(weight) != each.checksum:
+            watched = self._watched.pop(weight)
+            if _checksum_of(weight) != watched.checksum_of_weight:
                 raise OutOfMemoryError(
                     f"A weight of shape {tuple(weight.shape)} has been updated by hand, and an attempt that "
                     "was abandoned has added to a gradient that it may have had already. Clear that "

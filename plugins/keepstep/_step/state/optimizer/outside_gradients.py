@@ -1,10 +1,13 @@
-"""Gradients that a step adds to weights outside the model, such as those of a loss."""
+"""Gradients that a step adds to weights outside the model, such as those of a loss.
+
+A failure makes the engine drop the model's gradients, and the window's batches then run again. These weights
+would get their gradients twice, so theirs must be dropped too. If they had some before the window, that
+cannot be done without a copy, and whatever would use them raises instead.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,10 +17,11 @@ from keepstep._engines.base import optimized_parameters
 from keepstep._engines.topology import Topology
 from keepstep._errors import OutOfMemoryError
 from keepstep._step.host import Host
-from keepstep._step.state.optimizer.manual_updates import HandUpdates
+from keepstep._step.state.optimizer.manual_updates import ManualUpdates
 from keepstep._tensors import dense_values, local, version
 
-_Stamp = tuple[int, int] | None  # changes whenever a gradient does
+# A stamp changes whenever a gradient does, and reading it does not sync the device.
+_Stamp = tuple[int, int] | None
 
 
 def _stamp_of(parameter: Tensor) -> _Stamp:
@@ -28,76 +32,88 @@ def _stamp_of(parameter: Tensor) -> _Stamp:
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """A wrapper has no groups of its own, and the optimizer inside it is found too."""
-    return [each for group in vars(optimizer).get("param_groups", ()) for each in group["params"]]
+    groups = vars(optimizer).get("param_groups", ())
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 class OutsideGradients:
-    """Of weights that belong to no engine, and to no optimizer of the trainer's."""
+    """Follows the weights that belong to no engine, and to no optimizer of the trainer's."""
 
     def __init__(self, host: Host, topology: Topology) -> None:
         self._host = host
         self._topology = topology
-        # For each such optimizer, the ids of those of its parameters that are not outside.
+        # For each optimizer of such weights, this has the ids of its other parameters.
         self._optimizers = WeakIdKeyDictionary()
-        # For each weight with no optimizer, whether its gradient was other than zero before the window added
-        # to it. That is a tensor on the device, and is read only after a failure.
-        self._loose = WeakIdKeyDictionary()
+        # For each weight with no optimizer, this says whether its gradient was other than zero before the
+        # window added to it. The flag is a tensor on the device, and is read only after a failure.
+        self._unoptimized = WeakIdKeyDictionary()
+        # The remaining dicts go by the ids of the weights.
         self._stamps: dict[int, _Stamp] = {}
-        # For each parameter that the window's batches have added to, whether it had no gradient before.
+        # For each weight that the window has added to, this says whether it had no gradient before.
         self._had_none: dict[int, bool] = {}
-        self._problem = ""
-        # By id, whether a parameter's gradient still has an attempt that could not be taken back.
+        # This says whether a gradient still has an attempt in it that could not be taken back.
         self._is_spoilt: dict[int, bool] = {}
-        self._hand_updates = HandUpdates()
+        self._problem = ""
+        self._manual_updates = ManualUpdates()
         self._hooks = ExitStack()
 
     @property
     def has_added(self) -> bool:
-        """Whether a batch of the latest window has."""
+        """Whether a batch of the latest window has added to any such gradient."""
         return bool(self._had_none)
 
     def _inside(self) -> set[int]:
+        """Returns the ids of the weights whose gradients an engine drops."""
         engines = [self._topology.engine, *self._topology.trained_beside]
-        optimizers: list[Any] = list(self._host.optimizers())
-        optimizers += [each for engine in engines for each in engine.stepping(self._host.optimizers())]
-        models = (engine.model.parameters() for engine in engines)
-        return set(map(id, chain(optimized_parameters(optimizers), *models)))
+        optimizers = list(self._host.optimizers())
+        inside: set[int] = set()
+        for engine in engines:
+            optimizers += engine.stepping(self._host.optimizers())
+            inside.update(map(id, engine.model.parameters()))
+        inside.update(map(id, optimized_parameters(optimizers)))
+        return inside
 
     def follow(self, candidates: Iterable[Optimizer]) -> None:
-        """Those of them that have parameters outside."""
+        """Follows those of the optimizers that have parameters outside."""
         inside = self._inside()
-        for each in candidates:
-            if each not in self._optimizers:
-                own = set(map(id, _parameters_of(each)))
-                if not own <= inside:
-                    self._optimizers[each] = own & inside
+        for optimizer in candidates:
+            if optimizer in self._optimizers:
+                continue
+            own = set(map(id, _parameters_of(optimizer)))
+            if not own <= inside:
+                self._optimizers[optimizer] = own & inside
 
     def follow_weights(self, candidates: Sequence[Tensor], has_run: bool) -> None:
-        """Those outside that have no optimizer. If the batch `has_run`, it may have added to them."""
+        """Follows those outside that have no optimizer. If the batch `has_run`, it may have added to them."""
         known = self._inside() | {id(each) for each, _ in self._parameters()}
         for weight in candidates:
             if id(weight) not in known:
-                self._loose[weight] = True
+                self._unoptimized[weight] = True
                 if not has_run:
                     self._note_gradient(weight)
                     self._stamps[id(weight)] = _stamp_of(weight)
 
     def _note_gradient(self, weight: Tensor) -> None:
-        self._loose[weight] = weight.grad is not None and dense_values(weight.grad).any()
+        if weight.grad is None:
+            self._unoptimized[weight] = False
+        else:
+            self._unoptimized[weight] = dense_values(weight.grad).any()
 
     def _parameters(self) -> Iterator[tuple[Tensor, Optimizer | None]]:
+        """Yields each weight that is followed, with its optimizer."""
         optimized = set()
         for optimizer, inside in self._optimizers.items():
             for parameter in _parameters_of(optimizer):
                 if id(parameter) not in inside:
                     optimized.add(id(parameter))
                     yield parameter, optimizer
-        for weight in list(self._loose):
+        for weight in list(self._unoptimized):
             if id(weight) not in optimized:
                 yield weight, None
 
     def before_batch(self, opens_window: bool) -> None:
-        self._hand_updates.check()
+        """Notices gradients that the loop has used or cleared since the window's last batch."""
+        self._manual_updates.check()
         if opens_window:
             self._had_none.clear()
             self._problem = ""
@@ -119,11 +135,12 @@ class OutsideGradients:
         self._stamps = stamps
 
     def after_passes(self) -> None:
+        """Notices which gradients the batch has added to."""
         for parameter, _ in self._parameters():
             key = id(parameter)
             stamp = _stamp_of(parameter)
             if stamp != self._stamps.get(key):
-                # One that has only just been found may have had a gradient too.
+                # A weight that has only just been found may have had a gradient too.
                 self._had_none.setdefault(key, self._stamps.get(key, stamp) is None)
                 self._stamps[key] = stamp
 
@@ -138,15 +155,18 @@ class OutsideGradients:
                 parameter.grad = None
             elif optimizer is not None:
                 self._spoil(parameter, optimizer)
-            elif self._loose[parameter]:
-                self._hand_updates.forbid(parameter)
+            elif self._unoptimized[parameter]:
+                self._manual_updates.forbid(parameter)
             elif parameter.grad is not None:
                 parameter.grad.detach().zero_()
             self._stamps[key] = _stamp_of(parameter)
         return self._problem
 
     def _spoil(self, parameter: Tensor, optimizer: Optimizer) -> None:
-        """The gradient may never be used, as what a generator's loss adds to its discriminator is not."""
+        """Makes the optimizer's next step raise, unless the gradient has been cleared by then.
+
+        It may never be used, as what a generator's loss adds to its discriminator is not.
+        """
         if id(parameter) not in self._is_spoilt:
             self._hooks.enter_context(optimizer.register_step_pre_hook(partial(self._before_step, parameter)))
             if parameter.requires_grad:
@@ -154,7 +174,7 @@ class OutsideGradients:
         self._is_spoilt[id(parameter)] = True
 
     def _notice_clearing(self, parameter: Tensor, *_: object) -> None:
-        """Before anything is added to the gradient. It syncs the device while that is spoilt."""
+        """Runs before anything is added to the gradient. It syncs the device while that is spoilt."""
         if self._is_spoilt[id(parameter)]:
             gradient = parameter.grad
             self._is_spoilt[id(parameter)] = gradient is not None and bool(dense_values(gradient).any())
@@ -174,4 +194,4 @@ class OutsideGradients:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._hooks.close()
         if kind is None:
-            self._hand_updates.check()
+            self._manual_updates.check()

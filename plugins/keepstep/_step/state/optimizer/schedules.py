@@ -7,7 +7,7 @@ put back, such as a flag that it has been made, or the rows of a part. So all ru
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -21,12 +21,12 @@ from keepstep._step.state.values.host_copies import HostCopy
 _SETTINGS = ("lr", "betas", "_last_lr")
 _NUMBERS = (int, float)
 
-_Key = tuple[int, int, str]  # the optimizer's or scheduler's number, the parameter group's, and the name
-Values = dict[_Key, Any]
+# A key has the number of the optimizer or scheduler, that of the parameter group, and the setting's name.
+Values = dict[tuple[int, int, str], object]
 
 
 class _SavedTensor(NamedTuple):
-    """A scheduler writes into a rate that is a tensor."""
+    """A rate that is a tensor needs a copy, since a scheduler writes into it."""
 
     tensor: Tensor
     copy: HostCopy
@@ -35,24 +35,32 @@ class _SavedTensor(NamedTuple):
         return str(self.copy.values.tolist())
 
 
-def _are_equal(a: Any, b: Any) -> bool:
-    if isinstance(a, _SavedTensor) and isinstance(b, _SavedTensor):
-        return a.copy.equals(b.copy.values)
-    return type(a) is type(b) and (a is b or bool(a == b))
+def _are_equal(first: object, second: object) -> bool:
+    if isinstance(first, _SavedTensor) and isinstance(second, _SavedTensor):
+        return first.copy.equals(second.copy.values)
+    return type(first) is type(second) and (first is second or bool(first == second))
 
 
 def changes(before: Values, after: Values) -> Values:
-    """With all values of a scheduler that was found in between. A rate on the device makes it sync."""
+    """Returns the new values, with all those of a scheduler that was found in between.
+
+    This syncs the device if a rate is a tensor there.
+    """
     return {key: value for key, value in after.items() if not _are_equal(before.get(key), value)}
 
 
 @dataclass
 class BatchSchedule:
+    """The settings as one batch first found them, and as its runs have left them."""
+
     start: Values
-    expected: list[Values] = field(default_factory=list)  # what earlier runs have left, and the last must too
+    # Earlier runs have left these values, and the last run must too.
+    expected: list[Values] = field(default_factory=list)
 
 
 class Schedules:
+    """Reads and writes the settings of all optimizers and schedulers that it follows."""
+
     def __init__(self) -> None:
         # The optimizer of an earlier job must not be kept alive.
         self._owners: list[weakref.ref[Optimizer | LRScheduler]] = []
@@ -66,15 +74,16 @@ class Schedules:
         known = {id(each()) for each in self._owners}
         self._owners += [weakref.ref(each) for each in found if id(each) not in known]
 
-    def _holders(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    def _holders(self) -> Iterator[tuple[int, int, dict[str, object]]]:
         for number, reference in enumerate(self._owners):
-            if (owner := reference()) is not None:
+            owner = reference()
+            if owner is not None:
                 for group, holder in enumerate(_holders_of(owner)):
                     yield number, group, holder
 
     def read(self) -> Values:
-        """It does not sync the device."""
-        values = {}
+        """This does not sync the device."""
+        values: Values = {}
         for number, group, holder in self._holders():
             for name, value in holder.items():
                 if name == "lr" and isinstance(value, Tensor):
@@ -101,20 +110,22 @@ class Schedules:
         batch.expected.append(changes(batch.start, self.read()))
 
     def between_parts(self, batch: BatchSchedule) -> None:
+        """Each microbatch starts from the same settings, and all must leave the same."""
         batch.expected.append(self.read())
         self.restore(batch)
 
     def verify(self, batch: BatchSchedule) -> None:
-        """After the batch's last run. Raises unless that has left what the earlier ones did."""
+        """Raises unless the batch's last run has left what the earlier ones did."""
         if not any(batch.expected):
             return
         now = self.read()
         for expected in batch.expected:
-            if problem := self.disagreement(expected, now):
+            problem = self.disagreement(expected, now)
+            if problem:
                 raise OutOfMemoryError(problem)
 
     def disagreement(self, earlier: Values, later: Values) -> str:
-        """Between what two runs of a step have left. Empty if there is none."""
+        """Describes a difference between what two runs of a step have left. It is empty if there is none."""
         for key, value in earlier.items():
             if key in later and not _are_equal(value, later[key]):
                 number, _, name = key
@@ -127,9 +138,9 @@ class Schedules:
         return ""
 
 
-def _holders_of(owner: Optimizer | LRScheduler) -> Sequence[dict[str, Any]]:
-    """A wrapper has no groups of its own, and the optimizer inside it is found too."""
+def _holders_of(owner: Optimizer | LRScheduler) -> Sequence[dict[str, object]]:
+    """Returns the dicts with the settings. A wrapper has none, and the optimizer inside it is found too."""
     if isinstance(owner, Optimizer):
-        groups: Sequence[dict[str, Any]] = vars(owner).get("param_groups", ())
+        groups: Sequence[dict[str, object]] = vars(owner).get("param_groups", ())
         return groups
     return [vars(owner)]

@@ -13,8 +13,10 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def is_injected(error: BaseException) -> bool:
-    """Whether it comes from a `raise` statement in the user's own code, and passes on no real failure."""
-    earlier = error.__cause__ or error.__context__
+    """Returns whether it comes from a `raise` in the user's own code, and passes on no real failure."""
+    earlier = error.__cause__
+    if earlier is None:
+        earlier = error.__context__
     if earlier and is_out_of_memory(earlier):
         return is_injected(earlier)
     last = error.__traceback__
@@ -22,12 +24,13 @@ def is_injected(error: BaseException) -> bool:
         return False
     while last.tb_next:
         last = last.tb_next
+    # An allocator's error comes out of a call, so its last instruction is another one.
     operation = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
     return operation == "RAISE_VARARGS" and _is_users(last.tb_frame)
 
 
 def names_behind(error: BaseException) -> set[object]:
-    """The variables, attributes and keys that the user's code names on the way to the error."""
+    """Returns the variables, attributes and keys that the user's code names on the way to the error."""
     names: set[object] = set()
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if _is_users(frame):

@@ -13,24 +13,30 @@ import torch
 from keepstep._heap import all_but_tuples
 
 
-def _kinds() -> tuple[type, ...]:
-    kinds: tuple[type, ...] = (torch.Generator, random.Random)
-    if numpy := sys.modules.get("numpy.random"):
-        kinds += (numpy.BitGenerator, numpy.RandomState)
-    return kinds
-
-
-def is_generator(kind: type) -> bool:
+def _classes_with_state() -> tuple[type, ...]:
+    """NumPy's new generators are not among them, since each keeps its state in a bit generator."""
     numpy = sys.modules.get("numpy.random")
-    kinds = (*_kinds(), numpy.Generator) if numpy else _kinds()
-    return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
+    if numpy is None:
+        return (torch.Generator, random.Random)
+    return (torch.Generator, random.Random, numpy.BitGenerator, numpy.RandomState)
+
+
+def is_generator(cls: type) -> bool:
+    """Returns whether instances are random generators whose state can be put back."""
+    if issubclass(cls, random.SystemRandom):
+        return False
+    numpy = sys.modules.get("numpy.random")
+    if numpy is not None and issubclass(cls, numpy.Generator):
+        return True
+    return issubclass(cls, _classes_with_state())
 
 
 def generator_restorer(generator: Any) -> Callable[[], object]:
-    """Torch's generators and NumPy's old ones have `get_state`. NumPy's new ones have a bit generator."""
+    """Returns a function that puts back the generator's present state."""
     if isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
     generator = getattr(generator, "bit_generator", generator)
+    # Torch's generators and NumPy's old ones have methods. A bit generator has a property.
     if hasattr(generator, "get_state"):
         return partial(generator.set_state, generator.get_state())
     return partial(setattr, generator, "state", generator.state)
@@ -41,18 +47,22 @@ def _is_unlisted_holder(value: object) -> bool:
     return type(value) is tuple or (type(value) is dict and not gc.is_tracked(value))
 
 
-@contextmanager
-def own_generators_put_back() -> Iterator[None]:
-    """It looks at every object of the process, so it is only for what follows a fault."""
-    kinds = _kinds()
-    generators: dict[int, Any] = {}
+def _all_generators() -> list[object]:
+    classes = _classes_with_state()
+    generators: dict[int, object] = {}
     holders = all_but_tuples()
     while holders:
         held = gc.get_referents(*holders)
-        generators |= {id(each): each for each in held if issubclass(type(each), kinds)}
-        holders = list({id(each): each for each in held if _is_unlisted_holder(each)}.values())
-    del held
-    restorers = [generator_restorer(each) for each in generators.values() if is_generator(type(each))]
+        generators |= {id(each): each for each in held if issubclass(type(each), classes)}
+        unlisted = {id(each): each for each in held if _is_unlisted_holder(each)}
+        holders = list(unlisted.values())
+    return [each for each in generators.values() if is_generator(type(each))]
+
+
+@contextmanager
+def own_generators_put_back() -> Iterator[None]:
+    """This looks at every object of the process, so it is only for what follows a fault."""
+    restorers = [generator_restorer(generator) for generator in _all_generators()]
     try:
         yield
     finally:

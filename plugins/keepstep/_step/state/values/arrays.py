@@ -1,105 +1,106 @@
-"""The tensors or arrays of one variable as they were, held only weakly."""
+"""Saves the tensors or arrays in a variable. It holds them only weakly, so that the user can free them."""
+
+from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from enum import Enum
 from functools import partial
-from numbers import Number
-from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from keepstep._containers.arrays import is_array, size_in_bytes
-from keepstep._errors import BatchError
-from keepstep._step.state.batch.fields import is_dense
-from keepstep._step.state.values.host_copies import HostCopy
+from keepstep._containers.arrays import Array, NumpyArray, is_array, size_in_bytes
+from keepstep._step.state.values.host_copies import HostCopy, is_dense
+from keepstep._step.state.values.refusing import Unreadable, refuse
 from keepstep._step.state.values.variables import Variable
+from keepstep._step.state.values.watcher import MOST_ITEMS, Saved
 from keepstep._tensors import version
 
-MOST_ITEMS = 32  # A longer container is a data set or a log.
-SMALL = 4095  # elements of a tensor that is cheap to copy
-COPIED_BYTES = 2**20  # for each batch
-
-_SCALARS = (int, float, str, Enum, Number, torch.Size, torch.dtype, torch.device, type(None))
+# A tensor of up to so many elements is cheap to copy for each batch.
+SMALL = 4095
 
 
-def refuse(problem: str, *_: object) -> NoReturn:
-    raise BatchError(
-        f"Cannot redo the step: {problem}. Pass what the step needs in the batch, or keep it in the model."
-    )
+def arrays_in(value: object) -> list[Array]:
+    """Returns the value if it is an array, or the items of a short tuple or list of them, as an LSTM has."""
+    items: Sequence[object] = [value]
+    if (type(value) is tuple or type(value) is list) and len(value) <= MOST_ITEMS:
+        items = value
+    arrays = []
+    for item in items:
+        if not is_array(item) or issubclass(type(item), nn.UninitializedBuffer):
+            return []
+        arrays.append(item)
+    return arrays
 
 
-def is_scalar(value: object) -> bool:
-    """Or a key that is made of them, such as a shape."""
-    if type(value) is tuple and len(value) <= MOST_ITEMS:
-        return all(map(is_scalar, value))
-    return issubclass(type(value), _SCALARS)
+class SavedArray:
+    """One tensor or array. Without a copy, this can only notice that it has been replaced or written to."""
 
-
-def arrays_in(value: Any) -> list[Any]:
-    """Of a value that is an array, or a short tuple or list of them, as an LSTM's state is."""
-    items = [value]
-    if type(value) in (tuple, list) and len(value) <= MOST_ITEMS:
-        items = list(value)
-    if all(is_array(each) and not issubclass(type(each), nn.UninitializedBuffer) for each in items):
-        return items
-    return []
-
-
-class Gone:
-    """Stands where a tensor was that cannot be put back. A step may replace or drop it, but not read it.
-
-    It is no tensor itself, so that saving the state around it does not count as reading it.
-    """
-
-    def __init__(self, problem: str) -> None:
-        self._problem = problem
-
-    def _refuse(self, *_: object) -> NoReturn:
-        refuse(self._problem)
-
-    __getattr__ = __getitem__ = __iter__ = __len__ = __neg__ = __pow__ = __matmul__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        leaves = tree_leaves((args, kwargs))
-        next(each for each in leaves if type(each) is Gone)._refuse()
-
-
-class _SavedArray:
-    """Without a copy, it can only notice a change."""
-
-    def __init__(self, array: Any, copies: bool) -> None:
-        self.original = weakref.ref(array)
+    def __init__(self, array: Array, has_copy: bool) -> None:
+        self.original: weakref.ref[Array] = weakref.ref(array)
         self.size = size_in_bytes(array)
-        self.copy: Any = None
-        if isinstance(array, Tensor):
-            self._device = array.device
-            self._version = version(array)
-            self._had_graph = array.requires_grad
-            if copies and is_dense(array):
-                self.copy = HostCopy(array.as_subclass(Tensor))
-        elif copies:
-            self.copy = array.copy()
+        self.has_copy = has_copy
 
     def has_been_written_to(self) -> bool:
-        array = self.original()
-        return isinstance(array, Tensor) and version(array) != self._version
+        """This reads no values, so it misses a write through `.data` or NumPy."""
+        return False
 
     def is_as_it_was(self) -> bool:
+        """Returns whether the original is alive and equals the copy."""
+        raise NotImplementedError
+
+    def restored(self, present: list[Array], label: str) -> Array:
+        """Returns an array with the saved values.
+
+        The original is written to only if it is among the `present` arrays of its variable. Otherwise the
+        step has moved it elsewhere, where its new values may be wanted.
+        """
         array = self.original()
         if array is None:
-            return False
-        if isinstance(array, Tensor):
-            return bool(self.copy.equals(array.as_subclass(Tensor)))
-        return bool(array.shape == self.copy.shape and array.tobytes() == self.copy.tobytes())
+            return self._made_anew(label)
+        if self.is_as_it_was():
+            return array
+        if any(each is array for each in present) and self._write_back():
+            return array
+        return self._made_anew(label)
 
-    def _made_anew(self, label: str) -> Any:
-        if not isinstance(self.copy, HostCopy):
-            return self.copy.copy()
+    def _write_back(self) -> bool:
+        """Returns False if the original has another shape by now."""
+        raise NotImplementedError
+
+    def _made_anew(self, label: str) -> Array:
+        raise NotImplementedError
+
+
+class _SavedTensor(SavedArray):
+    def __init__(self, tensor: Tensor, copies: bool) -> None:
+        super().__init__(tensor, has_copy=copies and is_dense(tensor))
+        self._tensor = weakref.ref(tensor)
+        self._device = tensor.device
+        self._version = version(tensor)
+        self._had_graph = tensor.requires_grad
+        self.copy: HostCopy | None = None
+        if self.has_copy:
+            self.copy = HostCopy(tensor.as_subclass(Tensor))
+
+    def has_been_written_to(self) -> bool:
+        tensor = self._tensor()
+        return tensor is not None and version(tensor) != self._version
+
+    def is_as_it_was(self) -> bool:
+        tensor = self._tensor()
+        return tensor is not None and self.copy is not None and self.copy.equals(tensor.as_subclass(Tensor))
+
+    def _write_back(self) -> bool:
+        tensor = self._tensor()
+        if tensor is None or self.copy is None or tensor.shape != self.copy.shape:
+            return False
+        self.copy.write_to(tensor)
+        return True
+
+    def _made_anew(self, label: str) -> Tensor:
+        assert self.copy is not None
         tensor = self.copy.values.to(self._device, copy=True)
         if not self._had_graph:
             return tensor
@@ -108,101 +109,148 @@ class _SavedArray:
         tensor.requires_grad_().register_hook(partial(refuse, problem))
         return tensor.clone()
 
-    def restored(self, present: list[Any], label: str) -> Any:
-        """It writes to the original only if that is still among the `present` arrays of its variable."""
-        array = self.original()
-        if self.is_as_it_was():
-            return array
-        if array is None or array.shape != self.copy.shape or all(each is not array for each in present):
-            return self._made_anew(label)
-        if isinstance(array, Tensor):
-            self.copy.write_to(array)
-        else:
-            array[...] = self.copy
-        return array
+
+class _CopiedNumpyArray(SavedArray):
+    def __init__(self, array: NumpyArray) -> None:
+        super().__init__(array, has_copy=True)
+        self._array = weakref.ref(array)
+        self._copy = array.copy()
+
+    def is_as_it_was(self) -> bool:
+        array = self._array()
+        return (
+            array is not None and array.shape == self._copy.shape and array.tobytes() == self._copy.tobytes()
+        )
+
+    def _write_back(self) -> bool:
+        array = self._array()
+        if array is None or array.shape != self._copy.shape:
+            return False
+        array[...] = self._copy
+        return True
+
+    def _made_anew(self, label: str) -> NumpyArray:
+        return self._copy.copy()
 
 
-class SavedValue:
-    def __init__(self, value: Any, copies: bool, label: str) -> None:
+def _save(array: Array, copies: bool, copied: Mapping[int, SavedArray] | None) -> SavedArray:
+    if copies and copied and id(array) in copied:
+        return copied[id(array)]
+    if isinstance(array, Tensor):
+        return _SavedTensor(array, copies)
+    if copies:
+        return _CopiedNumpyArray(array)
+    return SavedArray(array, has_copy=False)
+
+
+class SavedArrays(Saved):
+    """The `arrays_in` one variable. It can put them back only if it `has_copies`."""
+
+    def __init__(
+        self, value: object, label: str, copies: bool, copied: Mapping[int, SavedArray] | None = None
+    ) -> None:
+        """`copied` has copies that have just been made, by the ids of their originals."""
         self.label = label
-        self._arrays = [_SavedArray(each, copies) for each in arrays_in(value)]
-        self._kind: type = type(value)
-        self.has_copies = all(each.copy is not None for each in self._arrays)
+        self.arrays = [_save(array, copies, copied) for array in arrays_in(value)]
+        self.has_copies = all(each.has_copy for each in self.arrays)
+        self.is_too_large = not copies
+        self._class: type = type(value)
         self._was_written_to = False
 
     def copy_of(self, tensor: Tensor) -> HostCopy | None:
-        return next((each.copy for each in self._arrays if each.original() is tensor), None)
+        for each in self.arrays:
+            if isinstance(each, _SavedTensor) and each.original() is tensor:
+                return each.copy
+        return None
 
-    def is_in(self, value: Any) -> bool:
-        return list(map(id, arrays_in(value))) == [id(each.original()) for each in self._arrays]
+    def is_in(self, value: object) -> bool:
+        """Returns whether the value still consists of the very arrays that were saved."""
+        return [id(array) for array in arrays_in(value)] == [id(each.original()) for each in self.arrays]
+
+    def is_one_of(self, ids: set[int]) -> bool:
+        """Returns whether the value was a single array with one of these ids."""
+        return self._class not in (tuple, list) and id(self.arrays[0].original()) in ids
 
     def has_been_written_to(self) -> bool:
-        return self._was_written_to or any(each.has_been_written_to() for each in self._arrays)
+        return self._was_written_to or any(each.has_been_written_to() for each in self.arrays)
 
     def note_writes(self) -> None:
-        """Before the tensors may be freed."""
+        """Call this before the tensors may be freed, since their versions go with them."""
         self._was_written_to = self.has_been_written_to()
 
-    def is_touched_in(self, value: Any) -> bool:
-        """Whether it has been written to or replaced. It reads no values, and so does not sync."""
+    def is_touched(self, value: object) -> bool:
         return self.has_been_written_to() or not self.is_in(value)
 
-    def is_renewed_in(self, value: Any) -> bool:
-        """Only at the same size. A cache for another size is rightly left as it is by a part."""
-        sizes = list(map(size_in_bytes, arrays_in(value)))
-        return sizes == [each.size for each in self._arrays] and self.is_touched_in(value)
+    def is_renewed_in(self, value: object) -> bool:
+        """Only the same size counts, since a microbatch rightly leaves alone a cache for another size."""
+        sizes = [size_in_bytes(array) for array in arrays_in(value)]
+        return sizes == [each.size for each in self.arrays] and self.is_touched(value)
 
-    def has_changed(self, value: Any) -> bool:
-        if not self.is_in(value):
-            return True
-        return self.has_copies and not all(each.is_as_it_was() for each in self._arrays)
+    def has_changed(self, value: object) -> bool:
+        if not self.has_copies:
+            return self.is_touched(value)
+        return not (self.is_in(value) and all(each.is_as_it_was() for each in self.arrays))
 
-    def _put(self, place: Variable, arrays: list[Any]) -> None:
-        """A list stays the same list, since a hook may hold it too."""
-        value = place.get()
-        if self._kind is list and type(value) is list:
-            value[:] = arrays
-        elif self._kind in (tuple, list):
-            place.set(self._kind(arrays))
-        else:
-            place.set(arrays[0])
+    def restore(self, variable: Variable) -> None:
+        if not self.has_copies:
+            return
+        present = arrays_in(variable.get())
+        if self.arrays or present:
+            self._put(variable, [each.restored(present, self.label) for each in self.arrays])
 
-    def restore(self, place: Variable) -> None:
-        present = arrays_in(place.get())
-        if self._arrays or present:
-            self._put(place, [each.restored(present, self.label) for each in self._arrays])
-
-    def forbid_reading(self, place: Variable, after_call: ExitStack) -> None:
-        """Raises BatchError if the call reads what has been freed, or any of a value that has copies."""
-        problem = f"it reads and replaces {self.label}, which is too large to be copied"
+    def forbid_reading(self, variable: Variable, after_call: ExitStack) -> None:
+        """Makes a call raise BatchError if it reads what has been freed, or any value that has copies."""
         if self.has_copies:
             problem = (
                 f"state that cannot be put back keeps it from making {self.label} anew, as it did at first"
             )
-        stand_in = Gone(problem)
-        found = Aside(place)
+        else:
+            problem = f"it reads and replaces {self.label}, which is too large to be copied"
+        unreadable = Unreadable(problem)
+        present = HeldContents(variable)
 
         def take_back() -> None:
-            if any(each is stand_in for each in tree_leaves(place.get())):
-                found.put_back()
+            if any(each is unreadable for each in tree_leaves(variable.get())):
+                present.put_back()
 
         after_call.callback(take_back)
-        left = [None if self.has_copies else each.original() for each in self._arrays]
-        self._put(place, [stand_in if each is None else each for each in left])
+        items: list[object] = []
+        for each in self.arrays:
+            original = each.original()
+            if self.has_copies or original is None:
+                items.append(unreadable)
+            else:
+                items.append(original)
+        self._put(variable, items)
+
+    def _put(self, variable: Variable, items: Sequence[object]) -> None:
+        """A list stays the same list, since a hook may hold it too."""
+        value = variable.get()
+        if self._class is list and type(value) is list:
+            value[:] = items
+        elif self._class in (tuple, list):
+            variable.set(self._class(items))
+        else:
+            variable.set(items[0])
 
 
-class Aside:
-    """What a variable holds now, while a replay puts something else there."""
+class HeldContents:
+    """Keeps alive what a variable holds now, while a replay puts something else there."""
 
-    def __init__(self, place: Variable, copies: bool = False) -> None:
-        self._place = place
-        self._value = place.get()
-        self._items = list(self._value) if type(self._value) is list else None
-        self._saved = SavedValue(self._value, True, "") if copies and arrays_in(self._value) else None
+    def __init__(self, variable: Variable, copies: bool = False) -> None:
+        """Copies are needed if the replay may write to the arrays themselves."""
+        self._variable = variable
+        self._value = variable.get()
+        self._items: list[object] = []
+        if type(self._value) is list:
+            self._items = list(self._value)
+        self._saved: SavedArrays | None = None
+        if copies and arrays_in(self._value):
+            self._saved = SavedArrays(self._value, "", copies=True)
 
     def put_back(self) -> None:
-        self._place.set(self._value)
-        if self._items is not None:
+        self._variable.set(self._value)
+        if type(self._value) is list:
             self._value[:] = self._items
-        if self._saved and self._saved.has_copies:
-            self._saved.restore(self._place)
+        if self._saved:
+            self._saved.restore(self._variable)

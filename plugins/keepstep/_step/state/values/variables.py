@@ -1,39 +1,44 @@
-"""The variables that a function reaches outside its own frame."""
+"""One way to read and write a name in any kind of namespace."""
 
-import dis
-import functools
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from types import CellType
+from typing import Any, TypeVar
 
-UNSET: Any = object()  # the value of a variable that has none
+K = TypeVar("K")
+
+# This is the value of a variable that has none. Setting it deletes the variable.
+UNSET = object()
 
 
 @dataclass(eq=False)
 class Variable:
-    name: Any  # or the key in a dict
-    home: Any  # a closure's cell, a module's globals or another dict, a class, or an object with slots
-    is_assigned: bool = False  # whether the function gives it new values
+    """A name and its home, which is a closure's cell, a dict such as the globals, a class or an object."""
+
+    name: Any
+    home: object
+    # Whether the function that it was found in gives it new values.
+    is_assigned: bool = False
 
     @property
-    def key(self) -> tuple[int, Any]:
-        """The same for all functions that share the variable."""
+    def key(self) -> tuple[int, object]:
+        """The key is the same for all functions that share the variable."""
         return id(self.home), self.name
 
-    def get(self) -> Any:
+    def get(self) -> object:
         if isinstance(self.home, dict):
             return self.home.get(self.name, UNSET)
         if isinstance(self.home, type):
             return vars(self.home).get(self.name, UNSET)
         if not isinstance(self.home, CellType):
             return getattr(self.home, self.name, UNSET)
-        with suppress(ValueError):  # the cell is empty
+        try:
             return self.home.cell_contents
-        return UNSET
+        except ValueError:
+            return UNSET
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
+        # The value is set even before a deletion, so that this does not fail if there was none.
         if isinstance(self.home, dict):
             self.home[self.name] = value
             if value is UNSET:
@@ -48,48 +53,42 @@ class Variable:
                 delattr(self.home, self.name)
 
 
-class _Names(NamedTuple):
-    of_globals: list[str]
-    assigned: set[str]  # outer variables
-    of_attributes: frozenset[str]
-    of_assigned_attributes: frozenset[str]
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: CodeType) -> _Names:
-    codes = [code]
-    for each in codes:
-        codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
-    found = [(i.opname, i.argval) for each in codes for i in dis.get_instructions(each)]
-    texts = set()
-    if any("getattr" in each.co_names for each in codes):
-        texts = {constant for each in codes for constant in each.co_consts if isinstance(constant, str)}
-    return _Names(
-        sorted({name for operation, name in found if operation in ("LOAD_GLOBAL", "STORE_GLOBAL")}),
-        {name for operation, name in found if operation in ("STORE_GLOBAL", "STORE_DEREF")},
-        frozenset(texts | {name for operation, name in found if operation.endswith(("_ATTR", "_METHOD"))}),
-        frozenset(name for operation, name in found if operation == "STORE_ATTR"),
-    )
-
-
-def attributes_named_by(function: FunctionType) -> frozenset[str]:
-    return _names(function.__code__).of_attributes
-
-
-def attributes_assigned_by(function: FunctionType) -> frozenset[str]:
-    return _names(function.__code__).of_assigned_attributes
-
-
 def holding(name: object, value: object) -> Variable:
-    """A variable of its own, for a value that is in none."""
+    """Returns a new variable for a value that is in none, such as an argument."""
     return Variable(name, CellType(value))
 
 
-def variables_of(function: FunctionType) -> Iterator[Variable]:
-    """Its cells come first, in their order."""
-    named, assigned, *_ = _names(function.__code__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        yield Variable(name, cell, name in assigned)
-    for name in named:
-        if name in function.__globals__ or name in assigned:
-            yield Variable(name, function.__globals__, name in assigned)
+class VariableMap(MutableMapping[K, object]):
+    """Presents variables with different homes as the items of one dict. Each iteration finds them anew."""
+
+    def __init__(self, find: Callable[[], dict[K, Variable]]) -> None:
+        self._find = find
+        # A variable that is no longer found stays here, so that it can be set again.
+        self.variables: dict[K, Variable] = {}
+
+    def __iter__(self) -> Iterator[K]:
+        found = self._find()
+        self.variables |= found
+        return (key for key, variable in found.items() if variable.get() is not UNSET)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, key: K) -> object:
+        value = self.variables[key].get()
+        if value is UNSET:
+            raise KeyError(key)
+        return value
+
+    def __setitem__(self, key: K, value: object) -> None:
+        self.variables[key].set(value)
+
+    def __delitem__(self, key: K) -> None:
+        self.variables[key].set(UNSET)
+
+
+def variable_in(items: MutableMapping[K, object], key: K) -> Variable:
+    """Returns the variable for an item of a dict or of a `VariableMap`."""
+    if isinstance(items, VariableMap):
+        return items.variables[key]
+    return Variable(key, items)
