@@ -16,7 +16,10 @@ _SMALLEST_HALF = 2**-24
 
 
 class ModelState:
-    """Make it before the first step. What is not finite by then is meant, as a mask is."""
+    """Finds the tensors of a model that have ceased to be finite.
+
+    It must be made before the first step. What is not finite by then is meant to be so, as a mask is.
+    """
 
     def __init__(self, host: Host, engine: Engine) -> None:
         self._host = host
@@ -24,7 +27,7 @@ class ModelState:
         self._exempt = set(_not_finite(self._tensors(with_all_buffers=True)))
 
     def spoilt(self, with_all_buffers: bool = False) -> list[str]:
-        """This rank's weights and running statistics that have ceased to be finite.
+        """Names this rank's weights and running statistics that have ceased to be finite.
 
         Another buffer may hold a NaN that harms nothing, so it counts only in a run that has failed anyway.
         """
@@ -35,17 +38,17 @@ class ModelState:
         found = self._engine.own_weights(names)
         for module, path in names.items():
             if with_all_buffers or vars(module).get("track_running_stats"):
-                found |= {
-                    join(path, name): each for name, each in module._buffers.items() if each is not None
-                }
+                for name, buffer in module._buffers.items():
+                    if buffer is not None:
+                        found[join(path, name)] = buffer
         return found
 
     def advice(self) -> str:
-        """Empty unless the optimizer's own numbers cannot be held in the weights' type."""
+        """Returns an empty string, unless the weights' type is too narrow for the optimizer's `eps`."""
         for optimizer in self._engine.stepping(self._host.optimizers()):
             for group in optimizer.param_groups:
                 eps = group.get("eps")
-                is_half = any(p.dtype is torch.float16 and p.requires_grad for p in group["params"])
+                is_half = any(each.dtype is torch.float16 and each.requires_grad for each in group["params"])
                 if is_half and isinstance(eps, float) and 0 < eps < _SMALLEST_HALF:
                     return (
                         f"{type(optimizer).__name__} updates float16 weights with eps={eps:g}. In float16 "
@@ -56,14 +59,23 @@ class ModelState:
 
 
 def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    shards = {name: local(each).detach() for name, each in tensors.items() if _is_float(each)}
-    # An engine frees the memory of a tensor that it has gathered, and leaves its shape.
-    readable = {n: each for n, each in shards.items() if is_plain(each) and each.untyped_storage().nbytes()}
+    readable = {}
+    for name, tensor in tensors.items():
+        if not _is_float(tensor):
+            continue
+        shard = local(tensor).detach()
+        # An engine frees the memory of a tensor that it has gathered, and leaves its shape.
+        if is_plain(shard) and shard.untyped_storage().nbytes() > 0:
+            readable[name] = shard
+    if not readable:
+        return []
+
+    # If the device has no room to narrow them down, the host looks at them all.
     suspects = list(readable)
     with unless_out_of_memory():
-        flags = are_finite(list(readable.values())).tolist() if readable else []
+        flags = are_finite(list(readable.values())).tolist()
         suspects = [name for name, is_finite in zip(readable, flags, strict=True) if not is_finite]
-    # The flags come from norms, which large finite values overflow too. The host needs no device memory.
+    # The flags come from norms, which large finite values overflow too, so the host has the last word.
     return [name for name in suspects if not readable[name].cpu().isfinite().all()]
 
 

@@ -21,8 +21,11 @@ from keepstep._tree import ModuleTree
 
 @dataclass
 class PastBatch:
+    """A batch that has been trained on, with what it takes to run it again."""
+
     name: str
     step: Step
+    # These are set once the batch has its gradient, and only if the window has kept them.
     kept: KeptBatch | None = None
     random: RandomState | None = None
     loss: LateValues | None = None
@@ -30,17 +33,26 @@ class PastBatch:
 
 @dataclass
 class PastStep:
-    """The batches of one optimizer step. None if the trainer runs them itself."""
+    """The batches of one optimizer step. It has none if the trainer runs them itself."""
 
     count: int
     batches: list[PastBatch] = field(default_factory=list)
-    buffers: list[SavedBuffer] = field(default_factory=list)  # as they were before it
+    # These are the model's buffers as they were before the step.
+    buffers: list[SavedBuffer] = field(default_factory=list)
+
+    def can_be_replayed(self) -> bool:
+        return bool(self.batches) and all(batch.kept is not None for batch in self.batches)
+
+    def mend_buffers(self) -> None:
+        """A forward pass writes to buffers, such as BatchNorm's, before any gradient can be judged."""
+        for saved in self.buffers:
+            saved.undo_non_finite()
 
 
 def trace(past: PastStep, host: Host, runner: Runner) -> dict[int, str] | None:
-    """What each rank at fault has found, in the first batch in which any has. Collective.
+    """Returns what each rank at fault has found, in the first batch in which any has found something.
 
-    None if the batches could not be run again.
+    It returns None if the batches could not be run again. All ranks must call it.
     """
     found = None
     with (
@@ -48,7 +60,8 @@ def trace(past: PastStep, host: Host, runner: Runner) -> dict[int, str] | None:
         runner.passes.tracing(origins),
         host.at_step(past.count),
         torch.inference_mode(False),
-        suppress(Exception),  # which all ranks raise, and which says less than what is known already
+        # An error in the replay is raised on all ranks, and says less than what is known already.
+        suppress(Exception),
     ):
         found = _replay(past, runner, origins)
     host.model.zero_grad()
@@ -60,32 +73,34 @@ def _replay(past: PastStep, runner: Runner, origins: Origins) -> dict[int, str]:
         assert batch.kept is not None and batch.random is not None
         try:
             batch.step.batch = batch.kept.take(must_be_exact=False)
-            inputs = [
+            bad_inputs = [
                 path for path, each in tensors(batch.kept.batch) if not is_finite(each, masks_count=True)
             ]
             batch.random.restore()
             runner.train(batch.step)
         finally:
             batch.kept.release()
-        told = runner.coordinator.gather(_describe(batch, inputs, origins.finding()))
-        if found := {rank: text for rank, text in enumerate(told) if text}:
-            return found
+        descriptions = runner.coordinator.gather(_describe(batch, bad_inputs, origins.finding()))
+        if any(descriptions):
+            return {rank: text for rank, text in enumerate(descriptions) if text}
     return {}
 
 
 def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str] | None:
-    """Like `trace`, for a run that goes on. Call it while no gradient waits. Collective.
+    """Does what `trace` does, and then takes back all that the replay has changed, so that the run can go on.
 
-    None if the step does what could not be undone, or if its replay fails.
+    It returns None if the step does what could not be undone, or if its replay fails. All ranks must call it,
+    between two windows, because it drops all gradients.
     """
     window = runner.window
     saver = window.saver
     users = None
-    with suppress(Exception):  # an object that cannot be read must not end a run that would go on
+    # An object that cannot be read must not end a run that would go on.
+    with suppress(Exception):
         reached = [each for batch in past.batches for each in batch.step.reaches()]
         users = UsersState(saver.with_attributes, reached)
     can_undo = users is not None and users.is_whole and _can_undo(runner)
-    if any(map(any, runner.coordinator.distinct([not can_undo]))):
+    if runner.coordinator.any(not can_undo):
         return None
     assert users is not None
     snapshot = Snapshot(saver, [*past.batches[-1].step.spec.metrics, *users.metrics])
@@ -102,6 +117,7 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
 
 
 def _can_undo(runner: Runner) -> bool:
+    """A reset of the engine and a snapshot cover neither a second model's gradients nor moved weights."""
     try:
         runner.window.engine.check_reset(training=True)
     except UnsupportedError:
@@ -110,9 +126,14 @@ def _can_undo(runner: Runner) -> bool:
     return not (has_trained_others or runner.window.saver.weights.any_moves)
 
 
-def _describe(batch: PastBatch, inputs: list[str], finding: str) -> str:
+def _describe(batch: PastBatch, bad_inputs: list[str], finding: str) -> str:
+    """Returns this rank's row of the report, which is empty if the NaN has not begun here."""
     if not finding:
         return ""
-    loss = [f"the loss is {sum(batch.loss.read()):.4g}"] if batch.loss else []
-    facts = [*(f"the input {path} is not finite" for path in inputs[:1]), *loss, finding]
+    facts = []
+    if bad_inputs:
+        facts.append(f"the input {bad_inputs[0]} is not finite")
+    if batch.loss is not None:
+        facts.append(f"the loss is {sum(batch.loss.read()):.4g}")
+    facts.append(finding)
     return f"{batch.name}: {'; '.join(facts)}"

@@ -3,67 +3,97 @@
 By then a loss scaler has skipped its overflows, and the user's hooks have mended what they are meant to.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakSet
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from keepstep._distributed import LateValues, late
 from keepstep._tensors import are_finite, dense_values, is_capturing, zero_unless
 
 
 class Update(NamedTuple):
-    parameters: list[Tensor]  # none for a fused optimizer, which skips its scaler's overflows by itself
-    are_finite: LateValues  # their gradients
+    """One call of an optimizer's `step`, with a flag for the gradient of each parameter.
+
+    A fused optimizer skips its scaler's overflows by itself. It has no parameters here, and a single flag.
+    """
+
+    parameters: list[Tensor]
+    are_finite: LateValues
 
 
 class Updates:
-    def __init__(self, cleanup: ExitStack) -> None:
-        self._cleanup, self._seen = cleanup, list[Update]()
-        self._watched: WeakSet[Any] = WeakSet()
+    """Hooks the optimizers until `cleanup` is closed, and collects their updates until they are taken."""
 
-    def watch(self, optimizers: Sequence[Any]) -> None:
-        for optimizer in (each for each in optimizers if each not in self._watched):
-            self._watched.add(optimizer)
-            self._cleanup.enter_context(optimizer.register_step_pre_hook(self._before_step))
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._watched: WeakSet[Optimizer] = WeakSet()
+        self._seen: list[Update] = []
+
+    def watch(self, optimizers: Iterable[Optimizer]) -> None:
+        for optimizer in optimizers:
+            if optimizer not in self._watched:
+                self._watched.add(optimizer)
+                self._cleanup.enter_context(optimizer.register_step_pre_hook(self._before_step))
 
     def take(self) -> list[Update]:
-        seen, self._seen = self._seen, []
+        seen = self._seen
+        self._seen = []
         return seen
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if callable(closure := kwargs.get("closure")):  # the gradient is yet to be computed
-            return args, kwargs | {"closure": partial(self._after, optimizer, closure)}
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object]] | None:
+        """Returns other arguments for `step` if it has a closure, which has yet to compute the gradient."""
+        closure = kwargs.get("closure")
+        if callable(closure):
+            return args, kwargs | {"closure": partial(self._run_closure, optimizer, closure)}
+        # The first argument is the optimizer itself.
         if len(args) > 1 and callable(args[1]):
-            return (args[0], partial(self._after, optimizer, args[1]), *args[2:]), kwargs
+            return (args[0], partial(self._run_closure, optimizer, args[1]), *args[2:]), kwargs
+        # An optimizer that is handed the scaler gets gradients that are still scaled, and may overflow.
         if "grad_scaler" not in kwargs:
             self._check(optimizer)
         return None
 
-    def _after(self, optimizer: Any, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_closure(
+        self, optimizer: Optimizer, closure: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         loss = closure(*args, **kwargs)
         self._check(optimizer)
         return loss
 
-    def _check(self, optimizer: Any) -> None:
+    def _check(self, optimizer: Optimizer) -> None:
         if is_capturing():
             return
-        if (overflows := getattr(optimizer, "found_inf", None)) is not None:
+        overflows = getattr(optimizer, "found_inf", None)
+        if overflows is not None:
             self._seen.append(Update([], LateValues(overflows.reshape(1) == 0)))
             return
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        gradients = [
-            p.grad if type(p.grad) is Tensor and not p.grad.is_sparse else dense_values(p.grad)
-            for p in parameters
-        ]
+
+        parameters = []
+        gradients = []
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                gradient = parameter.grad
+                if gradient is None:
+                    continue
+                # This loop runs over every parameter in every step, so the usual gradient saves a call.
+                if type(gradient) is not Tensor or gradient.is_sparse:
+                    gradient = dense_values(gradient)
+                parameters.append(parameter)
+                gradients.append(gradient)
         if not gradients:
             return
+
         flags = are_finite(gradients)
         self._seen.append(Update(parameters, LateValues(flags)))
         if late.runs_ahead(flags.device):
+            # The host cannot read the flags without waiting, so the device zeroes the gradient by itself.
             zero_unless(flags.all(), gradients)
         elif not flags.all():
             for parameter in parameters:

@@ -1,11 +1,11 @@
-"""Notices gradients that DDP will not average because its forward never ran."""
+"""Notices gradients that DDP will not average, because the model was called and its wrapper was not."""
 
 import sys
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from keepstep._errors import BypassedWrapperError
 from keepstep._frames import outwards, package
@@ -15,70 +15,86 @@ from keepstep._tree import ModuleTree
 
 
 class BypassWatch:
-    """A direct call of the model is only a suspicion. It is a fault once a gradient arrives from it."""
+    """Watches one DDP wrapper.
 
-    def __init__(self, ddp: Any, tree: ModuleTree, only_warn: bool, cleanup: ExitStack) -> None:
-        self._ddp, self._tree, self._only_warn = ddp, tree, only_warn
-        self._inside = self._will_sync = False
+    A direct call of the model is only a suspicion: a later call of the wrapper would still have the gradient
+    averaged. It is a fault once a gradient arrives with no such call.
+    """
+
+    def __init__(
+        self, ddp: DistributedDataParallel, tree: ModuleTree, only_warns: bool, cleanup: ExitStack
+    ) -> None:
+        self._ddp = ddp
+        self._tree = tree
+        self._only_warns = only_warns
+        self._is_in_wrapper = False
+        # The wrapper has run with gradients on, so DDP will average in the next backward.
+        self._will_sync = False
+        # This names the code that has called the model directly, while that call is under suspicion.
         self._suspect: str | None = None
-        self._hooks, self._traps = cleanup.enter_context(ExitStack()), cleanup.enter_context(ExitStack())
+
+        self._hooks = cleanup.enter_context(ExitStack())
+        self._gradient_hooks = cleanup.enter_context(ExitStack())
         # These two must run under torch.compile as well, which cannot trace DDP's forward in any case.
-        enter, leave = (ModuleHook(torch.compiler.disable(hook)) for hook in (self._enter, self._leave))
-        self._hooks.enter_context(before_forward(ddp, enter))
-        self._hooks.enter_context(after_forward(ddp, leave))
-        self._inner_hooks = self._hooks.enter_context(ExitStack())
+        self._hooks.enter_context(before_forward(ddp, ModuleHook(torch.compiler.disable(self._enter))))
+        self._hooks.enter_context(after_forward(ddp, ModuleHook(torch.compiler.disable(self._leave))))
+        self._layer_hooks = self._hooks.enter_context(ExitStack())
         outer = [ddp.module, *ddp.module.children()]
-        self._inner = [inner for inner in ddp.module.modules() if inner._parameters and inner not in outer]
-        watch_calls(self._hooks, outer, self._called)
+        self._layers = [layer for layer in ddp.module.modules() if layer._parameters and layer not in outer]
+        watch_calls(self._hooks, outer, self._on_call)
 
     def before_forward(self) -> None:
         """Hooks on every layer would slow each step, so they last from the first pass until it enters DDP."""
-        inner, self._inner = self._inner, []
-        watch_calls(self._inner_hooks, inner, self._called)
+        watch_calls(self._layer_hooks, self._layers, self._on_call)
+        self._layers = []
 
     def backward_ended(self) -> None:
-        self._will_sync = self._inside
-        self._inner_hooks.close()
+        # Lightning runs a step with manual optimization, its backward included, inside the wrapper.
+        self._will_sync = self._is_in_wrapper
+        self._layer_hooks.close()
 
     def _enter(self, *_: object) -> None:
-        self._inside = True
+        self._is_in_wrapper = True
         if torch.is_grad_enabled():
             self._will_sync = True
-            self._inner_hooks.close()
+            self._layer_hooks.close()
             if self._suspect is not None:
                 self._suspect = None
-                self._traps.close()
+                self._gradient_hooks.close()
 
     def _leave(self, *_: object) -> None:
-        self._inside = False
+        self._is_in_wrapper = False
 
-    def _called(self, *_: object) -> None:
-        if self._will_sync or self._suspect or not torch.is_grad_enabled():
+    def _on_call(self, *_: object) -> None:
+        if self._will_sync or self._suspect is not None or not torch.is_grad_enabled():
             return
         self._suspect = self._caller()
         for parameter in self._ddp.parameters():
             if parameter.requires_grad:
-                self._traps.enter_context(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+                handle = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+                self._gradient_hooks.enter_context(handle)
 
     def _caller(self) -> str:
-        """The loss that is being called, or else the nearest code outside torch and keepstep."""
+        """Names the loss that is being called, or else the nearest code outside torch and keepstep."""
         for frame in outwards(sys._getframe()):
             if package(frame) not in ("torch", "keepstep"):
                 break
-            if frame.f_code.co_name == "_call_impl" and (loss := self._name_if_loss(frame.f_locals["self"])):
-                return loss
+            if frame.f_code.co_name == "_call_impl":
+                module = frame.f_locals["self"]
+                if isinstance(module, nn.Module) and self._holds_model(module):
+                    return f"{self._tree.label(module)} ({type(module).__name__})"
+        function = frame.f_code.co_name
         owner = frame.f_locals.get("self")
-        name = frame.f_code.co_name if owner is None else f"{type(owner).__name__}.{frame.f_code.co_name}"
-        return f"{name} ({frame.f_code.co_filename}:{frame.f_lineno})"
+        if owner is not None:
+            function = f"{type(owner).__name__}.{function}"
+        return f"{function} ({frame.f_code.co_filename}:{frame.f_lineno})"
 
-    def _name_if_loss(self, module: object) -> str | None:
-        """Names a submodule that holds the model."""
-        if isinstance(module, nn.Module) and any(v is self._ddp.module for v in vars(module).values()):
-            return f"{self._tree.label(module)} ({type(module).__name__})"
-        return None
+    def _holds_model(self, module: nn.Module) -> bool:
+        return any(value is self._ddp.module for value in vars(module).values())
 
     def _on_gradient(self, _: torch.Tensor) -> None:
-        if self._suspect is None or not self._ddp.require_backward_grad_sync:  # no_sync(): meant to be local
+        # Under `no_sync()`, a gradient is meant to stay on its rank.
+        if self._suspect is None or not self._ddp.require_backward_grad_sync:
             return
         message = (
             f"{self._suspect} calls {type(self._ddp.module).__name__} directly, not through its "
@@ -86,7 +102,7 @@ class BypassWatch:
             "different model. Call keepstep.bind_model(loss, wrapper) after wrapping. For a gradient that is "
             "meant to stay on its rank, use wrapper.no_sync()."
         )
-        if not self._only_warn:
+        if not self._only_warns:
             raise BypassedWrapperError(message)
         self._suspect = None
         self._hooks.close()
