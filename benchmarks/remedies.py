@@ -22,19 +22,12 @@ import peft
 import torch
 import transformers
 
-from keepstep import _step
+from keepstep._step import Plan
 from keepstep.loop import Guarded
 from support import devices
 
 LAYERS = 8
 ROUNDS = 3
-
-
-class Plan(NamedTuple):
-    recomputed: int = 0
-    chunks: int = 0
-    size: int | None = None
-    offloads: bool = False
 
 
 class Workload(NamedTuple):
@@ -46,7 +39,11 @@ class Workload(NamedTuple):
     has_lora: bool = True
 
 
-HEAD_PLANS = {"none": Plan(), "head in 8 chunks": Plan(chunks=8), "head in 64 chunks": Plan(chunks=64)}
+HEAD_PLANS = {
+    "none": Plan(),
+    "head in 8 chunks": Plan(head_chunks=8),
+    "head in 64 chunks": Plan(head_chunks=64),
+}
 LONG_ROW = Workload(words=32000, rows=1, tokens=1024, plans=HEAD_PLANS, is_checkpointed=True)
 WORKLOADS = {
     "many rows": Workload(
@@ -55,11 +52,11 @@ WORKLOADS = {
         tokens=256,
         plans={
             "none": Plan(),
-            "recompute half": Plan(recomputed=LAYERS // 2),
-            "recompute all": Plan(recomputed=LAYERS),
-            "split in 2": Plan(size=4),
-            "split in 4": Plan(size=2),
-            "offload": Plan(offloads=True),
+            "recompute half": Plan(recomputed_blocks=LAYERS // 2),
+            "recompute all": Plan(recomputed_blocks=LAYERS),
+            "split in 2": Plan(microbatch_size=4),
+            "split in 4": Plan(microbatch_size=2),
+            "offload": Plan(offloads_activations=True),
         },
     ),
     "one long row": LONG_ROW,
@@ -96,13 +93,7 @@ def job(engine, workload):
             torch.cuda.synchronize()
 
     def settle(plan):
-        ladder.plans["train"] = _step.Plan(
-            recomputed_blocks=plan.recomputed,
-            head_chunks=plan.chunks,
-            microbatch_size=plan.size,
-            batch_size=workload.rows,
-            offloads_activations=plan.offloads,
-        )
+        ladder.plans["train"] = plan._replace(batch_size=workload.rows)
         step()
         if engine == "zero3" and not devices.IS_SIMULATED:  # It records its order of modules anew.
             for _ in range(5):
@@ -140,7 +131,7 @@ def peaks(engine, workload):
     found = {}
     for name, peak in on_device.items():
         found[name] = f"peak x{peak / on_device['none']:.2f}, or {peak / logits:.2f} copies of the logits"
-        if workload.plans[name].offloads:
+        if workload.plans[name].offloads_activations:
             found[name] += f"; pins {pinned[name] / (on_device['none'] - peak):.2f} of what it frees"
     return found
 

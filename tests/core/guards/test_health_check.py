@@ -167,7 +167,7 @@ def test_a_healthy_step_has_no_more_exchanges_and_reads_only_older_values(monkey
 
         train(batches(), health_check=False, exact_resume=False, hang_report={"check_drift_every": None})
         without = [n for n in votes if 0 < n < 20]
-        votes[:] = []
+        votes.clear()
         train(batches())
         return [n for n in votes if 0 < n < 20] == without, min(age for step, age in ages if step < 20)
 
