@@ -14,7 +14,9 @@ from support.lightning_runs import Module, fit
 class Misbehaving(Module):
     def __init__(self, deed, rank=0):
         super().__init__()
-        self.deed, self.culprit, self.mean = deed, rank, torchmetrics.MeanMetric()
+        self.deed = deed
+        self.culprit = rank
+        self.mean = torchmetrics.MeanMetric()
 
     def on_train_batch_end(self, outputs, batch, index):
         self.mean.update(1.0)
@@ -150,10 +152,13 @@ def test_a_trainer_that_has_logged_can_run_again_with_or_without_keepstep():
         test_step = training_step
 
     def case():
-        module, trainer, found = Logging(), lightning_runs.trainer("ddp"), []
+        module = Logging()
+        trainer = lightning_runs.trainer("ddp")
+        found = []
         others = trainer.callbacks
         for epochs, guards in enumerate([[], [KeepStep()], [KeepStep()], []], 1):
-            trainer.callbacks, trainer.fit_loop.max_epochs = [*others, *guards], epochs
+            trainer.callbacks = [*others, *guards]
+            trainer.fit_loop.max_epochs = epochs
             trainer.fit(module, toy.loader(2))
             found += trainer.test(module, toy.loader(1), verbose=False)
         return found, trainer.global_step

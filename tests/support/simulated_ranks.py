@@ -44,7 +44,9 @@ class Meter:
 
 class SimulatedLink:
     def __init__(self, meter, inbox, outbox):
-        self._meter, self._inbox, self._outbox = meter, inbox, outbox
+        self._meter = meter
+        self._inbox = inbox
+        self._outbox = outbox
 
     def send(self, data):
         self._meter.messages += 1
@@ -68,7 +70,8 @@ class SimulatedStore:
     """One rank's client. While a rank waits for answers, it lets the others' listeners run."""
 
     def __init__(self, job, meter):
-        self._job, self._meter = job, meter
+        self._job = job
+        self._meter = meter
 
     def _request(self, key, change=None, sent=b""):
         clock, value = self._job.keys.get(key, (0, b""))
@@ -148,10 +151,13 @@ class SimulatedJob:
     """All ranks in one process group or, if it `is_mesh`, sharded in each node and replicated across them."""
 
     def __init__(self, world, is_mesh=False):
-        self.keys, self.silent, self._meters = {}, set(), [Meter() for _ in range(world)]
+        self.keys = {}
+        self.silent = set()
+        self._meters = [Meter() for _ in range(world)]
         self.ranks = []
         self.surveyors = []
-        queues, host = defaultdict(queue.SimpleQueue), SimulatedHost(torch.nn.Identity(), HostSpec(world))
+        queues = defaultdict(queue.SimpleQueue)
+        host = SimulatedHost(torch.nn.Identity(), HostSpec(world))
         for rank, meter in enumerate(self._meters):
             peers = neighbours(rank, world)
             tree = Tree(
@@ -179,7 +185,8 @@ class SimulatedJob:
 
     def on_all(self, function):
         """Each rank's result. Ranks wait for each other, so each has a thread."""
-        results, earlier = {}, threading.stack_size(2**18)
+        results = {}
+        earlier = threading.stack_size(2**18)
         threads = [
             threading.Thread(
                 target=lambda each=each: results.update({each.rank: function(each)}), daemon=True

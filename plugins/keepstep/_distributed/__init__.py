@@ -28,5 +28,3 @@ from keepstep._distributed.late import LateValues, LateVotes
 from keepstep._distributed.recovery.abort import Phase
 from keepstep._distributed.transport.linking import Unreachable
 from keepstep._distributed.votes import DeferredVote, VoteResult
-
-Rider = DeferredVote

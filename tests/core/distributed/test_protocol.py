@@ -16,8 +16,11 @@ CPU = torch.device("cpu")
 
 def issue(kind, group, members, seed, rank):
     """Runs one collective whose sizes depend on the seed, and checks its result."""
-    place, size, n = members.index(rank), len(members), 1 + seed % 4
-    root, mine = members[seed % size], torch.full((n,), float(rank + 1))
+    place = members.index(rank)
+    size = len(members)
+    n = 1 + seed % 4
+    root = members[seed % size]
+    mine = torch.full((n,), float(rank + 1))
     each = [torch.full((n,), float(member + 1)) for member in members]
     empty = [torch.zeros(n) for _ in members]
     if kind in ("all_reduce", "async"):
@@ -25,25 +28,31 @@ def issue(kind, group, members, seed, rank):
         if kind == "async":
             return lambda: work.wait() and torch.equal(mine, sum(each))
         work.wait()
-        found, expected = mine, sum(each)
+        found = mine
+        expected = sum(each)
     elif kind == "broadcast":
         dist.broadcast(mine, root, group)
-        found, expected = mine, each[members.index(root)]
+        found = mine
+        expected = each[members.index(root)]
     elif kind == "all_gather":
         dist.all_gather(empty, mine, group)
-        found, expected = torch.cat(empty), torch.cat(each)
+        found = torch.cat(empty)
+        expected = torch.cat(each)
     elif kind == "reduce_scatter":
         dist.reduce_scatter_tensor(empty[0], mine.repeat(size), group=group)
-        found, expected = empty[0], sum(each)
+        found = empty[0]
+        expected = sum(each)
     elif kind == "gather":
         dist.gather(mine, empty if rank == root else None, root, group)
         found, expected = (torch.cat(empty), torch.cat(each)) if rank == root else (mine, mine)
     elif kind == "scatter":
         dist.scatter(empty[0], each if rank == root else None, root, group)
-        found, expected = empty[0], mine
+        found = empty[0]
+        expected = mine
     elif kind == "all_to_all":
         rows = [[(seed + 2 * a + b) % 3 if seed % 2 else 2 for b in range(size)] for a in range(size)]
-        sent, received = rows[place], [row[place] for row in rows]
+        sent = rows[place]
+        received = [row[place] for row in rows]
         found = torch.zeros(sum(received), 2)
         splits = (received, sent) if seed % 2 else (None, None)
         dist.all_to_all_single(found, torch.full((sum(sent), 2), rank + 1.0), *splits, group=group)
@@ -54,7 +63,8 @@ def issue(kind, group, members, seed, rank):
             dist.send(mine, receiver, group)
         elif rank == receiver:
             dist.recv(mine, root, group)
-        found, expected = mine, each[members.index(root)] if rank == receiver else mine
+        found = mine
+        expected = each[members.index(root)] if rank == receiver else mine
     else:
         dist.barrier(group)
         found = expected = mine
@@ -69,9 +79,11 @@ KINDS = "all_reduce async broadcast all_gather reduce_scatter gather scatter all
 def test_after_any_failure_all_ranks_agree_and_every_group_still_works(world, votes):
     def case():
         engines.join()
-        rank, everyone = ranks.rank(), list(range(world))
+        rank = ranks.rank()
+        everyone = list(range(world))
         subsets = [everyone, everyone] + ([] if votes else [[0, 1], everyone[-2:]])
-        groups, failures = [dist.new_group(members) for members in subsets], 0
+        groups = [dist.new_group(members) for members in subsets]
+        failures = 0
         with connect(CPU, world) as coordinator:
             coordinator.votes_before_collectives = votes
             for seed in range(60):
@@ -82,7 +94,8 @@ def test_after_any_failure_all_ranks_agree_and_every_group_still_works(world, vo
                     for _ in range(8)
                 ]
                 faults = {shared.randrange(world): shared.randrange(9) for _ in range(shared.randrange(3))}
-                delays, checks = random.Random(seed * 10 + rank), []
+                delays = random.Random(seed * 10 + rank)
+                checks = []
 
                 def body(program=program, faults=faults, delays=delays, checks=checks):
                     checks.clear()
@@ -153,7 +166,8 @@ def test_an_error_on_all_ranks_keeps_its_attributes_and_the_group():
 def test_a_dummy_has_the_reduction_that_its_peer_asked_for():
     def case():
         engines.join()
-        values, issued = torch.full((1024,), 3.0), dist.distributed_c10d._get_default_store()
+        values = torch.full((1024,), 3.0)
+        issued = dist.distributed_c10d._get_default_store()
 
         def body():
             if ranks.rank() == 1:

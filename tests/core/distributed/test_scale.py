@@ -66,7 +66,8 @@ def test_a_silent_rank_hides_no_other_ranks_answer(silent):
 
 
 def test_what_a_rank_pays_grows_with_the_logarithm_of_the_ranks():
-    few, many = SimulatedJob(32), SimulatedJob(1024)
+    few = SimulatedJob(32)
+    many = SimulatedJob(1024)
     for protocol in (SimulatedJob.vote, SimulatedJob.abandon, SimulatedJob.survey):
         assert all(
             large < 2.5 * small for small, large in zip(protocol(few)[1:], protocol(many)[1:], strict=True)
@@ -164,7 +165,8 @@ def test_ranks_connect_with_the_variables_of_large_jobs(name):
 
 
 def test_each_restart_on_a_store_that_lives_on_gets_keys_of_its_own():
-    store, arrivals = dist.HashStore(), [(0, 1, 2), (2, 0, 1), (1,), (1, 2, 0), (0, 3, 1, 2)]
+    store = dist.HashStore()
+    arrivals = [(0, 1, 2), (2, 0, 1), (1,), (1, 2, 0), (0, 3, 1, 2)]
     found = [{join_generation(store, rank) for rank in order} for order in arrivals]
     assert found == [{1}, {2}, {3}, {4}, {5}]
 

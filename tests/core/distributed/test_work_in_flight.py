@@ -104,13 +104,18 @@ def test_zero3_keeps_to_its_limit_on_fetches_in_flight_when_ranks_diverge():
                 in_flight.discard(self)
 
         def fetch(self, keys):
-            before, values = set(in_flight), real_fetch(self, keys)
+            before = set(in_flight)
+            values = real_fetch(self, keys)
             counts.append((len(in_flight - before), len(in_flight)))
             return values
 
-        in_flight, counts, accelerator, real_fetch = set(), [], type(get_accelerator()), Zero3StandIn.fetch
+        in_flight = set()
+        counts = []
+        accelerator = type(get_accelerator())
+        real_fetch = Zero3StandIn.fetch
         Zero3StandIn.fetch = fetch
-        accelerator.Event, accelerator.handles_memory_backpressure = Event, lambda _: False
+        accelerator.Event = Event
+        accelerator.handles_memory_backpressure = lambda _: False
         weights = train("zero3", routes.Skipping(), data=routes.routed_batch, optimizer=routes.decaying_sgd)
         return weights, counts
 
