@@ -7,6 +7,7 @@ from composer.checkpoint.load import load_resumption_checkpoint
 from composer.checkpoint.save import save_checkpoint_to_disk, save_resumption_state_to_disk
 from composer.utils import dist
 
+from keepstep._guards import auto_microbatch
 from keepstep_composer import AutoMicrobatch, KeepStep
 from support import composer_runs, ranks, toy
 from support.composer_runs import CHECKPOINTS, Model
@@ -99,3 +100,47 @@ def test_the_remedy_is_kept_too(kind, caplog):
         return caplog.text
 
     assert re.search(r"resuming with \d blocks recomputed", ranks.run(case)[0])
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.in_ci(kind=["sharded"])
+def test_a_regrown_table_is_kept(kind):
+    def with_positions():
+        model = Model()
+        toy.with_positions(model.net)
+        return model
+
+    def case():
+        options = {"fsdp": CHECKPOINTS[kind], "save_folder": "saved", "save_interval": "2ba"}
+        first = composer_runs.trainer(callbacks=[KeepStep()], model=with_positions(), steps=2, **options)
+        first.fit()
+        first.close()
+
+        model = with_positions()
+        composer_runs.trainer(callbacks=[KeepStep()], model=model, steps=3, autoresume=True, **options)
+        return len(model.net.blocks[1].up[0].table)
+
+    assert ranks.run(case) == [toy.BATCH, toy.BATCH]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "said"),
+    [
+        ({"keepstep_microbatch": '{"recompute": 2, "world_size": 1, "device_memory_gib": 7}'}, "2 blocks"),
+        ({"keepstep": "not an entry"}, "entry is damaged"),
+    ],
+)
+def test_other_forms_of_the_metadata(metadata, said, caplog, monkeypatch, recwarn):
+    monkeypatch.setattr(auto_microbatch, "_device_memory", lambda _: 7)
+
+    def case():
+        first = composer_runs.trainer("ddp", steps=2)
+        first.fit()
+        state = first.state.state_dict()
+        state["metadata"] |= metadata
+        second = composer_runs.trainer("ddp", [KeepStep()], steps=3)
+        second.state.load_state_dict(state, second.logger)
+        second.fit()
+        return caplog.text + "".join(str(each.message) for each in recwarn)
+
+    assert said in ranks.run(case, world=1)[0]
