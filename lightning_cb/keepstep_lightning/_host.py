@@ -91,9 +91,9 @@ class LightningHost(Host):
 
 
 def loop_spec(trainer: Any, is_trial: bool) -> LoopSpec:
-    """A tuner's trial holds no signals, since it cannot be resumed."""
+    """Signals are held only to keep ranks together, and never in a tuner's trial."""
     signals: list[int] = []
-    if not is_trial:
+    if trainer.world_size > 1 and not is_trial:
         signals.append(signal.SIGTERM)
         # Under SLURM, this signal has the job save and requeue itself.
         if requeue := getattr(trainer.strategy.cluster_environment, "requeue_signal", None):
