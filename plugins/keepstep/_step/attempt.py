@@ -60,8 +60,8 @@ class Attempt:
             outer_state = None
             may_redo = may_be_redone(batch, self._remedies)
             if may_redo:
-                window.save_outside()
                 outer_state = step.outer_state()
+                window.save_outside(outer_state)
             batch.record.kept = KeptBatch(step.batch, may_redo or window.keeps_latest, outer_state)
         window.save_start()
         if not batch.side_effects:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,29 +18,20 @@ from keepstep._distributed import as_final, is_out_of_memory, unless_out_of_memo
 from keepstep._engines import DDP
 from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
-from keepstep._heap import instances_of
 from keepstep._report import listing
 from keepstep._step.host import Host, LoopSpec
-from keepstep._step.state.batch.snapshot import KeptBatch
+from keepstep._step.state.batch.snapshot import KeptBatch, OuterState
 from keepstep._step.state.model.buffers import Check
 from keepstep._step.state.optimizer.outside_gradients import OutsideGradients
-from keepstep._step.state.optimizer.schedules import BatchSchedule, Values, changes
-from keepstep._step.state.outside.reach import Reach
+from keepstep._step.state.optimizer.schedules import BatchSchedule
 from keepstep._step.state.saver import PythonState, SavedState, StateSaver
 from keepstep._step.state.values.arrays import SMALL
 from keepstep._step.state.values.host_copies import HostCopy
+from keepstep._step.state.zero_grad import ZeroGradChanges, record_zero_grad
 from keepstep._step.step import Microbatch, Step, ZeroGrad
 
 # It counts the autograd nodes that this thread has made. If torch cannot, `object()` equals no earlier count.
 _nodes_made: Callable[[], object] = getattr(torch.autograd, "_get_sequence_nr", object)
-
-
-class Moment(NamedTuple):
-    """The state that the user's hooks around `zero_grad` may change."""
-
-    tensors: SavedState
-    python: PythonState
-    schedule: Values
 
 
 @dataclass
@@ -58,8 +48,8 @@ class Record:
     # The loss of its latest run, if that was one pass.
     loss: HostCopy | None = None
     has_zeroed: bool = False
-    # The state before and after the trainer's `zero_grad`, if that runs hooks of the user's.
-    around_zero_grad: tuple[Moment, Moment] | None = None
+    # What the trainer's `zero_grad` has changed, if that runs hooks of the user's.
+    zero_grad_changes: ZeroGradChanges | None = None
 
     @property
     def awaits_zero_grad(self) -> bool:
@@ -140,8 +130,8 @@ class Window:
             # Other code has changed the gradients, or the optimizer has stepped unannounced.
             self.rule_out_replay()
         if self.is_training:
-            if self._batches == 1:
-                self._search(is_thorough=False)
+            if not self.saver.has_found_optimizers:
+                self.outside.follow(self.saver.find_optimizers(after_failure=False))
             self.outside.before_batch(opens)
         self.records.append(Record(step, BatchSchedule(self.saver.schedules.read())))
         return opens
@@ -167,18 +157,16 @@ class Window:
         self.saver.refresh()
         self.engine.prepare(self.is_training)
 
-    def save_outside(self) -> None:
+    def save_outside(self, outer_state: OuterState | None) -> None:
         """Saves the state outside the model that the step's code names, before the batch first runs."""
         step = self.records[-1].step
         weights = [each for _, each in tensors(step.batch) if each.requires_grad and each.is_leaf]
         if self._looks_closely or step.spec.variant not in self._searched:
             self._searched.add(step.spec.variant)
-            reach = self._reach()
-            self.saver.outside.places.add(reach)
-            weights += reach.weights()
+            weights += self.saver.find_outside_state(step.reaches(), self.is_training)
         if self.is_training and weights:
             self.outside.follow_weights(weights, has_run=False)
-        self.saver.outside.begin_batch(step.reaches())
+        self.saver.outside.begin_batch(step.reaches(), outer_state.places if outer_state else None)
 
     def save_start(self) -> None:
         """Saves the model's state before the latest batch. It allocates, so it runs inside an attempt."""
@@ -202,12 +190,8 @@ class Window:
         record = self.running
         if record is None:
             return
-        if record.around_zero_grad:
-            before, after = record.around_zero_grad
-            if microbatch.is_first:
-                after.tensors.restore(unless_equal_to=before.tensors)
-                after.python.redo(before.python)
-            self.saver.schedules.write(changes(before.schedule, after.schedule))
+        if record.zero_grad_changes:
+            record.zero_grad_changes.redo(self.saver, microbatch.is_first)
         if record is self.records[-1]:
             self.saver.outside.redo_zero_grad()
         if record.awaits_zero_grad:
@@ -219,12 +203,7 @@ class Window:
         if record.step.spec.zero_grad is not ZeroGrad.AFTER_FORWARD_WITH_HOOKS:
             record.step.zero_grad()
             return
-        saver = self.saver
-        before = Moment(saver.save(), saver.save_python(of_all=False), saver.schedules.read())
-        with saver.outside.around_zero_grad(is_split):
-            record.step.zero_grad()
-        python = saver.save_python(of_all=False, since=before.python)
-        record.around_zero_grad = before, Moment(saver.save(), python, saver.schedules.read())
+        record.zero_grad_changes = record_zero_grad(self.saver, record.step.zero_grad, is_split)
 
     def note_changes(self, has_run_once: bool) -> None:
         """Learns which weights and attributes the step changes, so that later batches save those."""
@@ -233,9 +212,7 @@ class Window:
         if has_run_once and self._looks_closely:
             self.saver.outside.note_changes()
         if python := self.records[-1].python:
-            if self._batches == 1:
-                self.saver.note_changes(list(python.attributes.changed()))
-            self.saver.note_changes(python.attributes.written_without_copy())
+            self.saver.note_changes(python, may_sync=self._batches == 1)
 
     def end_batch(self, keeps_batches: bool) -> None:
         self.saver.outside.end_batch()
@@ -271,16 +248,6 @@ class Window:
         if self._looks_closely:
             return Check.LATE
         return Check.NONE
-
-    def _search(self, is_thorough: bool) -> None:
-        """No trainer tells of all optimizers and schedulers, so this looks at all objects. It is slow."""
-        optimizers = instances_of(Optimizer)
-        self.outside.follow(optimizers)
-        self.saver.schedules.follow(optimizers, is_thorough)
-
-    def _reach(self, enters_frameworks: bool = True) -> Reach:
-        others = self.records[-1].step.reaches()
-        return Reach(self.saver.with_attributes, others, self.is_training, enters_frameworks)
 
     def release_batches(self, records: Sequence[Record]) -> None:
         """Only a batch that is running needs device memory."""
@@ -332,8 +299,9 @@ class Window:
         if not self.is_training:
             return
         self.engine.drop_gradients(self.parameters())
-        self._search(is_thorough=True)
-        self.outside.follow_weights(self._reach().weights(), has_run=True)
+        self.outside.follow(self.saver.find_optimizers(after_failure=True))
+        weights = self.saver.reachable_weights(self.records[-1].step.reaches())
+        self.outside.follow_weights(weights, has_run=True)
         if problem := self.outside.drop():
             self._reset_problem = problem
 
@@ -375,19 +343,16 @@ class Window:
         first = self.records[0]
         if not (first.start and first.python):
             return ""
-        attributes = first.python.attributes
-        lost = [attributes.label(key) for key in attributes.written_without_copy()]
+        lost = first.python.lost()
         if self.is_training:
-            lost += self.saver.weights.lost(first.start.weights)
+            lost += first.start.lost_weights()
         if not lost:
             return ""
         return f"Cannot redo the step: it has changed {listing(lost, 3)}, of which there is no copy."
 
     def watch_unsaved(self) -> None:
         """Begins to watch the state that no batch saves, before the step runs again."""
-        self.saver.outside.watch_unsaved(
-            lambda: (self._reach(enters_frameworks=False), self.saver.contents())
-        )
+        self.saver.watch_unsaved(self.records[-1].step.reaches(), self.is_training)
 
     def replay(self) -> Iterator[Record]:
         """Yields each record. What was changed between two batches is changed again before the later one."""

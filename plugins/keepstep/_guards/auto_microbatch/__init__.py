@@ -60,7 +60,7 @@ class AutoMicrobatch(Guard):
     def _weights(self, runner: Runner) -> dict[str, torch.Tensor]:
         """Returns this rank's weights by name, with those of a step's modules besides the model."""
         names = ModuleTree(self.host.model).names
-        for outsider in runner.window.saver.outsiders:
+        for outsider in runner.window.saver.other_models:
             paths = named_paths(outsider, type(outsider).__name__)
             names = {module: name for name, module in paths} | names
         return runner.topology.engine.own_weights(names)

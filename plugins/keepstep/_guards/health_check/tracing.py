@@ -12,7 +12,7 @@ from keepstep._step import Host, Runner, Step
 from keepstep._step.origins import Origins, is_finite
 from keepstep._step.state.batch.snapshot import KeptBatch
 from keepstep._step.state.model.buffers import SavedBuffer
-from keepstep._step.state.outside.replay import UsersState
+from keepstep._step.state.outside.replay import ReplaySnapshot
 from keepstep._step.state.rng.global_state import RandomState
 from keepstep._step.state.rng.own_generators import own_generators_put_back
 from keepstep._step.state.saver import Snapshot
@@ -98,7 +98,7 @@ def trace_and_undo(past: PastStep, host: Host, runner: Runner) -> dict[int, str]
     # An object that cannot be read must not end a run that would go on.
     with suppress(Exception):
         reached = [each for batch in past.batches for each in batch.step.reaches()]
-        users = UsersState(saver.with_attributes, reached)
+        users = ReplaySnapshot(saver.with_attributes, reached)
     can_undo = users is not None and users.is_whole and _can_undo(runner)
     if runner.coordinator.any(not can_undo):
         return None

@@ -5,6 +5,7 @@ with no device sync, and put back before each further run. What has no copy is w
 that would need it raises. docs/retries.md says what users are promised.
 
     saver.py         `StateSaver` takes the snapshots of a job. Start reading here.
+    zero_grad.py     What the hooks around `zero_grad` change, which a retry changes again.
     model/           Buffers, weights, attributes, collections and metrics of the model and the trainer.
     batch/           The batch as it arrived.
     loss_function/   The variables that a plain loop's loss function reads from the loop.

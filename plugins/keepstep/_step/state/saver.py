@@ -6,14 +6,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from keepstep._step.state.model.attributes import Attributes, Key
+from keepstep._heap import instances_of_any
+from keepstep._step.state.model.attributes import Attributes
 from keepstep._step.state.model.buffers import BufferCopier, BufferKey, Check, SavedBuffer
 from keepstep._step.state.model.collections import Collections, collections_of, small_dicts
 from keepstep._step.state.model.modules import Namespace, StepModules
 from keepstep._step.state.model.side_effects import SideEffects
 from keepstep._step.state.model.weights import MovingWeights
 from keepstep._step.state.optimizer.schedules import Schedules
+from keepstep._step.state.outside.reach import Reach
 from keepstep._step.state.outside.tracker import OutsideState
 from keepstep._step.state.rng.global_state import RandomState
 from keepstep._step.state.values.arrays import SMALL
@@ -63,6 +67,10 @@ class SavedState(NamedTuple):
             return f"the weight {weights[0]}"
         return ""
 
+    def lost_weights(self) -> list[str]:
+        """Names the weights that have moved in this window, and that `restore` cannot put back."""
+        return self.all_weights.lost(self.weights)
+
     def verify(self) -> None:
         """Raises BatchError if `restore` has not brought back every buffer."""
         for saved in self.copies.values():
@@ -78,6 +86,10 @@ class PythonState(NamedTuple):
     def restore(self) -> None:
         self.collections.restore()
         self.attributes.restore()
+
+    def lost(self) -> list[str]:
+        """Names the tensors that have been changed in place, and that `restore` cannot put back."""
+        return [self.attributes.label(key) for key in self.attributes.written_without_copy()]
 
     def redo(self, earlier: "PythonState") -> None:
         """Changes again what was changed between an earlier snapshot and this one."""
@@ -115,6 +127,7 @@ class StateSaver:
         self.weights = MovingWeights()
         self.schedules = Schedules()
         self.outside = OutsideState()
+        self.has_found_optimizers = False
         self._modules = StepModules(model, others, holders)
         self._buffers = BufferCopier()
         self._replaced = ReplacedTensors()
@@ -125,7 +138,7 @@ class StateSaver:
         return self._modules.all
 
     @property
-    def outsiders(self) -> list[nn.Module]:
+    def other_models(self) -> list[nn.Module]:
         """The models that a step calls besides its own, such as a teacher."""
         return self._modules.others
 
@@ -146,6 +159,40 @@ class StateSaver:
         """Adds modules outside the model that a step calls."""
         self.refresh()
         self._modules.include(modules)
+
+    def find_optimizers(self, after_failure: bool) -> list[Optimizer]:
+        """Follows the settings of all optimizers and schedulers in the process, and returns the optimizers.
+
+        This searches all objects, once for a training loop and again after each failure. The first search
+        cannot wait for a failure, which may come after the step has changed a rate or added to a gradient.
+        Nor can keepstep be told: torch has no hook for a new optimizer or scheduler, or for a change of
+        `param_groups`, and its global hook for `step` fires only after the first batch.
+        """
+        found = instances_of_any(Optimizer, LRScheduler)
+        optimizers = [each for each in found if isinstance(each, Optimizer)]
+        schedulers = [each for each in found if isinstance(each, LRScheduler)]
+        self.schedules.follow(optimizers, schedulers, after_failure)
+        self.has_found_optimizers = True
+        return optimizers
+
+    def find_outside_state(self, of_step: Sequence[object], is_training: bool) -> list[Tensor]:
+        """Searches the step's code for state that each batch saves from now on. It is slow.
+
+        `of_step` is what the step holds besides the model. This returns the weights that the code can reach.
+        """
+        reach = Reach(self.with_attributes, of_step, is_training)
+        self.outside.places.add(reach)
+        return reach.weights()
+
+    def reachable_weights(self, of_step: Sequence[object]) -> list[Tensor]:
+        """Returns the weights to which a training step may have added gradients. It is slow."""
+        return Reach(self.with_attributes, of_step).weights()
+
+    def watch_unsaved(self, of_step: Sequence[object], is_training: bool) -> None:
+        """Begins to watch the state that no batch saves, after a batch's first failure."""
+        if not self.outside.watches_unsaved:
+            reach = Reach(self.with_attributes, of_step, is_training, enters_frameworks=False)
+            self.outside.watch_unsaved(reach, self._ids_of_saved())
 
     def save(self, check: Check = Check.NONE, largest: float = math.inf) -> SavedState:
         """With `largest`, it leaves out the weights, and the buffers that have more elements."""
@@ -178,8 +225,14 @@ class StateSaver:
     def save_collections(self, since: Collections | None = None) -> Collections:
         return Collections(self._modules.top_level, since)
 
-    def note_changes(self, keys: Sequence[Key]) -> None:
-        """The modules with these attributes are saved in full from now on."""
+    def note_changes(self, since: PythonState, may_sync: bool) -> None:
+        """The modules whose attributes have changed are saved in full from now on.
+
+        Unless it `may_sync`, it notices only a write to a tensor of which there was no copy.
+        """
+        keys = since.attributes.written_without_copy()
+        if may_sync:
+            keys += since.attributes.changed()
         self._modules.note_changes({namespace_id for namespace_id, _ in keys})
 
     def attributes_and_items(self, outside: Container[Path] | None = None) -> Attributes:
@@ -200,7 +253,7 @@ class StateSaver:
         paths = {id(items): path for path, items in self.outside.lists().items()}
         return {name: paths[id(each)] for name, each in self._collections().items() if id(each) in paths}
 
-    def contents(self) -> set[object]:
+    def _ids_of_saved(self) -> set[object]:
         """Returns the ids of the dicts of attributes and of the tensors whose changes the snapshots see."""
         ids: set[object] = set()
         for owner in self.with_attributes:

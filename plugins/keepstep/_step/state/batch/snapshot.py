@@ -13,6 +13,7 @@ from keepstep._containers.batch_objects import TakenApart
 from keepstep._containers.batches import mapped, tensors, with_leaves
 from keepstep._errors import BatchError
 from keepstep._step.state.batch.fields import Field, Storages, alias, copied, watched
+from keepstep._step.state.values.places import SavedPlaces
 from keepstep._tensors import version
 
 # A tensor that batches share is copied for each only up to this size.
@@ -40,6 +41,10 @@ def _as_it_is_now(leaf: object) -> object:
 
 class OuterState(Protocol):
     """What a step reads from the code around it. It is put back and released along with the batch."""
+
+    @property
+    def places(self) -> SavedPlaces:
+        """Its saved values. The state outside the model overlaps with them, and shares their copies."""
 
     def verify(self) -> None:
         """Raises BatchError if it cannot be put back. What only a pass can show is raised in that pass."""

@@ -16,7 +16,6 @@ from keepstep._containers.walker import breadth_first
 from keepstep._step.state.loss_function.named_values import NamedValues
 from keepstep._step.state.values.bytecode import attributes_named_by, variables_of
 from keepstep._step.state.values.host_copies import HostCopy
-from keepstep._step.state.values.places import SavedPlaces
 from keepstep._step.state.values.variables import UNSET, Variable, holding
 from keepstep._tensors import is_plain
 
@@ -117,11 +116,11 @@ class Closure:
             arguments = [_value_of(held) for held in self._arguments]
             return self._rebuilt()(*arguments, batch, **_values_of(self._keywords))
 
-    def save(self, batch: object, same_moment: SavedPlaces | None = None) -> NamedValues:
-        """Takes a snapshot of what the function names. It shares the copies of one of the `same_moment`."""
+    def save(self, batch: object) -> NamedValues:
+        """Takes a snapshot of what the function names."""
         cut_from = {id(tensor._base) for _, tensor in tensors(batch)}
         variables = [*self._given(), *self._others]
-        self._named = NamedValues(variables, self._attribute_names, cut_from, same_moment)
+        self._named = NamedValues(variables, self._attribute_names, cut_from)
         return self._named
 
     def reaches(self) -> list[object]:

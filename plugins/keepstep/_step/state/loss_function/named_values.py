@@ -82,10 +82,10 @@ def _places_in(place: _Place) -> list[_Place]:
 class _NamedPlaces(SavedPlaces):
     """The scalars and arrays that some variables lead to."""
 
-    def __init__(self, roots: list[Variable], names: frozenset[str], same_moment: SavedPlaces | None) -> None:
+    def __init__(self, roots: list[Variable], names: frozenset[str]) -> None:
         self.roots = roots
         self._names = names
-        super().__init__(same_moment=same_moment)
+        super().__init__()
 
     def _find(self, holders: Container[Path]) -> dict[Path, Variable]:
         found = {}
@@ -158,15 +158,9 @@ class _Caches:
 class NamedValues:
     """A snapshot that is taken before a batch first runs. It is that batch's `OuterState`."""
 
-    def __init__(
-        self,
-        variables: Iterable[Variable],
-        names: frozenset[str],
-        cut_from: set[int],
-        same_moment: SavedPlaces | None = None,
-    ) -> None:
+    def __init__(self, variables: Iterable[Variable], names: frozenset[str], cut_from: set[int]) -> None:
         """`cut_from` has the ids of the tensors of which the batch holds views."""
-        self._places = _NamedPlaces(list(variables), names, same_moment)
+        self._places = _NamedPlaces(list(variables), names)
         self._arrays = self._places.saved_arrays()
         self._caches = _Caches()
         self._held: dict[Path, HeldContents] = {}
@@ -179,6 +173,10 @@ class NamedValues:
             # Such a tensor shares the batch's version, so a write to the batch would be taken for one to it.
             if saved.is_too_large and saved.is_one_of(cut_from):
                 self._drop(path)
+
+    @property
+    def places(self) -> SavedPlaces:
+        return self._places
 
     def copy_of(self, tensor: Tensor) -> HostCopy | None:
         """Returns the values that the tensor had before the first pass, if they were copied."""

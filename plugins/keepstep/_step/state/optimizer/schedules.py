@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from keepstep._errors import OutOfMemoryError
-from keepstep._heap import instances_of
 from keepstep._step.state.values.host_copies import HostCopy
 
 # These count whatever their type. A flag does not: a schedule-free optimizer's describes its weights.
@@ -65,13 +64,15 @@ class Schedules:
         # The optimizer of an earlier job must not be kept alive.
         self._owners: list[weakref.ref[Optimizer | LRScheduler]] = []
 
-    def follow(self, optimizers: Sequence[Optimizer], is_thorough: bool) -> None:
-        """These and the schedulers. One that follows a metric may be missed unless it `is_thorough`."""
+    def follow(
+        self, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler], after_failure: bool
+    ) -> None:
+        """Healthy batches follow schedulers only if an optimizer shows that one may advance in each step."""
         found: list[Optimizer | LRScheduler] = list(optimizers)
-        # The search is slow, and any other scheduler has noted the initial rate in its optimizer.
-        if is_thorough or any("initial_lr" in group for each in optimizers for group in _holders_of(each)):
-            found += instances_of(LRScheduler)
-        known = {id(each()) for each in self._owners}
+        # Every scheduler notes the initial rate in its optimizer, except one that follows a metric.
+        if after_failure or any("initial_lr" in group for each in optimizers for group in _holders_of(each)):
+            found += schedulers
+        known = {id(reference()) for reference in self._owners}
         self._owners += [weakref.ref(each) for each in found if id(each) not in known]
 
     def _holders(self) -> Iterator[tuple[int, int, dict[str, object]]]:

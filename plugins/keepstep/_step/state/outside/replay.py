@@ -48,7 +48,7 @@ def _withheld(iterator: Iterator[object]) -> WatchedIterator:
     return WatchedIterator(iterator, refuse)
 
 
-class UsersState(Watcher[object]):
+class ReplaySnapshot(Watcher[object]):
     """A snapshot of every variable, collection and array that the user's code can get at from a pass."""
 
     def __init__(self, modules: Sequence[object], others: Sequence[object]) -> None:

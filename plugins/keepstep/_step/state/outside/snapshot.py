@@ -33,14 +33,18 @@ class OutsideSnapshot(SavedPlaces):
     """Saves collections and random generators too, besides scalars and arrays."""
 
     def __init__(
-        self, places: Places, of_step: Callable[[], Sequence[object]], extra: Container[Path]
+        self,
+        places: Places,
+        of_step: Callable[[], Sequence[object]],
+        extra: Container[Path],
+        same_moment: SavedPlaces | None = None,
     ) -> None:
         """`of_step` gives what the running batch's step holds besides the model."""
         # These are only listed here, and are saved with the model's.
         self.metrics: list[nn.Module] = []
         self._places = places
         self._of_step = of_step
-        super().__init__(extra)
+        super().__init__(extra, same_moment)
 
     def contents(self) -> set[object]:
         """Returns the keys of the variables, and the ids of the values that it has just saved whole."""

@@ -8,7 +8,7 @@ A failure that the user's own code makes up is a test's. Its counts and notes mu
 raised for ever. They are then put back only with a tensor beside them, such as the bank that they index.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -21,7 +21,7 @@ from keepstep._step.state.outside.search import Places
 from keepstep._step.state.outside.snapshot import OutsideSnapshot
 from keepstep._step.state.outside.unsaved import UnsavedState
 from keepstep._step.state.values.arrays import SavedArrays
-from keepstep._step.state.values.places import Path
+from keepstep._step.state.values.places import Path, SavedPlaces
 from keepstep._step.state.values.refusing import refuse
 from keepstep._step.state.values.variables import Variable, VariableMap
 from keepstep._step.state.values.watcher import SavedGenerator, SavedReference
@@ -69,14 +69,10 @@ class OutsideState:
 
     # A healthy batch makes only the calls of this first group.
 
-    def begin_batch(self, of_step: Sequence[object]) -> None:
+    def begin_batch(self, of_step: Sequence[object], same_moment: SavedPlaces | None) -> None:
+        """An array that a snapshot of the `same_moment` has just copied is not copied a second time."""
         self._batch.of_step = of_step
-        self._batch.start = self.save()
-
-    @property
-    def at_start(self) -> OutsideSnapshot | None:
-        """The snapshot that `begin_batch` has taken."""
-        return self._batch.start
+        self._batch.start = OutsideSnapshot(self.places, self._of_step, self._moving, same_moment)
 
     def metrics(self) -> list[nn.Module]:
         """Returns the torchmetrics that the running batch's step names."""
@@ -127,12 +123,13 @@ class OutsideState:
         if self._batch.after_first_failure is None:
             self._batch.after_first_failure = self.save()
 
-    def watch_unsaved(self, search: Callable[[], tuple[Reach, set[object]]]) -> None:
-        """`search` gives what the step can get at, and the ids of what is saved with the model."""
-        if self._batch.unsaved is not None:
-            return
+    @property
+    def watches_unsaved(self) -> bool:
+        return self._batch.unsaved is not None
+
+    def watch_unsaved(self, reach: Reach, saved_with_model: set[object]) -> None:
+        """Watches, until the batch ends, all that the step can reach and that no snapshot has."""
         assert self._batch.after_first_failure is not None
-        reach, saved_with_model = search()
         saved = saved_with_model | self._batch.after_first_failure.contents()
         self._batch.unsaved = UnsavedState(reach, saved, arrays_only=not self.puts_back_all)
 
