@@ -52,7 +52,7 @@ class Evaluation:
     def _evaluate(self, evaluator: Any, metrics: Any, split: Any, batch: Any, size: int) -> list[Any]:
         spec, batches = evaluator.dataloader, self._batches
         samples = spec.get_num_samples_in_batch(batch)
-        batches.repeated_samples = int(not batches.is_idle and self._repeats.ends(samples))
+        batches.repeated_samples = int(not batches.is_padding and self._repeats.ends(samples))
         if batches.repeated_samples and samples > 1:
             batch = split(batch, samples - 1)[0]
         splitting = split_spec(spec, split, size, self._is_auto)
@@ -62,7 +62,7 @@ class Evaluation:
             metrics=list(metrics.values()),
             splitting=splitting._replace(batch_size_option="device_eval_microbatch_size"),
         )
-        step = _EvaluationStep(NO_BATCH if batches.is_idle else batch, step_spec, self._trainer, spec)
+        step = _EvaluationStep(NO_BATCH if batches.is_padding else batch, step_spec, self._trainer, spec)
         size_in_use = self._session.evaluate(step).microbatch_size or size
         evaluator.device_eval_microbatch_size = size_in_use
         if self._is_auto:

@@ -3,88 +3,84 @@
 Each rank's bookmark goes beside its random state, where Composer does not look.
 """
 
-import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
 
+from composer import State, Trainer
 from composer.core import TrainerMode
 from composer.utils import reproducibility
 
 from keepstep._patching import replaced, wrapped
-from keepstep._session import Checkpoint, Event, ExactResume, Fetching, Session
+from keepstep._session import Event, Session
 from keepstep_composer import _upstream
+from keepstep_composer._batches import open_training_epoch
 
 _KEY = "keepstep"
+# Nothing beside a random state tells the version of the entry, so bookmarks there are of the first.
+_FIRST_VERSION = 1
+
+_RandomStates = list[dict[str, object]]
 
 
 class _Opener:
     """Stands for the loader until Composer opens it, which it does before it fires any event."""
 
-    def __init__(self, resume: "Resume", swap: ExitStack) -> None:
-        self._resume, self._swap = resume, swap
+    def __init__(self, trainer: Trainer, session: Session, swap: ExitStack) -> None:
+        self._trainer = trainer
+        self._session = session
+        self._swap = swap
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         self._swap.close()
-        return self._resume.open()
+        return open_training_epoch(self._trainer, self._session).own_batches()
 
 
 class Resume:
-    def __init__(self, state: Any, session: Session, patches: ExitStack) -> None:
-        self._state, self._session, self._guard = state, session, session.find(ExactResume)
-        self._trainer: Any = None
+    """Carries the bookmarks to and from Composer's checkpoints, for as long as a Trainer lives."""
+
+    def __init__(self, state: State, session: Session, patches: ExitStack) -> None:
+        self._state = state
+        self._session = session
         patches.enter_context(wrapped(reproducibility, "get_rng_state", self._with_bookmarks))
         patches.enter_context(_upstream.optional_in_sharded_random_state(_KEY))
 
-    def _with_bookmarks(self, gather: Any) -> Any:
-        """Every save of more than weights calls it, on all ranks."""
-        caller, states = sys._getframe(1), gather()
-        if caller.f_locals.get("state") is self._state and "save" in caller.f_code.co_name:
-            self._session.emit(Event.BEFORE_SAVING)
-            for own, bookmark in zip(states, (self._guard and self._guard.mark()) or (), strict=False):
-                own[_KEY] = bookmark
-        return states
+    def _with_bookmarks(self, gather: Callable[[], _RandomStates]) -> _RandomStates:
+        """Every save of more than weights calls it, on all ranks. So does other code, which gets none."""
+        caller = sys._getframe(1)
+        random_states = gather()
+        if caller.f_locals.get("state") is not self._state or "save" not in caller.f_code.co_name:
+            return random_states
+        self._session.emit(Event.BEFORE_SAVING)
+        bookmarks = self._session.state_dict().get("bookmarks")
+        if isinstance(bookmarks, list):
+            for random_state, bookmark in zip(random_states, bookmarks, strict=False):
+                random_state[_KEY] = bookmark
+        return random_states
 
-    def follow(self, trainer: Any, patches: ExitStack) -> None:
-        """During a fit."""
-        if self._guard is None:
+    def follow(self, trainer: Trainer, patches: ExitStack) -> None:
+        """Call it when a fit begins. The `patches` last for that fit."""
+        if not self._session.needs.position:
             return
-        patches.enter_context(
-            replaced(self, "_trainer", trainer)
-        )  # only for now, so that it can be collected
-        if loaded := trainer._rng_state:
-            bookmarks = [each.get(_KEY) for each in loaded]
-            self._guard.load(
-                bookmarks if self._guard.is_whole(bookmarks, Checkpoint()) else None, Checkpoint()
-            )
-        patches.enter_context(wrapped(trainer, "_iter_dataloader", self._iterate))
+        if trainer._rng_state:
+            self._load(trainer._rng_state)
+        # With padding, `Batches` has replaced Composer's iterator, and opens the epoch itself.
+        if not self._session.needs.padding:
+            patches.enter_context(wrapped(trainer, "_iter_dataloader", partial(self._iterate, trainer)))
 
-    def _iterate(self, iterate: Any, mode: TrainerMode) -> Iterator[Any]:
+    def _load(self, random_states: _RandomStates) -> None:
+        entry: dict[str, object] = {"version": _FIRST_VERSION}
+        bookmarks = [random_state.get(_KEY) for random_state in random_states]
+        if all(isinstance(bookmark, str) for bookmark in bookmarks):
+            entry["bookmarks"] = bookmarks
+        self._session.load_state_dict(entry, only_position=True)
+
+    def _iterate(
+        self, trainer: Trainer, iterate: Callable[[TrainerMode], Iterator[object]], mode: TrainerMode
+    ) -> Iterator[object]:
         with ExitStack() as swap:
             if mode is TrainerMode.TRAIN:
-                swap.enter_context(replaced(self._state, "_dataloader", _Opener(self, swap)))
+                opener = _Opener(trainer, self._session, swap)
+                swap.enter_context(replaced(self._state, "_dataloader", opener))
             yield from iterate(mode)
-
-    def open(self) -> Iterator[Any]:
-        guard, state, trainer = self._guard, self._state, self._trainer
-        assert guard is not None
-        loaders, done = [state.dataloader], int(state.timestamp.batch_in_epoch)
-        saved = guard.take_saved(loaders)
-        # Otherwise the user places the loader, or Composer has given the dataset its state.
-        spins = trainer.spin_dataloaders and "train" not in state.dataset_resumption
-        if saved and not spins:
-            saved = saved._replace(loader_states=None)
-        if saved and not done:
-            guard.restore_between_epochs(saved, loaders)
-        reading = guard.open(loaders, Fetching(skips_on_resume=True))
-        if not (saved and done):
-            return reading.following(iter(state.dataloader))
-        trainer._rng_state = None
-        if spins:
-            batches = guard.reopen_and_skip(saved, lambda: iter(state.dataloader))
-        else:
-            batches = iter(state.dataloader)
-            guard.restore_random(saved.random)
-        # Composer still passes over as many batches as are done.
-        return itertools.chain(itertools.repeat(None, saved.done * spins), reading.following(batches))

@@ -66,7 +66,7 @@ class Training:
         for optimizer in state.optimizers:
             optimizer.zero_grad()
         shown = state.batch
-        if self._batches.is_idle:
+        if self._batches.is_padding:
             batch = NO_BATCH
         # The first of SAM's two passes asks for no sync.
         step = _TrainingStep(batch, self, split, self._is_auto, skips_sync=not ddp_sync)

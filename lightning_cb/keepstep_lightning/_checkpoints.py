@@ -31,9 +31,11 @@ def save(trainer: Any, job: Any, checkpoint: dict[str, Any]) -> None:
     """From `on_save_checkpoint`, which also runs after the session. The save itself removes the patches."""
     if job:
         job.session.emit(Event.BEFORE_SAVING)
-        if job.exact and "optimizer_states" in checkpoint and not trainer.interrupted:
-            job.exact.mark()
-        entry = job.session.state_dict(loader_states=_loader_states(checkpoint))
+        # After an exception the peers may not be saving, and the place takes all ranks.
+        with_position = (
+            job.resume is not None and "optimizer_states" in checkpoint and not trainer.interrupted
+        )
+        entry = job.session.state_dict(with_position=with_position, loader_states=_loader_states(checkpoint))
     else:
         entry = remembered_state(trainer.lightning_module)
     if entry:

@@ -36,16 +36,17 @@ class Evaluation:
             patches.enter_context(wrapped(trainer.strategy, "predict_step", self._predict))
 
     def started(self) -> None:
-        loop, padding = self._trainer._active_loop, self._session.padding
-        lengths = tuple(loop.max_batches) if _data.has_sure_length(loop._combined_loader) else None
-        may_differ = self._session.evaluation_started(lengths)
-        self._is_together = bool(padding) or not may_differ
-        if padding and may_differ:
-            loop._data_fetcher = _data.EvaluationBatches(loop._data_fetcher, padding)
+        loop = self._trainer._active_loop
+        pads = self._session.needs.padding
+        epoch = self._session.epoch(_data.evaluation_source(loop._data_fetcher), is_training=False)
+        may_differ = epoch.begin_evaluation(tuple(loop.max_batches))
+        self._is_together = pads or not may_differ
+        if pads and may_differ:
+            loop._data_fetcher = _data.PaddedEvaluationFetcher(loop._data_fetcher, epoch)
 
     def predicting(self) -> None:
         """Lightning's ranks may have different numbers of batches to predict, and none is filled up."""
-        self._session.evaluation_started(None, is_padded=False)
+        self._session.epoch((), is_training=False).begin_evaluation(None, is_padded=False)
 
     def _step_with_hooks(self, step: Any, batch: Any, index: int, loader: int, *rest: Any) -> None:
         loop, connector = self._trainer._active_loop, self._trainer._logger_connector

@@ -70,7 +70,10 @@ class LightningHost(Host):
         trainer, fit_loop, test_loop = self.trainer, self.trainer.fit_loop, self.trainer.test_loop
         require(trainer, "_run_stage _results _logger_connector _active_loop")
         require(fit_loop, "_combined_loader _should_accumulate _can_stop_early _load_combined_loader_states")
-        require(fit_loop, "_combined_loader_states_to_load")
+        require(fit_loop, "_combined_loader_states_to_load _data_fetcher _results")
+        require(trainer, "_run")
+        require_used(fit_loop, "_mode")
+        require_used(fit_loop.epoch_loop, "_batch_idx")
         require(fit_loop.epoch_loop, "_batches_that_stepped _num_ready_batches_reached _should_check_val_fx")
         require(trainer._logger_connector, "should_update_logs")
         require(fit_loop.epoch_loop.automatic_optimization, "_make_closure _training_step")

@@ -5,7 +5,7 @@ from typing import Any
 
 from keepstep import CheckpointError, NonFiniteError
 from keepstep._patching import replaced, wrapped
-from keepstep._session import Event, ExactResume, Lockstep, Session, warn
+from keepstep._session import Event, Session, warn
 from keepstep_lightning import _checkpoints, _data, _logs, _modes
 from keepstep_lightning._discovery import drop_stale_discoveries
 from keepstep_lightning._evaluation import Evaluation
@@ -30,10 +30,11 @@ class Job:
             patch(wrapped(trainer.strategy, "setup", self._setup_strategy))
             if session.shards:
                 _checkpoints.Loading(trainer, session.shards, self._patches)
-            guard = session.find(ExactResume) if trainer.state.fn == "fit" else None
-            self.exact = Resume(trainer, guard) if guard else None
-            if self.exact:
-                patch(wrapped(trainer.fit_loop, "run", self._run_and_mark))
+            self._data = _data.TrainingData(trainer, session)
+            self.resume: Resume | None = None
+            if session.needs.position and trainer.state.fn == "fit":
+                self.resume = Resume(trainer, self._data, self._patches)
+                patch(wrapped(trainer.fit_loop, "run", self._run_and_keep_place))
             if session.needs.start_hooks:
                 _modes.watch_start_hooks(trainer, session, self._patches)
             if session.needs.loops:
@@ -41,8 +42,9 @@ class Job:
                 patch(wrapped(trainer.strategy, "barrier", self._barrier))
                 patch(wrapped(trainer, "_run_stage", self._run_loop))
                 patch(wrapped(trainer.fit_loop, "run", self._run_trial))
-            if (lockstep := session.find(Lockstep)) and trainer.world_size > 1:
-                _data.even_out_lengths(trainer, session, lockstep.cleanup)
+            self._even_lengths = patch(ExitStack())
+            if session.needs.padding:
+                _data.even_out_lengths(trainer, session, self._even_lengths)
             undo.pop_all()
 
     def _training_step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,20 +64,23 @@ class Job:
         if args == ("post_setup",):  # every rank that has keepstep has announced it by now
             self.session.ranks.connect(patience=2)
 
-    def _run_and_mark(self, run: Any) -> None:
-        """Only signals that are held stop all ranks at the same point."""
-        assert self.exact is not None
+    def _run_and_keep_place(self, run: Any) -> None:
+        """Takes the bookmarks when the loop ends, since a later save cannot count on the peers.
+
+        Of all exceptions, only a signal that was held stops all ranks at the same point.
+        """
+        assert self.resume is not None
         try:
             run()
         except SystemExit:
             if self._trainer.received_sigterm and (self.session.needs.votes or self._trainer.world_size == 1):
-                self.exact.mark()
+                self._data.epoch.take_bookmarks()
             raise
         except BaseException:
-            if self.exact.is_before_place():
-                self.exact.mark()
+            if self.resume.is_before_place():
+                self._data.epoch.take_bookmarks()
             raise
-        self.exact.mark(is_needed=False)
+        self._data.epoch.take_bookmarks(is_needed=False)
 
     def _run_trial(self, run: Any) -> Any:
         """The tuners run the fit loop early. The batch size finder takes all callbacks away meanwhile."""
@@ -90,9 +95,11 @@ class Job:
         try:
             with session.loop(spec), ExitStack() as patches:
                 patches.callback(session.emit, Event.LOGGING)
+                if not session.needs.padding:
+                    self._even_lengths.close()
                 self._evaluation = Evaluation(trainer, session, patches, holds_signals=not is_trial)
                 if spec.is_training and session.needs.steps:
-                    Training(trainer, session, patches)
+                    Training(trainer, session, self._data, patches)
                 if trainer.world_size > 1 and (session.needs.uneven_ranks or session.needs.same_calls):
                     _logs.watch_syncs(trainer, session, patches)
                     _logs.sync_for_the_progress_bar(trainer, session, patches)

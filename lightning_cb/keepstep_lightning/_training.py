@@ -22,7 +22,7 @@ from keepstep._session import (
     ZeroGrad,
 )
 from keepstep_lightning import _logs
-from keepstep_lightning._data import TrainingBatches
+from keepstep_lightning._data import PaddedTrainingFetcher, TrainingData
 from keepstep_lightning._host import is_hooked, is_users, module_of
 
 
@@ -31,7 +31,7 @@ class _NothingToApply(Exception):
 
 
 class Training:
-    def __init__(self, trainer: Any, session: Session, patches: ExitStack) -> None:
+    def __init__(self, trainer: Any, session: Session, data: TrainingData, patches: ExitStack) -> None:
         self.trainer, self.loop = trainer, trainer.fit_loop.epoch_loop.automatic_optimization
         self.returned_none, self.warnings = False, module_of(self.loop).WarningCache()
         # It is set during a training pass.
@@ -39,7 +39,9 @@ class Training:
         self.hooks_zero_grad = is_hooked(trainer, "on_before_zero_grad")
         self.has_own_backward = is_users(trainer.lightning_module.backward)
         self._session, self._nothing = session, torch.zeros((), device=trainer.strategy.root_device)
-        self._batches = session.padding and TrainingBatches(trainer, session.padding, patches)
+        self._batches: PaddedTrainingFetcher | None = None
+        if session.needs.padding:
+            self._batches = PaddedTrainingFetcher(trainer, data, patches)
         patches.enter_context(wrapped(self.loop, "_make_closure", self._make_closure))
         patches.enter_context(wrapped(trainer.strategy, "optimizer_step", self._optimizer_step))
         patches.enter_context(wrapped(trainer.precision_plugin, "backward", self._backward))
@@ -76,7 +78,7 @@ class Training:
         return closure
 
     def _train(self, kwargs: Any, closure: Any, optimizer: Any, *_: Any, **__: Any) -> Any:
-        batch = NO_BATCH if self._batches and self._batches.is_idle else kwargs["batch"]
+        batch = NO_BATCH if self._batches and self._batches.is_padding else kwargs["batch"]
         with torch.enable_grad():
             result = self._session.train(step := _TrainingStep(batch, self, kwargs, closure, optimizer))
         _logs.release(self.trainer, [*result.logged, *step.logged_by_zero_grad])

@@ -18,13 +18,12 @@ from keepstep._session import (
     Backward,
     Closure,
     Event,
-    ExactResume,
     Host,
     HostSpec,
-    LoopResume,
     LoopSpec,
     Microbatch,
     OuterState,
+    PlainLoop,
     Result,
     Session,
     Step,
@@ -153,14 +152,14 @@ class Guarded:
 
     def __enter__(self) -> "Guarded":
         self._host = _LoopHost(self._model, self._optimizer)
-        self._resume: LoopResume | None = None
+        self._resume: PlainLoop | None = None
         with ExitStack() as cleanup:
             session = Session(self._host, [self._options])
             cleanup.callback(session.close)
             session.emit(Event.MODEL_READY, Event.ENGINE_READY)
             cleanup.enter_context(session.loop(LoopSpec(is_training=True, acts_after_backward=False)))
-            if guard := session.find(ExactResume):
-                self._resume = LoopResume(guard, engine_counts_steps=is_deepspeed(self._model))
+            if session.needs.position:
+                self._resume = PlainLoop(session.epoch, is_deepspeed(self._model), cleanup)
             self._session = session
             self._cleanup = cleanup.pop_all()
         return self
@@ -252,7 +251,7 @@ class Guarded:
         session.emit(Event.BEFORE_SAVING)
         self._host.saved_at = self._host.batches
         if self._resume:
-            self._resume.mark()
+            self._resume.before_save()
         state = {"batches": self._host.batches, **session.state_dict()}
         # A state with no version is of the first. A healthy run thus has the keys that it has always had,
         # as torch.distributed.checkpoint needs, which fails on a key that its files lack.
@@ -269,7 +268,7 @@ class Guarded:
         self._host.saved_at = state["batches"]
         session.load_state_dict({"version": _FIRST_VERSION, **state})
         if self._resume:
-            self._resume.loaded()
+            self._resume.after_load()
 
     def _note_batch(self, accumulate: bool) -> None:
         if self._resume is None:

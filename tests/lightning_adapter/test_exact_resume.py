@@ -48,7 +48,8 @@ def guard_for(kind):
 
 def fit(engine, kind, callbacks, resume=None, module=Module, validates=True, **options):
     lightning_runs.let_fsdp1_save_on_cpu()
-    module, options = module(), {"max_epochs": 3, "num_sanity_val_steps": 1} | options
+    module = module()
+    options = {"max_epochs": 3, "num_sanity_val_steps": 1} | options
     noisy_data.seed(100 * bool(resume))
     trainer = lightning_runs.trainer(engine, callbacks, **options)
     validation = DataLoader(toy.batch(9), 4) if validates else None
@@ -62,7 +63,8 @@ def fit(engine, kind, callbacks, resume=None, module=Module, validates=True, **o
 def test_from_every_hook_that_saves(kind, interval, caplog):
     def case():
         options = {"validates": bool(interval), "val_check_interval": interval}
-        unbroken, _ = fit("ddp", kind, [saver := Saver(HOOKS), KeepStep()], **options)
+        saver = Saver(HOOKS)
+        unbroken, _ = fit("ddp", kind, [saver, KeepStep()], **options)
         resumed = {path: fit("ddp", kind, [guard_for(kind)], path, **options)[0] for path in saver.paths}
         return noisy_data.differing(resumed, unbroken), caplog.text
 
@@ -78,7 +80,9 @@ def test_from_every_hook_that_saves(kind, interval, caplog):
 def test_sigterm_at_a_random_moment(engine, moment):
     world = 1 if engine == "single" else 2
     dice = random.Random(f"{engine}{moment}")
-    call, victim, kind = dice.randrange(36), dice.randrange(world), dice.choice(noisy_data.KINDS)
+    call = dice.randrange(36)
+    victim = dice.randrange(world)
+    kind = dice.choice(noisy_data.KINDS)
     options = {"accumulate_grad_batches": 2 if engine in ("ddp", "fsdp1", "fsdp2") else 1}
 
     class Preempted(Module):
@@ -120,8 +124,10 @@ def test_a_run_that_max_steps_has_ended_goes_on_in_its_epoch():
 
 def test_a_resumed_run_can_be_resumed_again_in_the_same_epoch():
     def case():
-        unbroken, _ = fit("single", "shuffled", [first := Saver(HOOKS[:1]), KeepStep()])
-        fit("single", "shuffled", [second := Saver(HOOKS[:1]), KeepStep()], first.paths[6])
+        first = Saver(HOOKS[:1])
+        unbroken, _ = fit("single", "shuffled", [first, KeepStep()])
+        second = Saver(HOOKS[:1])
+        fit("single", "shuffled", [second, KeepStep()], first.paths[6])
         return noisy_data.differing(
             {"": fit("single", "shuffled", [KeepStep()], second.paths[0])[0]}, unbroken
         )
@@ -139,7 +145,8 @@ def test_the_epoch_after_a_save_in_the_last_batch_has_its_hook_and_its_seeds():
 
     def case():
         options = {"module": Warming, "check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}
-        unbroken, _ = fit("single", "shuffled", [saver := Saver(HOOKS[:1]), KeepStep()], **options)
+        saver = Saver(HOOKS[:1])
+        unbroken, _ = fit("single", "shuffled", [saver, KeepStep()], **options)
         resumed = {n: fit("single", "shuffled", [KeepStep()], saver.paths[n], **options)[0] for n in (4, 9)}
         return noisy_data.differing(resumed, unbroken)
 
@@ -157,7 +164,8 @@ def test_a_hugging_face_stream_starts_its_later_epochs_at_the_beginning():
         trainer.fit(lightning_runs.Module(), loader, ckpt_path=resume)
         return trainer.global_step
 
-    count_steps([saver := Saver(HOOKS), KeepStep()])
+    saver = Saver(HOOKS)
+    count_steps([saver, KeepStep()])
     assert [count_steps([KeepStep()], path) for path in saver.paths] == [9] * 8
 
 
@@ -174,7 +182,8 @@ def test_a_datamodule_that_keeps_its_own_place_is_not_skipped_twice():
         def load_state_dict(self, state):
             self.start = state["start"]
 
-    trainer = lightning_runs.trainer("single", [saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    trainer = lightning_runs.trainer("single", [saver, KeepStep()])
     trainer.fit(lightning_runs.Module(), datamodule=Rows())
     trainer = lightning_runs.trainer("single", [KeepStep()])
     trainer.fit(lightning_runs.Module(), datamodule=Rows(), ckpt_path=saver.paths[1])
@@ -199,7 +208,8 @@ def test_where_it_cannot_be_exact_it_says_so_once(change, cause, caplog):
         options = {"accumulate_grad_batches": 3 if change == "window" else 1}
         hooks = [LambdaCallback(on_train_epoch_start=lambda *_: None)] * (change == "hook")
         guards = [] if change == "unguarded" else [KeepStep()]
-        fit("single", kind, [saver := Saver(HOOKS[:1]), *guards], max_epochs=2, **options)
+        saver = Saver(HOOKS[:1])
+        fit("single", kind, [saver, *guards], max_epochs=2, **options)
         checkpoint = torch.load(saver.paths[6], weights_only=True)
         with contextlib.suppress(KeyError):
             bookmarks = checkpoint["keepstep"]["bookmarks"]
@@ -240,7 +250,8 @@ def rows_seen(build, callbacks, resume=None, **options):
 @pytest.mark.parametrize("done", [5, 12])
 def test_a_resume_loses_no_row_that_lightning_alone_trains_on(kind, done):
     build = placed_data.LOADERS[kind]
-    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=done + 1)
+    saver = Saver(HOOKS[:1])
+    rows_seen(build, [saver, KeepStep()], max_steps=done + 1)
     bare = rows_seen(build, [], saver.paths[done - 1])
     assert bare and rows_seen(build, [KeepStep()], saver.paths[done - 1]) == bare
 
@@ -252,7 +263,8 @@ def test_nor_does_a_stream_that_is_placed_at_the_second_of_two_equal_passes(last
     def build(start):
         return DataLoader(placed_data.Stream(rows[start:]))
 
-    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=13)
+    saver = Saver(HOOKS[:1])
+    rows_seen(build, [saver, KeepStep()], max_steps=13)
     bare = rows_seen(build, [], saver.paths[11])
     assert bare and rows_seen(build, [KeepStep()], saver.paths[11]) == bare
 
@@ -277,7 +289,8 @@ def test_a_declared_stream_that_is_saved_in_its_second_pass_ends_on_the_weights_
         return module.weights
 
     def case():
-        weights([saver := Saver(HOOKS[:1]), KeepStep()])
+        saver = Saver(HOOKS[:1])
+        weights([saver, KeepStep()])
         return weights([guard_for("stream")], saver.paths[5])
 
     toy.assert_same(ranks.run(case), toy.reference(12, data=data), prefix="net.")
@@ -302,7 +315,8 @@ def test_a_placed_loader_that_begins_with_the_saved_batches_ends_on_the_weights_
         return module.weights
 
     def case():
-        weights(0, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=9)
+        saver = Saver(HOOKS[:1])
+        weights(0, [saver, KeepStep()], max_steps=9)
         return weights(8, [KeepStep()], saver.paths[7])
 
     toy.assert_same(ranks.run(case), toy.reference(placed_data.ROWS, data=data), prefix="net.")
@@ -321,7 +335,8 @@ def test_torchdatas_sampler_ends_on_the_weights_of_one_process_with_or_without_a
         return module.weights
 
     def case():
-        weights([saver := Saver(HOOKS[:1]), KeepStep()])
+        saver = Saver(HOOKS[:1])
+        weights([saver, KeepStep()])
         return weights([KeepStep()], saver.paths[2])
 
     toy.assert_same(ranks.run(case), toy.reference(8), prefix="net.")
@@ -341,7 +356,8 @@ def test_a_stream_with_a_length_and_random_transforms_that_is_saved_before_a_val
         )
         return module.weights
 
-    unbroken = weights([saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    unbroken = weights([saver, KeepStep()])
     toy.assert_same([weights([guard_for("stream")], saver.paths[3])], unbroken, tolerance=0)
 
 
@@ -349,8 +365,10 @@ def test_a_run_on_new_data_can_itself_be_resumed_exactly():
     def stream(first):
         return lambda _: DataLoader(placed_data.Stream(range(first, first + 30)))
 
-    rows_seen(stream(0), [first := Saver(HOOKS[:1]), KeepStep()], max_steps=5)
-    rows_seen(stream(100), [second := Saver(HOOKS[:1]), KeepStep()], first.paths[3])
+    first = Saver(HOOKS[:1])
+    rows_seen(stream(0), [first, KeepStep()], max_steps=5)
+    second = Saver(HOOKS[:1])
+    rows_seen(stream(100), [second, KeepStep()], first.paths[3])
     assert rows_seen(stream(100), [guard_for("stream")], second.paths[11]) == list(range(112, 130))
 
 
@@ -360,8 +378,10 @@ def test_a_sampler_may_be_declared_after_a_resume_that_has_skipped_nothing(worke
         sampler = placed_data.UntilStep(RandomSampler(range(placed_data.ROWS)), 0)
         return DataLoader(range(placed_data.ROWS), sampler=sampler, num_workers=workers)
 
-    rows_seen(build, [first := Saver(HOOKS[:1]), KeepStep()], max_steps=5)
-    seen = rows_seen(build, [second := Saver(HOOKS[:1]), KeepStep()], first.paths[3])
+    first = Saver(HOOKS[:1])
+    rows_seen(build, [first, KeepStep()], max_steps=5)
+    second = Saver(HOOKS[:1])
+    seen = rows_seen(build, [second, KeepStep()], first.paths[3])
     assert len(seen) == 26
     assert rows_seen(build, [ExactResume(same_data=True)], second.paths[11]) == seen[12:]
 
@@ -370,7 +390,8 @@ def test_a_stream_of_random_batches_that_is_cut_by_the_step_gives_them_all():
     def build(start):
         return DataLoader(placed_data.Stream(random.random() for _ in range(start, 12)))
 
-    unbroken = rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    unbroken = rows_seen(build, [saver, KeepStep()])
     # Lightning makes the first one as it opens the loader, from the random state that the script has set.
     assert rows_seen(build, [KeepStep()], saver.paths[4])[1:] == unbroken[6:]
 
@@ -397,7 +418,8 @@ def test_a_loader_that_is_placed_by_seeding_as_before_ends_on_the_weights_of_an_
         return module.weights
 
     def case():
-        unbroken = weights([saver := Saver(HOOKS[:1]), KeepStep()])
+        saver = Saver(HOOKS[:1])
+        unbroken = weights([saver, KeepStep()])
         return noisy_data.differing({kind: weights([KeepStep()], saver.paths[4])}, unbroken)
 
     assert not any(ranks.run(case, 1 if engine == "single" else 2))
@@ -408,7 +430,8 @@ def test_a_stateful_loader_whose_state_lacks_the_order(kind):
     def build(_):
         return StatefulDataLoader(range(placed_data.ROWS), **placed_data.ORDERS_WITHOUT_STATE[kind]())
 
-    unbroken = rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_epochs=2)
+    saver = Saver(HOOKS[:1])
+    unbroken = rows_seen(build, [saver, KeepStep()], max_epochs=2)
     for done in (5, 35):
         assert rows_seen(build, [KeepStep()], saver.paths[done - 1], max_epochs=2) == unbroken[done:]
 
@@ -419,7 +442,8 @@ def test_a_stateful_loaders_sampler_is_asked_for_its_order_no_more_often_than_wi
         sampler = placed_data.Shuffled(lambda: dice.sample(range(placed_data.ROWS), placed_data.ROWS))
         return StatefulDataLoader(range(placed_data.ROWS), sampler=sampler)
 
-    unbroken = rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    unbroken = rows_seen(build, [saver, KeepStep()])
     assert (
         rows_seen(build, [KeepStep()], saver.paths[4]) == rows_seen(build, [], saver.paths[4]) == unbroken[5:]
     )
@@ -438,7 +462,8 @@ def test_a_stateful_loader_with_an_endless_sampler_is_not_read_again():
         return torch.tensor(rows)
 
     loaded = []
-    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()], max_steps=6)
+    saver = Saver(HOOKS[:1])
+    rows_seen(build, [saver, KeepStep()], max_steps=6)
     loaded.clear()
     assert rows_seen(build, [KeepStep()], saver.paths[4], max_steps=9) == [5, 6, 7, 8]
     assert min(loaded) > 4
@@ -451,7 +476,8 @@ def test_a_save_before_a_resumed_run_has_come_to_its_place_keeps_that_place(kind
         return fit("single", kind, [*callbacks, guard_for(kind)], resume, validates=False)
 
     def case():
-        unbroken, _ = weights(callbacks=[saver := Saver(HOOKS[:1])])
+        saver = Saver(HOOKS[:1])
+        unbroken, _ = weights(callbacks=[saver])
         resumed = {}
         for done in (5, 7):
             if when == "on_train_start":
@@ -484,7 +510,8 @@ def test_a_stateful_loader_gets_lightnings_state_from_a_checkpoint_with_no_bookm
     def build(_):
         return StatefulDataLoader(range(9))
 
-    rows_seen(build, [saver := Saver(HOOKS[:1])])
+    saver = Saver(HOOKS[:1])
+    rows_seen(build, [saver])
     assert rows_seen(build, [KeepStep()], saver.paths[3]) == [4, 5, 6, 7, 8]
 
 
@@ -492,7 +519,8 @@ def test_another_cause_does_not_hide_that_a_stream_starts_over(caplog):
     def build(_):
         return DataLoader(placed_data.Stream(range(9)))
 
-    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    rows_seen(build, [saver, KeepStep()])
     hook = LambdaCallback(on_train_epoch_start=lambda *_: None)
     assert rows_seen(build, [hook, KeepStep()], saver.paths[4]) == list(range(9))
     assert caplog.text.count("on_train_epoch_start again") == caplog.text.count("No batch is skipped") == 1
@@ -514,7 +542,8 @@ def test_a_declaration_holds_under_a_datamodule_that_saves_something_else():
         lightning_runs.trainer("single", callbacks).fit(module, datamodule=Data(), ckpt_path=resume)
         return module.seen
 
-    rows([saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    rows([saver, KeepStep()])
     assert rows([ExactResume(same_data=True)], saver.paths[4]) == [5, 6, 7, 8]
 
 
@@ -579,7 +608,8 @@ def test_a_batch_in_hand_that_cannot_be_stored_is_lost_as_without_keepstep(caplo
     def build(_):
         return StatefulDataLoader(Remembering(range(9)), collate_fn=numpy.array)
 
-    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    rows_seen(build, [saver, KeepStep()])
     assert (
         rows_seen(build, [KeepStep()], saver.paths[3]) == rows_seen(build, [], saver.paths[3]) == [5, 6, 7, 8]
     )
@@ -593,7 +623,8 @@ def test_a_loader_whose_state_the_user_has_taken_out_starts_anew():
     def forget(trainer, module, checkpoint):
         del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
 
-    rows_seen(build, [saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    rows_seen(build, [saver, KeepStep()])
     callbacks = [LambdaCallback(on_load_checkpoint=forget), KeepStep()]
     assert rows_seen(build, callbacks, saver.paths[3]) == list(range(9))
 
@@ -628,7 +659,8 @@ def test_an_equal_index_field_does_not_pass_new_data_off_as_the_old(caplog):
         lightning_runs.trainer("single", callbacks, max_epochs=2).fit(module, ckpt_path=resume)
         return module.seen
 
-    rows(0, [saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    rows(0, [saver, KeepStep()])
     assert rows(1, [KeepStep()], saver.paths[13]) == rows(1, [], saver.paths[13]) == list(range(12))
     assert "No batch is skipped" in caplog.text
 
@@ -650,7 +682,8 @@ def test_data_that_is_declared_the_same_keeps_its_place_whatever_its_transforms_
         )
         return list(map(int, seen))
 
-    unbroken = rows([saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    unbroken = rows([saver, KeepStep()])
     assert rows([KeepStep()], saver.paths[13]) != unbroken[28:]
     assert 'KeepStep(exact_resume={"same_data": True})' in caplog.text
     for done in (3, 10, 14):
@@ -710,7 +743,8 @@ def test_loaders_that_cycle_or_are_reloaded(reload_every):
         lightning_runs.trainer("single", callbacks, **options).fit(module, ckpt_path=resume)
         return module.weights
 
-    unbroken = weights([saver := Saver(HOOKS[:1]), KeepStep()])
+    saver = Saver(HOOKS[:1])
+    unbroken = weights([saver, KeepStep()])
     resumed = {done: weights([KeepStep()], saver.paths[done - 1]) for done in (4, 5, 8, 11, 14, 26)}
     assert noisy_data.differing(resumed, unbroken) == []
 
@@ -732,7 +766,8 @@ def test_a_stateful_loader_whose_sampler_lightning_has_wrapped(order):
         return module.seen
 
     def case():
-        unbroken = rows([saver := Saver(HOOKS[:1]), KeepStep()])
+        saver = Saver(HOOKS[:1])
+        unbroken = rows([saver, KeepStep()])
         for done in (3, 10, 14):
             assert rows([KeepStep()], saver.paths[done - 1]) == unbroken[2 * done :], done
 
@@ -755,7 +790,8 @@ def test_a_stateful_loader_with_a_wrapped_sampler_whose_state_the_user_has_taken
         return torch.Generator().manual_seed(0)
 
     def case():
-        rows([saver := Saver(HOOKS[:1]), KeepStep()])
+        saver = Saver(HOOKS[:1])
+        rows([saver, KeepStep()])
         forgetting = LambdaCallback(on_load_checkpoint=forget)
         assert rows([forgetting, KeepStep()], saver.paths[4]) == rows([forgetting], saver.paths[4])
 

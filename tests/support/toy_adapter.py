@@ -69,7 +69,7 @@ class GuardedLoop(Loop):
         return self.session.loop(LoopSpec(is_training=True, acts_after_backward=False))
 
     def batches(self, loader):
-        return self.session.batches(loader)
+        return self.session.epoch(loader)
 
     def train(self, batch, closes_window):
         self.session.train(ToyStep(batch, StepSpec(closes_window, skips_sync=not closes_window), self))
@@ -83,8 +83,7 @@ class GuardedLoop(Loop):
         self.session.emit(Event.BATCH_ENDED, Event.LOGGING, Event.BETWEEN_STEPS)
 
     def validate(self, loader):
-        self.session.evaluation_started(len(loader))
-        for batch in self.session.batches(loader):
+        for batch in self.session.epoch(loader, is_training=False):
             self.session.evaluate(ToyStep(batch, StepSpec(), self))
 
 

@@ -12,7 +12,8 @@ from transformers import trainer_jit_checkpoint
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from keepstep._patching import replaced, wrapped
-from keepstep._session import Event, ExactResume, Session, shards, warn
+from keepstep._session import Event, Session, shards, warn
+from keepstep_transformers._data import TrainingData
 from keepstep_transformers._host import TrainerHost
 from keepstep_transformers._position import Position
 from keepstep_transformers._resume import Resume
@@ -22,7 +23,9 @@ _KEY = "keepstep"
 
 
 class Checkpoints:
-    def __init__(self, host: TrainerHost, session: Session, resumed: str | None, patches: ExitStack) -> None:
+    def __init__(
+        self, host: TrainerHost, session: Session, data: TrainingData, resumed: str | None, patches: ExitStack
+    ) -> None:
         self._host = host
         self._trainer = trainer = host.trainer
         self._session = session
@@ -31,8 +34,9 @@ class Checkpoints:
         if resumed:
             session.load_state_dict(saved.get(_KEY, {}))
         self._position = self._loader and Position(trainer, resumed, saved.get("position"), patches)
-        exact = session.find(ExactResume)
-        self._exact = exact and Resume(trainer, exact, patches)
+        # It must come after Position, whose skip of samples thus takes precedence over its skip of batches.
+        if session.needs.position:
+            Resume(trainer, data, patches)
         patches.enter_context(wrapped(trainer, "_save_checkpoint", self._save))
         if self._loader and resumed:
             patches.enter_context(wrapped(trainer, "_prepare_for_training", self._prepare))
@@ -41,12 +45,11 @@ class Checkpoints:
         trainer, contents = self._trainer, dict[str, Any]()
         self._session.emit(Event.BEFORE_SAVING)
         # A bookmark can hold rows of the data, which do not belong with a model that is saved for others.
-        if self._exact and not trainer.args.save_only_model:
-            self._exact.mark()
+        entry = self._session.state_dict(with_position=not trainer.args.save_only_model)
         is_zero = self._loader and trainer.is_deepspeed_enabled
         with shards.stamping_zero(trainer.model_wrapped) if is_zero else nullcontext():
             save(model, trial, *args, **kwargs)
-        if entry := self._session.state_dict():
+        if entry:
             contents[_KEY] = entry
         contents |= {"position": self._position.saved()} if self._position else {}
         folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")

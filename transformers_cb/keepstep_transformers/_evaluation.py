@@ -9,8 +9,18 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers import Trainer
 
 from keepstep._patching import replaced, wrapped
-from keepstep._session import Backward, Event, Microbatch, Result, Session, StepSpec
-from keepstep_transformers._data import Filler, Turnout
+from keepstep._session import (
+    Backward,
+    Epoch,
+    Event,
+    Microbatch,
+    Participation,
+    Result,
+    Session,
+    Source,
+    StepSpec,
+)
+from keepstep_transformers._data import has_uneven_batches, take_padded
 from keepstep_transformers._gathers import ragged_gather
 from keepstep_transformers._host import advice_for
 from keepstep_transformers._known import stock_weight_of
@@ -22,7 +32,7 @@ class Evaluation:
     def __init__(self, trainer: Any, session: Session, start: Callable[[], None], patches: ExitStack) -> None:
         """`start` is called before each batch, because the loop itself hands the model to its engine."""
         self._trainer, self._session, self._start = trainer, session, start
-        self._turnout, self._prefix, self._is_in_loop = Turnout(), None, False
+        self._participation, self._prefix, self._is_in_loop = Participation(), None, False
         # On the class, beneath overrides. One with a loop of its own would take an example for a batch.
         patches.enter_context(wrapped(Trainer, "evaluation_loop", self._loop))
         patches.enter_context(wrapped(trainer, "evaluation_loop", self._around_overrides))
@@ -43,24 +53,25 @@ class Evaluation:
                     patches.enter_context(predictions_on_host(trainer.args))
                 method = "predict" if description == "Prediction" else "evaluate"
                 session.collective(f"calling trainer.{method}", advice_for(method))
-                has_peers = session.needs.uneven_ranks and trainer.args.world_size > 1
-                if has_peers and (filler := Filler(dataloader, session)).is_needed:
+                epoch = session.epoch(Source([dataloader], keeps_ranks_together=True), is_training=False)
+                if epoch.compare_lengths(has_uneven_batches(dataloader)).may_differ:
                     dataloader = _Filled(
-                        dataloader, patches.enter_context(closing(self._batches(dataloader, filler)))
+                        dataloader, patches.enter_context(closing(self._batches(dataloader, epoch)))
                     )
             return loop(trainer, dataloader, description, *args, **kwargs)
 
-    def _batches(self, loader: Any, filler: Filler) -> Any:
+    def _batches(self, loader: Any, epoch: Epoch) -> Any:
         """The loop gathers each batch's results. Those of an example are left out."""
-        trainer, own = self._trainer, iter(loader)
+        trainer = self._trainer
+        epoch.open()
         trainer.callback_handler.eval_dataloader = loader
-        while taken := filler.take(own, 1):
-            ((batch, turnout),) = taken
-            gather = partial(ragged_gather, not turnout.is_idle, trainer.accelerator.gather)
+        while taken := take_padded(epoch, 1):
+            ((batch, participation),) = taken
+            gather = partial(ragged_gather, not participation.is_padding, trainer.accelerator.gather)
             # accelerate would cut padding off each rank's last batch, even where it has added none.
-            is_ours = turnout.is_ragged or filler.is_unpadded
+            is_ours = participation.is_ragged or has_uneven_batches(loader)
             with (
-                replaced(self, "_turnout", turnout),
+                replaced(self, "_participation", participation),
                 replaced(trainer, "gather_function", gather) if is_ours else nullcontext(),
             ):
                 yield batch
@@ -75,10 +86,10 @@ class Evaluation:
         inputs = trainer._prepare_inputs(inputs) if prepares_own_inputs(trainer) else inputs
         variant = self._prefix, repr(args), repr(kwargs)
         step = _EvaluationStep(
-            inputs, variant, trainer, self._turnout, lambda part: function(model, part, *args, **kwargs)
+            inputs, variant, trainer, self._participation, lambda part: function(model, part, *args, **kwargs)
         )
         outputs = session.evaluate(step).outputs
-        step.report(None if self._turnout.is_idle else outputs["reports"])
+        step.report(None if self._participation.is_padding else outputs["reports"])
         session.emit(Event.BETWEEN_STEPS)
         predictions = outputs["tokens"][:, :-1] if "tokens" in outputs else outputs["predictions"]
         return outputs["loss"], predictions, outputs["labels"], *outputs["more"]
@@ -108,12 +119,17 @@ class _Filled:
 
 class _EvaluationStep(TrainerStep):
     def __init__(
-        self, batch: Any, variant: Any, trainer: Any, turnout: Turnout, function: Callable[[Any], Any]
+        self,
+        batch: Any,
+        variant: Any,
+        trainer: Any,
+        participation: Participation,
+        function: Callable[[Any], Any],
     ) -> None:
         splitting = split_spec(trainer, batch)._replace(
             batch_size_option="per_device_eval_batch_size", padded_outputs=[("outputs", "tokens")]
         )
-        super().__init__(batch, StepSpec(variant=variant, splitting=splitting), trainer, turnout)
+        super().__init__(batch, StepSpec(variant=variant, splitting=splitting), trainer, participation)
         self._function, self._gather = function, trainer.accelerator.gather
 
     def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:

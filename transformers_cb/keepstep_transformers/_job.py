@@ -9,7 +9,7 @@ from keepstep._patching import replaced, wrapped
 from keepstep._session import Event, Session
 from keepstep_transformers._checkpoints import Checkpoints, saving_at_once_on_signal
 from keepstep_transformers._control import Control
-from keepstep_transformers._data import TrainingBatches
+from keepstep_transformers._data import TrainingData
 from keepstep_transformers._evaluation import Evaluation
 from keepstep_transformers._host import TrainerHost, loop_spec
 from keepstep_transformers._training import Training
@@ -56,10 +56,9 @@ class Job:
     def training(self, checkpoint: str | None) -> Iterator[None]:
         trainer, session = self._trainer, self.session
         with self.evaluating():
-            has_peers = session.needs.uneven_ranks and trainer.args.world_size > 1
-            self._batches = TrainingBatches(trainer, session, self._patches) if has_peers else None
+            self._data = TrainingData(trainer, session, self._patches)
             self._host.checkpoint = str(checkpoint or "")
-            Checkpoints(self._host, session, checkpoint, self._patches)
+            Checkpoints(self._host, session, self._data, checkpoint, self._patches)
             self._patches.enter_context(wrapped(trainer.callback_handler, "call_event", self._call_event))
             yield
 
@@ -77,7 +76,7 @@ class Job:
         trainer, session = self._trainer, self.session
         if event == "on_train_begin":
             self._start(is_training=True)
-            self._training = Training(trainer, session, self._batches, self._patches)
+            self._training = Training(trainer, session, self._data, self._patches)
             if session.needs.same_calls and trainer.args.world_size > 1:
                 self._control = Control(trainer, session, self._patches)
             if session.needs.votes and trainer.args.world_size > 1:

@@ -1,106 +1,114 @@
 """The Trainer skips batches and restores the random state, but not in a way that gives the same batches.
 
-It restores after it has fetched a step's batches, and its workers start from new seeds.
+It restores after it has fetched a step's batches, and its workers start from new seeds. It calls `iter`
+itself, so the stages of an Epoch are called from the methods in which they are due.
 """
 
-from collections.abc import Iterable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from accelerate import skip_first_batches
+from transformers import Trainer
 
 from keepstep._patching import replaced, wrapped
-from keepstep._session import Bookmark, ExactResume, Fetching
+from keepstep._session import Epoch, Progress, Restart, Start
+from keepstep_transformers._data import TrainingData
 from keepstep_transformers._skipping import instead_of_skipping, skips_as_stock
 
 
-class _Rest:
-    """In place of the loader of a resumed epoch."""
+def _open(loader: Iterable[object], epoch_number: int, skipped: int = 0) -> Iterator[object]:
+    """Opens a loader as the Trainer does."""
+    if skipped > 0:
+        loader = skip_first_batches(loader, skipped)
+    inner_batch_sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
+    for owner in (loader, inner_batch_sampler):
+        set_epoch = getattr(owner, "set_epoch", None)
+        if set_epoch is not None:
+            set_epoch(epoch_number)
+    return iter(loader)
 
-    def __init__(self, guard: ExactResume, saved: Bookmark, loader: Iterable[Any]) -> None:
-        self._guard = guard
-        self._saved = saved
-        self._loader = loader
-        self._epoch = 0
 
-    def set_epoch(self, epoch: int) -> None:
+class _RestOfLoader:
+    """Stands for the loader of a resumed epoch."""
+
+    def __init__(self, epoch: Epoch) -> None:
         self._epoch = epoch
 
-    def __iter__(self) -> Iterator[Any]:
-        return self._guard.reopen_and_skip(self._saved, partial(self._open, self._loader), self._skip)
-
-    def _skip(self, count: int) -> Iterator[Any]:
-        return self._open(skip_first_batches(self._loader, count))
-
-    def _open(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """As the Trainer does."""
-        batcher = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
-        for owner in (loader, batcher):
-            if set_epoch := getattr(owner, "set_epoch", None):
-                set_epoch(self._epoch)
-        return iter(loader)
+    def __iter__(self) -> Iterator[object]:
+        return self._epoch.catch_up().joined()
 
 
 class Resume:
-    def __init__(self, trainer: Any, guard: ExactResume, patches: ExitStack) -> None:
-        self.guard, self._trainer = guard, trainer
-        self._window = -1, 0  # the step count when it was fetched, and the epoch's batches before it
-        self._evaluated_at = 0
+    """Records the epochs of one call of `train`, and takes the place of the Trainer's skip."""
+
+    def __init__(self, trainer: Trainer, data: TrainingData, patches: ExitStack) -> None:
+        self._trainer = trainer
+        self._data = data
         self._skips_as_stock = skips_as_stock(trainer)
+        self._step_at_last_fetch: int | None = None
+        self._fetched_before_window = 0
+        self._step_at_last_evaluation = 0
         patches.enter_context(wrapped(trainer, "_evaluate", self._evaluate))
         patches.enter_context(wrapped(trainer, "_run_epoch", self._run_epoch))
         patches.enter_context(wrapped(trainer, "get_batch_samples", self._next_window))
 
-    def mark(self) -> None:
-        """A callback may save before the step whose batches have been fetched. Collective."""
-        trainer, state, (step, before) = self._trainer, self._trainer.state, self._window
-        ends_epoch = trainer.args.eval_strategy == "epoch" and state.epoch % 1 == 0
-        evaluates = (
-            trainer.control.should_evaluate or ends_epoch
-        ) and self._evaluated_at != state.global_step
-        self.guard.mark(before if step == state.global_step else None, evaluates=bool(evaluates))
-
-    def _evaluate(self, evaluate: Any, *args: Any, **kwargs: Any) -> Any:
-        self._evaluated_at = self._trainer.state.global_step
+    def _evaluate(self, evaluate: Callable[..., object], *args: object, **kwargs: object) -> object:
+        self._step_at_last_evaluation = self._trainer.state.global_step
         return evaluate(*args, **kwargs)
 
-    def _run_epoch(self, run: Any, **kwargs: Any) -> None:
-        trainer, guard, loader = self._trainer, self.guard, kwargs["train_dataloader"]
-        saved, skipped = guard.take_saved([loader]), kwargs["steps_trained_in_current_epoch"]
-        if saved and saved.notes["evaluates"]:
-            guard.tell("the Trainer leaves out the evaluation that was due, which draws random numbers")
-        fetching = Fetching(span=trainer.args.gradient_accumulation_steps, skips_on_resume=True)
-        begin = partial(guard.open, [loader], fetching)
+    def _next_window(self, fetch: Callable[..., object], *args: object, **kwargs: object) -> object:
+        self._step_at_last_fetch = self._trainer.state.global_step
+        self._fetched_before_window = self._data.epoch.fetched
+        return fetch(*args, **kwargs)
 
-        def between_epochs(load_random: Any, *args: Any) -> None:
-            assert saved is not None
-            load_random(*args)
-            guard.restore_random(saved.random)
-            if not trainer.args.ignore_data_skip:
-                guard.restore_between_epochs(saved, [loader])
-            begin()
+    def _progress(self) -> Progress:
+        trainer = self._trainer
+        step = trainer.state.global_step
+        evaluates_epoch = trainer.args.eval_strategy == "epoch" and trainer.state.epoch % 1 == 0
+        is_due = trainer.control.should_evaluate or evaluates_epoch
+        notes = {"evaluates": bool(is_due and self._step_at_last_evaluation != step)}
+        if self._step_at_last_fetch == step:
+            # A callback is saving before the step whose batches have been fetched.
+            return Progress(self._fetched_before_window, notes=notes)
+        return Progress(notes=notes)
 
-        def rest() -> _Rest:
-            assert saved is not None
-            patches.enter_context(replaced(trainer, "_load_rng_state", lambda _: None))
-            return _Rest(guard, saved, loader)
+    def _run_epoch(self, run: Callable[..., None], **kwargs: Any) -> None:
+        trainer = self._trainer
+        loader = kwargs["train_dataloader"]
+        restart = Restart(
+            kwargs["steps_trained_in_current_epoch"], ignores_place=trainer.args.ignore_data_skip
+        )
+        source = dataclasses.replace(
+            self._data.source(loader),
+            open=partial(_open, loader, kwargs["epoch"]),
+            open_after=partial(_open, loader, kwargs["epoch"]),
+            progress=self._progress,
+            restart=lambda _: restart,
+        )
+        epoch = self._data.begin(source)
+        self._step_at_last_fetch = None
 
-        self._window = -1, 0
+        start = epoch.decide()
+        if epoch.saved is not None and epoch.saved.notes["evaluates"]:
+            epoch.tell("the Trainer leaves out the evaluation that was due, which draws random numbers")
         with ExitStack() as patches:
-            if saved and not skipped:
-                patches.enter_context(wrapped(trainer, "_load_rng_state", between_epochs))
-            elif saved and saved.done != skipped and not saved.is_exhausted:
-                guard.tell("the Trainer's step count does not tell the place at which it was saved")
-            elif saved and self._skips_as_stock:
-                patches.enter_context(instead_of_skipping(loader, rest))
-            begin()
+            if start is Start.AFTER_SAVED_EPOCH:
+                patches.enter_context(wrapped(trainer, "_load_rng_state", self._load_between_epochs))
+            elif start is Start.AT_SAVED_PLACE and self._skips_as_stock:
+                patches.enter_context(instead_of_skipping(loader, partial(self._rest_of_loader, patches)))
+            epoch.record()
             run(**kwargs)
 
-    def _next_window(self, fetch: Any, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        if reading := self.guard.reading:
-            self._window, batches = (
-                (self._trainer.state.global_step, reading.count),
-                reading.following(batches),
-            )
-        return fetch(batches, *args, **kwargs)
+    def _load_between_epochs(self, load_random: Callable[..., None], *args: object) -> None:
+        """The Trainer opens the loader next, so the recording starts anew from the restored state."""
+        load_random(*args)
+        self._data.epoch.restore()
+        self._data.epoch.record()
+
+    def _rest_of_loader(self, patches: ExitStack) -> _RestOfLoader:
+        # The Trainer would restore the random state after it has fetched the first step's batches.
+        patches.enter_context(replaced(self._trainer, "_load_rng_state", lambda _: None))
+        return _RestOfLoader(self._data.epoch)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from accelerate import skip_first_batches
 from transformers import Trainer
@@ -24,7 +23,7 @@ def skips_as_stock(trainer: Trainer) -> bool:
 def instead_of_skipping(loader: object, rest: Callable[[], object]) -> AbstractContextManager[None]:
     """The Trainer reads `rest()` in place of what is left of that loader."""
 
-    def skip(original: Callable[..., object], given: object, *args: Any, **kwargs: Any) -> object:
+    def skip(original: Callable[..., object], given: object, *args: object, **kwargs: object) -> object:
         if given is loader:
             return rest()
         return original(given, *args, **kwargs)

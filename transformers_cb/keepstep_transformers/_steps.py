@@ -12,6 +12,7 @@ from keepstep._patching import replaced
 from keepstep._session import (
     Microbatch,
     Packing,
+    Participation,
     RunningMetrics,
     SplitSpec,
     Step,
@@ -20,7 +21,6 @@ from keepstep._session import (
     pairs,
     stock_trainers,
 )
-from keepstep_transformers._data import Turnout
 from keepstep_transformers._gathers import ragged
 
 # By which `compute_loss` reports: the Trainer's, TRL's and sentence-transformers'.
@@ -48,9 +48,13 @@ def is_whole(microbatch: Microbatch) -> bool:
 
 
 class TrainerStep(Step):
-    def __init__(self, batch: Any, spec: StepSpec, trainer: Any, turnout: Turnout) -> None:
+    def __init__(self, batch: Any, spec: StepSpec, trainer: Any, participation: Participation) -> None:
         super().__init__(batch, spec)
-        self.trainer, self.turnout, self._is_prepared = trainer, turnout, prepares_own_inputs(trainer)
+        self.trainer, self.participation, self._is_prepared = (
+            trainer,
+            participation,
+            prepares_own_inputs(trainer),
+        )
         self._metrics = RunningMetrics(trainer) if RunningMetrics.are_kept_by(trainer) else None
 
     def scaled(self, items: Any, microbatch: Microbatch) -> Any:
@@ -60,7 +64,7 @@ class TrainerStep(Step):
         """
         factor = microbatch.weight
         if self.trainer.args.average_tokens_across_devices:
-            factor *= self.turnout.weight
+            factor *= self.participation.weight
         return items if items is None or factor == 1 else items * factor
 
     @contextmanager
@@ -71,8 +75,8 @@ class TrainerStep(Step):
                 patches.enter_context(replaced(trainer, "_prepare_inputs", trainer._prepare_input))
             for name in filter(partial(hasattr, trainer), _REPORTING):
                 patches.enter_context(replaced(trainer, name, partial(_note, reports, name)))
-            if trainer.args.world_size > 1 and (self.turnout.is_ragged or not is_whole(microbatch)):
-                counts = microbatch.counts and not self.turnout.is_idle
+            if trainer.args.world_size > 1 and (self.participation.is_ragged or not is_whole(microbatch)):
+                counts = microbatch.counts and not self.participation.is_padding
                 patches.enter_context(ragged(trainer.accelerator, counts))
             if self._metrics:
                 patches.enter_context(

@@ -17,6 +17,7 @@ from keepstep._session import (
     Event,
     LossObserver,
     Microbatch,
+    Participation,
     Result,
     RunningMetrics,
     Session,
@@ -24,7 +25,7 @@ from keepstep._session import (
     mapped,
     tensors,
 )
-from keepstep_transformers._data import TrainingBatches, Turnout
+from keepstep_transformers._data import TrainingData
 from keepstep_transformers._host import seam
 from keepstep_transformers._known import watching_stock_losses
 from keepstep_transformers._steps import TrainerStep, prepares_own_inputs, split_spec
@@ -40,12 +41,10 @@ class _ReachedBackward(BaseException):
 
 
 class Training:
-    def __init__(
-        self, trainer: Any, session: Session, batches: TrainingBatches | None, patches: ExitStack
-    ) -> None:
-        self.trainer, self.session, self._batches = trainer, session, batches
+    def __init__(self, trainer: Any, session: Session, data: TrainingData, patches: ExitStack) -> None:
+        self.trainer, self.session, self._data = trainer, session, data
         self.has_updated = self.is_in_loss = self.returned_none = False
-        self._turnout: Turnout | None = None  # during a batch
+        self._participation: Participation | None = None  # during a batch
         self._before_update = patches.enter_context(ExitStack())
         self.has_own_step = (owner := seam(trainer)) is not Trainer
         self.engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
@@ -59,13 +58,15 @@ class Training:
 
     def _batch(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Around all overrides."""
-        turnout = self._batches.turnouts.popleft() if self._batches and self._batches.turnouts else Turnout()
-        with replaced(self, "_turnout", turnout):
+        participation = self._data.next_participation()
+        with replaced(self, "_participation", participation):
             loss = step(model, inputs, *args, **kwargs)
         self.has_updated |= self.trainer.accelerator.sync_gradients
         if not self.session.needs.steps:
             self.session.emit(Event.AFTER_BACKWARD)
-        if turnout.is_idle and isinstance(inputs, MutableMapping):  # the loop goes on to count its tokens
+        if participation.is_padding and isinstance(
+            inputs, MutableMapping
+        ):  # the loop goes on to count its tokens
             inputs.update(mapped(dict(inputs), lambda each: each[:0] if each.ndim else each))
         if self.trainer.accelerator.sync_gradients and not self.engine:
             # Just for one call, because a scheduler looks for its own patch of `step`.
@@ -76,7 +77,7 @@ class Training:
         """Only here has the step called `model.train()`, which TrainMode may have to mend."""
         # The class's method is looked up for each call, because the passes of a split batch watch it.
         compute = self._own_compute_loss or type(self.trainer).compute_loss.__get__(self.trainer)
-        if self._turnout is None:
+        if self._participation is None:
             return compute(*args, **kwargs)
         self.session.emit(Event.BEFORE_FORWARD)
         with replaced(self, "is_in_loss", True):
@@ -90,16 +91,16 @@ class Training:
         return self._step(step, *args, **kwargs) if trainer is self.trainer else step(*args, **kwargs)
 
     def _step(self, function: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer, turnout = self.trainer, self._turnout
-        if turnout is None:  # the user's own call, between batches
+        trainer, participation = self.trainer, self._participation
+        if participation is None:  # the user's own call, between batches
             return function(model, inputs, *args, **kwargs)
         if prepares_own_inputs(trainer):
             model.train()
             inputs = trainer._prepare_inputs(inputs)
         # TRL gathers its metrics in `compute_loss`, so a rank with no batch must run that all the same.
-        is_absent = turnout.is_idle and not RunningMetrics.are_kept_by(trainer)
+        is_absent = participation.is_padding and not RunningMetrics.are_kept_by(trainer)
         step = _TrainingStep(
-            NO_BATCH if is_absent else inputs, self, turnout, partial(function, model), args, kwargs
+            NO_BATCH if is_absent else inputs, self, participation, partial(function, model), args, kwargs
         )
         if self.engine:
             self.engine.set_gradient_accumulation_boundary(step.spec.closes_window)
@@ -109,7 +110,7 @@ class Training:
             self._update(self.engine.step)
         if result.loss is None:
             return torch.zeros((), device=trainer.args.device)
-        return result.loss if turnout.weight == 1 else result.loss * turnout.weight
+        return result.loss if participation.weight == 1 else result.loss * participation.weight
 
     def _update(self, step: Any, *args: Any, **kwargs: Any) -> Any:
         self._before_update.close()
@@ -124,15 +125,21 @@ class Training:
 
 class _TrainingStep(TrainerStep):
     def __init__(
-        self, batch: Any, training: Training, turnout: Turnout, function: Any, args: Any, kwargs: Any
+        self,
+        batch: Any,
+        training: Training,
+        participation: Participation,
+        function: Any,
+        args: Any,
+        kwargs: Any,
     ) -> None:
         trainer = training.trainer
         spec = StepSpec(
             closes_window=trainer.accelerator.sync_gradients,
-            counts=not turnout.is_idle,
+            counts=not participation.is_padding,
             splitting=split_spec(trainer, batch),
         )
-        super().__init__(batch, spec, trainer, turnout)
+        super().__init__(batch, spec, trainer, participation)
         self._training, self._session, self._function = training, training.session, function
         self._args, self._kwargs = args, kwargs
         self._accelerator_backward = trainer.accelerator.backward
@@ -237,6 +244,6 @@ class _TrainingStep(TrainerStep):
         if self._has_run_backward:
             return run(terms, *args, **kwargs)  # type: ignore[no-any-return]
         self._has_run_backward = True
-        loss = None if self.turnout.is_idle else self._loss_in(terms)
+        loss = None if self.participation.is_padding else self._loss_in(terms)
         run(backward.begin(loss, None if loss is None else terms), *args, **kwargs)
         backward.end()

@@ -5,15 +5,20 @@ import io
 import zipfile
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-ITER = 0  # among the numbers of the fetches, which begin at 1
+from keepstep._data.seeding import SeedSources
+
+# Fetches are numbered from 1. This number stands for the call of `iter` before them.
+OPENING = 0
 
 # A bookmark may unpack to this many bytes, or to this multiple of its stored size if that is more.
 _UNPACKED_BYTES = 2**26
 _UNPACKED_RATIO = 16
+
+StoredRandomState = list[object]
 
 
 class TooLargeError(ValueError):
@@ -31,23 +36,52 @@ def _limit_for(packed: bytes) -> int:
 
 
 class Bookmark(NamedTuple):
+    """Checkpoints store the fields by name, in types that load with `weights_only`. Neither may change."""
+
     step: int
-    layout: list[Any]  # of the job and its loaders
-    done: int  # batches of the epoch that were trained on
-    is_exhausted: bool
-    random: list[Any]  # to go on with
-    before_fetch: dict[int, list[Any]]  # the random states that decide the epoch's order and its next batch
-    at_start: list[Any]  # the loaders' surroundings
-    at_end: list[Any]
-    digest: int | None  # of the last batch that is done
-    loader_states: tuple[int, list[Any]] | None  # of stateful loaders, after so many fetches
+    layout: list[object]  # The kind of device, and then what `loaders.layout` says of each loader.
+    done: int  # How many batches of the epoch were trained on.
+    is_exhausted: bool  # Whether the loaders had run out after those.
+    random: StoredRandomState  # The state with which training goes on.
+    before_fetch: dict[int, StoredRandomState]  # The states that decide the order and the latest batches.
+    at_start: list[SeedSources]
+    at_end: list[SeedSources]
+    digest: int | None  # It is taken of an excerpt of the last batch that is done.
+    loader_states: tuple[int, list[object]] | None  # A count of fetches, and the loaders' states after them.
     looks_ahead: bool
-    notes: dict[str, Any]  # the adapter's
-    prefix: Sequence[int] | None = None  # the fields of a Prefix, if digests of the batches were taken
-    ahead: Sequence[Any] = ()  # the batches that the loader states are past, but which are not done
+    notes: dict[str, object]  # What the adapter has added in its `Progress`.
+    prefix: Sequence[int] | None = None  # The fields of a `Prefix`, if digests of the batches were taken.
+    ahead: Sequence[object] = ()  # The batches that the loaders' states are past, but which are not done.
+
+    @property
+    def has_loaders(self) -> bool:
+        """A plain loop may save without having shown a loader."""
+        return len(self.layout) > 1
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the epoch had no batch left. A trainer may know that before its loaders run out."""
+        return bool(self.notes.get("is_over", self.is_exhausted))
+
+    @property
+    def states(self) -> list[object]:
+        """The state of each loader. The list is empty unless they are stateful."""
+        if self.loader_states is None:
+            return []
+        return self.loader_states[1]
+
+    @property
+    def fetches_in_states(self) -> int:
+        """How many fetches the loaders' states are past. It exceeds `done` if the trainer reads ahead."""
+        if self.loader_states is None:
+            return 0
+        return self.loader_states[0]
+
+    def without_states(self) -> "Bookmark":
+        return self._replace(loader_states=None)
 
     def encode(self) -> str:
-        """As text, which every trainer's checkpoint can hold, and every loader of it can read."""
+        """Returns text, which every trainer's checkpoint can hold, and every loader of it can read."""
         buffer = io.BytesIO()
         torch.save(self._asdict(), buffer)
         unpacked = buffer.getvalue()

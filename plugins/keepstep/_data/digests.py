@@ -13,24 +13,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from keepstep._data.excerpts import Excerpt
 from keepstep._distributed import LateValues
 from keepstep._report import fingerprint
 from keepstep._tensors import dense_values, folded, is_plain
 
 # So many of an epoch's first batches have a digest of their own. One alone may be a header in any data.
-OPENING = 2
+FIRST_BATCHES = 2
 
-_ROWS = 16
-_VALUES = 16
+# A larger tensor is folded into a few numbers first, which is quicker than a checksum of all its bytes.
 _SMALL_BYTES = 2**18
 
 
-def excerpt_of(batch: object) -> Excerpt:
-    return Excerpt(batch, _ROWS, _VALUES)
-
-
-class _Walker(pickle.Pickler):
+class _HashingPickler(pickle.Pickler):
     """Pickle reaches the contents of objects of any class. Its bytes are hashed, and never loaded."""
 
     def __init__(self, digest: "Digest") -> None:
@@ -59,14 +53,14 @@ class _Walker(pickle.Pickler):
 
 
 class Digest:
-    """Of one batch. Taking it does not sync the device, and raises if the batch cannot be pickled."""
+    """The digest of one batch. Taking it syncs no device, and raises if the batch cannot be pickled."""
 
     def __init__(self, batch: object) -> None:
-        self.size = 0  # of the batch, in bytes
+        self.size = 0  # The bytes of the batch.
         self._crc = 0
-        self._tensors_crc = 0  # of those on the host
-        self._tensors: list[LateValues] = []
-        _Walker(self).dump(batch)
+        self._tensors_crc = 0  # It covers the tensors on the host.
+        self._device_tensors: list[LateValues] = []
+        _HashingPickler(self).dump(batch)
 
     def add_bytes(self, pickled: bytes | pickle.PickleBuffer) -> None:
         raw = pickle.PickleBuffer(pickled).raw()
@@ -76,7 +70,7 @@ class Digest:
     def add_tensor(self, values: Tensor) -> None:
         self.size += values.nbytes
         if not values.is_cpu:
-            self._tensors.append(LateValues(folded(values)))
+            self._device_tensors.append(LateValues(folded(values)))
             return
         if values.nbytes > _SMALL_BYTES:
             values = folded(values)
@@ -85,13 +79,12 @@ class Digest:
         self._tensors_crc = zlib.crc32(ctypes.string_at(values.data_ptr(), values.nbytes), self._tensors_crc)
 
     def read(self) -> int:
-        return fingerprint(
-            [self._crc, self._tensors_crc, *(zlib.crc32(array("i", each.read())) for each in self._tensors)]
-        )
+        device_crcs = [zlib.crc32(array("i", each.read())) for each in self._device_tensors]
+        return fingerprint([self._crc, self._tensors_crc, *device_crcs])
 
 
 def are_alike(one: object, other: object) -> bool:
-    """False also if they cannot be pickled."""
+    """Whether the two have the same contents. It is False also if they cannot be pickled."""
     try:
         return Digest(one).read() == Digest(other).read()
     except Exception:
@@ -102,14 +95,14 @@ class Prefix(NamedTuple):
     """What is known of an epoch's first batches."""
 
     length: int = 0
-    digest: int = 0  # of them all
-    opening: int = 0  # the digest of the first `OPENING` of them
+    digest: int = 0  # It covers all of them.
+    first_digest: int = 0  # It covers only the first `FIRST_BATCHES`.
 
     def plus(self, batch: int) -> "Prefix":
         digest = fingerprint((self.digest, batch))
-        if self.length < OPENING:
+        if self.length < FIRST_BATCHES:
             return Prefix(self.length + 1, digest, digest)
-        return Prefix(self.length + 1, digest, self.opening)
+        return Prefix(self.length + 1, digest, self.first_digest)
 
 
 class EpochDigest:
@@ -125,8 +118,10 @@ class EpochDigest:
 
     @property
     def size(self) -> float:
-        """Of all the batches so far, in bytes. It is infinite if it is not known."""
-        return self._size if self.is_open else math.inf
+        """The bytes of all the batches so far. It is infinite if it is not known."""
+        if not self.is_open:
+            return math.inf
+        return self._size
 
     def add(self, batch: object) -> None:
         try:
@@ -140,7 +135,7 @@ class EpochDigest:
             self._read = self._read.plus(self._unread.popleft().read())
 
     def prefix(self, length: int) -> Prefix:
-        """Of so many batches, or of fewer if it covers fewer. It cannot go back by more than the lag."""
+        """Covers so many batches, or fewer if the digests have ended. It can go back by the lag at most."""
         prefix = self._read
         for each in self._unread:
             if prefix.length < length:

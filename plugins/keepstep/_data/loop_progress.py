@@ -8,44 +8,43 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
 
-from keepstep._data import loaders as about
-from keepstep._data.reading import Reading
+from keepstep._data.loaders import are_stateful
+from keepstep._data.recorder import Recorder
 
 
 @dataclass
-class Source:
-    """Only the loop's iterator holds it, so that a loader's workers end when the loop lets go of that."""
+class LoopBatches:
+    """Only the loop's iterator holds this, so that a loader's workers end when the loop lets go of that."""
 
-    batches: Iterator[Any]
+    iterator: Iterator[object]
     # After a skip, it gives the batches with which to go on if the loop turns out to skip by itself.
-    undo_skip: Callable[[], Iterator[Any]] | None = None
+    undo_skip: Callable[[], Iterator[object]] | None = None
 
 
 class LoopProgress:
     """Make it for each epoch, once a resume has left out its batches."""
 
-    def __init__(self, reading: Reading, previous: "LoopProgress | None") -> None:
-        self._reading = reading
-        self._has_trained = False
+    def __init__(self, recorder: Recorder, previous: "LoopProgress | None") -> None:
+        self._recorder = recorder
         self._thread = threading.get_ident()
-        self._done = reading.count
+        self._done = recorder.count
+        self._has_trained = False
         # A prefetcher may carry its lead from one epoch into the next. A validation pass carries none.
-        self._has_trained_behind: bool = previous is not None and previous._has_trained_behind
-        self._is_ahead = self._has_trained_behind
+        self._has_trained_while_ahead: bool = previous is not None and previous._has_trained_while_ahead
+        self._is_ahead = self._has_trained_while_ahead
 
-    def following(self, source: Source) -> Iterator[Any]:
-        return map(self._fetch, repeat(source))
+    def following(self, batches: LoopBatches) -> Iterator[object]:
+        return map(self._fetch, repeat(batches))
 
-    def _fetch(self, source: Source) -> Any:
+    def _fetch(self, batches: LoopBatches) -> object:
         is_waiting = self._is_waiting()
         if threading.get_ident() != self._thread:
             self._is_ahead = True
-        if is_waiting and source.undo_skip and not self._has_trained:
-            source.batches = source.undo_skip()
-            source.undo_skip = None
-        batch = next(source.batches)
+        if is_waiting and batches.undo_skip is not None and not self._has_trained:
+            batches.iterator = batches.undo_skip()
+            batches.undo_skip = None
+        batch = next(batches.iterator)
         # A fetch that finds the end does not count, since a loop may leave out an incomplete last batch.
         if is_waiting:
             self._is_ahead = True
@@ -53,21 +52,20 @@ class LoopProgress:
 
     def _is_waiting(self) -> bool:
         """Whether the last batch that was fetched has had no backward pass."""
-        return self._reading.count > self._done
+        return self._recorder.count > self._done
 
     def before_backward(self) -> None:
-        self._done = self._reading.count
-        self._has_trained_behind = self._is_ahead
+        self._done = self._recorder.count
+        self._has_trained_while_ahead = self._is_ahead
         self._has_trained = True
 
     def done(self) -> int | None:
         """How many batches are done. None if that is not certain."""
-        reading = self._reading
         if self._is_ahead:
             return None
-        if reading.is_exhausted:
-            return reading.count
-        if self._is_waiting() and all(map(about.is_stateful, reading.loaders)):
+        if self._recorder.is_exhausted:
+            return self._recorder.count
+        if self._is_waiting() and are_stateful(self._recorder.loaders):
             # The loader's state is past the batch that waits for its backward pass.
             return None
         return self._done

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 @dataclass
 class LoopSteps:
-    """One for a whole run."""
+    """Follows the loop's calls of `backward` and `step` for a whole run."""
 
-    is_carried: bool  # whether a step that is open at an epoch's end goes on in the next one
-    calls_step: bool = False  # False in a loop that steps its optimizer itself
+    is_carried: bool  # Whether a step that is open at an epoch's end goes on in the next one.
+    calls_step: bool = False  # It stays False in a loop that steps its optimizer itself.
     _is_accumulating: bool = False
     _awaits_step: bool = False
 

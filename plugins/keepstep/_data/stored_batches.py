@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +15,8 @@ _MOST_BYTES = 2**22
 _ENCODINGS = "keepstep.encodings"
 
 
-def stored(batches: Sequence[Any]) -> Sequence[Any]:
-    """Copies on the host, if they are small and load with `weights_only`. Otherwise nothing."""
+def stored(batches: Sequence[object]) -> Sequence[object]:
+    """Returns copies on the host if they are small and load with `weights_only`, and else nothing."""
     if sum(tensor.nbytes for _, tensor in tensors(batches)) > _MOST_BYTES:
         return ()
     buffer = io.BytesIO()
@@ -32,19 +31,22 @@ def stored(batches: Sequence[Any]) -> Sequence[Any]:
     return copies
 
 
-def _stored(value: Any) -> Any:
+def _stored(value: object) -> object:
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)  # a view would be saved with all of its storage
+        # A view would be saved with all of its storage.
+        return value.detach().to("cpu", copy=True)
     contents = fields(value)
     if contents is None:
         return value
     contents = {key: _stored(item) for key, item in contents.items()}
-    if (encodings := transformers.encodings_as_text(value)) is not None:
+    encodings = transformers.encodings_as_text(value)
+    if encodings is not None:
         return contents | {_ENCODINGS: encodings}
     return rebuilt(value, contents)
 
 
-def restored(value: Any) -> Any:
+def restored(value: object) -> object:
+    """Turns one of the stored batches back into what the loader had given."""
     contents = fields(value)
     if contents is None:
         return value

@@ -4,13 +4,15 @@ An adapter describes its trainer as a `Host` and each batch as a `Step`, and cal
 """
 
 from keepstep._containers.batches import mapped, tensors
-from keepstep._data.bookmark import Bookmark  # data:
-from keepstep._data.padding import Padding  # data:
-from keepstep._data.plain_loop import LoopResume  # data:
-from keepstep._data.reading import Fetching  # data:
+from keepstep._data.bookmark import Bookmark
+from keepstep._data.catching_up import RestOfEpoch
+from keepstep._data.epoch import Epoch
+from keepstep._data.padding import Participation
+from keepstep._data.plain_loop import PlainLoop
+from keepstep._data.resume import Start
+from keepstep._data.sample_position import Batching, ResumedRun, SamplePosition, SavedRun, Schedule
+from keepstep._data.source import Progress, Restart, Skip, Source
 from keepstep._engines.topology import is_distributed
-from keepstep._guards import ExactResume, Lockstep  # data:
-from keepstep._guards.base import Checkpoint  # data:
 from keepstep._guards.hang_report.roll_call import expect_all_ranks
 from keepstep._heap import instances_of
 from keepstep._integrations import pairs, stock_models, stock_trainers

@@ -29,6 +29,8 @@ class Event(enum.Enum):
 
     # It comes in place of BETWEEN_STEPS while gradients accumulate, which a checkpoint would lose.
     WITHIN_STEP = "within_step"
+    # The trainer counts its steps before its loop. Guards that cannot run switch off now, so `needs` holds.
+    COUNTING_BATCHES = "counting_batches"
     # No training batch remains, and the trainer's hooks may now save or change the model.
     TRAINING_ENDED = "training_ended"
     # The model is the user's again, although the session goes on.

@@ -12,6 +12,8 @@ class Needs(NamedTuple):
     position: bool = False
     # A step may return no loss, and a rank may run out of data before its peers.
     uneven_ranks: bool = False
+    # That is so and there are peers, so all epochs must come from `Session.epoch`, which pads short ranks.
+    padding: bool = False
     # Out-of-memory is recovered from, so the trainer's own ways to do that must stand back.
     remedies: bool = False
     # Calls that every rank must make are checked, if they are announced by `Session.collective`.

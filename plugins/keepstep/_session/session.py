@@ -1,14 +1,14 @@
 """The session: all that an adapter calls during a job."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
 
 from torch.optim import Optimizer
 
 from keepstep._config import winning_requests
-from keepstep._data.padding import Padding
-from keepstep._distributed import Coordinator, wait_for_device
+from keepstep._data.epoch import Epoch
+from keepstep._data.source import Source
+from keepstep._distributed import wait_for_device
 from keepstep._errors import UnsupportedError
 from keepstep._guards import (
     GUARDS,
@@ -25,8 +25,9 @@ from keepstep._guards import (
 from keepstep._guards.base import Checkpoint
 from keepstep._session import unguarded
 from keepstep._session.between_jobs import remembered
+from keepstep._session.epoch_peers import EpochPeers
 from keepstep._session.events import Event, MicrobatchSizeResumed
-from keepstep._session.guards import Guards, GuardT
+from keepstep._session.guards import Guards
 from keepstep._session.needs import Needs
 from keepstep._session.ranks import Ranks
 from keepstep._session.running_loop import RunningLoop
@@ -45,10 +46,10 @@ class Session:
         self._host = host
         self._guards = Guards(host, on_change=self._work_out_needs)
         self.ranks = Ranks(host, self._guards)
+        self._epoch_peers = EpochPeers(self._guards, self.ranks)
         self._loop: RunningLoop | None = None
         self._logged: dict[str, float] = {}
         self._remembers = False
-        self.padding: Padding | None = None  # data:
 
         requests = winning_requests(callbacks)
         with ExitStack() as undo:
@@ -78,6 +79,8 @@ class Session:
                     self._loop.deliver_signals(self.needs.steps, event is Event.WITHIN_STEP)
             elif event is Event.TRAINING_ENDED:
                 self._end_training()
+            elif event is Event.COUNTING_BATCHES:
+                self._check(is_training=True)
             elif event is Event.BEFORE_SAVING:
                 self._wait_for_final_weights()
             else:
@@ -93,7 +96,7 @@ class Session:
             if self.ranks.coordinator is None:
                 cleanup.push(self.ranks.connection)
                 self.ranks.connect(patience)
-            self.check(spec.is_training)
+            self._check(spec.is_training)
             if not (self.ranks.coordinator and self.needs.loops):
                 yield
                 return
@@ -101,12 +104,21 @@ class Session:
             self._set_loop(loop)
             cleanup.callback(self._set_loop, None)
             loop.start()
-            if self.ranks.coordinator.size > 1 and self.needs.uneven_ranks:  # data:
-                self.padding = Padding(self.ranks.coordinator)
-                cleanup.callback(setattr, self, "padding", None)
             yield
             loop.end()
         loop.tell_summary()
+
+    def epoch(self, source: Source | Iterable[object], is_training: bool = True) -> Epoch:
+        """Returns an iterator over a loader's batches, which gives NO_BATCH once only peers have any left.
+
+        Checkpoints keep the place in the latest training epoch, and the first one after a load goes on there.
+        """
+        if not isinstance(source, Source):
+            source = Source([source])
+        resume = None
+        if is_training and (guard := self._guards.find(ExactResume)):
+            resume = guard.resume
+        return Epoch(source, is_training, self._epoch_peers, resume)
 
     def train(self, step: Step) -> Result:
         """Adds a batch's gradient, in as many passes and attempts as that takes."""
@@ -166,13 +178,20 @@ class Session:
         earlier = remembered.get(self._host.model, {})
         return entry.write(entry.collect(self._guards, Checkpoint(with_position, loader_states), earlier))
 
-    def load_state_dict(self, state: object, *, loader_states: list[object] | None = None) -> None:
+    def load_state_dict(
+        self, state: object, *, loader_states: list[object] | None = None, only_position: bool = False
+    ) -> None:
         """Takes the entry on every rank, or an empty dict if the checkpoint that is resumed has none.
 
-        Rank 0's `loader_states` are replaced, in their list, by this rank's own.
+        Rank 0's `loader_states` are replaced, in their list, by this rank's own. A trainer that stores the
+        place in the data apart from the rest loads it in a later call, with `only_position`.
         """
         checkpoint = Checkpoint(loader_states=loader_states)
-        self._load(entry.read(state, list(self._guards), checkpoint), checkpoint)
+        parts = entry.read(state, list(self._guards), checkpoint)
+        if not only_position:
+            self._load(parts, checkpoint)
+        elif guard := self._guards.find(ExactResume):
+            guard.load(parts.get(guard.part), checkpoint)
 
     def close(self, error: BaseException | None = None) -> None:
         """Removes all that was installed. An error is told to all ranks, and raised as they share it."""
@@ -191,8 +210,13 @@ class Session:
     def _load(self, parts: Mapping[str, object], checkpoint: Checkpoint | None) -> None:
         self._guards.for_each(lambda guard: guard.load(parts.get(guard.part), checkpoint))
 
+    def _check(self, is_training: bool) -> None:
+        self._guards.check_trainer()
+        self._guards.check_engine(is_training)
+
     def _set_loop(self, loop: RunningLoop | None) -> None:
         self._loop = loop
+        self._epoch_peers.set_loop(loop)
         self._work_out_needs()
 
     def _work_out_needs(self) -> None:
@@ -202,6 +226,7 @@ class Session:
             loops=any(guard.communicates for guard in self._guards),
             position=ExactResume in kinds,
             uneven_ranks=Lockstep in kinds,
+            padding=Lockstep in kinds and self._host.spec.world_size > 1,
             remedies=AutoMicrobatch in kinds,
             same_calls=HangReport in kinds,
             start_hooks=TrainMode in kinds,
@@ -231,36 +256,3 @@ class Session:
         coordinator = self.ranks.coordinator
         if coordinator and coordinator.size > 1:
             wait_for_device(coordinator.device)
-
-    # data: all from here on is temporary, and gives way to `epoch`.
-
-    def find(self, kind: type[GuardT]) -> GuardT | None:
-        return self._guards.find(kind)
-
-    @property
-    def coordinator(self) -> Coordinator | None:
-        return self.ranks.coordinator
-
-    def check(self, is_training: bool) -> None:
-        self._guards.check_trainer()
-        self._guards.check_engine(is_training)
-
-    def batches(self, own: Iterable[Any]) -> Iterator[Any]:
-        return self.padding.until_all_are_done(own) if self.padding else iter(own)
-
-    def evaluation_started(self, lengths: Hashable | None, is_padded: bool = True) -> bool:
-        """`lengths` of this rank's loaders, or None if unknown. Returns whether ranks may differ in them.
-
-        Unless it `is_padded`, a rank that is out of batches leaves the loop, also under Lockstep.
-        """
-        if not self._loop:
-            return False
-        runner = self._loop.runner
-        own = -1 if lengths is None else hash(lengths)
-        may_differ = any(other == -1 or other != own for (other,) in runner.coordinator.exchange([own]))
-        self._loop.ladder.agree_on_evaluation(runner.coordinator)
-        # With replicated weights, uneven ranks work without keepstep. They must not wait for votes.
-        runner.evaluates_alone = may_differ and not (
-            (is_padded and self.padding) or runner.topology.needs_peers
-        )
-        return may_differ

@@ -19,7 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from keepstep import ConfigurationError
-from keepstep._data import comparing, reading
+from keepstep._data import comparing, recorder
 from keepstep._data.bookmark import Bookmark
 from keepstep.loop import Guarded
 from support import engines, noisy_data, placed_data, ranks, toy
@@ -28,12 +28,14 @@ from support import engines, noisy_data, placed_data, ranks, toy
 def train(kind, resume=None):
     """Returns the weights, and a checkpoint from after each batch and each epoch."""
     model, optimizer = engines.wrap("ddp", noisy_data.net())
-    loader, saved = noisy_data.loader(kind), []
+    loader = noisy_data.loader(kind)
+    saved = []
     noisy_data.seed(100 * bool(resume))
 
     def save(epoch):
         states = [epoch, model.state_dict(), optimizer.state_dict(), guarded.state_dict()]
-        torch.save(states, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        torch.save(states, buffer)
         saved.append(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True))
 
     with Guarded(model, optimizer, exact_resume={"same_data": kind.endswith("stream")}) as guarded:
@@ -63,14 +65,17 @@ def test_from_every_batch_and_every_epoch(kind, caplog):
 
 def test_without_a_loader_the_random_state_alone_is_restored():
     with Guarded(toy.Net()) as guarded:
-        guarded.state_dict(), torch.rand(1)
-        state, expected = guarded.state_dict(), torch.rand(3)
+        guarded.state_dict()
+        torch.rand(1)
+        state = guarded.state_dict()
+        expected = torch.rand(3)
         guarded.load_state_dict(state)
         assert torch.rand(3).equal(expected)
 
 
 def test_another_kind_of_state_is_refused():
-    with Guarded(model := toy.Net()) as guarded, pytest.raises(ConfigurationError, match="what state_dict"):
+    model = toy.Net()
+    with Guarded(model) as guarded, pytest.raises(ConfigurationError, match="what state_dict"):
         guarded.load_state_dict(model.state_dict())
 
 
@@ -615,7 +620,7 @@ def test_an_epoch_that_went_on_with_new_data_is_resumed_in_its_turn():
 
 
 def test_past_the_limit_on_random_states_no_batch_is_skipped(monkeypatch, caplog):
-    monkeypatch.setattr(reading, "_NOTED_STATES", 5)
+    monkeypatch.setattr(recorder, "_NOTED_STATES", 5)
     rows = noisy_data.Rows(torch.arange(30.0))
     assert len(noisy_epoch(rows, noisy_epoch(rows, stop=6)[1])[0]) == 24
     assert len(noisy_epoch(rows, noisy_epoch(rows, stop=7)[1])[0]) == 30
@@ -623,7 +628,7 @@ def test_past_the_limit_on_random_states_no_batch_is_skipped(monkeypatch, caplog
 
 
 def test_a_loader_that_draws_alone_needs_no_further_random_states(monkeypatch):
-    monkeypatch.setattr(reading, "_NOTED_STATES", 0)
+    monkeypatch.setattr(recorder, "_NOTED_STATES", 0)
     loader = DataLoader(noisy_data.Rows(torch.arange(30.0)))
     assert len(rest_after(state_after(12, loader), loader)) == 18
 

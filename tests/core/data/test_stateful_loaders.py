@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from keepstep._data import placing
+from keepstep._data import skipping
 from keepstep.loop import Guarded
 from support import engines, ranks, toy
 
@@ -171,7 +171,7 @@ def test_only_a_loader_that_gets_no_state_is_read_again_and_the_log_tells_how_to
         assert ("could get its saved state at once" in caplog.text) == (not options)
 
     loaded = []
-    monkeypatch.setattr(placing, "_MANY_BATCHES", DONE)
+    monkeypatch.setattr(skipping, "_MANY_BATCHES", DONE)
     ranks.run(case, 1)
 
 

@@ -12,7 +12,7 @@ import torch
 from keepstep._step.state.rng.global_state import RandomState
 
 
-class Aside:
+class UnrestoredRandom:
     """The random state that the process would have without keepstep, kept apart from the restored one."""
 
     def __init__(self, state: RandomState, device: torch.device, is_needed: Callable[[], bool]) -> None:
@@ -21,11 +21,12 @@ class Aside:
         self._device = device
 
     @contextmanager
-    def drawing(self) -> Iterator[None]:
-        outer = RandomState(self._device)
+    def active(self) -> Iterator[None]:
+        """Inside the block the global generators go on from this state. The restored one does not move."""
+        restored = RandomState(self._device)
         self._state.restore()
         try:
             yield
         finally:
             self._state = RandomState(self._device)
-            outer.restore()
+            restored.restore()
