@@ -104,7 +104,7 @@ def test_the_remedy_is_kept_too(kind, caplog):
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.in_ci(kind=["sharded"])
-def test_a_regrown_table_is_kept(kind):
+def test_a_regrown_table_is_kept(kind, monkeypatch):
     def with_positions():
         model = Model()
         toy.with_positions(model.net)
@@ -117,10 +117,12 @@ def test_a_regrown_table_is_kept(kind):
         first.close()
 
         model = with_positions()
-        composer_runs.trainer(callbacks=[KeepStep()], model=model, steps=3, autoresume=True, **options)
-        return len(model.net.blocks[1].up[0].table)
+        regrown = []
+        monkeypatch.setattr(model.net.blocks[1].up[0], "grow", regrown.append)
+        composer_runs.trainer(callbacks=[KeepStep()], model=model, steps=3, autoresume=True, **options).fit()
+        return regrown
 
-    assert ranks.run(case) == [toy.BATCH, toy.BATCH]
+    assert ranks.run(case) == [[], []]
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,9 @@ class ParameterGuard(Guard):
         self._slots: dict[Slot, tuple[Tensor, torch.Size]] = {}
         self._known_ids: set[int] = set()
         self._shadows = Shadows()
+        # A checkpoint's tables wait here until the engine is known, since that decides how they are shown.
+        self._loaded: dict[str, Tensor] = {}
+        self._is_engine_ready = False
 
         # These exist only while an engine has the model.
         self._watching = self.cleanup.enter_context(ExitStack())
@@ -88,6 +91,11 @@ class ParameterGuard(Guard):
 
     def engine_ready(self) -> None:
         self.release_model()
+        self._watch_engine()
+        self._is_engine_ready = True
+        self._restore_loaded()
+
+    def _watch_engine(self) -> None:
         engine = find_engine(self.host.wrapped())
         tree = ModuleTree(self.host.model)
         self._engine = engine
@@ -136,6 +144,7 @@ class ParameterGuard(Guard):
 
     def release_model(self) -> None:
         self._watching.close()
+        self._is_engine_ready = False
         self._tree = None
         self._count = None
         self._thaws = None
@@ -143,7 +152,8 @@ class ParameterGuard(Guard):
     def save(self, checkpoint: Checkpoint | None) -> dict[str, Tensor]:
         """Returns the tables that have regrown or were added, which the engine does not save."""
         tables = self._shadows.tables.items()
-        return {join(self._names[module], name): table.detach().cpu() for (module, name), table in tables}
+        regrown = {join(self._names[module], name): table.detach().cpu() for (module, name), table in tables}
+        return regrown | self._loaded
 
     def is_whole(self, state: object, checkpoint: Checkpoint) -> bool:
         if not isinstance(state, dict):
@@ -151,15 +161,19 @@ class ParameterGuard(Guard):
         return all(type(path) is str and isinstance(table, Tensor) for path, table in state.items())
 
     def load(self, state: dict[str, Tensor] | None, checkpoint: Checkpoint | None) -> None:
-        """It may be called before the engine is ready, so it reads the names from the model itself."""
         self._shadows.forget_unless_regrown(self._slots)
-        if not state:
-            return
-        modules = {name: module for module, name in ModuleTree(self.host.model).names.items()}
-        for path, table in state.items():
+        self._loaded = dict(state or {})
+        if self._is_engine_ready:
+            self._restore_loaded()
+
+    def _restore_loaded(self) -> None:
+        modules = {name: module for module, name in self._names.items()}
+        for path, table in self._loaded.items():
             owner, _, name = path.rpartition(".")
             if owner in modules:
-                self._shadows.restore(modules[owner], name, nn.Parameter(table.clone(), requires_grad=False))
+                own = nn.Parameter(table.to(self.host.device(), copy=True), requires_grad=False)
+                self._shadows.restore(modules[owner], name, own)
+        self._loaded = {}
 
     def _path(self, module: nn.Module, name: str) -> str:
         return join(self._names.get(module, ""), name)
