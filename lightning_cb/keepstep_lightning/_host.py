@@ -99,8 +99,7 @@ def loop_spec(trainer: Any, is_trial: bool) -> LoopSpec:
     if trainer.world_size > 1 and not is_trial:
         signals.append(signal.SIGTERM)
         # Under SLURM, this signal has the job save and requeue itself.
-        environment = getattr(trainer.strategy, "cluster_environment", None)
-        if requeue := getattr(environment, "requeue_signal", None):
+        if requeue := getattr(trainer.strategy.cluster_environment, "requeue_signal", None):
             signals.append(requeue)
     return LoopSpec(
         is_training=trainer.state.fn == "fit",
