@@ -1,8 +1,12 @@
-"""Surrounds a pass: forward, a meeting to count the losses, backward, and a closing meeting."""
+"""A pass under Lockstep: forward, a meeting to count the losses, backward, and a closing meeting.
+
+Between two meetings the scheduler has each rank take part in the engine's collectives that only its peers
+need. While ranks diverge, the engine is *managed*: it does not prefetch, since that assumes equal paths.
+"""
 
 import enum
-from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NoReturn
 from weakref import WeakKeyDictionary
 
@@ -10,236 +14,309 @@ import torch
 from torch import Tensor
 
 from keepstep._distributed import Redo
-from keepstep._distributed.c10d.operators import OPERATORS
 from keepstep._engines import StandIn, Zero, bits
-from keepstep._errors import NonFiniteError, UnsupportedError
-from keepstep._frames import calling_line, calling_module
+from keepstep._errors import NonFiniteError
+from keepstep._guards.lockstep.divergence import DivergenceCount
 from keepstep._guards.lockstep.gradients import GradientWatch, is_attached
 from keepstep._guards.lockstep.scheduler import Meeting, Scheduler
 from keepstep._guards.lockstep.skipping import Skipping
-from keepstep._report import listing, say, warn
+from keepstep._guards.lockstep.user_collectives import UserCollectives
+from keepstep._report import warn
 from keepstep._step import NO_BATCH, Host, LoopSetup, Microbatch, PassRunner, Result, Step, Window
 from keepstep._step.passes import OnLoss
-from keepstep._tree import outermost
 
-_CALM_PASSES = 100  # after which the engine gets its own prefetching back
+# After so many regular passes, the engine gets its own prefetching back.
+_CALM_PASSES = 100
 
-Phase = enum.Enum("Phase", "IDLE FORWARD BACKWARD")
+
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
 
 
 class Loss(enum.Enum):
     """What this rank's pass has to offer."""
 
     USABLE = enum.auto()
-    MISSING = enum.auto()  # no batch, None, or a tensor that is not attached to the model
+    # It has no batch, or its step has returned None or a tensor that is not attached to the model.
+    MISSING = enum.auto()
     NOT_FINITE = enum.auto()
-    WITHHELD = enum.auto()  # another microbatch of its batch had none
+    # Another microbatch of its batch had none, so the whole batch is left out.
+    WITHHELD = enum.auto()
+
+
+@dataclass
+class _Pass:
+    """What is known of the pass that is running."""
+
+    window: Window
+    rank_weight: int
+    loss: Loss
+    # Whether its closing meeting may stand as the attempt's vote, which saves an exchange.
+    may_commit: bool
+    # The engine's state that decides which events the pass will need.
+    variant: Hashable
+    user_collectives: UserCollectives
+    # Whether ranks have needed different events, and whether all have needed just the learnt schedule.
+    has_diverged: bool = False
+    is_regular: bool = True
+    # Whether the user's step has returned a loss that it expects gradients from.
+    means_to_train: bool = False
+    first_rank_with_loss: int = 0
+    has_bad_gradient_anywhere: bool = False
 
 
 class LockstepPasses(PassRunner):
-    def __init__(self, host: Host, setup: LoopSetup, stand_in: StandIn, skips_nan: bool) -> None:
+    def __init__(self, host: Host, setup: LoopSetup, stand_in: StandIn, skips_non_finite: bool) -> None:
         coordinator = setup.coordinator
         super().__init__(coordinator.device)
         self.can_skip = True
+        self.skips_non_finite = skips_non_finite
         self.meets_after_forward = True
         # DeepSpeed needs a backward pass for every batch, also on one rank.
         self.stands_in = coordinator.size > 1 or isinstance(stand_in.engine, Zero)
-        self._coordinator, self._stand_in = coordinator, stand_in
         self.gradients = GradientWatch(host, coordinator, stand_in)
-        self._accepts_none, self.skips_non_finite = host.spec.accepts_no_loss, skips_nan
         self.skipping = Skipping(self, stand_in)
-        # Where nothing can fail after backward, the closing meeting can stand as the attempt's vote.
+
+        self._coordinator = coordinator
+        self._stand_in = stand_in
+        self._accepts_no_loss = host.spec.accepts_no_loss
         self._ends_with_backward = not coordinator.any(setup.spec.acts_after_backward)
-        self.scheduler = Scheduler(coordinator, stand_in)
-        stand_in.need = self.scheduler.need
-        self.passes = self.divergent_passes = self._first_with_loss = 0
-        self.divergence: Counter[str] = Counter()
+        self._scheduler = Scheduler(coordinator, stand_in)
+        stand_in.need = self._scheduler.need
+        self._divergence = DivergenceCount(stand_in.names)
+        # The batches that a redo leaves out on this rank, each with the reason.
         self._left_out: WeakKeyDictionary[Step, Loss] = WeakKeyDictionary()
-        self._bad_gradients = 0  # ranks that have one after the latest pass
-        # For training and for evaluation: how many more regular passes end the managing of the engine.
+        # For training and for evaluation, the regular passes that remain until the engine is left alone.
         self._managed_for = {True: 0, False: 0}
-        self._phase, self._loss, self._training, self._is_first = Phase.IDLE, Loss.USABLE, False, False
+        self._phase = Phase.IDLE
+        self._pass: _Pass
+        # These tell of the passes before.
+        self._had_loss = True
+        self._was_training = False
+        self._opens_window = False
 
     def open_window(self, window: Window) -> None:
         window.has_loss = False
-        self._is_first = True
+        self._opens_window = True
 
     def _run_pass(self, window: Window, step: Step, microbatch: Microbatch, on_loss: OnLoss | None) -> Result:
-        saved = window.saver.save() if self.skips_non_finite and window.is_training else None
-        self._window, self._bad_gradients = window, 0
-        if self.origins is not None:
-            self.origins.forget()
-        had_loss, self._rank_weight = self._loss is Loss.USABLE, step.spec.rank_weight
-        self._loss = self._left_out.get(step, Loss.USABLE)
-        is_only_pass = microbatch.is_first and microbatch.is_last
-        self._may_commit = self._ends_with_backward and is_only_pass and not self.is_judged_later
-        self._begin(window.is_training)
+        # A batch that is left out for its NaN must not leave that in a buffer.
+        before = None
+        if self.skips_non_finite and window.is_training:
+            before = window.saver.save()
+        current = self._begin(window, step, microbatch)
         result = super()._run_pass(window, step, microbatch, on_loss)
         if self._phase is Phase.FORWARD:
+            # An evaluation or a probe has no backward, so this is its only meeting.
             meeting = self._meet("the end of forward", microbatch.batch is not NO_BATCH)
             self.is_uneven = False in meeting.first_ranks
-            self._finish(0, False)
+            self._finish(absent_everywhere=0, gradients_diverged=False)
         self.backward_ended()
-        if self._bad_gradients:
+
+        had_loss = self._had_loss
+        self._had_loss = current.loss is Loss.USABLE
+        if current.has_bad_gradient_anywhere:
             self._redo_without_culprits(step)
-        elif saved and microbatch.is_last:
+        if before and microbatch.is_last:
             self.skipping.batch_passed()
-        if not microbatch.is_first and had_loss != (self._loss is Loss.USABLE):
+        if not microbatch.is_first and had_loss != self._had_loss:
             warn("Only some parts of a split batch gave a loss, so this rank skips the whole batch.")
             self._left_out[step] = Loss.WITHHELD
             raise Redo
-        if saved and self._loss is Loss.NOT_FINITE:
-            saved.restore(with_random=False)
-            saved.verify()
+        if before and current.loss is Loss.NOT_FINITE:
+            before.restore(with_random=False)
+            before.verify()
             return result._replace(logged=())
         return result
 
+    def _begin(self, window: Window, step: Step, microbatch: Microbatch) -> _Pass:
+        if self.origins is not None:
+            self.origins.forget()
+        stand_in = self._stand_in
+        is_managed = self._managed_for[window.is_training] > 0
+        if stand_in.is_managed != is_managed:
+            stand_in.manage(is_managed)
+        # What an unmanaged engine gathers also depends on what the last pass and the optimizer have left.
+        history = None
+        if not is_managed:
+            history = self._was_training, window.is_training and self._opens_window
+        self._was_training = window.is_training
+
+        is_only_pass = microbatch.is_first and microbatch.is_last
+        self._pass = _Pass(
+            window,
+            step.spec.rank_weight,
+            loss=self._left_out.get(step, Loss.USABLE),
+            may_commit=self._ends_with_backward and is_only_pass and not self.is_judged_later,
+            variant=(stand_in.variant(), history),
+            user_collectives=UserCollectives(stand_in),
+        )
+        self._coordinator.on_collective = self._on_collective
+        stand_in.begin(window.is_training)
+        if window.is_training:
+            self.gradients.before_forward()
+        self._enter(Phase.FORWARD, after=None)
+        return self._pass
+
+    def _enter(self, phase: Phase, after: str | None) -> None:
+        """Begins the stretch up to the next meeting. `after` is the user's collective that precedes it."""
+        self._phase = phase
+        is_backward = phase is Phase.BACKWARD
+        stretch = self._pass.window.is_training, is_backward, after
+        self._scheduler.begin(stretch, self._pass.variant, is_backward)
+        self._stand_in.is_watching = True
+
+    def _meet(self, purpose: str, yes: bool = False, sums: Sequence[int] = ()) -> Meeting:
+        self._stand_in.is_watching = False
+        meeting = self._scheduler.meet(purpose, yes, sums, self._absent_gradients)
+        self._pass.has_diverged |= meeting.diverged
+        self._pass.is_regular &= meeting.is_regular
+        return meeting
+
+    def _absent_gradients(self) -> int:
+        if self._phase is Phase.BACKWARD:
+            return self._stand_in.absent()
+        return 0
+
+    def _on_collective(self, operator: str, number: int) -> int | None:
+        """Has the ranks meet before a collective of the user's, and returns the sum of their numbers."""
+        phase = self._phase
+        if not self._stand_in.is_watching or phase is Phase.IDLE or self._stand_in.is_reducing():
+            return None
+        purpose = self._pass.user_collectives.purpose_of(operator, phase is Phase.BACKWARD)
+        if purpose is None:
+            return None
+        (total,) = self._meet(purpose, sums=[number]).sums
+        self._enter(phase, after=purpose)
+        return total
+
+    def loss_weight(self, loss: Tensor | None) -> float:
+        current = self._pass
+        can_train = self._can_train(loss)
+        if loss is None or not can_train:
+            current.loss = Loss.MISSING
+        elif current.loss is Loss.USABLE and self.skips_non_finite and not torch.isfinite(loss).all():
+            current.loss = Loss.NOT_FINITE
+        has_loss = current.loss is Loss.USABLE
+        # A loss that keepstep itself leaves out is no sign of gradients that are missing by mistake.
+        current.means_to_train = loss is not None and has_loss == can_train
+        if loss is None and self._accepts_no_loss and not self.stands_in:
+            self.gradients.abandon()
+        self.gradients.before_backward(can_train)
+
+        sums = current.rank_weight, current.rank_weight * has_loss, current.loss is Loss.NOT_FINITE
+        meeting = self._meet("the end of forward", has_loss, sums)
+        total_weight, weight_with_loss, skipped = meeting.sums
+        any_has_loss = True in meeting.first_ranks
+        self.skipping.losses_counted(any_has_loss, bool(skipped))
+        current.window.has_loss |= any_has_loss
+        self.is_uneven = False in meeting.first_ranks
+        current.first_rank_with_loss = meeting.first_ranks.get(True, 0)
+        current.is_regular &= not self.is_uneven
+        self.gradients.losses_counted(any_has_loss, is_detached=loss is not None and not can_train)
+
+        self._stand_in.begin_backward(has_loss)
+        self._enter(Phase.BACKWARD, after=None)
+        if not has_loss:
+            return 0.0
+        if not weight_with_loss:
+            return 1.0
+        # The engine averages over all ranks, but the mean must be over those that have a loss.
+        return total_weight / weight_with_loss
+
+    def _can_train(self, loss: Tensor | None) -> bool:
+        if loss is None:
+            return False
+        if self.stands_in:
+            return is_attached(loss)
+        return loss.requires_grad
+
+    def backward_ended(self) -> None:
+        if self._phase is not Phase.BACKWARD:
+            return
+        current = self._pass
+        stand_in = self._stand_in
+        stand_in.is_watching = False
+        self.gradients.after_backward(current.means_to_train)
+        stand_in.end_backward(current.loss is Loss.USABLE)
+        is_bad = self.skips_non_finite and self.skipping.has_bad_gradient(current.window)
+
+        # The meeting's masks have a bit for each gradient that a rank lacks.
+        meeting = self._meet("the end of backward", sums=[is_bad])
+        current.has_bad_gradient_anywhere = any(meeting.sums)
+        absent_on_some = meeting.some & ~meeting.every
+        self._scheduler.diverging.update(stand_in.owners[index] for index in bits(absent_on_some))
+        if current.has_diverged or absent_on_some:
+            current.user_collectives.refuse_unpaired(self._scheduler.diverging)
+        if current.first_rank_with_loss:
+            stand_in.take_buffers_from(current.first_rank_with_loss)
+        has_more_to_do = current.has_diverged or self.is_uneven or current.has_bad_gradient_anywhere
+        self._coordinator.is_committed = current.may_commit and not has_more_to_do
+        self._opens_window = False
+        self._finish(meeting.every, gradients_diverged=bool(absent_on_some))
+
+    def _finish(self, absent_everywhere: int, gradients_diverged: bool) -> None:
+        current = self._pass
+        stand_in = self._stand_in
+        scheduler = self._scheduler
+        self._phase = Phase.IDLE
+        self._coordinator.on_collective = None
+        stand_in.finish(
+            absent_everywhere, current.has_diverged or stand_in.is_managed or not current.is_regular
+        )
+
+        is_training = current.window.is_training
+        is_still_irregular = stand_in.is_managed and not current.is_regular
+        if current.has_diverged or scheduler.is_unpredictable or is_still_irregular:
+            if stand_in.has_events:
+                self._managed_for[is_training] = _CALM_PASSES
+        elif stand_in.is_managed:
+            self._managed_for[is_training] -= 1
+
+        if current.has_diverged or gradients_diverged:
+            self._divergence.count_divergent_pass(scheduler.diverging)
+        else:
+            self._divergence.count_equal_pass()
+        scheduler.diverging = set()
+        scheduler.is_unpredictable = False
+
     def _redo_without_culprits(self, step: Step) -> NoReturn:
-        """Collective."""
-        was_watching, is_culprit = self.origins is not None, self.skipping.find_culprits()
+        """Fails the attempt, so that the next finds or leaves out the batches with a NaN. Collective."""
+        was_watching = self.origins is not None
+        is_culprit = self.skipping.find_culprits()
         if is_culprit:
             self._left_out[step] = Loss.NOT_FINITE
-        if was_watching and not any(map(any, self._coordinator.distinct([is_culprit]))):
+        if was_watching and not self._coordinator.any(is_culprit):
             raise NonFiniteError(
                 "A gradient is not finite, although each rank's own backward passes are. So skip_non_finite "
                 "has no batch to leave out."
             )
         raise Redo
 
-    def _begin(self, training: bool) -> None:
-        stand_in, is_managed = self._stand_in, self._managed_for[training] > 0
-        if stand_in.is_managed != is_managed:
-            stand_in.manage(is_managed)
-        # What an unmanaged engine gathers also depends on what the last pass and the optimizer left.
-        history = None if is_managed else (self._training, training and self._is_first)
-        self._variant: Hashable = stand_in.variant(), history
-        self._training, self._diverged, self._is_regular = training, False, True
-        # `_unpaired` counts the user's collectives in backward, less those in forward that vouch for them.
-        self._unpaired, self._last_purpose, self._backward_caller = 0, "", ""
-        self._coordinator.on_collective = self._on_collective
-        stand_in.begin(training)
-        if training:
-            self.gradients.before_forward()
-        self._enter(Phase.FORWARD, None)
-
-    def _enter(self, phase: Phase, after: str | None) -> None:
-        self._phase, backward = phase, phase is Phase.BACKWARD
-        self.scheduler.begin((self._training, backward, after), self._variant, backward)
-        self._stand_in.is_watching = True
-
-    def _meet(self, purpose: str, yes: bool = False, sums: Sequence[int] = ()) -> Meeting:
-        stand_in = self._stand_in
-        stand_in.is_watching = False
-        absent = stand_in.absent if self._phase is Phase.BACKWARD else int
-        meeting = self.scheduler.meet(purpose, yes, sums, absent)
-        self._diverged |= meeting.diverged
-        self._is_regular &= meeting.is_regular
-        return meeting
-
-    def _on_collective(self, operator: str, number: int) -> int | None:
-        """The user's own collectives cannot be served, so all ranks meet before each."""
-        stand_in, phase = self._stand_in, self._phase
-        if not stand_in.is_watching or phase is Phase.IDLE or stand_in.is_reducing():
-            return None
-        is_paired = operator in ("send", "recv_")
-        label = "send or recv" if is_paired else OPERATORS[operator].label
-        if phase is Phase.FORWARD:
-            purpose = f"{label} in {calling_module(stand_in.names)}, forward"
-        else:  # no module's call is on the stack in backward
-            purpose = f"{label} in backward{stand_in.progress()}"
-        if is_paired and purpose == self._last_purpose:  # ranks differ in how many they make
-            return None
-        self._unpaired += 1 if phase is Phase.BACKWARD else -1
-        self._last_purpose = purpose
-        if phase is Phase.BACKWARD and self._unpaired > 0:
-            self._backward_caller = calling_line()
-        (total,) = self._meet(purpose, sums=[number]).sums
-        self._enter(phase, purpose)
-        return total
-
-    def loss_weight(self, loss: Tensor | None) -> float:
-        can_train = loss is not None and (is_attached(loss) if self.stands_in else loss.requires_grad)
-        if loss is None or not can_train:
-            self._loss = Loss.MISSING
-        elif self._loss is Loss.USABLE and self.skips_non_finite and not torch.isfinite(loss).all():
-            self._loss = Loss.NOT_FINITE
-        has_loss = self._loss is Loss.USABLE
-        self._meant_to_train = loss is not None and has_loss == can_train
-        if loss is None and self._accepts_none and not self.stands_in:
-            self.gradients.abandon()
-        self.gradients.before_backward(can_train)
-        sums = self._rank_weight, self._rank_weight * has_loss, self._loss is Loss.NOT_FINITE
-        meeting = self._meet("the end of forward", has_loss, sums)
-        (total, with_loss, skipped), any_has_loss = meeting.sums, True in meeting.first_ranks
-        self.skipping.losses_counted(any_has_loss, bool(skipped))
-        self._window.has_loss |= any_has_loss
-        self.is_uneven, self._first_with_loss = False in meeting.first_ranks, meeting.first_ranks.get(True, 0)
-        self._is_regular &= not self.is_uneven
-        self.gradients.losses_counted(any_has_loss, is_detached=loss is not None and not can_train)
-        self._stand_in.begin_backward(has_loss)
-        self._enter(Phase.BACKWARD, None)
-        return (total / with_loss if with_loss else 1.0) if has_loss else 0.0
-
-    def backward_ended(self) -> None:
-        if self._phase is not Phase.BACKWARD:
-            return
-        self._stand_in.is_watching = False
-        self.gradients.after_backward(self._meant_to_train)
-        self._stand_in.end_backward(self._loss is Loss.USABLE)
-        is_bad = self.skips_non_finite and self.skipping.has_bad_gradient(self._window)
-        _, (self._bad_gradients,), some, every, _, _ = self._meet("the end of backward", sums=[is_bad])
-        self.scheduler.diverging.update(self._stand_in.owners[index] for index in bits(some & ~every))
-        if self._unpaired > 0 and (self._diverged or some != every):
-            raise UnsupportedError(
-                f"Lockstep cannot tell if the {self._last_purpose}, at {self._backward_caller}, is that of "
-                f"one module on all ranks. They diverged at {listing(sorted(self.scheduler.diverging))}."
-            )
-        if self._first_with_loss:
-            self._stand_in.take_buffers_from(self._first_with_loss)
-        self._coordinator.is_committed = self._may_commit and not (
-            self._diverged or self.is_uneven or self._bad_gradients
-        )
-        self._is_first = False
-        self._finish(every, some != every)
-
-    def _finish(self, absent_everywhere: int, gradients_diverged: bool) -> None:
-        stand_in, scheduler, training = self._stand_in, self.scheduler, self._training
-        self._phase, self._coordinator.on_collective = Phase.IDLE, None
-        stand_in.finish(absent_everywhere, self._diverged or stand_in.is_managed or not self._is_regular)
-        if self._diverged or scheduler.is_unpredictable or (stand_in.is_managed and not self._is_regular):
-            self._managed_for[training] = _CALM_PASSES if stand_in.has_events else 0
-        elif stand_in.is_managed:
-            self._managed_for[training] -= 1
-        self.passes += 1
-        if self._diverged or gradients_diverged:
-            self.divergent_passes += 1
-            self.divergence.update(filter(None, scheduler.diverging))
-            if str(self.divergent_passes).strip("0") == "1":  # the 1st, the 10th, the 100th...
-                say(self._divergence())
-        scheduler.diverging, scheduler.is_unpredictable = set(), False
-
-    def metrics(self) -> dict[str, int]:
-        # Where all ranks agree, they still serve what an earlier pass had put in the plan.
-        served = self.scheduler.served if self.divergent_passes or self.skipped_batches else 0
-        counts = {"divergent_passes": self.divergent_passes, "skipped_batches": self.skipped_batches}
-        return counts | {"stand_ins": served}
-
-    def summary(self) -> list[str]:
-        skipped = f"Batches for which a rank had no data or no loss: {self.skipped_batches}."
-        lines = [self._divergence()] if self.divergent_passes else []
-        return [*lines, skipped] if self.skipped_batches else lines
-
-    def _divergence(self) -> str:
-        counts = outermost(self.divergence, self._stand_in.names)
-        modules = [f"{name} ({count})" for name, count in sorted(counts.items(), key=lambda i: (-i[1], i[0]))]
-        where = f", at {listing(modules, 5)}" if modules else ""
-        how_often = f"{self.divergent_passes} of {self.passes} passes"
-        return f"Lockstep: ranks took different paths in {how_often}{where}."
-
     def abandon(self) -> None:
         """Ranks may have learnt different things from the failed attempt, so all start afresh."""
-        self._phase, self._stand_in.is_watching = Phase.IDLE, False
-        self._managed_for, self._training = {True: 0, False: 0}, False
+        self._phase = Phase.IDLE
+        self._managed_for = {True: 0, False: 0}
+        self._was_training = False
+        self._stand_in.is_watching = False
         self._stand_in.abandon()
         self.gradients.abandon()
-        self.scheduler.forget()
+        self._scheduler.forget()
+
+    def metrics(self) -> dict[str, int]:
+        divergent_passes = self._divergence.divergent_passes
+        counts = {"divergent_passes": divergent_passes, "skipped_batches": self.skipped_batches}
+        # Ranks that always agree still serve what an earlier pass had put in the schedule, which is no news.
+        if divergent_passes or self.skipped_batches:
+            counts["stand_ins"] = self._scheduler.served
+        return counts
+
+    def summary(self) -> list[str]:
+        lines = []
+        if self._divergence.divergent_passes:
+            lines.append(self._divergence.describe())
+        if self.skipped_batches:
+            lines.append(f"Batches for which a rank had no data or no loss: {self.skipped_batches}.")
+        return lines

@@ -6,29 +6,36 @@ backward passes, and then redo it without the batches at fault.
 
 from contextlib import ExitStack
 
-from torch import Tensor
-
 from keepstep._engines import StandIn
 from keepstep._errors import NonFiniteError, UnsupportedError
 from keepstep._step import PassRunner, Window
 from keepstep._step.origins import Origins, loss_scalers
 from keepstep._tensors import are_finite, dense_values
 
-_MOST_IN_A_ROW = 10  # passes that no rank can use
-_WARY_BATCHES = 3  # that are watched after a fault, which saves a redo if it recurs
+# The run stops after more passes than this in a row that no rank can use.
+_MOST_IN_A_ROW = 10
+# So many batches are watched after a fault, which saves a redo if it comes again.
+_WARY_BATCHES = 3
 
 
 class Skipping:
     def __init__(self, passes: PassRunner, stand_in: StandIn) -> None:
-        self._passes, self._engine, self._names = passes, stand_in.engine, stand_in.names
+        self._passes = passes
+        self._engine = stand_in.engine
+        self._names = stand_in.names
         self._watching = stand_in.cleanup.enter_context(ExitStack())
         self._has_scaler = self._engine.skips_overflows()
-        self._in_a_row, self._watches_for, self._has_trained = 0, 0, False
+        self._in_a_row = 0
+        self._watches_for = 0
+        self._has_trained = False
 
     def losses_counted(self, any_is_usable: bool, any_is_skipped: bool) -> None:
-        """Raises on all ranks."""
-        self._has_trained |= any_is_usable
-        self._in_a_row = 0 if any_is_usable else self._in_a_row + any_is_skipped
+        """Raises on all ranks if the run has come to leave out every batch."""
+        if any_is_usable:
+            self._has_trained = True
+            self._in_a_row = 0
+        elif any_is_skipped:
+            self._in_a_row += 1
         if self._in_a_row > _MOST_IN_A_ROW:
             raise self._all_skipped()
 
@@ -43,17 +50,20 @@ class Skipping:
         )
 
     def has_bad_gradient(self, window: Window) -> bool:
-        """On this rank, after backward. A loss scaler's overflow is the scaler's to deal with."""
+        """Looks at this rank's gradients after backward. An overflow is the loss scaler's to deal with."""
         if self._passes.origins is not None and self._passes.origins.has_reached_weights:
             return True
-        found: list[Tensor] = [] if self._has_scaler else self._engine.gradients(window.parameters())
-        if not found or are_finite(list(map(dense_values, found))).all():
+        if self._has_scaler:
             return False
+        gradients = [dense_values(each) for each in self._engine.gradients(window.parameters())]
+        if not gradients or are_finite(gradients).all():
+            return False
+        # No trainer tells of its scaler, and the search for one is slow, so it is made only now.
         self._has_scaler = bool(loss_scalers())
         return not self._has_scaler
 
     def find_culprits(self) -> bool:
-        """Before a redo for a gradient that is not finite. True if this rank's latest pass is at fault."""
+        """Tells whether this rank's latest pass is at fault. If it was not watched, the redo will be."""
         self._watches_for = _WARY_BATCHES
         if (origins := self._passes.origins) is not None:
             return origins.has_reached_weights
@@ -64,8 +74,11 @@ class Skipping:
                 f"A gradient is not finite, and the step cannot be redone: {error}"
             ) from error
         self._passes.origins = self._watching.enter_context(Origins(self._names))
-        self._watching.callback(setattr, self._passes, "origins", None)
+        self._watching.callback(self._stop_watching)
         return False
+
+    def _stop_watching(self) -> None:
+        self._passes.origins = None
 
     def batch_passed(self) -> None:
         self._watches_for -= 1
