@@ -54,8 +54,10 @@ def test_a_large_tensor_that_all_batches_share_is_copied_only_for_the_first():
 
 @pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.numpy, lambda each: each.data])
 def test_a_write_to_a_shared_tensor_is_undone_or_refused(view):
-    small, large = torch.zeros(99), torch.zeros(2**20)
-    with_small, with_large = sharing(small), sharing(large)
+    small = torch.zeros(99)
+    large = torch.zeros(2**20)
+    with_small = sharing(small)
+    with_large = sharing(large)
     view(small)[5] = view(large)[5] = 1
     assert not with_small.take().features.any()
     with pytest.raises(BatchError, match="a tensor in the batch's SimpleNamespace was changed in place"):

@@ -13,7 +13,8 @@ from keepstep._remedies.splitting.rows import Rows
 from keepstep._step.merging import Outcome, merged
 from keepstep.loop import Guarded
 
-X, Y = torch.arange(12.0).view(4, 3), torch.arange(4)
+X = torch.arange(12.0).view(4, 3)
+Y = torch.arange(4)
 Pair = collections.namedtuple("Pair", "x y")
 
 
@@ -24,7 +25,9 @@ class Record:
 
 
 def batches(rows):
-    x, y, words = X[rows], Y[rows], list("abcd")[rows]
+    x = X[rows]
+    y = Y[rows]
+    words = list("abcd")[rows]
     ragged = [torch.zeros(n + 1) for n in range(4)][rows]
     return [
         x,
@@ -87,7 +90,8 @@ def gradient(loss, batch, limit=99, **options):
     model = nn.Embedding(5, 5)
 
     def limited(part):
-        samples, value = len(part["ids"]), loss(model, part)
+        samples = len(part["ids"])
+        value = loss(model, part)
         if samples > limit:
             raise torch.OutOfMemoryError
         return value
@@ -107,7 +111,8 @@ def tokens():
 @pytest.mark.parametrize("shifted", [False, True])
 def test_token_weights_give_the_unsplit_gradient_also_for_a_part_with_no_labels(shifted):
     def loss(model, batch):
-        logits, labels = model(batch["ids"])[:, : 4 - shifted], batch.pop("labels")[:, int(shifted) :]
+        logits = model(batch["ids"])[:, : 4 - shifted]
+        labels = batch.pop("labels")[:, int(shifted) :]
         each = nn.functional.cross_entropy(logits.mT, labels, reduction="none")
         return each.sum() / (labels != -100).sum()
 
@@ -139,7 +144,8 @@ def test_split_takes_a_function_for_other_batches():
 
 def test_grow_after_sets_the_wait():
     def sizes(**options):
-        model, seen = nn.Linear(3, 1), []
+        model = nn.Linear(3, 1)
+        seen = []
 
         def loss(x):
             seen.extend([len(x)] * torch.is_grad_enabled())

@@ -23,11 +23,14 @@ from support.losses import assert_recovers, remedy
 class Stateful(losses.Model):
     def __init__(self):
         super().__init__()
-        self.norm, self.teacher = nn.BatchNorm1d(24), nn.Linear(losses.WIDTH, losses.VOCABULARY)
+        self.norm = nn.BatchNorm1d(24)
+        self.teacher = nn.Linear(losses.WIDTH, losses.VOCABULARY)
         self.teacher.requires_grad_(False), self.norm.requires_grad_(False)
         self.register_buffer("count", torch.zeros(()))
         self.seen = {"batches": 0}
-        self.steps, self.center, self.total = 0, torch.zeros(losses.VOCABULARY), 0.0
+        self.steps = 0
+        self.center = torch.zeros(losses.VOCABULARY)
+        self.total = 0.0
 
 
 def batch_norm(model, batch):
@@ -137,7 +140,8 @@ def test_a_long_list_keeps_what_the_loop_and_the_step_append_in_a_window():
                     guarded.backward(loss, losses.batch(step), accumulate=step < 3)
         return model.history, model.head.weight.grad
 
-    (found, gradient), (expected, wanted) = after(Memory(0.6 * losses.need(losses.labels))), after(Memory())
+    found, gradient = after(Memory(0.6 * losses.need(losses.labels)))
+    expected, wanted = after(Memory())
     assert found == expected and torch.equal(gradient, wanted)
 
 
