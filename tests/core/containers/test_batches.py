@@ -138,7 +138,7 @@ def test_split_takes_a_function_for_other_batches():
 
     batch = tokens() | {"labels": object()}
     torch.testing.assert_close(gradient(loss, batch, 1, split=split), gradient(loss, batch))
-    with pytest.raises(keepstep.BatchError, match=r"(?s)Out of memory.*batch\['labels'\]"):
+    with pytest.raises(keepstep.OutOfMemoryError, match=r"(?s)Out of memory.*batch\['labels'\]"):
         gradient(loss, batch, 1)
 
 
