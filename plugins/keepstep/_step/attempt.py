@@ -8,7 +8,7 @@ from torch import Tensor
 from keepstep._distributed import Redo
 from keepstep._errors import OutOfMemoryError
 from keepstep._step.batch_run import BatchRun, Stage
-from keepstep._step.merging import Outcome, merged, merged_logs
+from keepstep._step.merging import PassValue, merged, merged_logs
 from keepstep._step.plan import Plan, Remedies
 from keepstep._step.probes import rounding_on
 from keepstep._step.repeatability import refuse_another_loss
@@ -40,7 +40,7 @@ class Attempt:
         batch.passes.is_judged_later = batch.stage is not Stage.FRESH
         try:
             effects = self._take_snapshots()
-            outcomes: list[Outcome] | None
+            outcomes: list[PassValue] | None
             if batch.stage is Stage.UNDONE:
                 outcomes = self._replay_window(effects)
             else:
@@ -68,7 +68,7 @@ class Attempt:
             batch.side_effects = window.saver.side_effects(step.spec.metrics)
         return batch.side_effects
 
-    def _replay_window(self, effects: SideEffects) -> list[Outcome]:
+    def _replay_window(self, effects: SideEffects) -> list[PassValue]:
         """Runs each batch of the window again. Returns the outcomes of the last."""
         window = self._window
         current = self._batch.record
@@ -85,14 +85,14 @@ class Attempt:
         outside.rewind()
         return self._replay_batch(current)
 
-    def _replay_batch(self, record: Record) -> list[Outcome]:
+    def _replay_batch(self, record: Record) -> list[PassValue]:
         outcomes = self._run_passes(record)
         if outcomes is None:
             # Probes cannot run in the middle of a replay, so the attempt fails, and they follow that.
             raise Redo
         return outcomes
 
-    def _run_passes(self, record: Record) -> list[Outcome] | None:
+    def _run_passes(self, record: Record) -> list[PassValue] | None:
         """Runs one batch of the window. Returns None, with nothing run, if its split has to be checked."""
         batch = self._batch
         window = self._window
@@ -134,7 +134,7 @@ class Attempt:
                 raise Redo
         return outcomes
 
-    def _run_pass(self, record: Record, microbatch: Microbatch) -> Outcome | None:
+    def _run_pass(self, record: Record, microbatch: Microbatch) -> PassValue | None:
         """Returns None for a pass that does not count."""
         batch = self._batch
         window = self._window
@@ -148,7 +148,7 @@ class Attempt:
             if batch.retries:
                 around.enter_context(self._remedies.watching_pass())
             if microbatch.counts and record.step.spec.counts:
-                return Outcome.of(batch.passes.run(window, record.step, microbatch, on_loss), microbatch)
+                return PassValue.of(batch.passes.run(window, record.step, microbatch, on_loss), microbatch)
             self._run_without_trace(record, microbatch)
         return None
 
@@ -183,7 +183,7 @@ class Attempt:
             record.loss = None
             raise Redo
 
-    def _merge(self, outcomes: list[Outcome], effects: SideEffects) -> Result:
+    def _merge(self, outcomes: list[PassValue], effects: SideEffects) -> Result:
         """Puts the microbatches' results together, as if the batch had been whole."""
         if not outcomes:
             return Result()

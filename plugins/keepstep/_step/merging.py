@@ -20,18 +20,18 @@ from keepstep._step.step import Logged, Microbatch
 _INDEX_NAME = re.compile(r"(^|_)(id|idx|index|step|epoch|rank|task|version)$")
 
 
-class Outcome(NamedTuple):
+class PassValue(NamedTuple):
     value: Any
     share: float  # of the batch's weight
     samples: int
     part: Any = None  # a Part, if keepstep has cut the microbatch
 
     @classmethod
-    def of(cls, value: Any, microbatch: Microbatch) -> "Outcome":
+    def of(cls, value: Any, microbatch: Microbatch) -> "PassValue":
         return cls(value, microbatch.share, microbatch.samples, microbatch.part)
 
 
-def _rule_of(outcomes: Sequence[Outcome], path: Path, preferred: str = "") -> Rule | None:
+def _rule_of(outcomes: Sequence[PassValue], path: Path, preferred: str = "") -> Rule | None:
     """None unless the outcomes are the parts of one pass, and the check has found a rule for them."""
     parts = [outcome.part for outcome in outcomes]
     if not all(parts) or any(part.is_first for part in parts[1:]):
@@ -40,7 +40,7 @@ def _rule_of(outcomes: Sequence[Outcome], path: Path, preferred: str = "") -> Ru
     return Rule(preferred) if preferred != "mean" and Rule(preferred) in rules else next(iter(rules), None)
 
 
-def merged(outcomes: Sequence[Outcome], path: Path = (), preferred: str = "") -> Any:
+def merged(outcomes: Sequence[PassValue], path: Path = (), preferred: str = "") -> Any:
     """By the checked rule. If there is none, rows are concatenated, fractions averaged and counts summed."""
     values = [outcome.value for outcome in outcomes]
     last, samples = values[-1], [outcome.samples for outcome in outcomes]
@@ -68,7 +68,7 @@ def merged(outcomes: Sequence[Outcome], path: Path = (), preferred: str = "") ->
     return last if is_index else sum(values[1:], values[0])
 
 
-def _merged_container(outcomes: Sequence[Outcome], path: Path, rule: Rule | None) -> Any:
+def _merged_container(outcomes: Sequence[PassValue], path: Path, rule: Rule | None) -> Any:
     """Of anything that is no container, the last is kept."""
     values, samples = [outcome.value for outcome in outcomes], [outcome.samples for outcome in outcomes]
     last, contents = values[-1], [fields(value) for value in values]
@@ -112,9 +112,9 @@ def _padded(value: Tensor, shape: list[int]) -> Tensor:
     return value
 
 
-def merged_logs(outcomes: Sequence[Outcome], before: SideEffects, loader_size: int | None) -> list[Logged]:
+def merged_logs(outcomes: Sequence[PassValue], before: SideEffects, loader_size: int | None) -> list[Logged]:
     """Each outcome's value is what one pass has logged."""
-    columns: dict[object, list[Outcome]] = defaultdict(list)
+    columns: dict[object, list[PassValue]] = defaultdict(list)
     for outcome in outcomes:
         for key, entry in by_key(outcome.value).items():
             columns[key].append(outcome._replace(value=entry))
@@ -122,7 +122,7 @@ def merged_logs(outcomes: Sequence[Outcome], before: SideEffects, loader_size: i
 
 
 def _merged_entry(
-    key: object, column: Sequence[Outcome], before: SideEffects, loader_size: int | None
+    key: object, column: Sequence[PassValue], before: SideEffects, loader_size: int | None
 ) -> Logged:
     entries, shares, samples, _ = map(list, zip(*column, strict=True))
     last: Logged = entries[-1]

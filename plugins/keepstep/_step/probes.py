@@ -24,7 +24,7 @@ from keepstep._step.state.values import places
 from keepstep._step.step import Microbatch, Step
 
 
-class Reading(NamedTuple):
+class ProbeResult(NamedTuple):
     values: dict[Path, Digest]
     random: RandomState  # after it
     schedule: Values  # after it
@@ -59,7 +59,7 @@ class Probes:
         self.has_noise_left = False  # whether it has drawn noise that Noiseless cannot take out
         self.labels: dict[Path, str] = {}  # of the attributes that a probe has set
         self.changed_outside: dict[places.Path, bool] = {}  # for each place, whether it holds only a note
-        self._filler = Microbatch(self.batch)  # what this rank runs while its peers have more to probe
+        self._last_probed = Microbatch(self.batch)  # what this rank runs while its peers have more to probe
         self._needs_mode = True  # until a probe shows that the step can do without Noiseless, which is slow
         self._window = window
         self._evaluation = run.probe_window
@@ -74,10 +74,6 @@ class Probes:
         """The first rank's text that is not empty. Collective, and one exchange if none has any."""
         ranks = [rank for rank, (has,) in enumerate(self.ranks.exchange([bool(text)])) if has]
         return self.ranks.share(text, ranks[0]) if ranks else ""
-
-    def any(self, flag: object) -> bool:
-        """Whether it is true on any rank. Collective."""
-        return (True,) in self.ranks.distinct([bool(flag)])
 
     def run(self, stage: Callable[[], None]) -> FailedAttempt | None:
         """Runs a function that calls `read` as often as it likes. None if it ends well on all. Collective."""
@@ -100,11 +96,11 @@ class Probes:
         self._snapshot = Snapshot(self.saver, self.step.spec.metrics)
         with self._remedies():
             stage()
-            while self.any(False):
-                self._read(self._filler, has_noise=True)
+            while self.ranks.any(False):
+                self._read(self._last_probed, has_noise=True)
                 self._put_back()
 
-    def read(self, batch: Any, has_noise: bool = False) -> Reading:
+    def read(self, batch: Any, has_noise: bool = False) -> ProbeResult:
         """Unless it `has_noise`, a row gives the same values in any company and at any position."""
         return self.read_in_turn([Microbatch(batch)], has_noise)[0]
 
@@ -113,14 +109,14 @@ class Probes:
         parts: Sequence[Microbatch],
         has_noise: bool = False,
         around: AbstractContextManager[object] | None = None,
-    ) -> list[Reading]:
+    ) -> list[ProbeResult]:
         """As the parts of a batch run: each from the same state, but for what metrics and lists collect."""
         assert self._snapshot is not None
-        readings = self._read_parts(parts, self._snapshot.attributes, has_noise, around)
+        results = self._read_parts(parts, self._snapshot.attributes, has_noise, around)
         changes = self.saver.outside.changes(self._snapshot.outside)
         self.changed_outside |= {path: is_note(value) for path, value in changes.items()}
         self._put_back()
-        return readings
+        return results
 
     def read_cut(self, parts: Sequence[Microbatch], joined: Container[places.Path]) -> Cut:
         """What the parts change outside the model, if each finds there what the last has left.
@@ -141,24 +137,24 @@ class Probes:
         attributes: Attributes,
         has_noise: bool,
         around: AbstractContextManager[object] | None,
-    ) -> list[Reading]:
+    ) -> list[ProbeResult]:
         """Each starts from these `attributes`."""
         assert self._snapshot is not None
         self._snapshot.effects.clear_sums()  # a large sum would round away what these passes add
-        readings: list[Reading] = []
+        results: list[ProbeResult] = []
         for part in parts:
-            if readings:
+            if results:
                 self.step.release()
                 self._snapshot.state.restore()
                 attributes.restore()
-            self.any(True)
-            self._filler = part
-            readings.append(self._read(part, has_noise, around))
-        return readings
+            self.ranks.any(True)
+            self._last_probed = part
+            results.append(self._read(part, has_noise, around))
+        return results
 
     def _read(
         self, part: Microbatch, has_noise: bool, around: AbstractContextManager[object] | None = None
-    ) -> Reading:
+    ) -> ProbeResult:
         assert self._snapshot is not None
         effects = self._snapshot.effects
         attributes = self._snapshot.attributes
@@ -170,7 +166,7 @@ class Probes:
         changes = of_attributes(attributes, [key for _, key in self.labels])
         self.labels |= {(kind, key): attributes.label(key) for kind in changes for key in changes[kind]}
         values = dict(digests(of_result(result) | effects.added_since(before) | changes))
-        return Reading(values, RandomState(self.saver.device), self.saver.schedules.read())
+        return ProbeResult(values, RandomState(self.saver.device), self.saver.schedules.read())
 
     @contextmanager
     def _as_a_probe(self, has_noise: bool) -> Iterator[None]:

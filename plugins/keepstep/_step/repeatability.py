@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keepstep._containers.batches import mapped
 from keepstep._errors import OutOfMemoryError
-from keepstep._step.probes import Probes, Reading
+from keepstep._step.probes import ProbeResult, Probes
 from keepstep._step.state.values.host_copies import HostCopy
 
 _ADVICE = "Keep that state in a buffer or an attribute of the model."
@@ -35,10 +35,10 @@ def refuse_hidden_state(probes: Probes, ends: Callable[[Any], tuple[Any, Any] | 
     # The step may need its whole batch, or may differentiate in forward.
     for cut in (ends, _uncut):
         for probes.with_grad in (False, True):
-            readings: list[Reading] = []
-            failure = probes.run(partial(_read, probes, cut, readings))
+            results: list[ProbeResult] = []
+            failure = probes.run(partial(_read, probes, cut, results))
             if failure is None or failure.fatal is None:
-                _judge(probes, readings)  # Even those before a failure may disagree.
+                _judge(probes, results)  # Even those before a failure may disagree.
                 return failure is None
     probes.with_grad = False
     return True
@@ -53,22 +53,22 @@ def _with_halved_floats(batch: Any) -> Any:
     return mapped(batch, lambda each: each.detach() / 2 if each.is_floating_point() else each)
 
 
-def _read(probes: Probes, cut: Callable[[Any], tuple[Any, Any] | None], readings: list[Reading]) -> None:
+def _read(probes: Probes, cut: Callable[[Any], tuple[Any, Any] | None], results: list[ProbeResult]) -> None:
     parts = cut(probes.batch)
     batch = parts[0] if parts else probes.batch
-    readings.append(probes.read(batch, has_noise=True))
-    readings.append(probes.read(batch, has_noise=True))
+    results.append(probes.read(batch, has_noise=True))
+    results.append(probes.read(batch, has_noise=True))
     probes.read(parts[1] if parts else _with_halved_floats(batch), has_noise=True)
-    readings.append(probes.read(batch, has_noise=True))
+    results.append(probes.read(batch, has_noise=True))
 
 
-def _judge(probes: Probes, readings: list[Reading]) -> None:
+def _judge(probes: Probes, results: list[ProbeResult]) -> None:
     problem = ""
     # The same kernels run on the same shapes, but a GPU's may add in any order.
     rounding = 1e-6 if probes.saver.device.type == "cpu" else max(1e-5, probes.coarsest)
-    for later in readings[1:]:
-        problem = problem or probes.saver.schedules.disagreement(readings[0].schedule, later.schedule)
-        if not are_alike(readings[0].loss, later.loss, rounding):
+    for later in results[1:]:
+        problem = problem or probes.saver.schedules.disagreement(results[0].schedule, later.schedule)
+        if not are_alike(results[0].loss, later.loss, rounding):
             problem = _HIDDEN_STATE
     if problem := probes.first_of_all(problem):
         raise OutOfMemoryError(problem)

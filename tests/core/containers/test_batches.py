@@ -10,7 +10,7 @@ from torch import nn
 import keepstep
 from keepstep._remedies.splitting.cutting import RowCutter
 from keepstep._remedies.splitting.rows import Rows
-from keepstep._step.merging import Outcome, merged
+from keepstep._step.merging import PassValue, merged
 from keepstep.loop import Guarded
 
 X = torch.arange(12.0).view(4, 3)
@@ -80,7 +80,7 @@ def test_outputs_with_no_rule_are_merged_by_kind():
         x = X[rows]
         return {"mean": x.mean(), "rows": x, "hits": (x > 4).sum(), "n": len(x), "words": list("abcd")[rows]}
 
-    whole = merged([Outcome(output(slice(3)), 0.75, 3), Outcome(output(slice(3, 4)), 0.25, 1)])
+    whole = merged([PassValue(output(slice(3)), 0.75, 3), PassValue(output(slice(3, 4)), 0.25, 1)])
     assert repr(whole) == repr(output(slice(4)))
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
-from keepstep._remedies.splitting.findings import Rules
+from keepstep._remedies.splitting.history import Rules
 from keepstep._step.readings import FLIPS, LOSS, Digest, Path
 from keepstep._step.rules import Rule, Tally, is_score, possible_rules
 
@@ -52,10 +52,16 @@ class Agreement:
     """Of all other values, by the rules that they may follow."""
 
     def __init__(
-        self, counts: Sequence[Hashable], rounding: float, may_flip: bool, padded: Container[Path]
+        self,
+        equations: Sequence[Equation],
+        counts: Sequence[Hashable],
+        rounding: float,
+        may_flip: bool,
+        padded: Container[Path],
     ) -> None:
         """If it `may_flip`, rounding or noise can change a prediction. The `padded` values may be ragged."""
-        self.equations: list[Equation] = []
+        # The caller adds to them as it probes further cuts.
+        self.equations = equations
         self._counts = counts
         self.rounding = rounding
         self.may_flip = may_flip

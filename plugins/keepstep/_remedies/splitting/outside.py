@@ -8,27 +8,32 @@ from collections.abc import Callable
 from functools import partial
 
 from keepstep._remedies.splitting.agreement import Agreement
+from keepstep._remedies.splitting.obstacles import Obstacle, run_probes
 from keepstep._step import readings
 from keepstep._step.probes import Probes
 from keepstep._step.state.values.places import Path
 from keepstep._step.step import Microbatch
 
-Cuts = Callable[[], list[list[Microbatch]]]  # two of them, or none on a rank that only keeps in step
+# It gives two cuts of the batch, or none on a rank that only keeps in step.
+Cuts = Callable[[], list[list[Microbatch]]]
 
 
 def outside_place(path: readings.Path) -> Path | None:
+    """Returns the place outside the model that a value of a probe comes from, if it comes from one."""
     if path[0] in ("set", "added") and len(path) > 1 and isinstance(path[1][1], Path):
         return path[1][1]
     return None
 
 
 class OutsideCheck:
-    def __init__(self, probes: Probes, run_stage: Callable[[Callable[[], None]], None]) -> None:
-        self.joined: set[Path] = set()  # places, and holders of which all are
+    def __init__(self, probes: Probes) -> None:
+        # These places are joined by rules. An object stands for all of its places.
+        self.joined: set[Path] = set()
         self.running_on: set[Path] = set()
-        self.unjoined: list[str] = []  # the names of the places that depend on the cut
+        # These are the names of the places that cannot be made to come out as for the whole batch.
+        self.unjoined: list[str] = []
         self._probes = probes
-        self._run_stage = run_stage
+        # The two cuts have left different values in these places.
         self._by_cut: set[Path] = set()
         self._overwritten: list[Path] = []
 
@@ -39,25 +44,28 @@ class OutsideCheck:
         stage()
         self._overwritten = list(outside.overwritten())
 
-    def run(self, changed: set[Path], without_rule: set[Path], cuts: Cuts, agreement: Agreement) -> None:
+    def run(
+        self, changed: set[Path], without_rule: set[Path], cuts: Cuts, agreement: Agreement
+    ) -> Obstacle | None:
         """`changed` has the places for which rules were sought. Collective."""
         probes = self._probes
         self.joined = {path.holder for path in changed} - {path.holder for path in without_rule}
         self.running_on = set()
         self.unjoined = []
         every = [*changed, *probes.changed_outside, *self._overwritten]
-        if not probes.any(not all(path.is_in(self.joined) for path in every)):
-            return
+        if not probes.ranks.any(not all(path.is_in(self.joined) for path in every)):
+            return None
         while True:
-            self._run_stage(partial(self._compare, cuts, agreement))
-            # Such as a meter's latest value. Joining it may change the others, so they are compared again.
+            if obstacle := run_probes(probes, partial(self._compare, cuts, agreement)):
+                return obstacle
+            # A meter's latest value is one. Joining it may change the others, so they are compared again.
             with_rule = self._by_cut & (changed - without_rule)
-            if not probes.any(with_rule):
-                return
+            if not probes.ranks.any(bool(with_rule)):
+                return None
             self.joined |= with_rule
 
     def give_up(self) -> None:
-        """If the check does not fit in memory."""
+        """Is called if the check does not fit in memory, so that no place is known to be exact."""
         self.joined = set()
         changed = self._probes.changed_outside.items()
         self.unjoined = [str(path) for path, is_note in changed if not is_note]
@@ -65,7 +73,8 @@ class OutsideCheck:
     def _compare(self, cuts: Cuts, agreement: Agreement) -> None:
         self._by_cut = set()
         self.unjoined = []
-        if not (found := cuts()):
+        found = cuts()
+        if not found:
             return
         parts, halves = (self._probes.read_cut(cut, self.joined) for cut in found)
         self._by_cut = parts.differences(halves, agreement.rounding, agreement.may_flip)

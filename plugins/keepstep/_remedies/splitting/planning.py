@@ -2,86 +2,94 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any
 
 from keepstep._errors import BatchError
+from keepstep._remedies.options import RemedyOptions
 from keepstep._remedies.splitting.counts import TRAINERS, WEIGHT, Weights, tallies
-from keepstep._remedies.splitting.cutting import Cutter, Piece, RowCutter, Split
-from keepstep._remedies.splitting.findings import Findings
+from keepstep._remedies.splitting.cutting import Cutter, Piece, RowCutter
+from keepstep._remedies.splitting.history import SplitRules
 from keepstep._remedies.splitting.rows import Rows
 from keepstep._remedies.splitting.sizes import Size
-from keepstep._step.rules import Part, Rule
+from keepstep._step.rules import SAMPLES, Part, Rule
 from keepstep._step.step import NO_BATCH, Microbatch, Step
 
 
 class Planner:
     """A trainer may cut a batch into passes of its own. They are the reference, and each is split alone."""
 
-    def __init__(self, split: Split | None, weight: Any) -> None:
-        self._split = split
-        self._weight = weight
+    def __init__(self, options: RemedyOptions | None) -> None:
+        self._split = None
+        self._weight = None
+        if options:
+            self._split = options.split
+            self._weight = options.weight
+        # For each kind of step, whether the lists in its earlier batches held samples.
         self._lists: dict[Hashable, dict[str, bool]] = defaultdict(dict)
 
     def weights(self, step: Step) -> Weights:
         found = {WEIGHT: self._weight, TRAINERS: step.spec.splitting.weight}
         return {name: function for name, function in found.items() if callable(function)}
 
-    def cutter(self, step: Step, batch: Any) -> Cutter | RowCutter:
-        if self._split or (step.spec.splitting.split and not step.spec.splitting.splits_rows):
-            return self._by_hand(step, batch)
-        return RowCutter(
-            batch,
-            Rows(batch, self._lists[step.label, step.spec.variant], step.spec.splitting.loader_batch_size),
-        )
+    def cutter(self, step: Step, batch: object) -> Cutter | RowCutter:
+        spec = step.spec.splitting
+        if self._split or (spec.split and not spec.splits_rows):
+            return self._function_cutter(step, batch)
+        lists = self._lists[step.label, step.spec.variant]
+        return RowCutter(batch, Rows(batch, lists, spec.loader_batch_size))
 
-    def cutter_or_none(self, step: Step, batch: Any) -> Cutter | RowCutter | None:
+    def cutter_or_none(self, step: Step, batch: object) -> Cutter | RowCutter | None:
+        """An error from the user's own `split=` is raised all the same."""
+        if batch is NO_BATCH:
+            return None
         try:
-            return None if batch is NO_BATCH else self.cutter(step, batch)
+            return self.cutter(step, batch)
         except BatchError:
             if self._split:
                 raise
             return None
 
-    def _by_hand(self, step: Step, batch: Any) -> Cutter:
+    def _function_cutter(self, step: Step, batch: object) -> Cutter:
         if self._split:
             return Cutter(batch, self._split, None, 1)
-        assert step.spec.splitting.split is not None
-        return Cutter(
-            batch,
-            step.spec.splitting.split,
-            step.spec.splitting.count_samples,
-            step.spec.splitting.smallest_part,
-        )
+        spec = step.spec.splitting
+        assert spec.split is not None
+        return Cutter(batch, spec.split, spec.count_samples, spec.smallest_part)
 
-    def _passes(self, step: Step, batch: Any, reference: int | None) -> list[Piece]:
+    def _passes(self, step: Step, batch: object, reference: int | None) -> list[Piece]:
+        """Cuts the batch as the trainer itself would."""
         if not reference:
             return [Piece(batch, 0)]
-        cutter = (
-            self._by_hand(step, batch)
-            if self._split or step.spec.splitting.split
-            else self.cutter(step, batch)
-        )
-        return cutter.pieces(reference)
+        if self._split or step.spec.splitting.split:
+            return self._function_cutter(step, batch).pieces(reference)
+        return self.cutter(step, batch).pieces(reference)
 
-    def first_pass(self, step: Step, batch: Any, reference: int | None) -> Any:
-        return batch if batch is NO_BATCH else self._passes(step, batch, reference)[0].batch
+    def first_pass(self, step: Step, batch: object, reference: int | None) -> object:
+        if batch is NO_BATCH:
+            return batch
+        return self._passes(step, batch, reference)[0].batch
 
-    def plan(self, step: Step, batch: Any, size: Size, findings: Findings | None) -> list[Microbatch] | None:
-        """With no `findings`, the step has not been checked. None if it would be split all the same."""
+    def microbatches(
+        self, step: Step, batch: object, size: Size, rules: SplitRules | None
+    ) -> list[Microbatch] | None:
+        """Returns None if the batch would be split although no check has given it `rules`."""
         if batch is NO_BATCH:
             return []
-        if size.is_inexact and size.reference:  # as the trainer itself would, at a smaller size
+        # It is then cut as the trainer itself would cut it, at a smaller size.
+        if size.is_inexact and size.reference:
             return self._weighted(step, self._passes(step, batch, size.in_use()))
         found = []
         for whole in self._weighted(step, self._passes(step, batch, size.fixed)):
             pieces = self._pieces(step, whole.batch, size)
-            if len(pieces) < 2:
-                found.append(whole._replace(samples=pieces[0].samples) if pieces else whole)
+            if not pieces:
+                found.append(whole)
+                continue
+            if len(pieces) == 1:
+                found.append(whole._replace(samples=pieces[0].samples))
                 continue
             if size.is_inexact:
                 parts = self._weighted(step, pieces)
-            elif findings:
-                parts = self._checked(step, pieces, findings)
+            elif rules:
+                parts = self._parts(step, pieces, rules)
             else:
                 return None
             found += [
@@ -90,29 +98,35 @@ class Planner:
             ]
         return found
 
-    def _pieces(self, step: Step, batch: Any, size: Size) -> list[Piece]:
-        if not (cutter := self.cutter_or_none(step, batch) if size.value else None):
+    def _pieces(self, step: Step, batch: object, size: Size) -> list[Piece]:
+        """Returns none if there is no limit, or the batch cannot be cut."""
+        if not size.value:
+            return []
+        cutter = self.cutter_or_none(step, batch)
+        if cutter is None:
             return []
         limit = size.for_batch(cutter.whole.samples)
-        return cutter.pieces(limit) if limit and limit < cutter.whole.samples else [cutter.whole]
+        if limit and limit < cutter.whole.samples:
+            return cutter.pieces(limit)
+        return [cutter.whole]
 
     def _weighted(self, step: Step, pieces: list[Piece]) -> list[Microbatch]:
-        """By the user's or the trainer's weights, with no check."""
+        """Weights the pieces by the user's or the trainer's count, with no check."""
         if len(pieces) == 1:
             return [Microbatch(pieces[0].batch, samples=pieces[0].samples)]
-        weights = self.weights(step)
-        rule = Rule("mean", *list(weights)[:1])
+        rule = Rule("mean", next(iter(self.weights(step)), SAMPLES))
         if self._weight == "sum" and not step.spec.splitting.microbatch_size:
             rule = Rule("sum")
-        return [each._replace(part=None) for each in self._checked(step, pieces, Findings(rule))]
+        return [each._replace(part=None) for each in self._parts(step, pieces, SplitRules(rule))]
 
-    def _checked(self, step: Step, pieces: list[Piece], findings: Findings) -> list[Microbatch]:
-        rule = findings.weighting
-        assert rule is not None
-        counts = {rule.over, *(own[0].over for own in findings.rules.values() if own)}
+    def _parts(self, step: Step, pieces: list[Piece], split_rules: SplitRules) -> list[Microbatch]:
+        rule = split_rules.weighting
+        counts = {rule.over, *(own[0].over for own in split_rules.rules.values() if own)}
         counted = tallies(pieces, counts, self.weights(step))
         factors = rule.factors(counted)
-        shares = Rule("mean").factors(counted) if rule.kind == "sum" else factors
+        shares = factors
+        if rule.kind == "sum":
+            shares = Rule("mean").factors(counted)
         # A part with no weight has a loss of 0/0, and no factor takes the NaN out of its gradient.
         kept = [index for index, share in enumerate(shares) if share != 0 or not step.is_training]
         return [
@@ -122,7 +136,7 @@ class Planner:
                 pieces[index].samples,
                 factors[index],
                 weight=factors[index] or 1.0,
-                part=Part(findings.rules, counted[index], index == kept[0], index == kept[-1]),
+                part=Part(split_rules.rules, counted[index], index == kept[0], index == kept[-1]),
             )
             for index in kept
         ]
@@ -132,4 +146,5 @@ def padded(found: list[Microbatch], passes: int, rank_share: float) -> list[Micr
     """All ranks make equally many passes. One that needs fewer repeats its smallest, to no effect."""
     smallest = min(found, key=lambda each: (not each.share, each.samples))
     scaled = [each._replace(factor=each.factor * rank_share) for each in found]
-    return [*[smallest._replace(counts=False)] * (passes - len(found)), *scaled]
+    repeats = [smallest._replace(counts=False)] * (passes - len(found))
+    return repeats + scaled

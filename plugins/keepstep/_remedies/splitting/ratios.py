@@ -7,7 +7,7 @@ from itertools import permutations
 from typing import Any
 
 from keepstep._remedies.splitting.agreement import Equation, Term
-from keepstep._remedies.splitting.findings import Ratios, Rules
+from keepstep._remedies.splitting.history import Ratios, Rules
 from keepstep._remedies.splitting.outside import outside_place
 from keepstep._step.state.model.attributes import Key
 

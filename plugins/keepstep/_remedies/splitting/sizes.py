@@ -1,6 +1,9 @@
 """The size of a microbatch."""
 
+import math
 from dataclasses import dataclass
+
+from keepstep._remedies.base import Shortage
 
 
 @dataclass
@@ -13,7 +16,7 @@ class TrainersSize:
     shown: int | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Size:
     """A plan's limit on a microbatch, together with the trainer's. It is the same on all ranks."""
 
@@ -41,3 +44,23 @@ class Size:
 
     def in_use(self) -> int:
         return self.value or self.reference or self.batch
+
+
+def half_of(samples: int) -> int:
+    return (samples + 1) // 2
+
+
+def next_size(shortage: Shortage, samples: int, tries: int) -> int:
+    """Returns the size after `samples` has failed. The third try is 1, since a small size grows back."""
+    size = half_of(samples)
+    # An evaluation's check finds the size with no failed attempt, and a trainer's own search halves.
+    if not shortage.step.is_training or shortage.step.spec.splitting.is_size_automatic:
+        return size
+    if tries == 1:
+        size = math.isqrt(samples)
+    elif tries > 1:
+        size = 1
+    if shortage.room:
+        need = (shortage.used + shortage.requested) / shortage.progress.share
+        size = min(size, int(samples * shortage.room / need))
+    return size

@@ -33,7 +33,7 @@ class _Call(NamedTuple):
     reason: str  # why there are none
 
 
-class Witness(PassHook):
+class StockLossObserver(PassHook):
     """Of one pass."""
 
     def __init__(self, batch: Any) -> None:
