@@ -1,17 +1,18 @@
 """Takes the noise out of a probe, so that a row gives the same loss in any company and at any position."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+Keywords = dict[str, object]
+
 _HALF = (torch.bfloat16, torch.float16)
-_MOST_DRAWS = 100_000  # a loop that draws until it likes the result would never end
-
-
-def _first_of(result: Any) -> Any:
-    return result[0] if isinstance(result, tuple) and result else result
+# A loop that draws until it likes the result would never end, since each draw gives the same.
+_MOST_DRAWS = 100_000
 
 
 class Precision(TorchDispatchMode):
@@ -21,11 +22,16 @@ class Precision(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.rounding = 0.0  # of the coarsest type, if that is below float32
+        # The rounding of the coarsest type, if that is coarser than float32.
+        self.rounding = 0.0
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: OpOverload, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
+    ) -> object:
         result = operator(*args, **kwargs or {})
-        first = _first_of(result)
+        first = result
+        if isinstance(result, tuple) and result:
+            first = result[0]
         if isinstance(first, Tensor) and first.dtype in _HALF:
             self.rounding = max(self.rounding, torch.finfo(first.dtype).eps)
         return result
@@ -38,52 +44,84 @@ class Noiseless(Precision):
         super().__init__()
         self.draws = 0
         self.has_drawn_on_host = False
+        # Whether an operator has drawn noise for which no constant is known.
         self.has_noise_left = False
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: OpOverload, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
+    ) -> object:
         is_flash = "flash" in str(getattr(operator, "namespace", ""))
-        if is_flash or torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()):
-            return self._draw(operator, args, kwargs or {})
-        return super().__torch_dispatch__(operator, types, args, kwargs)
+        if not (is_flash or torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())):
+            return super().__torch_dispatch__(operator, types, args, kwargs)
+        if kwargs is None:
+            kwargs = {}
+        rates = {"dropout_p", "dropout"}
+        if "dropout" in operator._opname:
+            rates.add("p")
+        given = _arguments_of(operator, args, kwargs)
+        rates &= given.keys()
+        if not rates:
+            return self._draw(operator, args, kwargs, given)
 
-    def _draw(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        names, kind = [each.name for each in operator._schema.arguments], operator._opname.removesuffix("_")
-        given = {each.name: each.default_value for each in operator._schema.arguments}
-        given |= dict(zip(names, args, strict=False)) | kwargs
-        rates = {"dropout_p", "dropout", *(["p"] if "dropout" in kind else [])} & set(names)
-        if rates:
-            self.draws += (drops := any(given[name] for name in rates))
-            self.has_drawn_on_host |= drops and args[0].is_cpu
-            args = [0.0 if name in rates else value for name, value in zip(names, args, strict=False)]
-            return operator(*args, **{name: 0.0 if name in rates else v for name, v in kwargs.items()})
-        host = torch.get_rng_state()
+        if any(given[name] for name in rates):
+            self.draws += 1
+            self.has_drawn_on_host |= getattr(args[0], "is_cpu", False)
+        positional = dict(zip(given, args, strict=False))
+        return operator(*_with_zeros(positional, rates).values(), **_with_zeros(kwargs, rates))
+
+    def _draw(
+        self, operator: OpOverload, args: Sequence[object], kwargs: Keywords, given: Keywords
+    ) -> object:
+        """Runs a random operator, and replaces what it has drawn for several rows."""
+        host_state = torch.get_rng_state()
         own = [(each, each.get_state()) for each in given.values() if isinstance(each, torch.Generator)]
         result = operator(*args, **kwargs)
         if not isinstance(result, Tensor) or torch.Tag.nondeterministic_seeded not in operator.tags:
             return result
-        self.draws += bool(own)
+        if own:
+            self.draws += 1
         for generator, state in own:
             generator.set_state(state)
         if not result.ndim:
             return result
-        self.draws, self.has_drawn_on_host = self.draws + 1, self.has_drawn_on_host or result.is_cpu
+
+        self.draws += 1
+        self.has_drawn_on_host |= result.is_cpu
         if self.draws > _MOST_DRAWS:
             raise RuntimeError("The step draws random numbers until it likes them.")
-        torch.set_rng_state(host)  # the single numbers that follow must not depend on the number of rows
-        if kind == "randperm":  # it may pair rows up, and the identity would hide that
+        # The single numbers that follow must not depend on the number of rows.
+        torch.set_rng_state(host_state)
+        kind = operator._opname.removesuffix("_")
+        # A permutation may pair rows up, and the identity would hide that.
+        if kind == "randperm":
             return result.copy_(torch.arange(len(result)).roll(1))
         value = _constant(kind.removesuffix("_like"), given)
-        self.has_noise_left |= value is None
-        return result if value is None else result.copy_(torch.as_tensor(value))
+        if value is None:
+            self.has_noise_left = True
+            return result
+        return result.copy_(torch.as_tensor(value))
 
 
-def _constant(kind: str, given: dict[str, Any]) -> Any:
-    """A value that the operator might have drawn. None leaves its noise, which may then fail a check."""
-    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to", 1))
+def _arguments_of(operator: OpOverload, args: Sequence[object], kwargs: Keywords) -> Keywords:
+    """Returns all of a call's arguments by name, with the defaults, in the order of the schema."""
+    defaults = {each.name: each.default_value for each in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _with_zeros(arguments: Keywords, names: set[str]) -> Keywords:
+    return arguments | dict.fromkeys(names & arguments.keys(), 0.0)
+
+
+def _constant(kind: str, given: dict[str, Any]) -> object:
+    """Returns a value that the operator might have drawn. None leaves its noise, which may fail a check."""
+    low = given.get("low", given.get("from", 0))
+    high = given.get("high", given.get("to", 1))
     if kind in ("bernoulli", "exponential"):
         return 1
     if kind in ("rand", "uniform"):
         return low + 0.4 * (high - low)
     if kind in ("randn", "normal"):
         return given.get("mean", 0) + 0.5 * given.get("std", 1)
-    return (low + high) // 2 if kind in ("randint", "random") and high else None
+    if kind in ("randint", "random") and high:
+        return (low + high) // 2
+    return None

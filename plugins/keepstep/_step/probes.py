@@ -4,7 +4,7 @@ import gc
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,18 +25,25 @@ from keepstep._step.step import Microbatch, Step
 
 
 class ProbeResult(NamedTuple):
+    """What one probe has given, and how it has left the random generators and the schedulers."""
+
     values: dict[Path, Digest]
-    random: RandomState  # after it
-    schedule: Values  # after it
+    random: RandomState
+    schedule: Values
 
     @property
     def loss(self) -> float | None:
-        return self.values[LOSS].value if LOSS in self.values else None
+        if LOSS not in self.values:
+            return None
+        return self.values[LOSS].value
 
 
 def rounding_on(device: torch.device, coarsest: float) -> float:
-    """By how much a value may differ when kernels for other shapes compute it. A GPU may use TF32."""
-    return max(1e-5 if device.type == "cpu" else 1e-3, coarsest)
+    """Returns by how much a value may differ when kernels for other shapes compute it."""
+    if device.type == "cpu":
+        return max(1e-5, coarsest)
+    # A GPU may use TF32.
+    return max(1e-3, coarsest)
 
 
 class Probes:
@@ -52,15 +59,24 @@ class Probes:
         self.step: Step = window.running.step
         self._kept = window.running.kept
         self._schedule = window.running.schedule
-        self.batch = self._kept.batch if self._kept else self.step.batch
-        self.with_grad = False  # for a step that differentiates in forward
-        self.coarsest = 0.0  # the rounding of the coarsest type that a probe has computed in, below float32
-        self.has_noise_on_host = False  # whether a probe has drawn for its rows from torch's generator there
-        self.has_noise_left = False  # whether it has drawn noise that Noiseless cannot take out
-        self.labels: dict[Path, str] = {}  # of the attributes that a probe has set
-        self.changed_outside: dict[places.Path, bool] = {}  # for each place, whether it holds only a note
-        self._last_probed = Microbatch(self.batch)  # what this rank runs while its peers have more to probe
-        self._needs_mode = True  # until a probe shows that the step can do without Noiseless, which is slow
+        self.batch: object = self.step.batch
+        if self._kept:
+            self.batch = self._kept.batch
+        # A step that differentiates in forward needs this.
+        self.with_grad = False
+        # The rounding of the coarsest type that a probe has computed in, if that is coarser than float32.
+        self.coarsest = 0.0
+        # Whether a probe has drawn noise for its rows on the host, and noise that Noiseless cannot take out.
+        self.has_noise_on_host = False
+        self.has_noise_left = False
+        # The names of the attributes that a probe has set.
+        self.labels: dict[Path, str] = {}
+        # The places outside the model that a probe has changed, each with whether it holds only integers.
+        self.changed_outside: dict[places.Path, bool] = {}
+        # This rank runs it again for as long as its peers have more to probe.
+        self._last_probed = Microbatch(self.batch)
+        # Noiseless is slow, so it is left out once a probe has shown that the step draws nothing.
+        self._needs_mode = True
         self._window = window
         self._evaluation = run.probe_window
         self._remedies = remedies
@@ -71,9 +87,12 @@ class Probes:
         return rounding_on(self.saver.device, self.coarsest)
 
     def first_of_all(self, text: str) -> str:
-        """The first rank's text that is not empty. Collective, and one exchange if none has any."""
-        ranks = [rank for rank, (has,) in enumerate(self.ranks.exchange([bool(text)])) if has]
-        return self.ranks.share(text, ranks[0]) if ranks else ""
+        """Returns the first rank's text that is not empty. It is one exchange if none is. Collective."""
+        for rank, (has_text,) in enumerate(self.ranks.exchange([bool(text)])):
+            if has_text:
+                first: str = self.ranks.share(text, rank)
+                return first
+        return ""
 
     def run(self, stage: Callable[[], None]) -> FailedAttempt | None:
         """Runs a function that calls `read` as often as it likes. None if it ends well on all. Collective."""
@@ -96,11 +115,12 @@ class Probes:
         self._snapshot = Snapshot(self.saver, self.step.spec.metrics)
         with self._remedies():
             stage()
+            # Each probe begins with a vote, by which a rank that has finished hears that others have not.
             while self.ranks.any(False):
                 self._read(self._last_probed, has_noise=True)
                 self._put_back()
 
-    def read(self, batch: Any, has_noise: bool = False) -> ProbeResult:
+    def read(self, batch: object, has_noise: bool = False) -> ProbeResult:
         """Unless it `has_noise`, a row gives the same values in any company and at any position."""
         return self.read_in_turn([Microbatch(batch)], has_noise)[0]
 
@@ -110,7 +130,7 @@ class Probes:
         has_noise: bool = False,
         around: AbstractContextManager[object] | None = None,
     ) -> list[ProbeResult]:
-        """As the parts of a batch run: each from the same state, but for what metrics and lists collect."""
+        """Probes each from the same state, but for what metrics and lists collect, as real parts run."""
         assert self._snapshot is not None
         results = self._read_parts(parts, self._snapshot.attributes, has_noise, around)
         changes = self.saver.outside.changes(self._snapshot.outside)
@@ -119,7 +139,7 @@ class Probes:
         return results
 
     def read_cut(self, parts: Sequence[Microbatch], joined: Container[places.Path]) -> Cut:
-        """What the parts change outside the model, if each finds there what the last has left.
+        """Returns what the parts change outside the model, if each finds there what the last has left.
 
         Only the `joined` places are the same for each part, and they are left out.
         """
@@ -138,31 +158,35 @@ class Probes:
         has_noise: bool,
         around: AbstractContextManager[object] | None,
     ) -> list[ProbeResult]:
-        """Each starts from these `attributes`."""
+        """Each part starts from these `attributes`."""
         assert self._snapshot is not None
-        self._snapshot.effects.clear_sums()  # a large sum would round away what these passes add
+        # A large sum would round away what these passes add.
+        self._snapshot.effects.clear_sums()
         results: list[ProbeResult] = []
-        for part in parts:
+        for microbatch in parts:
             if results:
                 self.step.release()
                 self._snapshot.state.restore()
                 attributes.restore()
             self.ranks.any(True)
-            self._last_probed = part
-            results.append(self._read(part, has_noise, around))
+            self._last_probed = microbatch
+            results.append(self._read(microbatch, has_noise, around))
         return results
 
     def _read(
-        self, part: Microbatch, has_noise: bool, around: AbstractContextManager[object] | None = None
+        self, microbatch: Microbatch, has_noise: bool, around: AbstractContextManager[object] | None = None
     ) -> ProbeResult:
         assert self._snapshot is not None
         effects = self._snapshot.effects
         attributes = self._snapshot.attributes
-        batch = mapped(part.batch, Tensor.clone, lambda array: array.copy())  # the step may write to it
+        # The step may write to its batch.
+        batch = mapped(microbatch.batch, Tensor.clone, lambda array: array.copy())
         self.saver.schedules.restore(self._schedule)
         before = effects.mark()
         with self._as_a_probe(has_noise), around or nullcontext():
-            result = self.passes.run(self._evaluation, self.step, part._replace(batch=batch, is_last=False))
+            result = self.passes.run(
+                self._evaluation, self.step, microbatch._replace(batch=batch, is_last=False)
+            )
         changes = of_attributes(attributes, [key for _, key in self.labels])
         self.labels |= {(kind, key): attributes.label(key) for kind in changes for key in changes[kind]}
         values = dict(digests(of_result(result) | effects.added_since(before) | changes))
@@ -170,12 +194,16 @@ class Probes:
 
     @contextmanager
     def _as_a_probe(self, has_noise: bool) -> Iterator[None]:
-        mode = Precision() if has_noise else Noiseless()
+        mode: Precision = Noiseless()
+        if has_noise:
+            mode = Precision()
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            stack.callback(torch.clear_autocast_cache)  # its casts of the weights would pass no gradient
-            stack.enter_context(torch.compiler.set_stance("force_eager"))  # each new shape would recompile
+            # The casts of the weights that a probe leaves in this cache would pass no gradient.
+            stack.callback(torch.clear_autocast_cache)
+            # Each new shape would recompile.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(torch.set_grad_enabled(self.with_grad))
             if self.with_grad:
                 stack.enter_context(self._window.engine.accumulating())
@@ -194,4 +222,5 @@ class Probes:
         self._snapshot.restore()
         self.saver.schedules.restore(self._schedule)
         if self._kept:
-            self._kept.restore()  # a probe gets copies of the batch's tensors, but not of its objects
+            # A probe gets copies of the batch's tensors, but not of its objects.
+            self._kept.restore()

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +10,9 @@ from keepstep._containers.batches import mapped
 from keepstep._errors import OutOfMemoryError
 from keepstep._step.probes import ProbeResult, Probes
 from keepstep._step.state.values.host_copies import HostCopy
+
+# It cuts a small batch from each end of a batch, or gives None if it cannot.
+Ends = Callable[[object], tuple[object, object] | None]
 
 _ADVICE = "Keep that state in a buffer or an attribute of the model."
 _HIDDEN_STATE = (
@@ -27,14 +29,15 @@ def are_alike(a: float | None, b: float | None, rounding: float) -> bool:
     return math.isclose(a, b, rel_tol=rounding, abs_tol=rounding / 100)
 
 
-def refuse_hidden_state(probes: Probes, ends: Callable[[Any], tuple[Any, Any] | None]) -> bool:
+def refuse_hidden_state(probes: Probes, ends: Ends) -> bool:
     """Runs some rows after the failed attempt, after themselves and after others. Collective.
 
-    `ends` cuts two small parts from a batch, if it can. False if memory was too short to tell.
+    It raises if their losses differ, and returns False if memory was too short to tell.
     """
     # The step may need its whole batch, or may differentiate in forward.
     for cut in (ends, _uncut):
-        for probes.with_grad in (False, True):
+        for with_grad in (False, True):
+            probes.with_grad = with_grad
             results: list[ProbeResult] = []
             failure = probes.run(partial(_read, probes, cut, results))
             if failure is None or failure.fatal is None:
@@ -44,30 +47,41 @@ def refuse_hidden_state(probes: Probes, ends: Callable[[Any], tuple[Any, Any] | 
     return True
 
 
-def _uncut(batch: Any) -> None:
+def _uncut(batch: object) -> None:
     return None
 
 
-def _with_halved_floats(batch: Any) -> Any:
-    """Another batch of the same shapes. A probability stays one, and an index stays in its range."""
-    return mapped(batch, lambda each: each.detach() / 2 if each.is_floating_point() else each)
+def _halved(tensor: Tensor) -> Tensor:
+    """A probability stays one, and an index stays in its range."""
+    if tensor.is_floating_point():
+        return tensor.detach() / 2
+    return tensor
 
 
-def _read(probes: Probes, cut: Callable[[Any], tuple[Any, Any] | None], results: list[ProbeResult]) -> None:
-    parts = cut(probes.batch)
-    batch = parts[0] if parts else probes.batch
+def _read(probes: Probes, cut: Ends, results: list[ProbeResult]) -> None:
+    """Probes one batch three times, with another before the last."""
+    ends = cut(probes.batch)
+    batch = probes.batch
+    if ends:
+        batch = ends[0]
     results.append(probes.read(batch, has_noise=True))
     results.append(probes.read(batch, has_noise=True))
-    probes.read(parts[1] if parts else _with_halved_floats(batch), has_noise=True)
+    if ends:
+        probes.read(ends[1], has_noise=True)
+    else:
+        probes.read(mapped(batch, _halved), has_noise=True)
     results.append(probes.read(batch, has_noise=True))
 
 
 def _judge(probes: Probes, results: list[ProbeResult]) -> None:
     problem = ""
+    rounding = 1e-6
     # The same kernels run on the same shapes, but a GPU's may add in any order.
-    rounding = 1e-6 if probes.saver.device.type == "cpu" else max(1e-5, probes.coarsest)
+    if probes.saver.device.type != "cpu":
+        rounding = max(1e-5, probes.coarsest)
     for later in results[1:]:
-        problem = problem or probes.saver.schedules.disagreement(results[0].schedule, later.schedule)
+        if not problem:
+            problem = probes.saver.schedules.disagreement(results[0].schedule, later.schedule)
         if not are_alike(results[0].loss, later.loss, rounding):
             problem = _HIDDEN_STATE
     if problem := probes.first_of_all(problem):
@@ -75,7 +89,7 @@ def _judge(probes: Probes, results: list[ProbeResult]) -> None:
 
 
 def refuse_another_loss(first: HostCopy, now: Tensor, rounding: float) -> None:
-    """Of a batch that runs again whole. It syncs the device."""
+    """Raises if a batch that runs whole for a second time gives another loss. It syncs the device."""
     before = float(first.values.sum())
     after = float(now.detach().sum())
     if not are_alike(before, after, rounding):

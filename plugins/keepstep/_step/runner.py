@@ -12,7 +12,7 @@ from keepstep._step.attempt import may_be_redone
 from keepstep._step.batch_run import BatchRun, Stage
 from keepstep._step.held_modules import modules_held_by
 from keepstep._step.host import Host, LoopSpec
-from keepstep._step.merging import with_fillers
+from keepstep._step.missing_logs import with_missing_logs
 from keepstep._step.passes import PassRunner
 from keepstep._step.plan import Remedies
 from keepstep._step.retry import run_until_done
@@ -119,5 +119,5 @@ class Runner:
             raise
         window.end_batch(keeps_batches=may_be_redone(batch, remedies))
         if batch.passes.is_uneven:
-            return result._replace(logged=with_fillers(result.logged, batch.ranks))
+            return result._replace(logged=with_missing_logs(result.logged, batch.ranks))
         return result

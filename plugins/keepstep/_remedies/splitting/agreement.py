@@ -10,14 +10,19 @@ from keepstep._step.rules import Rule, Tally, is_score, possible_rules
 
 
 class Term(NamedTuple):
+    """What one probe has given, and how much of the batch it has run on."""
+
     values: dict[Path, Digest]
     tally: Tally
 
 
 class Equation(NamedTuple):
+    """Two cuts of the same samples."""
+
     left: Sequence[Term]
     right: Sequence[Term]
-    is_in_order: bool = True  # whether both sides have the rows in the same order
+    # Whether both sides have the rows in the same order.
+    is_in_order: bool = True
 
     def digests(self, path: Path) -> list[Digest | None]:
         return [term.values.get(path) for term in (*self.left, *self.right)]
@@ -32,12 +37,13 @@ def combined(path: Path, rule: Rule, terms: Sequence[Term]) -> float:
         return math.nan
     try:
         return float(rule.combine(values, [term.tally for term in terms]))
-    except (ArithmeticError, TypeError):  # as for the root of a negative number
+    except (ArithmeticError, TypeError):
+        # The root of a negative number is one such case.
         return math.inf
 
 
 def breaks_weighting(equation: Equation, rule: Rule, rounding: float) -> bool:
-    """Whether the parts' losses plainly do not add up. A loss that is not finite shows nothing."""
+    """Tells whether the parts' losses plainly do not add up. A loss that is not finite shows nothing."""
     if None in equation.digests(LOSS):
         return any(equation.digests(LOSS))
     left, right = equation.sides(LOSS, rule)
@@ -49,7 +55,7 @@ def breaks_weighting(equation: Equation, rule: Rule, rounding: float) -> bool:
 
 
 class Agreement:
-    """Of all other values, by the rules that they may follow."""
+    """Finds the rules that fit all equations, for each of the step's values but its loss."""
 
     def __init__(
         self,
@@ -87,7 +93,7 @@ class Agreement:
                     term.values.setdefault(path, zero)
 
     def rules(self, refuted: dict[Path, set[Rule]]) -> Rules:
-        """The items of a list of rows need none. It adds to `refuted`."""
+        """Returns the rules that still fit, and adds the others to `refuted`. A list's rows need none."""
         found: Rules = {}
         self._fill_in_zeros()
         every = self._seen()
@@ -95,10 +101,10 @@ class Agreement:
         for path, seen in sorted(every.items(), key=lambda item: len(item[0])):
             outer = (found.get(path[:length], [])[:1] for length in range(1, len(path)))
             if path != LOSS and [Rule("rows")] not in outer:
-                found[path] = self._standing(path, seen, refuted[path], has_metrics)
+                found[path] = self._fitting(path, seen, refuted[path], has_metrics)
         return found
 
-    def _standing(self, path: Path, seen: list[Digest], refuted: set[Rule], has_metrics: bool) -> list[Rule]:
+    def _fitting(self, path: Path, seen: list[Digest], refuted: set[Rule], has_metrics: bool) -> list[Rule]:
         possible = [
             rule for rule in possible_rules(path, seen, self._counts, has_metrics) if rule not in refuted
         ]
@@ -108,12 +114,14 @@ class Agreement:
         exact = [rule for rule in possible if errors[rule] <= 1]
         but_for_flips = [rule for rule in possible if errors[rule] > 1 and self._has_flipped(path, rule)]
         refuted.update(set(possible) - {*exact, *but_for_flips})
+        if not exact:
+            return but_for_flips[:1]
         # In half precision several counts may fit, and then one that fits clearly better goes first.
-        best = min((errors[rule] for rule in exact if rule.kind == exact[0].kind), default=0)
-        return sorted(exact, key=lambda rule: errors[rule] > best + 0.4) or but_for_flips[:1]
+        best = min(errors[rule] for rule in exact if rule.kind == exact[0].kind)
+        return sorted(exact, key=lambda rule: errors[rule] > best + 0.4)
 
     def _error(self, equation: Equation, path: Path, rule: Rule, seen: list[Digest]) -> float:
-        """In tolerances. Infinite if the rule does not fit the values' shapes."""
+        """Returns the error in tolerances. It is infinite if the rule does not fit the values' shapes."""
         digests = [each for each in equation.digests(path) if each]
         if not digests:
             return 0.0
@@ -126,22 +134,25 @@ class Agreement:
         if rule.kind == "fields" or (rule.kind == "first" and not equation.is_in_order):
             return 0.0
         if digests[0].kind == "text":
-            return 0.0 if len({each.value for each in seen}) == 1 else math.inf
+            return _all_or_nothing(len({each.value for each in seen}) == 1)
         if not all(_can_be_counted(term, path, rule) for term in (*equation.left, *equation.right)):
             return math.inf
         left, right = equation.sides(path, rule)
         if not (math.isfinite(left) and math.isfinite(right)):
-            return 0.0 if repr(left) == repr(right) else math.inf
+            return _all_or_nothing(repr(left) == repr(right))
         if digests[0].kind == "integer":
             return abs(left - right) / (1e-9 * max(1, abs(right)))
         return self._in_tolerances(left, right, seen)
 
     def _in_tolerances(self, a: float, b: float, seen: list[Digest]) -> float:
         scale = max(abs(a), abs(b), *(each.magnitude for each in seen if math.isfinite(each.magnitude)))
-        return abs(a - b) / scale / self.rounding if scale else 0.0
+        if not scale:
+            return 0.0
+        return abs(a - b) / scale / self.rounding
 
     def _error_of_rows(self, equation: Equation, path: Path, seen: list[Digest]) -> float:
-        left, right = ([term.values[path] for term in side] for side in (equation.left, equation.right))
+        left = [term.values[path] for term in equation.left]
+        right = [term.values[path] for term in equation.right]
         if not all(each.shape for each in seen):
             return math.inf
         if sum(each.shape[0] for each in left) != sum(each.shape[0] for each in right):
@@ -153,12 +164,15 @@ class Agreement:
             return math.inf
         if not equation.is_in_order or (seen[0].kind == "integer" and self.may_flip):
             return 0.0
-        rows = ([row for each in side for row in each.rows] for side in (left, right))
-        gap = max((abs(a - b) for a, b in zip(*rows, strict=True)), default=0)
-        return gap / max(row for each in seen for row in each.rows) / (10 * self.rounding) if gap else 0.0
+        left_rows = [row for each in left for row in each.rows]
+        right_rows = [row for each in right for row in each.rows]
+        gap = max((abs(a - b) for a, b in zip(left_rows, right_rows, strict=True)), default=0)
+        if not gap:
+            return 0.0
+        return gap / max(row for each in seen for row in each.rows) / (10 * self.rounding)
 
     def _has_flipped(self, path: Path, rule: Rule) -> bool:
-        """Whether the value counts predictions, as an accuracy does, and the counts differ by very few."""
+        """Tells whether the value counts predictions, as an accuracy does, and very few have changed."""
         if not self.may_flip or rule.kind not in ("mean", "sum"):
             return False
         halves = [each for each in self.equations if each.is_in_order]
@@ -166,13 +180,13 @@ class Agreement:
         return all(_differ_by_flips(cut, path, rule) for cut in (halves, *others))
 
     def has_a_score(self) -> bool:
-        """Whether a value is a ratio of small counts, which may fit a rule by chance."""
+        """Tells whether a value is a ratio of small counts, which may fit a rule by chance."""
         scalars = [seen for seen in self._seen().values() if seen[0].kind == "float" and not seen[0].shape]
         values = [{each.value for each in seen} for seen in scalars]
         return any(len(own) > 1 and all(map(is_score, own)) for own in values)
 
     def is_settled(self, path: Path, rules: Sequence[Rule], parts: Sequence[Term]) -> bool:
-        """Whether all these rules give the batch the same value."""
+        """Tells whether all these rules give the batch the same value."""
         if len(rules) < 2 or rules[0].kind == "rows" or not all(path in each.values for each in parts):
             return True
         first, *others = (combined(path, rule, parts) for rule in rules)
@@ -180,6 +194,12 @@ class Agreement:
             return True
         seen = [each.values[path] for each in parts]
         return all(self._in_tolerances(first, other, seen) <= 2 for other in others)
+
+
+def _all_or_nothing(fits: bool) -> float:
+    if fits:
+        return 0.0
+    return math.inf
 
 
 def _can_be_counted(term: Term, path: Path, rule: Rule) -> bool:
@@ -201,8 +221,12 @@ def _differ_by_flips(equations: Sequence[Equation], path: Path, rule: Rule) -> b
             return False
         left, right = equation.sides(path, rule)
         count = sum(term.tally[rule.over] for term in equation.right)
-        flips += abs(left - right) * (count if rule.kind == "mean" else 1)
-        total += count if rule.kind == "mean" else max(count, abs(right))
+        if rule.kind == "mean":
+            flips += abs(left - right) * count
+            total += count
+        else:
+            flips += abs(left - right)
+            total += max(count, abs(right))
     return flips <= 1.01 + FLIPS * total
 
 

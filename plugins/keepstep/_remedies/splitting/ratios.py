@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import permutations
-from typing import Any
+from typing import SupportsFloat
 
 from keepstep._remedies.splitting.agreement import Equation, Term
 from keepstep._remedies.splitting.history import Ratios, Rules
@@ -12,8 +12,8 @@ from keepstep._remedies.splitting.outside import outside_place
 from keepstep._step.state.model.attributes import Key
 
 
-def holds(key: Key, pair: tuple[Key, Key], values: Mapping[Key, Any]) -> bool:
-    """To the rounding of float32."""
+def holds(key: Key, pair: tuple[Key, Key], values: Mapping[Key, SupportsFloat]) -> bool:
+    """Tells whether the value at `key` is the ratio of the pair's, to the rounding of float32."""
     if not all(each in values for each in (key, *pair)):
         return False
     value, numerator, denominator = (float(values[each]) for each in (key, *pair))
@@ -29,7 +29,7 @@ def _numbers_set_in(term: Term, kinds: tuple[str, ...]) -> dict[Key, float]:
 
 
 def possible_ratios(rules: Rules, equations: Sequence[Equation]) -> Ratios:
-    """Those that hold in every probe. For a new meter several may, so each part must show one again."""
+    """Returns those that hold in every probe. For a new meter several may, so each part is tested too."""
     if not equations:
         return {}
     terms = [term for each in equations for term in (*each.left, *each.right)]

@@ -16,7 +16,7 @@ from keepstep._errors import BatchError
 _SCALARS = (type(None), str, bytes, numbers.Number, enum.Enum, os.PathLike, torch.dtype, torch.device)
 _FIX = f"Leave the field out of the batch if you can. {OWN_SPLIT}"
 
-# The sample counts that a value is compatible with, each with the field that suggests it. None: any count.
+# The sample counts that a value is compatible with, each with the field that suggests it. None fits all.
 _Counts = dict[int, str] | None
 
 
@@ -27,10 +27,13 @@ class Rows:
     """
 
     def __init__(self, batch: Any, lists: dict[str, bool], loader_size: int | None = None) -> None:
-        self._batch, self._lists = batch, lists
-        self._of_samples: set[str] = set()  # the paths of the lists with an item for each sample
+        self._batch = batch
+        self._lists = lists
+        # These are the paths of the lists with an item for each sample.
+        self._of_samples: set[str] = set()
         if _is_list_of_samples(batch, loader_size, lists.get("batch")):
-            self.count, self._of_samples = len(batch), {"batch"}
+            self.count = len(batch)
+            self._of_samples.add("batch")
         else:
             self.count = _count_samples(batch)
             self._find_lists(batch, "batch", is_top=True)
@@ -48,29 +51,41 @@ class Rows:
             if self._lists[path]:
                 self._of_samples.add(path)
                 return
-        for key, item in (fields(value) or {}).items():
-            self._find_lists(item, path_to(path, value, key))
+        for child_path, child in _children(value, path):
+            self._find_lists(child, child_path)
 
-    def take(self, rows: Sequence[int]) -> Any:
+    def take(self, rows: Sequence[int]) -> object:
         """A range gives views, and anything else copies."""
         return self._take(self._batch, "batch", rows)
 
-    def _take(self, value: Any, path: str, rows: Sequence[int]) -> Any:
+    def _take(self, value: Any, path: str, rows: Sequence[int]) -> object:
         if path in self._of_samples:
             return type(value)(value[row] for row in rows)
         if _is_array(value) and value.ndim:
-            return value[rows.start : rows.stop] if isinstance(rows, range) else value[list(rows)]
-        if (contents := fields(value)) is None:
+            if isinstance(rows, range):
+                return value[rows.start : rows.stop]
+            return value[list(rows)]
+        contents = fields(value)
+        if contents is None:
             return value
-        part = rebuilt(
+        taken = rebuilt(
             value, {k: self._take(item, path_to(path, value, k), rows) for k, item in contents.items()}
         )
-        if getattr(part, "__dict__", {}).get("_encodings"):  # BatchEncoding's offsets and words, per sample
-            part._encodings = [part._encodings[row] for row in rows]
-        return part
+        # A BatchEncoding keeps each sample's offsets and words there.
+        if getattr(taken, "__dict__", {}).get("_encodings"):
+            taken._encodings = [taken._encodings[row] for row in rows]
+        return taken
 
 
-def _count_samples(batch: Any) -> int:
+def _children(value: object, path: str) -> list[tuple[str, object]]:
+    """Returns each child with its path, and none for a leaf."""
+    children = fields(value)
+    if children is None:
+        return []
+    return [(path_to(path, value, key), child) for key, child in children.items()]
+
+
+def _count_samples(batch: object) -> int:
     counts = _counts(batch, "batch", is_top=True)
     if counts is None:
         raise BatchError(f"Cannot split the batch: no field has a batch dimension. {_FIX}")
@@ -80,8 +95,8 @@ def _count_samples(batch: Any) -> int:
     return next(iter(counts))
 
 
-def _is_list_of_samples(batch: Any, loader_size: int | None, last_answer: bool | None) -> bool:
-    """Whether a list of like items is samples, as from `collate_fn=list`, or fields."""
+def _is_list_of_samples(batch: object, loader_size: int | None, last_answer: bool | None) -> bool:
+    """Tells whether a list of like items is samples, as from `collate_fn=list`, or fields."""
     if type(batch) is not list or not _may_be_samples(batch, False) or _may_be_samples(batch, True):
         return False
     as_fields = _counts_if_fields(batch, "batch")
@@ -95,19 +110,24 @@ def _is_list_of_samples(batch: Any, loader_size: int | None, last_answer: bool |
     raise BatchError(f"Cannot split batch: {doubt}. Make it a tuple if it holds fields. {OWN_SPLIT}")
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor) or is_numpy(value)
 
 
 def _may_be_samples(value: Any, is_top: bool) -> bool:
-    """Whether a sequence could hold one item for each sample, rather than one for each field."""
+    """Tells whether a sequence could hold one item for each sample, rather than one for each field."""
     if type(value) not in (list, tuple) or not value:
         return False
     present = [item for item in value if item is not None]
     if all(isinstance(item, _SCALARS) or (_is_array(item) and not item.ndim) for item in present):
         return True
-    kinds = {(item.dtype, item.ndim) if _is_array(item) else type(item) for item in present}
-    return len(kinds) == 1 and not is_top
+    return not is_top and len({_kind_of_item(item) for item in present}) == 1
+
+
+def _kind_of_item(item: Any) -> object:
+    if _is_array(item):
+        return item.dtype, item.ndim
+    return type(item)
 
 
 def _counts(value: Any, path: str, is_top: bool = False) -> _Counts:
@@ -116,7 +136,9 @@ def _counts(value: Any, path: str, is_top: bool = False) -> _Counts:
     if _is_array(value):
         if getattr(value, "is_sparse", False) or getattr(value, "is_nested", False):
             raise BatchError(f"Cannot split {path}: it is a sparse or nested tensor. {_FIX}")
-        return {len(value): path} if value.ndim else None
+        if not value.ndim:
+            return None
+        return {len(value): path}
     if fields(value) is None or isinstance(value, PackedSequence):
         raise BatchError(f"Cannot split {path}: it is a {type(value).__name__}. {_FIX}")
     if not _may_be_samples(value, is_top):
@@ -124,22 +146,25 @@ def _counts(value: Any, path: str, is_top: bool = False) -> _Counts:
     return {len(value): path} | _counts_if_fields(value, path)
 
 
-def _counts_if_fields(value: Any, path: str) -> dict[int, str]:
+def _counts_if_fields(value: object, path: str) -> dict[int, str]:
     try:
         return _counts_of_fields(value, path) or {}
     except BatchError:
         return {}
 
 
-def _counts_of_fields(value: Any, path: str) -> _Counts:
+def _counts_of_fields(value: object, path: str) -> _Counts:
     common: _Counts = None
-    for key, item in (fields(value) or {}).items():
-        counts = _counts(item, path_to(path, value, key))
-        if common is not None and counts is not None:
-            if not common.keys() & counts.keys():
-                (a, first), (b, second) = next(iter(common.items())), next(iter(counts.items()))
-                lengths = f"{first} has length {a}, but {second} has {b}"
-                raise BatchError(f"Cannot split the batch: {lengths}. {_FIX}")
-            counts = {count: field for count, field in common.items() if count in counts}
-        common = common if counts is None else counts
+    for child_path, child in _children(value, path):
+        counts = _counts(child, child_path)
+        if counts is None:
+            continue
+        if common is None:
+            common = counts
+            continue
+        if not common.keys() & counts.keys():
+            a, first = next(iter(common.items()))
+            b, second = next(iter(counts.items()))
+            raise BatchError(f"Cannot split the batch: {first} has length {a}, but {second} has {b}. {_FIX}")
+        common = {count: field for count, field in common.items() if count in counts}
     return common

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from keepstep._containers.batches import tensors
 from keepstep._integrations import stock_models
@@ -27,23 +28,30 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 
 
 class _Call(NamedTuple):
+    """A stock loss that has been computed in this pass."""
+
     value: Tensor
-    node: Any
-    rules: Sequence[Rule]  # more than one if several fields of the batch equal its labels
-    reason: str  # why there are none
+    node: Node | None
+    # There is more than one rule if several fields of the batch equal its labels.
+    rules: Sequence[Rule]
+    # If there is no rule, this says why.
+    reason: str
 
 
 class StockLossObserver(PassHook):
-    """Of one pass."""
+    """Watches one pass. It implements `LossObserver`, through which an adapter shows it the loss."""
 
-    def __init__(self, batch: Any) -> None:
-        self.rules: Sequence[Rule] = ()  # once the step has returned its loss
+    def __init__(self, batch: object) -> None:
+        # After the pass, either the rules say how its loss weights rows, or the reason says why none does.
+        self.rules: Sequence[Rule] = ()
         self.reason = "the step does not return a stock loss of transformers or TRL as it is"
-        self.num_items: object = None  # the `num_items_in_batch` that the trainer has given the step
+        # The trainer has given the step this `num_items_in_batch`.
+        self.num_items: object = None
         self._fields = {
             path: each.detach().clone() for path, each in tensors(batch) if is_plain(each.detach())
         }
         self._calls: list[_Call] = []
+        # It says what the step has done that rules out a split, whatever its loss is.
         self._interference = ""
         self._has_returned = False
 
@@ -66,11 +74,14 @@ class StockLossObserver(PassHook):
             self.reason = self._interference
 
     def call(
-        self, compute: Callable[[], Any], inputs: Mapping[str, Any], weigh: Callable[[], Weight | UnknownLoss]
-    ) -> Any:
+        self,
+        compute: Callable[[], object],
+        inputs: Mapping[str, object],
+        weigh: Callable[[], Weight | UnknownLoss],
+    ) -> object:
         """Runs a stock function of `inputs`. `weigh` says how its loss weights rows, if that is known."""
-        places = {
-            name: self._places_of(each) for name, each in inputs.items() if name != "num_items_in_batch"
+        matches = {
+            name: self._fields_equal_to(each) for name, each in inputs.items() if name != "num_items_in_batch"
         }
         num_items = inputs.get("num_items_in_batch")
         result = compute()
@@ -80,7 +91,7 @@ class StockLossObserver(PassHook):
         rules: list[Rule] = []
         reason = ""
         weight = weigh()
-        changed = [name for name, paths in places.items() if paths == []]
+        changed = [name for name, paths in matches.items() if paths == []]
         if num_items is not None and num_items is not self.num_items:
             changed.append("num_items_in_batch")
         if isinstance(weight, UnknownLoss):
@@ -88,15 +99,15 @@ class StockLossObserver(PassHook):
         elif changed:
             reason = f"the stock loss is given {changed[0]!r}, which is no unchanged field of the batch"
         elif isinstance(weight, TokenCount):
-            paths = sorted(places[str(weight.field)] or (), key=lambda path: "label" not in path)
+            paths = sorted(matches[str(weight.field)] or (), key=lambda path: "label" not in path)
             rules = [Rule("mean", Count(path, -100, int(weight.shifted))) for path in paths]
         else:
             rules = [rule_of(weight)]
         self._calls.append(_Call(loss.detach().clone(), loss.grad_fn, rules, reason))
         return result
 
-    def _places_of(self, value: Any) -> list[str] | None:
-        """The batch's fields that have its values, on any device. None if it holds no tensor."""
+    def _fields_equal_to(self, value: object) -> list[str] | None:
+        """Names the batch's fields that have its values, on any device. None means that it is no tensor."""
         found = None
         for _, tensor in tensors(value):
             like = [path for path, each in self._fields.items() if each.shape == tensor.shape]
@@ -105,11 +116,13 @@ class StockLossObserver(PassHook):
                 return []
         return found
 
-    def _call_model(self, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_model(
+        self, model: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         if self._has_returned:
             return forward(*args, **kwargs)
         names = list(inspect.signature(type(model).forward).parameters)[1:]
-        inputs = dict(zip(names, args, strict=False)) | kwargs
+        inputs: dict[str, Any] = dict(zip(names, args, strict=False)) | kwargs
         weigh = partial(stock_models.weight_of, model, inputs)
         return self.call(partial(forward, *args, **kwargs), inputs, weigh)
 
@@ -125,7 +138,7 @@ class StockLossObserver(PassHook):
             return
         for call in self._calls:
             # A probe builds no graph. What it finds is seen again in every real pass.
-            is_it = _leads_to(loss.grad_fn, loss.output_nr, call.node) if loss.requires_grad else True
+            is_it = not loss.requires_grad or _leads_to(loss.grad_fn, loss.output_nr, call.node)
             if is_it and _are_same(call.value, loss):
                 self.rules = call.rules
                 self.reason = call.reason
@@ -134,21 +147,23 @@ class StockLossObserver(PassHook):
     def refuse(self, reason: str) -> None:
         self._interference = reason
 
-    def _run_hook(self, hook: Callable[..., Any], *args: Any) -> Any:
+    def _run_hook(self, hook: Callable[..., object], *args: object) -> object:
         given = [each for _, each in tensors(args)]
-        before = list(map(version, given))
+        before = [version(each) for each in given]
         result = hook(*args)
         is_replaced = result is not None and not any(result is each for each in args)
-        if is_replaced or list(map(version, given)) != before:
+        if is_replaced or [version(each) for each in given] != before:
             self._interference = "a hook of yours changes an activation or its gradient"
         return result
 
-    def _register_hook(self, register: Callable[..., Any], tensor: Tensor, hook: Callable[..., Any]) -> Any:
+    def _register_hook(
+        self, register: Callable[..., object], tensor: Tensor, hook: Callable[..., object]
+    ) -> object:
         if tensor.is_leaf or stock_models.is_stock(hook):
             return register(tensor, hook)
         return register(tensor, partial(self._run_hook, hook))
 
-    def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _backward(self, backward: Callable[..., None], *args: object, **kwargs: object) -> None:
         if not self._has_returned:
             self._interference = "the step runs a backward of its own"
         backward(*args, **kwargs)
@@ -161,23 +176,24 @@ def _are_same(kept: Tensor, tensor: Tensor) -> bool:
     return bool(torch.allclose(kept.to(tensor), tensor.detach(), rtol=0, atol=0, equal_nan=True))
 
 
-def _leads_to(node: Any, output: int, goal: Any) -> bool:
-    """Whether backward takes a loss's gradient to `goal`, unchanged, and to nothing else."""
-    if node is None or node is goal:
-        return node is not None
+def _leads_to(node: Any, output: int, goal: Node | None) -> bool:
+    """Tells whether backward takes a loss's gradient to `goal`, unchanged, and to nothing else."""
+    if node is None:
+        return False
+    if node is goal:
+        return True
     if hasattr(node, "_forward_cls"):
         is_passing = node._forward_cls.__module__.startswith(_ENGINES)
     else:
         is_passing = node.name().startswith(_PASSING)
     # DDP passes all of a model's outputs through one node, and only a single number can be the loss.
     edges = [(child, i) for child, i in node.next_functions if child and not child._input_metadata[i].shape]
-    return (
-        is_passing
-        and not node._input_metadata[output].shape
-        and len(edges) == 1
-        and _leads_to(*edges[0], goal)
-    )
+    if not is_passing or node._input_metadata[output].shape or len(edges) != 1:
+        return False
+    child, child_output = edges[0]
+    return _leads_to(child, child_output, goal)
 
 
-def put_back_hooks(hooks: dict[int, Any], originals: dict[int, Any]) -> None:
+def put_back_hooks(hooks: dict[int, Any], originals: Mapping[int, object]) -> None:
+    """A hook that has been removed in the meantime stays removed."""
     hooks.update({key: hook for key, hook in originals.items() if key in hooks})

@@ -1,5 +1,6 @@
 """Finds the labels that `weight="tokens"` stands for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from keepstep._remedies.splitting.counts import Count
 class Labels(TorchFunctionMode):
     """Sees which field the step's cross-entropy is given, and whether it drops each row's first label."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: object) -> None:
         super().__init__()
         self._fields = {
             path: each for path, each in tensors(batch) if each.ndim and not each.is_floating_point()
@@ -23,17 +24,23 @@ class Labels(TorchFunctionMode):
         self._seen: list[Count] = []
 
     def count(self) -> Count | None:
+        """If no cross-entropy has shown the labels, it falls back on the only field with such a name."""
         if self._seen:
             return self._seen[0]
         if len(self._named) == 1:
             return Count(self._named[0], -100)
         return None
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if kwargs is None:
+            kwargs = {}
         if function in (functional.cross_entropy, functional.nll_loss):
+            paths = list(self._named)
             # A loss for each token may yet be masked, so it shows only how the labels by name are read.
-            paths = self._named + list(self._fields) * (kwargs["reduction"] != "none")
+            if kwargs["reduction"] != "none":
+                paths += self._fields
             self._seen += self._counts_of(args[1], kwargs["ignore_index"], paths)
         return function(*args, **kwargs)
 
@@ -48,8 +55,8 @@ class Labels(TorchFunctionMode):
         return found
 
 
-def has_ignored_labels(batch: Any) -> bool:
-    """Whether a field has the value that cross-entropy ignores by default."""
+def has_ignored_labels(batch: object) -> bool:
+    """Tells whether a field has the value that cross-entropy ignores by default."""
     return any(each.dtype is torch.int64 and bool((each == -100).any()) for _, each in tensors(batch))
 
 
