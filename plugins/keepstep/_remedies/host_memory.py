@@ -5,10 +5,11 @@ import mmap
 from contextlib import suppress
 from pathlib import Path
 
-_RESERVE = 0.1  # of the host's memory, which is left to the loaders and the rest of the job
+# This share of the host's memory, up to so many bytes, is left to the loaders and the rest of the job.
+_RESERVE = 0.1
 _LARGEST_RESERVE = 2**33
 _MEMINFO = Path("/proc/meminfo")
-# For each version of cgroups, a container's limit, its use, and the name of the cache that it can drop.
+# Each version of cgroups has its own names for a group's limit, its use, and the cache that it can drop.
 _CONTAINERS = [
     (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
     (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -16,7 +17,7 @@ _CONTAINERS = [
 
 
 def spare_bytes() -> float:
-    """Infinite on a system that does not tell."""
+    """Returns the least that the host and each cgroup allow, or infinity on a system that does not tell."""
     limits = []
     with suppress(OSError):
         kibibytes = _table(_MEMINFO)
@@ -31,7 +32,7 @@ def spare_bytes() -> float:
 
 
 def own_bytes() -> int:
-    """What this process has allocated and touched. 0 on a system that does not tell."""
+    """Returns what this process has allocated and touched, or 0 on a system that does not tell."""
     with suppress(OSError):
         _, resident, shared, *_ = Path("/proc/self/statm").read_text().split()
         return (int(resident) - int(shared)) * mmap.PAGESIZE
@@ -39,7 +40,12 @@ def own_bytes() -> int:
 
 
 def _table(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+    """Reads a file in which each line begins with a name and a number."""
+    table = {}
+    for line in path.read_text().splitlines():
+        name, value, *_ = line.split()
+        table[name] = int(value)
+    return table
 
 
 def _own_groups(root: Path) -> set[Path]:

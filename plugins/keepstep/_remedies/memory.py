@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ _GROWTH_SHARE = 0.05
 
 
 def requested_bytes(error: BaseException | None) -> int:
-    """The size of the allocation that has failed. 0 if the error does not tell."""
+    """Returns the size of the allocation that has failed, or 0 if the error does not tell."""
     match = _REQUEST.search(str(error))
     if match is None:
         return 0
@@ -33,7 +33,7 @@ def requested_bytes(error: BaseException | None) -> int:
 
 
 def capacity(device: torch.device) -> int:
-    """The most that torch can allocate there. 0 where no allocator tells."""
+    """Returns the most that torch can allocate there, or 0 where no allocator tells."""
     if device.type != "cuda":
         return 0
     free, total = torch.cuda.mem_get_info(device)
@@ -50,7 +50,7 @@ def _is_dense_on(tensor: Tensor, device: torch.device) -> bool:
 
 
 def storages_of(found: Iterable[Tensor], device: torch.device) -> dict[int, torch.UntypedStorage]:
-    """Each once, by its id."""
+    """Returns their storages on the device, each once, by its id."""
     with torch._C.DisableTorchFunctionSubclass():
         storages = [each.untyped_storage() for each in map(local, found) if _is_dense_on(each, device)]
     return {id(each): each for each in storages if each.nbytes()}
@@ -63,12 +63,13 @@ def optimizer_state(host: Host, engine: Engine) -> Iterator[Tensor]:
 
 
 class Usage(NamedTuple):
-    """In bytes, on this rank's device."""
+    """The bytes on this rank's device. A storage counts once, under the first kind that it belongs to."""
 
     total: int
-    weights: int  # with the buffers
+    # The buffers count as weights, and an engine's master weights as the optimizer's.
+    weights: int
     gradients: int
-    optimizer: int  # with an engine's master weights
+    optimizer: int
     batch: int
 
     @property
@@ -76,7 +77,7 @@ class Usage(NamedTuple):
         return max(0, self.total - self.weights - self.gradients - self.optimizer - self.batch)
 
 
-def measure(host: Host, window: Window, batch: Any) -> Usage:
+def measure(host: Host, window: Window, batch: object) -> Usage:
     """It does not sync the device. With no allocator to ask, it looks at every object, which is slow."""
     device = window.saver.device
     engine = window.engine
@@ -104,12 +105,15 @@ def measure(host: Host, window: Window, batch: Any) -> Usage:
     return Usage(total, *sizes)
 
 
-def shapes_of(batch: Any) -> str:
-    return listing([f"{path} {tuple(each.shape)}" for path, each in tensors(batch)], 4) or "no tensors"
+def shapes_of(batch: object) -> str:
+    shapes = [f"{path} {tuple(each.shape)}" for path, each in tensors(batch)]
+    if not shapes:
+        return "no tensors"
+    return listing(shapes, 4)
 
 
 def account(at_failure: Usage, afterwards: Usage, device: torch.device) -> str:
-    """`afterwards` was measured when the failed attempt had been freed."""
+    """Says what has filled the device. `afterwards` was measured when the failed attempt had been freed."""
     activations = in_units(max(0, at_failure.other - afterwards.other))
     if device.type != "cuda":  # Python does not see all that autograd has saved.
         activations = f"at least {activations}"
@@ -121,46 +125,57 @@ def account(at_failure: Usage, afterwards: Usage, device: torch.device) -> str:
 
 
 class Level(NamedTuple):
+    """How many bytes were held between two steps, besides the model, the optimizer and the batch."""
+
     step: int
-    held: int  # bytes
+    held: int
 
 
-def level(host: Host, window: Window, batch: Any) -> Level:
-    """What is held between two steps, at little cost. With no allocator to ask, it is the whole process's."""
+def level(host: Host, window: Window, batch: object) -> Level:
+    """It costs little. With no allocator to ask, it takes the memory of the whole process."""
     if window.saver.device.type == "cuda":
         return Level(host.step_count(), measure(host, window, batch).other)
     return Level(host.step_count(), host_memory.own_bytes())
 
 
 def growth(early: Level, now: Level, total: int, model: torch.nn.Module, device: torch.device) -> str:
-    """Empty unless what is held has grown by a good share of the `total` of all tensors."""
+    """Describes a leak, if what is held has grown by a good share of the `total` of all tensors."""
     grown = now.held - early.held
     least = max(_GROWTH_BYTES, _GROWTH_SHARE * total)
     if now.step <= early.step or grown < least:
         return ""
-    pile = _largest_pile(model, device)
-    size = sum(nbytes for _, nbytes in pile)
+    group = _largest_group(model, device)
+    size = _total_bytes(group)
     # A process also grows for other reasons, so there the tensors themselves must be found.
-    if device.type != "cuda" and not (len(pile) > 2 and least <= size < 4 * grown):
+    if device.type != "cuda" and not (len(group) > 2 and least <= size < 4 * grown):
         return ""
     told = (
         f"What is held from step to step has grown, from {in_units(early.held)} at step {early.step} to "
         f"{in_units(now.held)} at step {now.step}."
     )
-    if len(pile) > 2 and (2 * size > grown or device.type != "cuda"):
-        told += f" {len(pile)} tensors of shapes such as {pile[-1][0]} hold {in_units(size)}."
+    if len(group) > 2 and (2 * size > grown or device.type != "cuda"):
+        told += f" {len(group)} tensors of shapes such as {group[-1].shape} hold {in_units(size)}."
     return f"{told} Look for code that keeps the tensors of earlier steps, such as a list of outputs."
 
 
-def _largest_pile(model: torch.nn.Module, device: torch.device) -> list[tuple[tuple[int, ...], int]]:
-    """Shapes and bytes of tensors with one last dimension, as the outputs of batches of any length have."""
-    weights = {tuple(each.shape) for each in model.parameters()}  # as their gradients and moments are shaped
-    piles: dict[tuple[int, ...], dict[int, tuple[tuple[int, ...], int]]] = defaultdict(dict)
+class _HeldTensor(NamedTuple):
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+def _total_bytes(group: list[_HeldTensor]) -> int:
+    return sum(each.nbytes for each in group)
+
+
+def _largest_group(model: torch.nn.Module, device: torch.device) -> list[_HeldTensor]:
+    """Groups all tensors by their last dimension, which the outputs of batches of any length share."""
+    # Gradients and the optimizer's moments have these shapes too.
+    of_weights = {tuple(each.shape) for each in model.parameters()}
+    groups: dict[tuple[int, ...], dict[int, _HeldTensor]] = defaultdict(dict)
     for tensor in held_tensors():
         for key, storage in storages_of([tensor], device).items():
             with torch._C.DisableTorchFunctionSubclass():
                 shape = tuple(tensor.shape)
-            if shape not in weights:
-                piles[(len(shape), *shape[-1:])][key] = shape, storage.nbytes()
-    found = [list(each.values()) for each in piles.values()]
-    return max(found, key=lambda pile: sum(nbytes for _, nbytes in pile), default=[])
+            if shape not in of_weights:
+                groups[(len(shape), *shape[-1:])][key] = _HeldTensor(shape, storage.nbytes())
+    return max((list(each.values()) for each in groups.values()), key=_total_bytes, default=[])

@@ -26,12 +26,14 @@ class OptimizerOffloading(Remedy):
     def __init__(self, host: Host) -> None:
         self._host = host
         self._was_on = False
+        # Each emptied storage, with its bytes on the host.
         self._moved: list[tuple[torch.UntypedStorage, torch.Tensor]] = []
 
     def applies_to(self, step: Step) -> bool:
         return not step.is_training
 
     def _storages(self, window: Window) -> list[torch.UntypedStorage]:
+        """Leaves out those that the state shares with a weight, which the evaluation needs."""
         device = window.saver.device
         if device.type == "cpu":
             return []

@@ -7,29 +7,42 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.utils import checkpoint
 
 from keepstep._frames import outwards
 from keepstep._patching import watch_calls
 from keepstep._remedies.head.layers import find_heads
-from keepstep._remedies.recomputing.calls import Call
+from keepstep._remedies.recomputing.calls import is_in_call
 from keepstep._remedies.recomputing.units import Unit, find_units
 from keepstep._tree import children, inside_compiled, unwrapped
 
 
 def _entry_of(unit: Unit) -> nn.Module:
+    """Returns the module that is called first when the unit runs."""
     if unit.layers is None:
         return unwrapped(unit.module)
     return children(unit.module)[unit.layers.start][1]
 
 
+def _is_in_checkpoint() -> bool:
+    """Only the stack tells that torch's checkpoint is running the caller."""
+    return any(frame.f_globals is vars(checkpoint) for frame in outwards(inspect.currentframe()))
+
+
 class Progress:
+    """The remedies choose by it: how many blocks to recompute, and whether the head can be the cause."""
+
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self.is_known = False  # whether the latest pass was watched
+        # Whether the latest pass was watched.
+        self.is_known = False
+        # How many units the model has, and the indices of those that the pass has entered.
         self.units = 0
-        self.begun: set[int] = set()  # the indices of the units that it has entered
-        self.checkpointed: dict[int, bool] = {}  # for each repeated block, as of when it was last seen
-        self._keeping: set[int] = set()  # the blocks that have kept activations in it
+        self.begun: set[int] = set()
+        # For each repeated block, whether the user's own code had checkpointed it when it was last seen.
+        self.checkpointed: dict[int, bool] = {}
+        self._model = model
+        # The blocks that have kept activations in this pass.
+        self._keeping: set[int] = set()
         self._has_reached_the_head = False
 
     @property
@@ -38,20 +51,21 @@ class Progress:
 
     @property
     def share(self) -> float:
-        """Of the units, those that it has entered. 1 if that is not known."""
+        """The share of the units that the pass has entered. It is 1 if that is not known."""
         if not (self.is_known and self.begun):
             return 1.0
         return len(self.begun) / self.units
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around one pass."""
+        """Surrounds one pass."""
         units = find_units(self._model)
         self.units = len(units)
         self.begun = set()
         self._keeping = set()
         self._has_reached_the_head = False
-        self.is_known = not inside_compiled(self._model.modules())  # A new hook would recompile.
+        # A new hook would make a compiled model recompile.
+        self.is_known = not inside_compiled(self._model.modules())
         with ExitStack() as hooks:
             if self.is_known:
                 for index, unit in enumerate(units):
@@ -80,10 +94,10 @@ class Progress:
 
     def _in_block(self, index: int, *_: object) -> None:
         """It looks from a block's layers, as transformers checkpoints inside the block's own forward."""
-        callers = {frame.f_globals.get("__name__") for frame in outwards(inspect.currentframe())}
-        if Call.__module__ in callers:  # keepstep's own checkpoint shows nothing of the user's.
+        # keepstep's own checkpoint shows nothing of the user's.
+        if is_in_call():
             return
-        if torch.is_grad_enabled() and "torch.utils.checkpoint" not in callers:
+        if torch.is_grad_enabled() and not _is_in_checkpoint():
             self._keeping.add(index)
         self.checkpointed[index] = index not in self._keeping
 

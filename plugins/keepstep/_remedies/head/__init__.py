@@ -1,5 +1,6 @@
 """The remedy of cutting a model's head and its loss by tokens, so that the logits are never whole."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -15,7 +16,13 @@ from keepstep._remedies.base import Refusal, Remedy, Shortage
 from keepstep._remedies.head.cross_entropy import cross_entropy
 from keepstep._remedies.head.deferred import Deferred
 from keepstep._remedies.head.layers import find_heads
-from keepstep._remedies.head.projection import NeedsWholeLogits, Project, Projection, is_worth_a_copy
+from keepstep._remedies.head.projection import (
+    DIFFERENTIATES_TWICE,
+    DoubleBackwardError,
+    Project,
+    Projection,
+    is_worth_a_copy,
+)
 from keepstep._report import say
 from keepstep._step.passes import PassHook, PassRunner
 from keepstep._step.plan import Plan
@@ -29,15 +36,20 @@ Deferred.handlers["cross_entropy"] = cross_entropy
 # Each chunk reads the head's whole weight, so many small ones are slow.
 _FEW_CHUNKS = 8
 _MANY_CHUNKS = 64
-_MOST_TOKENS = 16384  # A longer batch gets more chunks, and not larger ones.
+# A longer batch gets more chunks, and not larger ones.
+_MOST_TOKENS = 16384
 
 
 class HeadCutting(Remedy):
+    """It owns the plan's `head_chunks`."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        # Why this rank needs whole logits, once an attempt has shown that.
         self._obstacle = ""
         self._was_on = False
-        self._largest = 0  # bytes of a chunk in float32, in the latest attempt
+        # The bytes of the latest attempt's largest chunk, in float32.
+        self._largest = 0
 
     def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
         if not self._layers():
@@ -81,15 +93,16 @@ class HeadCutting(Remedy):
         layers = self._layers()
         with ExitStack() as patches:
             if not inside_compiled(self._model.modules()).isdisjoint(layers):
-                patches.enter_context(torch.compiler.set_stance("force_eager"))  # its graph would not change
+                # The compiled graph would go on running without the patches.
+                patches.enter_context(torch.compiler.set_stance("force_eager"))
             for layer in layers:
                 project = partial(self._project, layer, chunks, window, projections)
                 patches.enter_context(wrapped(layer, "forward", torch.compiler.disable(project)))
             patches.enter_context(passes.hooked(_WholeOutputs()))
             try:
                 yield
-            except NeedsWholeLogits as obstacle:
-                self._obstacle = str(obstacle)
+            except DoubleBackwardError:
+                self._obstacle = DIFFERENTIATES_TWICE
                 raise Redo from None
         for projection in projections:
             projection.outlast_the_step()
@@ -103,6 +116,7 @@ class HeadCutting(Remedy):
         forward: Callable[[Tensor], Tensor],
         input: Tensor,
     ) -> Tensor:
+        """Stands for a head's forward. It defers the logits if they are a plain product."""
         tokens = input.shape[:-1].numel()
         is_cast = torch.is_autocast_enabled(input.device.type)
         is_product = is_plain(input) and is_plain(layer.weight.detach()) and input.is_floating_point()
@@ -111,7 +125,7 @@ class HeadCutting(Remedy):
         # The copy of a gathered weight would take the room that a split of the batch has made.
         if window.engine.gathers and not is_worth_a_copy(input, layer.weight):
             return forward(input)
-        size = -(-min(tokens, _MOST_TOKENS) // chunks)
+        size = math.ceil(min(tokens, _MOST_TOKENS) / chunks)
         self._largest = max(self._largest, 4 * size * layer.out_features)
         projection = Projection(input, layer.weight, layer.bias, size, window.engine.gathers)
         projections.add(projection)

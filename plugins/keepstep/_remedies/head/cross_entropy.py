@@ -1,13 +1,13 @@
 """Cross-entropy of deferred logits. It is a sum over tokens, so a chunk of them at a time is enough."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from keepstep._remedies.head.deferred import Chunk, Deferred, Multiple, Recipe, chunks
-from keepstep._remedies.head.projection import Gradients, begin_backward
+from keepstep._remedies.head.projection import Context, Gradients, Projection, begin_backward
 
 
 def cross_entropy(
@@ -19,8 +19,8 @@ def cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Any:
-    """Torch's function. NotImplemented unless it is given a row and a class for each token."""
+) -> object:
+    """Stands for torch's function. It declines unless it is given a row and a class for each token."""
     if not isinstance(input, Deferred) or input.is_computed or input.ndim != 2:
         return NotImplemented
     if target.shape != input.shape[:1] or target.dtype is not torch.int64 or target.device != input.device:
@@ -29,9 +29,9 @@ def cross_entropy(
         return NotImplemented
     if reduction not in ("none", "sum", "mean"):
         return NotImplemented
-    task = _Task(input.recipe(), target.clone(), ignore_index, label_smoothing)
+    call = _LossCall(input.recipe(), target.clone(), ignore_index, label_smoothing)
     looks_ahead = reduction != "none" and input.requires_grad and torch.is_grad_enabled()
-    loss = _CrossEntropy.apply(input, task, reduction != "none", looks_ahead)  # type: ignore[no-untyped-call]
+    loss = _CrossEntropy.apply(input, call, reduction != "none", looks_ahead)  # type: ignore[no-untyped-call]
     if reduction == "mean":
         loss = loss / (target != ignore_index).sum()
     if torch.is_autocast_enabled(input.device.type):
@@ -39,7 +39,9 @@ def cross_entropy(
     return loss.to(input.dtype)
 
 
-class _Task(NamedTuple):
+class _LossCall(NamedTuple):
+    """The arguments of one call of the loss."""
+
     logits: Recipe
     target: Tensor
     ignore_index: int
@@ -60,7 +62,7 @@ class _Task(NamedTuple):
         return losses.lerp(uniform, self.smoothing)
 
     def gradient(self, chunk: Chunk, log_probabilities: Tensor, of_losses: Tensor | None = None) -> Tensor:
-        """Of the logits, given that of each token's loss, or 1. It takes the memory of its argument."""
+        """Returns the logits' gradient, given that of each token's loss. It overwrites its argument."""
         target = self.target[chunk.tokens, None]
         is_ignored = target == self.ignore_index
         gradient = log_probabilities.exp_()
@@ -68,46 +70,61 @@ class _Task(NamedTuple):
             gradient -= self.smoothing / gradient.shape[1]
         at_target = gradient.new_full(target.shape, self.smoothing - 1)
         gradient.scatter_add_(1, target.masked_fill(is_ignored, 0), at_target)
-        factors = gradient.new_ones(target.shape) if of_losses is None else of_losses[chunk.tokens, None]
+        if of_losses is None:
+            factors = gradient.new_ones(target.shape)
+        else:
+            factors = of_losses[chunk.tokens, None]
         return gradient.mul_(factors.masked_fill(is_ignored, 0))
+
+
+class _Saved(NamedTuple):
+    call: _LossCall
+    products: dict[Projection, Gradients]
+    # These describe the logits.
+    shape: torch.Size
+    dtype: torch.dtype
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, logits: Deferred, task: _Task, adds_up: bool, looks_ahead: bool) -> Tensor:
+    def forward(
+        context: Context[_Saved], logits: Deferred, call: _LossCall, adds_up: bool, looks_ahead: bool
+    ) -> Tensor:
         """If it `looks_ahead`, it makes the head's gradients now, which saves computing the logits twice.
 
         Backward uses them only if what arrives at the head is a multiple of this loss's own gradient.
         """
-        products = {each: Gradients(each) for each in task.logits.projections if looks_ahead}
+        products = {}
+        if looks_ahead:
+            products = {each: Gradients(each) for each in call.logits.projections}
         losses = []
-        for chunk in chunks(logits.tokens, task.logits.chunk_size, logits.device):
-            log_probabilities = task.log_probabilities(chunk)
+        for chunk in chunks(logits.tokens, call.logits.chunk_size, logits.device):
+            log_probabilities = call.log_probabilities(chunk)
             chunk.projected.clear()
-            losses.append(task.losses(chunk, log_probabilities))
+            losses.append(call.losses(chunk, log_probabilities))
             if products:
-                task.gradient(chunk, log_probabilities)
+                call.gradient(chunk, log_probabilities)
             for each in products.values():
                 each.add(chunk, log_probabilities)
             del log_probabilities
-        context.saved = task, products, logits.shape, logits.dtype
+        context.saved = _Saved(call, products, logits.shape, logits.dtype)
         if adds_up:
             return torch.cat(losses).sum()
         return torch.cat(losses)
 
     @staticmethod
-    def backward(context: Any, of_loss: Tensor) -> tuple[Tensor | None, ...]:
-        task, products, shape, dtype = begin_backward(context)
+    def backward(context: Context[_Saved], of_loss: Tensor) -> tuple[Tensor | None, ...]:
+        call, products, shape, dtype = begin_backward(context)
         of_losses = of_loss.clone().expand(shape[0])
 
         def rows(chunk: Chunk) -> Tensor:
-            gradient: Tensor = task.gradient(chunk, task.log_probabilities(chunk), of_losses)
+            gradient: Tensor = call.gradient(chunk, call.log_probabilities(chunk), of_losses)
             return gradient.to(dtype)
 
         multiple = None
         if products:
             # A mean over no labels hands back an infinite factor, and torch's gradient is zero all the same.
-            has_labels = (task.target != task.ignore_index).any()
+            has_labels = (call.target != call.ignore_index).any()
             multiple = Multiple(products, torch.where(has_labels, of_loss, 0))
-        recipe = Recipe(rows, task.logits.chunk_size, multiple=multiple)
+        recipe = Recipe(rows, call.logits.chunk_size, multiple=multiple)
         return Deferred.of(recipe, shape, dtype, of_loss.device), None, None, None

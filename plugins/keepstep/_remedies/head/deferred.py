@@ -7,11 +7,15 @@ other operator computes the whole tensor first, so that every program gets the r
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+if TYPE_CHECKING:
+    from keepstep._remedies.head.projection import Gradients, Projection
 
 aten = torch.ops.aten
 
@@ -28,8 +32,12 @@ _DIRECT = {
 
 @dataclass
 class Chunk:
-    tokens: Tensor  # their indices, with all dimensions but the last flattened
-    projected: dict[object, Tensor] = field(default_factory=dict)  # so that no product is made twice
+    """Some tokens, whose logits are computed together."""
+
+    # These are their indices, with all dimensions but the last flattened.
+    tokens: Tensor
+    # Each projection leaves its product here, so that none is made twice.
+    projected: dict[object, Tensor] = field(default_factory=dict)
 
 
 # It gives a matrix with a row for each token, to which the caller must not write.
@@ -42,19 +50,19 @@ def chunks(tokens: int, size: int, device: torch.device) -> Iterator[Chunk]:
 
 
 class Multiple(NamedTuple):
-    """Of a gradient whose products with the head's weights and inputs were made along with the loss."""
+    """A multiple of a gradient whose products with the head's weights were made along with the loss."""
 
-    products: dict[Any, Any]  # for each projection
+    products: dict["Projection", "Gradients"]
     factor: Tensor
 
 
 class Recipe(NamedTuple):
-    """It never changes, so what was derived from a tensor stays right if that is written to later."""
+    """How to compute the values. It never changes, so a later write spoils nothing derived from it."""
 
     rows: Rows
     chunk_size: int
     # These two only save time: the projections of which it is a weighted sum, and the gradient that it is.
-    projections: tuple[Any, ...] = ()
+    projections: tuple["Projection", ...] = ()
     multiple: Multiple | None = None
 
 
@@ -64,17 +72,21 @@ class _Memory:
 
     recipe: Recipe
     shape: torch.Size
-    values: Tensor | None = None  # once they have been computed whole
+    # It is None until they have been computed whole.
+    values: Tensor | None = None
 
 
 class Deferred(Tensor):
+    """A tensor that holds a recipe for its values in place of them."""
+
     _memory: _Memory
-    _layout: Tensor  # on the meta device, with this view's shape and strides
-    # Called in place of a function of torch's, such as a loss. It returns NotImplemented to decline.
-    handlers: dict[str, Callable[..., Any]] = {}  # noqa: RUF012
+    # A tensor on the meta device, with this view's shape and strides.
+    _layout: Tensor
+    # Each is called in place of a function of torch's, such as a loss. It returns NotImplemented to decline.
+    handlers: dict[str, Callable[..., object]] = {}  # noqa: RUF012
 
     @staticmethod
-    def __new__(cls: Any, memory: _Memory, layout: Tensor, device: torch.device) -> "Deferred":
+    def __new__(cls: type["Deferred"], memory: _Memory, layout: Tensor, device: torch.device) -> "Deferred":
         self: Deferred = Tensor._make_wrapper_subclass(
             cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
         )
@@ -96,7 +108,7 @@ class Deferred(Tensor):
         return self._layout.shape[:-1].numel()
 
     def recipe(self) -> Recipe:
-        """Of this view, whose tokens may be a selection of those in its memory."""
+        """Returns the recipe of this view, whose tokens may be a selection of those in its memory."""
         recipe = self._memory.recipe
         layout = self._layout
         if layout.is_contiguous() and layout.numel() == self._memory.shape.numel():
@@ -108,7 +120,7 @@ class Deferred(Tensor):
         return Recipe(lambda chunk: recipe.rows(Chunk(own[chunk.tokens])), recipe.chunk_size)
 
     def whole(self) -> Tensor:
-        """The values, outside autograd. From then on this tensor and all of its views stand for them."""
+        """Computes the values, outside autograd. From then on this tensor and its views stand for them."""
         memory = self._memory
         if memory.values is None:
             # An inference tensor could not be written to after the evaluation that has read it.
@@ -122,8 +134,15 @@ class Deferred(Tensor):
         return memory.values.as_strided(layout.shape, layout.stride(), layout.storage_offset())
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_function__(
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: Any = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if kwargs is None:
+            kwargs = {}
         name = getattr(function, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
             if name in _DIRECT:
@@ -135,8 +154,15 @@ class Deferred(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        operator: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if kwargs is None:
+            kwargs = {}
         # In inference mode, operators such as `to` and `reshape` arrive before they are taken apart.
         result = operator.decompose(*args, **kwargs)
         if result is not NotImplemented:
@@ -153,8 +179,10 @@ class Deferred(Tensor):
         return result
 
 
-def _without_computing(operator: Any, args: Any, kwargs: Any, deferred: list[Deferred]) -> Tensor | None:
-    """None if the operator needs the whole tensor."""
+def _without_computing(
+    operator: OpOverload, args: Any, kwargs: dict[str, Any], deferred: list[Deferred]
+) -> Tensor | None:
+    """Returns None if the operator needs the whole tensor."""
     if operator.is_view or operator is aten._unsafe_view.default:
         return _view(operator, args, kwargs)
     if operator in _COPIES:
@@ -169,7 +197,8 @@ def _without_computing(operator: Any, args: Any, kwargs: Any, deferred: list[Def
     return None
 
 
-def _view(operator: Any, args: Any, kwargs: Any) -> Tensor | None:
+def _view(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Defers a view that keeps each token's row whole."""
     source = args[0]
     if len(tree_leaves((args, kwargs))) > 1 and any(isinstance(each, Tensor) for each in args[1:]):
         return None
@@ -194,8 +223,10 @@ def _copy(source: Deferred, kwargs: dict[str, Any]) -> Tensor | None:
     return Deferred.of(cast, source.shape, dtype, source.device)
 
 
-def _scattered(operator: Any, source: Deferred, shape: list[int], dim: int, *place: int) -> Tensor | None:
-    """The gradient of a selection of tokens, which is zero for all others."""
+def _scattered(
+    operator: OpOverload, source: Deferred, shape: list[int], dim: int, *place: int
+) -> Tensor | None:
+    """Defers the gradient of a selection of tokens, which is zero for all others."""
     recipe = source.recipe()
     if source.shape == tuple(shape):
         return Deferred.of(recipe, shape, source.dtype, source.device)
@@ -223,7 +254,16 @@ def _argmax(source: Deferred, dim: int | None = None, keepdim: bool = False) -> 
     return predictions
 
 
-def _pointwise(operator: Any, args: Any, kwargs: Any, deferred: list[Deferred]) -> Tensor | None:
+def _value_for(chunk: Chunk, operand: object) -> object:
+    if isinstance(operand, Recipe):
+        return operand.rows(chunk)
+    return operand
+
+
+def _pointwise(
+    operator: OpOverload, args: Any, kwargs: dict[str, Any], deferred: list[Deferred]
+) -> Tensor | None:
+    """Defers an operator whose other operands are deferred alike, or are the same for all tokens."""
     first = deferred[0]
     for each in tree_leaves((args, kwargs)):
         if isinstance(each, Deferred):
@@ -232,11 +272,13 @@ def _pointwise(operator: Any, args: Any, kwargs: Any, deferred: list[Deferred]) 
         elif isinstance(each, Tensor) and (each.ndim > first.ndim or each.shape[:-1].numel() > 1):
             return None
 
-    def kept(operand: Tensor) -> Recipe | Tensor:
+    def kept(operand: object) -> object:
         """Any other operand, such as a bias, is the same for all tokens. Its owner may still change it."""
         if isinstance(operand, Deferred):
             return operand.recipe()
-        return operand.reshape(operand.shape[-1:]).clone()
+        if isinstance(operand, Tensor):
+            return operand.reshape(operand.shape[-1:]).clone()
+        return operand
 
     def stand_in(operand: Tensor) -> Tensor:
         return torch.empty((1,) * min(operand.ndim, 1), dtype=operand.dtype, device="meta")
@@ -245,15 +287,15 @@ def _pointwise(operator: Any, args: Any, kwargs: Any, deferred: list[Deferred]) 
     sample = operator(*sample_args, **sample_kwargs)
     if not isinstance(sample, Tensor) or any(isinstance(each, Tensor) for each in kwargs.values()):
         return None
-    operands = [kept(each) if isinstance(each, Tensor) else each for each in args]
+    operands = [kept(each) for each in args]
+    device_type = first.device.type
 
     def rows(chunk: Chunk) -> Tensor:
-        values = [each.rows(chunk) if isinstance(each, Recipe) else each for each in operands]
-        with torch.autocast(sample_device.type, enabled=False):
+        values = [_value_for(chunk, each) for each in operands]
+        with torch.autocast(device_type, enabled=False):
             result: Tensor = operator(*values, **kwargs)
         return result
 
-    sample_device = first.device
     recipes = [each for each in operands if isinstance(each, Recipe)]
     recipe = Recipe(rows, recipes[0].chunk_size)
     if operator in _SUMS:

@@ -6,15 +6,17 @@ from torch import nn
 
 from keepstep._tree import unwrapped
 
-_WIDER = 8  # times its input that a head's output is. An MLP's is 4.
+# A head's output is at least so many times as wide as its input. An MLP's is four times as wide.
+_WIDER = 8
 
 
 def find_heads(model: nn.Module) -> list[nn.Linear]:
-    """The linear layers that have an output for each word. An adapter on the head adds one."""
+    """Returns the linear layers that have an output for each word. An adapter on the head adds one."""
     found: list[nn.Linear] = []
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings"):
-            with suppress(NotImplementedError, AttributeError):  # as for a model of transformers with no head
+            # A model of transformers with no head raises these.
+            with suppress(NotImplementedError, AttributeError):
                 found += _widest_in(module.get_output_embeddings())  # type: ignore[operator]
     if not found:
         found = [

@@ -1,6 +1,6 @@
 """The head's linear layer, with deferred logits as its output."""
 
-from typing import Any
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,9 +11,21 @@ from keepstep._remedies.head.deferred import Chunk, Deferred, Recipe, chunks
 from keepstep._step.state.values.host_copies import HostCopy
 from keepstep._tensors import version
 
+T = TypeVar("T")
 
-class NeedsWholeLogits(Exception):
-    """The step does what deferred logits cannot. The message says what."""
+DIFFERENTIATES_TWICE = "the step differentiates through their gradient"
+
+
+class DoubleBackwardError(Exception):
+    """Deferred logits have no second derivative. It is raised inside autograd, and ends that backward."""
+
+
+class Context(Protocol[T]):
+    """What an autograd function of the head keeps from its forward for its backward."""
+
+    saved: T | None
+
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 def _dtype_of_product(hidden: Tensor) -> torch.dtype:
@@ -39,8 +51,11 @@ class Projection:
         self.needs_gradient = [each is not None and each.requires_grad for each in (hidden, weight, bias)]
         self.dtype = _dtype_of_product(hidden)
         self.hidden = hidden.detach().to(self.dtype, copy=True).reshape(-1, hidden.shape[-1])
-        self._bias = None if bias is None else bias.detach().to(self.dtype, copy=True)
+        self._bias = None
+        if bias is not None:
+            self._bias = bias.detach().to(self.dtype, copy=True)
         self._weight: Tensor | HostCopy = weight.detach().to(self.dtype, copy=is_gathered)
+        # Whether it is the layer's own memory, which the optimizer will write to.
         self._is_shared = weight.dtype == self.dtype and not is_gathered
         self._version = version(self._weight)
 
@@ -70,7 +85,7 @@ class Projection:
 
 
 class Gradients:
-    """Of a projection's input, weight and bias, added up from chunks of the logits' gradient."""
+    """Adds up the gradients of a projection's input, weight and bias from chunks of the logits' gradient."""
 
     def __init__(self, projection: Projection) -> None:
         self._projection = projection
@@ -78,10 +93,10 @@ class Gradients:
         # Half precision would round the sum once for each chunk.
         dtype = torch.promote_types(projection.dtype, torch.float32)
         shapes = (projection.hidden.shape, weight.shape, weight.shape[:1])
-        self._sums = [
-            weight.new_zeros(shape, dtype=dtype) if is_needed else None
-            for shape, is_needed in zip(shapes, projection.needs_gradient, strict=True)
-        ]
+        self._sums: list[Tensor | None] = [None, None, None]
+        for index, shape in enumerate(shapes):
+            if projection.needs_gradient[index]:
+                self._sums[index] = weight.new_zeros(shape, dtype=dtype)
 
     def add(self, chunk: Chunk, gradient: Tensor) -> None:
         projection = self._projection
@@ -104,10 +119,10 @@ class Gradients:
         return self._sums
 
 
-def begin_backward(context: Any) -> Any:
-    """What forward has left as `context.saved`. Like a saved tensor, it goes unless the graph is kept."""
+def begin_backward(context: Context[T]) -> T:
+    """Returns what forward has saved. Like a saved tensor, that is freed unless the graph is kept."""
     if torch.is_grad_enabled():
-        raise NeedsWholeLogits("the step differentiates through their gradient")
+        raise DoubleBackwardError(DIFFERENTIATES_TWICE)
     saved = context.saved
     if saved is None:
         raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
@@ -117,9 +132,15 @@ def begin_backward(context: Any) -> Any:
 
 
 class Project(torch.autograd.Function):
+    """The linear layer in autograd's graph. Its forward computes nothing."""
+
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, projection: Projection
+        context: Context[tuple[Projection, torch.Size]],
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        projection: Projection,
     ) -> Tensor:
         context.saved = projection, hidden.shape
         context.set_materialize_grads(False)
@@ -127,7 +148,9 @@ class Project(torch.autograd.Function):
         return Deferred.of(recipe, (*hidden.shape[:-1], len(weight)), projection.dtype, hidden.device)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        context: Context[tuple[Projection, torch.Size]], gradient: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         projection, shape = begin_backward(context)
         if gradient is None:
             return None, None, None, None
@@ -144,7 +167,7 @@ def _gradients(projection: Projection, gradient: Tensor) -> list[Tensor | None]:
         matrix = gradient.reshape(-1, gradient.shape[-1])
         recipe = Recipe(lambda chunk: matrix[chunk.tokens], projection.chunk_size)
     if recipe.multiple and projection in recipe.multiple.products:
-        made: Gradients = recipe.multiple.products.pop(projection)
+        made = recipe.multiple.products.pop(projection)
         return made.take(recipe.multiple.factor)
     sums = Gradients(projection)
     for chunk in chunks(len(projection.hidden), projection.chunk_size, gradient.device):

@@ -2,9 +2,9 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import nn
@@ -26,11 +26,14 @@ from keepstep._tree import children, inside_compiled
 
 
 class Recomputing(Remedy):
+    """It owns the plan's `recomputed_blocks`, which counts units from the start of the model."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._units: list[Unit] = []
         # Why this rank cannot recompute, once an attempt has shown that.
         self._obstacle = ""
+        # It is set once an attempt has shown that the model overwrites a unit's input.
         self._copies_inputs = False
         self._was_on = False
         # The batches since the plan last grew, and whether it has been relaxed since.
@@ -104,21 +107,13 @@ class Recomputing(Remedy):
             self._units = find_units(self._model)
         self._was_on = True
         units = self._units[:count]
-        runs: dict[nn.Module, list[Unit]] = {}
         with ExitStack() as patches:
             # Outputs are compared ever more rarely, because that syncs the device.
-            self._settings = Settings(saver, self._copies_inputs, self._batches.bit_count() <= 1, patches)
+            compares_outputs = self._batches.bit_count() <= 1
             if not inside_compiled(self._model.modules()).isdisjoint(unit.module for unit in units):
-                patches.enter_context(torch.compiler.set_stance("force_eager"))  # its graph would not change
-            for unit in units:
-                if unit.layers is None:
-                    call = functools.partial(self._call, unit.name, list(unit.module.modules()))
-                    patches.enter_context(wrapped(unit.module, "forward", torch.compiler.disable(call)))
-                else:
-                    runs.setdefault(unit.module, []).append(unit)
-            for sequential, own in runs.items():
-                call = functools.partial(self._call_layers, sequential, own)
-                patches.enter_context(overridden(sequential, "forward", torch.compiler.disable(call)))
+                # The compiled graph would go on running without the patches.
+                patches.enter_context(torch.compiler.set_stance("force_eager"))
+            _patch_units(units, Settings(saver, self._copies_inputs, compares_outputs, patches))
             try:
                 yield
             except CheckpointError as error:
@@ -129,22 +124,6 @@ class Recomputing(Remedy):
                     raise
                 self._copies_inputs = True
                 raise Redo from None
-
-    def _call(
-        self, name: str, modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return Call(name, forward, modules, self._settings).run(args, kwargs)
-
-    def _call_layers(self, sequential: nn.Module, units: list[Unit], input: Any) -> Any:
-        layers, done = [layer for _, layer in children(sequential)], 0
-        for name, _, run, _ in units:
-            assert run is not None
-            own, input = layers[run.start : run.stop], _in_turn(layers[done : run.start], input)
-            modules = [module for layer in own for module in layer.modules()]
-            input, done = self._call(name, modules, functools.partial(_in_turn, own), input), run.stop
-        return _in_turn(layers[done:], input)
 
     def relax(self, plan: Plan, passes: int) -> Plan | None:
         self._has_relaxed = plan.recomputed_blocks > 1
@@ -167,7 +146,50 @@ class Recomputing(Remedy):
         return ""
 
 
-def _in_turn(layers: Sequence[nn.Module], value: Any) -> Any:
+def _call(
+    settings: Settings,
+    name: str,
+    modules: list[nn.Module],
+    forward: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return Call(name, forward, modules, settings).run(args, kwargs)
+
+
+def _call_layers(settings: Settings, sequential: nn.Module, units: list[Unit], input: object) -> object:
+    """Stands for a Sequential's forward. Each unit is a run of its layers, and the others run as ever."""
+    layers = [layer for _, layer in children(sequential)]
+    done = 0
+    for unit in units:
+        assert unit.layers is not None
+        input = _in_turn(layers[done : unit.layers.start], input)
+        own = layers[unit.layers.start : unit.layers.stop]
+        modules = [module for layer in own for module in layer.modules()]
+        input = _call(settings, unit.name, modules, functools.partial(_in_turn, own), input)
+        done = unit.layers.stop
+    return _in_turn(layers[done:], input)
+
+
+def _in_turn(layers: Sequence[nn.Module], value: object) -> object:
     for layer in layers:
         value = layer(value)
     return value
+
+
+def _patch_units(units: list[Unit], settings: Settings) -> None:
+    """Patches their `forward` until the settings' `cleanup` is closed."""
+    patches = settings.cleanup
+    runs: dict[nn.Module, list[Unit]] = defaultdict(list)
+    for unit in units:
+        if unit.layers is None:
+            call = functools.partial(_call, settings, unit.name, list(unit.module.modules()))
+            patches.enter_context(wrapped(unit.module, "forward", torch.compiler.disable(call)))
+        else:
+            runs[unit.module].append(unit)
+    for sequential, own in runs.items():
+        call = functools.partial(_call_layers, settings, sequential, own)
+        patches.enter_context(overridden(sequential, "forward", torch.compiler.disable(call)))

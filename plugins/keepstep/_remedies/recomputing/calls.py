@@ -3,28 +3,54 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointError, checkpoint, set_checkpoint_early_stop
 
-from keepstep._containers.batches import mapped, tensors
+from keepstep._containers.batches import tensors
+from keepstep._containers.walker import BUILT_INS
 from keepstep._step.state.model.modules import is_engines
 from keepstep._step.state.rng.global_state import RandomState
 from keepstep._step.state.saver import StateSaver
 from keepstep._tensors import is_plain
 
 _PLAIN = (bool, int, float, str, type(None), list, tuple, Tensor)
-_DEPTH = 16  # of the objects in an argument that are copied, ample for nested key-value caches
-_SAMPLE = 256  # elements of an output that are compared
+# The objects in an argument are copied to this depth, which is ample for nested key-value caches.
+_DEPTH = 16
+# About so many elements of an output are compared.
+_SAMPLE = 256
+
+# Backward may repeat a call on a thread of its own, so each thread has its own value.
+_is_in_call = ContextVar("is_in_call", default=False)
+
+
+def is_in_call() -> bool:
+    """Tells whether the caller runs under keepstep's own checkpoint, in forward or in its repeat."""
+    return _is_in_call.get()
 
 
 class Settings(NamedTuple):
+    """What the calls of one batch share."""
+
     saver: StateSaver
-    copies_inputs: bool  # for a model that overwrites a unit's input
-    compares_outputs: bool  # syncs the device
-    cleanup: ExitStack  # runs after the batch's passes
+    # A model that overwrites a unit's input needs this.
+    copies_inputs: bool
+    # Whether a repeat's output is compared with the first, which syncs the device.
+    compares_outputs: bool
+    # It is closed after the batch's passes.
+    cleanup: ExitStack
+
+
+class _Arguments(NamedTuple):
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    def with_leaves(self, change: Callable[[object], object]) -> "_Arguments":
+        """Returns a copy in which `change` has replaced each leaf of the dicts, lists and tuples."""
+        return _Arguments(*BUILT_INS.with_leaves(_copied(tuple(self), _DEPTH, {}), change))
 
 
 class _Input(NamedTuple):
@@ -33,32 +59,29 @@ class _Input(NamedTuple):
     position: int
 
 
-def _copied(value: Any, depth: int = _DEPTH, twins: dict[int, Any] | None = None) -> Any:
-    """New containers and objects around the same tensors. A unit may add to a cache that it is given."""
-    twins = {} if twins is None else twins
+def _copied(value: object, depth: int, twins: dict[int, object]) -> Any:
+    """Returns new containers and objects around the same tensors, since a unit may add to a cache.
+
+    `twins` has the copy of each object by its id, so that two references to one object stay that.
+    """
     if not depth or isinstance(value, Tensor) or callable(value):
         return value
-    if type(value) in (list, tuple):
-        return type(value)(_copied(item, depth - 1, twins) for item in value)
-    if type(value) is dict:
-        return {key: _copied(item, depth - 1, twins) for key, item in value.items()}
-    if id(value) in twins or not getattr(value, "__dict__", None):
-        return twins.get(id(value), value)
-    try:
-        twin = twins[id(value)] = copy.copy(value)
-    except TypeError:  # such as a Python module
+    if kind := BUILT_INS.kind_of(value):
+        children = {key: _copied(child, depth - 1, twins) for key, child in kind.children(value).items()}
+        return kind.rebuilt(value, children)
+    if id(value) in twins:
+        return twins[id(value)]
+    if not getattr(value, "__dict__", None):
         return value
+    try:
+        twin = copy.copy(value)
+    except TypeError:
+        # A Python module cannot be copied, for one.
+        return value
+    twins[id(value)] = twin
     if twin is not value:
         vars(twin).update(_copied(vars(value), depth - 1, twins))
     return twin
-
-
-def _replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) is dict:
-        return {key: _replaced(item, kind, change) for key, item in value.items()}
-    return type(value)(_replaced(i, kind, change) for i in value) if type(value) in (list, tuple) else value
 
 
 class _ModuleState:
@@ -66,18 +89,26 @@ class _ModuleState:
 
     def __init__(self, module: nn.Module, saver: StateSaver) -> None:
         self._module = module
-        own = vars(module).items()
-        self._attributes = {k: _copied(v, 1) for k, v in own if isinstance(v, _PLAIN) and not is_engines(k)}
-        self._generators = [(v, v.get_state()) for _, v in own if isinstance(v, torch.Generator)]
-        buffers = [(name, each) for name, each in module._buffers.items() if each is not None]
-        self._buffers = {n: each.detach().clone() for n, each in buffers if saver.may_change(module, n)}
+        self._attributes: dict[str, object] = {}
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._buffers: dict[str, Tensor] = {}
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Generator):
+                self._generators.append((value, value.get_state()))
+            elif isinstance(value, _PLAIN) and not is_engines(name):
+                self._attributes[name] = _copied(value, 1, {})
+        for name, buffer in module._buffers.items():
+            if buffer is not None and saver.may_change(module, name):
+                self._buffers[name] = buffer.detach().clone()
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        attributes, buffers = vars(self._module), self._module._buffers
+        """Puts the saved state in place for a repeat, and the present one back after it."""
+        attributes = vars(self._module)
+        buffers = self._module._buffers
         with ExitStack() as undo:
             undo.callback(attributes.update, {k: attributes[k] for k in self._attributes if k in attributes})
-            attributes.update(_copied(self._attributes, 2))
+            attributes.update(_copied(self._attributes, 2, {}))
             for name, values in self._buffers.items():
                 undo.callback(buffers.__setitem__, name, buffers[name])
                 buffers[name] = values.clone()
@@ -88,45 +119,73 @@ class _ModuleState:
 
 
 class Call:
+    """It must be made right before `run`, since it saves the state that the call begins with."""
+
     def __init__(
-        self, name: str, forward: Callable[..., Any], modules: Sequence[nn.Module], settings: Settings
+        self, name: str, forward: Callable[..., object], modules: Sequence[nn.Module], settings: Settings
     ) -> None:
-        self._name, self._forward, self._settings = name, forward, settings
+        self._name = name
+        self._forward = forward
+        self._settings = settings
         self._random = RandomState(settings.saver.device)
         self._states = [_ModuleState(module, settings.saver) for module in modules]
-        self._given: Any = None  # the caller's own arguments, for the first run
+        # The first run gets the caller's own arguments. Repeats get copies, with an `_Input` for each tensor.
+        self._given: _Arguments | None = None
+        self._kept = _Arguments((), {})
         self._samples: list[Tensor] = []
 
-    def run(self, args: Any, kwargs: Any) -> Any:
+    def run(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         inputs: list[Tensor] = []
 
-        def kept(tensor: Tensor) -> _Input:
-            inputs.append(tensor.clone() if self._settings.copies_inputs else tensor)
+        def set_aside(leaf: object) -> object:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            if self._settings.copies_inputs:
+                leaf = leaf.clone()
+            inputs.append(leaf)
             return _Input(len(inputs) - 1)
 
-        self._given, self._arguments = (
-            (args, kwargs),
-            _replaced(_copied((args, kwargs)), Tensor, kept),
-        )
+        self._kept = _Arguments(args, kwargs).with_leaves(set_aside)
+        self._given = _Arguments(args, kwargs)
         try:
             with set_checkpoint_early_stop(not self._settings.compares_outputs):
                 return checkpoint(self._either_run, *inputs, use_reentrant=False, preserve_rng_state=False)
         finally:
             inputs.clear()
 
-    def _either_run(self, *inputs: Tensor) -> Any:
-        given, self._given = self._given, None
-        if given is None:
-            return self._repeat(mapped(inputs, torch.clone) if self._settings.copies_inputs else inputs)
-        output = self._forward(*given[0], **given[1])
+    def _either_run(self, *inputs: Tensor) -> object:
+        """Torch's checkpoint calls one function both in forward and for each repeat."""
+        given = self._given
+        self._given = None
+        token = _is_in_call.set(True)
+        try:
+            if given is not None:
+                return self._first_run(given)
+            self._repeat(inputs)
+            return None
+        finally:
+            _is_in_call.reset(token)
+
+    def _first_run(self, given: _Arguments) -> object:
+        output = self._forward(*given.args, **given.kwargs)
         self._samples = self._sampled(output)
         if self._settings.compares_outputs:
-            _repeat_first(output, unused := [_node_with_saved_tensor()])
-            self._settings.cleanup.callback(unused.clear)  # a cycle through the graph is never collected
+            unused = [_node_with_saved_tensor()]
+            _repeat_first(output, unused)
+            # A cycle through the graph is never collected.
+            self._settings.cleanup.callback(unused.clear)
         return output
 
     def _repeat(self, inputs: Sequence[Tensor]) -> None:
-        args, kwargs = _replaced(_copied(self._arguments), _Input, lambda i: inputs[i.position])
+        if self._settings.copies_inputs:
+            inputs = [each.clone() for each in inputs]
+
+        def put_back(leaf: object) -> object:
+            if isinstance(leaf, _Input):
+                return inputs[leaf.position]
+            return leaf
+
+        args, kwargs = self._kept.with_leaves(put_back)
         with ExitStack() as undo:
             undo.callback(RandomState(self._settings.saver.device).restore)
             self._random.restore()
@@ -134,26 +193,33 @@ class Call:
             for state in self._states:
                 undo.enter_context(state.again())
             samples = self._sampled(self._forward(*args, **kwargs))
+        # The checkpoint expects as many saved tensors as the first run has made.
         if self._settings.compares_outputs:
             _node_with_saved_tensor()
         if len(samples) != len(self._samples) or not all(map(_are_close, samples, self._samples)):
             raise CheckpointError(f"{self._name} gives another output when it runs again.")
 
-    def _sampled(self, output: Any) -> list[Tensor]:
-        found = [each.detach() for _, each in tensors(output)] if self._settings.compares_outputs else []
-        rows = [
-            each.flatten() for each in found if each.is_floating_point() and is_plain(each) and each.numel()
-        ]
-        return [row[:: len(row) // _SAMPLE | 1].nan_to_num(0, 0, 0) for row in rows]
+    def _sampled(self, output: object) -> list[Tensor]:
+        if not self._settings.compares_outputs:
+            return []
+        samples = []
+        for _, tensor in tensors(output):
+            values = tensor.detach()
+            if values.is_floating_point() and is_plain(values) and values.numel():
+                # An odd stride does not keep to a few columns.
+                stride = values.numel() // _SAMPLE | 1
+                samples.append(values.flatten()[::stride].nan_to_num(0, 0, 0))
+        return samples
 
 
-def _node_with_saved_tensor() -> Any:
+def _node_with_saved_tensor() -> object:
     return torch.ones((), device="cpu", requires_grad=True).sin().grad_fn
 
 
-def _repeat_first(output: Any, unused: list[Any]) -> None:
-    """Starts the repeat before the backward of any layer. Run to its end from inside one, it would have
-    ZeRO-3 release the weights that this layer still needs.
+def _repeat_first(output: object, unused: list[Any]) -> None:
+    """Starts the repeat before the backward of any layer, by reading the `unused` node's saved tensor.
+
+    If it ran to its end from inside a layer's backward, ZeRO-3 would release weights that the layer needs.
     """
 
     def unpack(_: object) -> None:
@@ -166,6 +232,6 @@ def _repeat_first(output: Any, unused: list[Any]) -> None:
 
 
 def _are_close(a: Tensor, b: Tensor) -> bool:
-    """Not equal, because kernels that add atomically round differently from run to run."""
+    """They need not be equal, because kernels that add atomically round differently from run to run."""
     rounding = max(1e-4, 4 * torch.finfo(a.dtype).eps)
     return a.shape == b.shape and bool((a - b).abs().max() <= rounding * b.abs().max())

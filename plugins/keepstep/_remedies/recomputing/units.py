@@ -13,19 +13,24 @@ from keepstep._step.state.model.modules import is_metric
 from keepstep._tree import children, join, unwrapped
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_MANY = 6  # blocks of a kind, from which on a block is small enough whatever it holds
+# From so many blocks of a kind on, a block is small enough whatever it holds.
+_MANY = 6
 
 
 class Unit(NamedTuple):
+    """A module, or a run of layers, that is recomputed as a whole. Messages call it a block."""
+
     name: str
     module: nn.Module
-    layers: range | None = None  # a run of a Sequential's layers, in place of the whole module
-    is_repeated: bool = False  # whether it is one of several like blocks, which hold most activations
+    # If this is set, the module is a Sequential, and the unit is only these layers of it.
+    layers: range | None = None
+    # Whether it is one of several like blocks, which hold most activations.
+    is_repeated: bool = False
 
 
 def find_units(model: nn.Module) -> list[Unit]:
-    """In the order of their definition, the frozen ones last. It is the early units that lower the peak."""
-    units = {(u.module, u.layers): u for u in _inside(unwrapped(model), "", len(_leaves(model)))}
+    """Returns them in the order of definition, the frozen last. It is early units that lower the peak."""
+    units = {(unit.module, unit.layers): unit for unit in _inside(unwrapped(model), "", len(_leaves(model)))}
     return sorted(units.values(), key=lambda unit: _is_frozen(unit.module))
 
 
@@ -38,8 +43,10 @@ def _leaves(module: nn.Module) -> list[nn.Module]:
 
 
 def _kinds(module: nn.Module) -> Counter[type]:
-    """How many blocks of each kind a container holds."""
-    blocks = [unwrapped(child) for _, child in children(module)] if isinstance(module, _CONTAINERS) else []
+    """Counts the blocks of each class that a container holds."""
+    if not isinstance(module, _CONTAINERS):
+        return Counter()
+    blocks = [unwrapped(child) for _, child in children(module)]
     return Counter(type(block) for block in blocks if block._modules)
 
 
@@ -55,35 +62,47 @@ def _has_layers(module: nn.Module) -> bool:
 
 
 def _inside(module: nn.Module, path: str, total: int) -> Iterator[Unit]:
-    kinds, found = _kinds(module), list(enumerate(children(module)))
-    for is_layer, run in itertools.groupby(found, lambda item: _is_layer(unwrapped(item[1][1]))):
-        if not is_layer:
-            for _, (name, child) in run:
-                if isinstance(module, _CONTAINERS) or _has_layers(unwrapped(child)):
-                    yield from _units_of(child, join(path, name), kinds[type(unwrapped(child))], total)
-        elif type(module).forward is nn.Sequential.forward:
-            yield from _runs(module, path, [index for index, _ in run])
+    """Yields the units among a module's children. `total` is the number of leaves in the whole model."""
+    kinds = _kinds(module)
+    named = children(module)
+    are_layers = [_is_layer(unwrapped(child)) for _, child in named]
+    for is_layer, indices in itertools.groupby(range(len(named)), are_layers.__getitem__):
+        if is_layer:
+            if type(module).forward is nn.Sequential.forward:
+                yield from _runs(module, path, list(indices))
+            continue
+        for index in indices:
+            name, child = named[index]
+            if isinstance(module, _CONTAINERS) or _has_layers(unwrapped(child)):
+                yield from _units_of(child, join(path, name), kinds[type(unwrapped(child))], total)
 
 
 def _units_of(module: nn.Module, path: str, of_its_kind: int, total: int) -> Iterator[Unit]:
+    """Yields the module itself, or the units inside it if it is too large or is never called."""
     bare = unwrapped(module)
     if isinstance(bare, jit.ScriptModule) or is_metric(bare):
         return
     has_blocks = any(count > 1 for inner in bare.modules() for count in _kinds(inner).values())
     is_large = of_its_kind < 2 and 3 * len(_leaves(bare)) > total
     is_callable = type(bare).forward is not nn.Module.forward
-    descends = not is_callable or is_large or (has_blocks and of_its_kind < _MANY)
-    inner = list(_inside(bare, path, total)) if descends else []
-    while FSDP1.is_unit(module):  # the unit runs inside the engine's hooks, which have gathered its weights
+    if not is_callable or is_large or (has_blocks and of_its_kind < _MANY):
+        inner = list(_inside(bare, path, total))
+        if inner or not is_callable:
+            yield from inner
+            return
+    # The unit must run inside the engine's hooks, which have gathered its weights.
+    while FSDP1.is_unit(module):
         module = module.module  # type: ignore[assignment]
-    yield from inner or [Unit(path, module, is_repeated=of_its_kind > 1)] * is_callable
+    yield Unit(path, module, is_repeated=of_its_kind > 1)
 
 
 def _runs(sequential: nn.Module, path: str, indices: list[int]) -> Iterator[Unit]:
     """Runs of about the square root of the depth keep the fewest activations."""
-    length, layers = max(4, math.isqrt(2 * len(indices))), [layer for _, layer in children(sequential)]
+    length = max(4, math.isqrt(2 * len(indices)))
+    layers = [layer for _, layer in children(sequential)]
     starts = [indices[0]]
     for index in indices:
+        # A run must not begin with a layer that overwrites its input, which is all that the run keeps.
         if index - starts[-1] >= length and not getattr(layers[index], "inplace", False):
             starts.append(index)
     for start, stop in itertools.pairwise([*starts, indices[-1] + 1]):

@@ -1,8 +1,8 @@
-"""The remedy of moving the activations that autograd saves to the host, until backward needs them."""
+"""Hooks for the tensors that autograd saves, which keep them on the host until backward needs them."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,17 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from keepstep._containers.batches import tensors
 from keepstep._remedies import host_memory
-from keepstep._remedies.base import Refusal, Remedy, Shortage
-from keepstep._report import in_units, say
-from keepstep._step.passes import PassRunner
-from keepstep._step.plan import Plan
-from keepstep._step.step import Step
-from keepstep._step.window import Window
 from keepstep._tensors import is_plain, version
-from keepstep._tree import inside_compiled
 
-_SMALLEST_PIECE = 2**20  # bytes
-_LOOK_EVERY = 2**26  # bytes. The other ranks of the host take from the same memory meanwhile.
+_SMALLEST_PIECE_BYTES = 2**20
+# The host is asked again after so many bytes, since its other ranks take from the same memory meanwhile.
+_LOOK_EVERY = 2**26
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -30,7 +24,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _span_of(tensor: Tensor) -> range:
-    """The elements of its storage between its first and its last."""
+    """Returns the elements of its storage between its first and its last."""
     start = int(tensor.storage_offset())
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return range(start, start + 1 + sum((size - 1) * stride for size, stride in steps))
@@ -44,9 +38,9 @@ class _Copy:
         self.version = version(tensor)
         self.dtype = tensor.dtype
         self._device = tensor.device
-        self._on_device: weakref.ref[Any] | None = None
+        self._on_device: weakref.ref[torch.UntypedStorage] | None = None
         # Torch rounds each pinned block up to a power of two, so the pieces have such a size already.
-        piece_bytes = max(_SMALLEST_PIECE, 2 ** (len(span) * tensor.element_size()).bit_length() // 16)
+        piece_bytes = max(_SMALLEST_PIECE_BYTES, 2 ** (len(span) * tensor.element_size()).bit_length() // 16)
         self._piece_length = piece_bytes // tensor.element_size()
         self._pieces = []
         for piece in tensor.detach().as_strided((len(span),), (1,), span.start).split(self._piece_length):
@@ -54,7 +48,9 @@ class _Copy:
             self._pieces.append(on_host.copy_(piece, non_blocking=piece.is_cuda))
 
     def values(self) -> Tensor:
-        storage = self._on_device() if self._on_device else None
+        storage = None
+        if self._on_device:
+            storage = self._on_device()
         if storage is not None:
             return torch.empty(0, dtype=self.dtype, device=self._device).set_(storage)
         values = torch.empty(len(self.span), dtype=self.dtype, device=self._device)
@@ -78,7 +74,7 @@ class _Cast(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """Its strides come back too, because kernels and compiled graphs rely on them."""
+    """A saved tensor's strides come back too, because kernels and compiled graphs rely on them."""
 
     source: _Copy | _Cast
     shape: torch.Size
@@ -86,7 +82,8 @@ class _Saved(NamedTuple):
     offset: int
 
 
-def _written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def _written_by(operator: object, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
+    """Returns the arguments that an operator writes to."""
     if not (isinstance(operator, torch._ops.OpOverload) and operator._schema.is_mutable):
         return []
     declared = operator._schema.arguments
@@ -101,55 +98,70 @@ class _Storages(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        # Both are keyed by storages. A write to a storage drops its copies, which are then out of date.
         self.casts = WeakIdKeyDictionary()
-        self.copies = WeakIdKeyDictionary()  # those that have been made since the last write
+        self.copies = WeakIdKeyDictionary()
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **kwargs or {})
-        for _, each in tensors(_written_by(operator, args, kwargs or {})):
+    def __torch_dispatch__(
+        self,
+        operator: torch._ops.OpOverload,
+        types: object,
+        args: Any = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if kwargs is None:
+            kwargs = {}
+        result = operator(*args, **kwargs)
+        for _, each in tensors(_written_by(operator, args, kwargs)):
             if is_plain(each):
                 self.copies.pop(each.untyped_storage(), None)
-        if operator is torch.ops.aten._to_copy.default and _is_weight(weight := args[0]):
+        if operator is torch.ops.aten._to_copy.default and _is_weight(args[0]):
+            weight = args[0]
             is_cast = result.device == weight.device and result.dtype != weight.dtype
             if is_cast and is_plain(result) and result.is_contiguous() and weight.is_contiguous():
                 self.casts[result.untyped_storage()] = _Cast(weight, version(weight), result.dtype)
         return result
 
 
-class Offloading(Remedy):
+class HostRoom:
+    """Counts the bytes of the copies on the host, and asks the host before they grow."""
+
     def __init__(self) -> None:
-        self._was_on = False
-        self._held = 0  # bytes on the host
         # Torch keeps pinned memory for its next use, so the host is asked only for what goes past this.
-        self._granted = 0.0
-        self._is_host_full = False
+        self.granted = 0.0
+        self.is_full = False
+        self._held = 0
 
-    def applies_to(self, step: Step) -> bool:
-        return step.is_training
+    def has_room_for(self, size: int) -> bool:
+        lacking = self._held + size - self.granted
+        if lacking <= 0:
+            return True
+        spare = host_memory.spare_bytes()
+        if spare < lacking:
+            self.is_full = True
+            return False
+        self.granted += min(spare, max(lacking, _LOOK_EVERY))
+        return True
 
-    def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
-        if not plan.offloads_activations:
-            return plan._replace(offloads_activations=True)
-        if self._is_host_full:
-            return Refusal(f"The host had room for only {in_units(self._granted)} of the saved activations.")
-        return Refusal("Moving the saved activations to the host was not enough.")
+    def count(self, copy: _Copy, size: int) -> None:
+        self._held += size
+        weakref.finalize(copy, self._free, size)
 
-    def announce(self, plan: Plan, shortage: Shortage) -> None:
-        say(f"{shortage.headline} Redoing the batch with its activations on the host.")
+    def _free(self, size: int) -> None:
+        self._held -= size
 
-    def applied(
-        self, plan: Plan, step: Step, window: Window, passes: PassRunner
-    ) -> AbstractContextManager[object]:
-        if not plan.offloads_activations:
-            return nullcontext()
-        return self._installed(window)
+
+class SavedTensorHooks:
+    """They serve the passes of one batch."""
+
+    def __init__(self, room: HostRoom, sees_writes: bool) -> None:
+        """If it `sees_writes`, it uses a dispatch mode, which would undo compiling."""
+        self._room = room
+        self._sees_writes = sees_writes
+        self._storages = _Storages()
 
     @contextmanager
-    def _installed(self, window: Window) -> Iterator[None]:
-        self._was_on = True
-        self._is_host_full = False
-        self._storages = _Storages()
-        self._sees_writes = not inside_compiled(window.saver.modules)  # A dispatch mode would undo compiling.
+    def installed(self) -> Iterator[None]:
         with ExitStack() as hooks:
             if self._sees_writes:
                 hooks.enter_context(self._storages)
@@ -172,56 +184,30 @@ class Offloading(Remedy):
         return _Saved(copy, tensor.shape, tensor.stride(), offset - copy.span.start)
 
     def _copy_of(self, tensor: Tensor) -> _Copy | None:
-        """None if the host has no room for it."""
-        base = tensor if tensor._base is None else tensor._base
+        """Returns None if the host has no room for it."""
+        base = tensor
+        if tensor._base is not None:
+            base = tensor._base
         span = _span_of(tensor)
-        # Otherwise only the version tells of a write, and that is shared only by the views of one base.
-        owner = tensor.untyped_storage() if self._sees_writes else base
-        copies = self._storages.copies.setdefault(owner, weakref.WeakSet())
+        # With no dispatch mode, only the version tells of a write, and only the views of one base share that.
+        owner: object = base
+        if self._sees_writes:
+            owner = tensor.untyped_storage()
+        copies: weakref.WeakSet[_Copy] = self._storages.copies.setdefault(owner, weakref.WeakSet())
         for each in copies:
             is_current = each.version == version(tensor) and each.dtype == tensor.dtype
             if is_current and each.span.start <= span.start and span.stop <= each.span.stop:
-                return each  # type: ignore[no-any-return]
+                return each
         # The other views of a fused projection are saved next. A slice of a far larger tensor is alone.
         if base.dtype == tensor.dtype and is_plain(base) and len(_span_of(base)) <= 4 * len(span):
             span = range(min(span.start, _span_of(base).start), max(span.stop, _span_of(base).stop))
         size = len(span) * tensor.element_size()
-        if not self._has_room_for(size):
+        if not self._room.has_room_for(size):
             return None
         copy = _Copy(tensor, span)
-        self._held += size
-        weakref.finalize(copy, self._free, size)
+        self._room.count(copy, size)
         copies.add(copy)
         return copy
-
-    def _has_room_for(self, size: int) -> bool:
-        lacking = self._held + size - self._granted
-        if lacking <= 0:
-            return True
-        spare = host_memory.spare_bytes()
-        if spare < lacking:
-            self._is_host_full = True
-            return False
-        self._granted += min(spare, max(lacking, _LOOK_EVERY))
-        return True
-
-    def _free(self, size: int) -> None:
-        self._held -= size
-
-    def relax(self, plan: Plan, passes: int) -> Plan | None:
-        if not plan.offloads_activations:
-            return None
-        return plan._replace(offloads_activations=False)
-
-    def metrics(self, plans: Mapping[str, Plan], retries: int) -> dict[str, int]:
-        if not self._was_on:
-            return {}
-        return {"offloading": plans["train"].offloads_activations}
-
-    def summary(self, plans: Mapping[str, Plan]) -> str:
-        if plans["train"].offloads_activations:
-            return "Saved activations go to the host."
-        return ""
 
 
 def _unpack(saved: Tensor | _Saved) -> Tensor:
