@@ -42,6 +42,7 @@ def capacity(device: torch.device) -> int:
 
 
 def _is_dense_on(tensor: Tensor, device: torch.device) -> bool:
+    """Tells whether the tensor has an ordinary storage there, which a lazy or a wrapper one has not."""
     is_ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     if not is_ordinary or torch.nn.parameter.is_lazy(tensor) or not torch._C._has_storage(tensor):
         return False
@@ -57,6 +58,7 @@ def storages_of(found: Iterable[Tensor], device: torch.device) -> dict[int, torc
 
 
 def optimizer_state(host: Host, engine: Engine) -> Iterator[Tensor]:
+    """Yields the tensors in the state of the optimizers that really step, which may be an engine's."""
     for optimizer in engine.stepping(host.optimizers()):
         for state in optimizer.state.values():
             yield from (each for _, each in tensors(state))

@@ -137,6 +137,7 @@ def _concatenated(values: list[Tensor]) -> Tensor:
 
 
 def _padded(value: Tensor, shape: list[int]) -> Tensor:
+    """Repeats the last entry of each dimension but the first, up to the shape."""
     for dim in range(1, value.ndim):
         if 0 < value.shape[dim] < shape[dim]:
             index = torch.arange(shape[dim], device=value.device).clamp(max=value.shape[dim] - 1)
@@ -156,6 +157,7 @@ def merged_logs(passes: Sequence[PassValue], before: SideEffects, loader_size: i
 def _merged_entry(
     key: object, column: Sequence[PassValue], before: SideEffects, loader_size: int | None
 ) -> Logged:
+    """Merges what the passes have logged under one key."""
     last: Logged = column[-1].value
     if not isinstance(last.value, Tensor):
         return _merged_metric(column, before)

@@ -38,6 +38,7 @@ class Origins(ExitStack):
             self.enter_context(after_forward(module, EagerHook(self._after_call)))
 
     def forget(self) -> None:
+        """Forgets what earlier passes have shown, and keeps the hooks."""
         self._in_forward = ""
         self._in_backward = ""
         self._has_bad_loss = False
@@ -86,6 +87,7 @@ class Origins(ExitStack):
                 pending += [earlier for earlier, _ in node.next_functions]
 
     def _at_node(self, place: str, gradients: Sequence[Tensor | None], _: object) -> None:
+        """Backward reaches the origin first, so only the first such node is kept."""
         if not self._in_backward and not all(is_finite(each) for each in gradients if each is not None):
             self._in_backward = f"its gradient is first not finite in {place}"
 

@@ -109,7 +109,8 @@ def run(use, is_cut):
 @pytest.mark.parametrize("name", [*NEVER_WHOLE, *WHOLE])
 def test_the_loss_the_gradients_and_the_logits(name):
     use = (NEVER_WHOLE | WHOLE)[name]
-    (found, logits), (expected, wanted) = run(use, True), run(use, False)
+    (found, logits) = run(use, True)
+    (expected, wanted) = run(use, False)
     torch.testing.assert_close(found, expected)
     assert isinstance(logits, Deferred) and logits.is_computed == (name in WHOLE)
     # The optimizer has changed the head by now.

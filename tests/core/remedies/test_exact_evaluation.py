@@ -16,7 +16,8 @@ from support.faults import Memory
 
 def report(model, batch):
     logits = model(batch["ids"])
-    loss, predicted = functional.cross_entropy(logits.mT, batch["labels"]), logits.argmax(-1)
+    loss = functional.cross_entropy(logits.mT, batch["labels"])
+    predicted = logits.argmax(-1)
     found = {
         "loss": loss,
         "perplexity": loss.exp(),
@@ -28,7 +29,8 @@ def report(model, batch):
 
 
 def evaluated(compute, fraction):
-    model, batch = losses.Model(), losses.batch(0, rows=12)
+    model = losses.Model()
+    batch = losses.batch(0, rows=12)
     with torch.no_grad(), Memory() as measured:
         expected = compute(model, batch)
     with Guarded(model) as guarded, Memory(fraction * measured.peak):

@@ -8,7 +8,8 @@ from keepstep.loop import Guarded
 
 def count_passes(rows_that_fit, sizes):
     """The passes with gradients, and the attempts that were lost."""
-    model, counts = nn.Linear(4, 1), [0, 0]
+    model = nn.Linear(4, 1)
+    counts = [0, 0]
 
     def loss(x):
         counts[0] += torch.is_grad_enabled()

@@ -33,7 +33,8 @@ def test_against_one_process(engine, name):
     build, loss, failures = JOBS[name]
 
     def case():
-        units, remaining = (routes.Unit, toy.Block), [*range(failures * ranks.rank())]
+        units = (routes.Unit, toy.Block)
+        remaining = [*range(failures * ranks.rank())]
         model, optimizer = engines.wrap(engine, build(), units, routes.decaying_sgd)
 
         def failing(x):

@@ -52,6 +52,7 @@ class HeadCutting(Remedy):
         self._largest = 0
 
     def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
+        """It tries few chunks first, and many only if it was a chunk that did not fit."""
         if not self._layers():
             return Refusal()
         if self._obstacle:
@@ -87,6 +88,7 @@ class HeadCutting(Remedy):
 
     @contextmanager
     def _installed(self, chunks: int, window: Window, passes: PassRunner) -> Iterator[None]:
+        """Makes each head return deferred logits. Those that the user keeps stay valid afterwards."""
         self._was_on = True
         self._largest = 0
         projections: weakref.WeakSet[Projection] = weakref.WeakSet()

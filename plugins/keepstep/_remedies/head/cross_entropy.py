@@ -78,6 +78,8 @@ class _LossCall(NamedTuple):
 
 
 class _Saved(NamedTuple):
+    """What the loss's backward needs from its forward."""
+
     call: _LossCall
     products: dict[Projection, Gradients]
     # These describe the logits.
@@ -86,6 +88,8 @@ class _Saved(NamedTuple):
 
 
 class _CrossEntropy(torch.autograd.Function):
+    """Its gradient is deferred too, since that is as large as the logits."""
+
     @staticmethod
     def forward(
         context: Context[_Saved], logits: Deferred, call: _LossCall, adds_up: bool, looks_ahead: bool

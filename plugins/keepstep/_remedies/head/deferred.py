@@ -215,6 +215,7 @@ def _view(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor | N
 
 
 def _copy(source: Deferred, kwargs: dict[str, Any]) -> Tensor | None:
+    """Defers a copy or a cast that stays on the device."""
     if (kwargs.get("device") or source.device) != source.device or kwargs.get("pin_memory"):
         return None
     dtype = kwargs.get("dtype") or source.dtype
@@ -244,6 +245,7 @@ def _scattered(
 
 
 def _argmax(source: Deferred, dim: int | None = None, keepdim: bool = False) -> Tensor | None:
+    """Computes each token's prediction, one chunk at a time."""
     if dim not in (-1, source.ndim - 1):
         return None
     recipe = source.recipe()

@@ -60,6 +60,7 @@ class Projection:
         self._version = version(self._weight)
 
     def weight(self) -> Tensor:
+        """Returns the weight as it was at the call, or raises if that is lost."""
         if isinstance(self._weight, HostCopy):
             self._weight = self._weight.values.to(self.hidden.device)
         elif self._is_shared and version(self._weight) != self._version:
@@ -76,6 +77,7 @@ class Projection:
             self._is_shared = False
 
     def rows(self, chunk: Chunk) -> Tensor:
+        """Computes the logits of one chunk."""
         if self not in chunk.projected:
             with torch.autocast(self.hidden.device.type, enabled=False):
                 chunk.projected[self] = functional.linear(
@@ -113,6 +115,7 @@ class Gradients:
                 of_bias += gradient.sum(0, dtype=of_bias.dtype)
 
     def take(self, factor: Tensor | None = None) -> list[Tensor | None]:
+        """Returns the three sums, times the factor. It does that in place, so it is called only once."""
         for each in self._sums:
             if each is not None and factor is not None:
                 each *= factor.to(each.device)
@@ -161,6 +164,7 @@ class Project(torch.autograd.Function):
 
 
 def _gradients(projection: Projection, gradient: Tensor) -> list[Tensor | None]:
+    """Takes the products that the loss has made ahead, or else makes them chunk by chunk."""
     if isinstance(gradient, Deferred) and not gradient.is_computed:
         recipe = gradient.recipe()
     else:

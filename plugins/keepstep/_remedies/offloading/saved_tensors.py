@@ -48,6 +48,7 @@ class _Copy:
             self._pieces.append(on_host.copy_(piece, non_blocking=piece.is_cuda))
 
     def values(self) -> Tensor:
+        """Brings the span back to the device, unless another view has it there still."""
         storage = None
         if self._on_device:
             storage = self._on_device()
@@ -144,6 +145,7 @@ class HostRoom:
         return True
 
     def count(self, copy: _Copy, size: int) -> None:
+        """Counts the copy's bytes for as long as it lives."""
         self._held += size
         weakref.finalize(copy, self._free, size)
 
@@ -169,6 +171,7 @@ class SavedTensorHooks:
             yield
 
     def _pack(self, tensor: Tensor) -> Tensor | _Saved:
+        """Returns what autograd keeps in place of the tensor."""
         # The very tensor is kept, because an engine frees a weight's memory and gathers into it again.
         if _is_weight(tensor):
             return tensor

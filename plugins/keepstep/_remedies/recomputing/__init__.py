@@ -46,6 +46,7 @@ class Recomputing(Remedy):
         return step.is_training
 
     def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
+        """The first try is an estimate, and the second for the same batch takes all units."""
         self._units = find_units(self._model)
         count = plan.recomputed_blocks
         total = len(self._units)
@@ -103,6 +104,7 @@ class Recomputing(Remedy):
 
     @contextmanager
     def _installed(self, count: int, saver: StateSaver) -> Iterator[None]:
+        """If a repeat fails, it notes why and fails the attempt, so that the next can do better."""
         if not self._units:
             self._units = find_units(self._model)
         self._was_on = True
@@ -126,6 +128,7 @@ class Recomputing(Remedy):
                 raise Redo from None
 
     def relax(self, plan: Plan, passes: int) -> Plan | None:
+        """Gives up one unit at a time."""
         self._has_relaxed = plan.recomputed_blocks > 1
         if not plan.recomputed_blocks:
             return None
@@ -155,6 +158,7 @@ def _call(
     *args: object,
     **kwargs: object,
 ) -> object:
+    """Stands for a unit's forward. With no graph, there is nothing to recompute."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return Call(name, forward, modules, settings).run(args, kwargs)

@@ -32,6 +32,7 @@ class Equation(NamedTuple):
 
 
 def combined(path: Path, rule: Rule, terms: Sequence[Term]) -> float:
+    """Returns the value that the rule gives for these terms together."""
     values = [term.values[path].value for term in terms]
     if rule.kind in ("max", "min") and any(map(math.isnan, values)):
         return math.nan
@@ -105,6 +106,7 @@ class Agreement:
         return found
 
     def _fitting(self, path: Path, seen: list[Digest], refuted: set[Rule], has_metrics: bool) -> list[Rule]:
+        """Returns the rules that fit one value, with the likeliest first."""
         possible = [
             rule for rule in possible_rules(path, seen, self._counts, has_metrics) if rule not in refuted
         ]
@@ -151,6 +153,7 @@ class Agreement:
         return abs(a - b) / scale / self.rounding
 
     def _error_of_rows(self, equation: Equation, path: Path, seen: list[Digest]) -> float:
+        """Both sides must have the same rows, which are compared by their magnitudes."""
         left = [term.values[path] for term in equation.left]
         right = [term.values[path] for term in equation.right]
         if not all(each.shape for each in seen):
@@ -231,6 +234,7 @@ def _differ_by_flips(equations: Sequence[Equation], path: Path, rule: Rule) -> b
 
 
 def _is_a_count(term: Term, path: Path, rule: Rule) -> bool:
+    """Tells whether the value is a whole number, or the mean of whole numbers."""
     digest = term.values[path]
     if rule.kind == "sum":
         return digest.is_whole

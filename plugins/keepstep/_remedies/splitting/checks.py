@@ -31,6 +31,8 @@ _UNDECLARED = Obstacle(
 
 
 class Verdict(NamedTuple):
+    """What the checks have to say about a proposed size."""
+
     # It is smaller than the size that was proposed if the probes did not fit at that.
     size: Size
     obstacle: Obstacle | None = None
@@ -58,6 +60,7 @@ class Checks:
         self._history(step).obstacle = _OWN_BACKWARD
 
     def obstacle(self, step: Step) -> Obstacle | None:
+        """Returns what is known to rule out a split of this batch."""
         lasting = self._history(step).obstacle
         if lasting:
             return lasting
@@ -100,6 +103,7 @@ class Checks:
         return verdict
 
     def _hear_from_passes(self, probes: Probes, size: Size) -> Verdict:
+        """All ranks take the first rank's obstacle, since all must split or none. Collective."""
         own = self._found_in_pass
         self._found_in_pass = None
         if not probes.ranks.any(own is not None):
@@ -111,6 +115,7 @@ class Checks:
         return Verdict(size, first)
 
     def _check(self, probes: Probes, size: Size) -> Verdict:
+        """Runs the check for training or for an evaluation, and keeps its rules if it passes. Collective."""
         assert self._options is not None
         step = probes.step
         history = self._history(step)
@@ -143,6 +148,7 @@ class Checks:
             yield
 
     def _abandon(self, obstacle: Obstacle) -> NoReturn:
+        """A hook is in the middle of the user's step, which it can leave only by raising."""
         self._found_in_pass = obstacle
         raise Redo
 

@@ -22,6 +22,8 @@ _MORE_CUTS = 4
 
 
 class Comparison(NamedTuple):
+    """The rules that fit every cut that was probed. A value with none has an empty list."""
+
     rules: Rules
     # These values have several rules left, which would give the batch different values.
     unsettled: list[Path]
@@ -176,6 +178,7 @@ class CutComparer:
         return [self._weighted(pieces, rule), self._weighted(halves, rule)]
 
     def _is_in_doubt(self, agreement: Agreement, rules: Rules, turn: int) -> bool:
+        """Tells whether one more cut could change this rank's rules."""
         if self._unsettled(agreement, rules):
             return True
         # The rules of training are kept for later batches, which a lucky one would not fit.
@@ -227,6 +230,7 @@ class CutComparer:
         self._equations.append(Equation(other, self._parts_in_turn, is_in_order=False))
 
     def _weighted(self, pieces: list[Piece], rule: Rule, weight: float = 1.0) -> list[Microbatch]:
+        """Gives each piece its share of `weight`. A step may divide by that, so it is never zero."""
         factors = rule.factors(tallies(pieces, [rule.over], self._weights))
         return [
             Microbatch(piece.batch, samples=piece.samples, weight=weight * factor or 1.0)

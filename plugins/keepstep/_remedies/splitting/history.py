@@ -36,6 +36,8 @@ class SplitRules:
 
 @dataclass
 class CheckHistory:
+    """It lasts from one batch to the next, for the steps of one label that run the same code."""
+
     # These come from the latest check that has passed.
     passed: SplitRules | None = None
     # It rules out any split for the rest of the run.

@@ -77,12 +77,14 @@ class _PartsOfPass:
         self._set: list[PassValue] = []
 
     def rewind(self) -> None:
+        """Puts back what the last part has changed, but for the sums and lists that add up by themselves."""
         self._random.restore(self._split.generators)
         self._attributes.restore()
         sums = self._start["sums"].items()
         self._effects.set_sums({key: value for key, value in sums if self._is_no_sum(("sums", key))})
 
     def run(self, run: Callable[[], Result], microbatch: Microbatch) -> Result:
+        """Runs one part, and keeps what it has changed."""
         before = self._effects.mark()
         result = run()
         added = {}
@@ -96,6 +98,7 @@ class _PartsOfPass:
         return result
 
     def join(self) -> None:
+        """Leaves the metrics, lists and attributes as one pass over all parts would have left them."""
         self._refuse_unchecked_outside()
         self._effects.replace_added(self._start, merged(self._added))
         self._join_attributes()
@@ -116,6 +119,7 @@ class _PartsOfPass:
         self._attributes.set(values | ratios)
 
     def _ratio_for(self, key: Key) -> tuple[Key, Key] | None:
+        """Returns the pair whose ratio the attribute was after every part, if there is one."""
         for pair in self._split.ratios.get(key, ()):
             if all(holds(key, pair, each.value["set"]) for each in self._set):
                 return pair
@@ -146,6 +150,7 @@ class _PartsOfPass:
         raise Redo
 
     def _unchecked_outside(self) -> dict[places.Path, object]:
+        """Returns what the parts have changed outside the model, where the check has seen no change."""
         assert self._outside_start is not None
         history = self._history
         found = {

@@ -22,6 +22,8 @@ class Lasts(enum.Enum):
 
 @dataclass(frozen=True)
 class Obstacle:
+    """Why a batch is not split. Ranks exchange it, so it holds only plain values."""
+
     # It ends the sentence "The batch is not split, because".
     reason: str
     lasts: Lasts = Lasts.RUN

@@ -26,6 +26,8 @@ def outside_place(path: readings.Path) -> Path | None:
 
 
 class OutsideCheck:
+    """Its public fields hold the result of the latest `run`."""
+
     def __init__(self, probes: Probes) -> None:
         # These places are joined by rules. An object stands for all of its places.
         self.joined: set[Path] = set()
@@ -71,6 +73,7 @@ class OutsideCheck:
         self.unjoined = [str(path) for path, is_note in changed if not is_note]
 
     def _compare(self, cuts: Cuts, agreement: Agreement) -> None:
+        """Lets the places that are not joined run on through both cuts, and notes where they differ."""
         self._by_cut = set()
         self.unjoined = []
         found = cuts()

@@ -27,10 +27,12 @@ class Planner:
         self._lists: dict[Hashable, dict[str, bool]] = defaultdict(dict)
 
     def weights(self, step: Step) -> Weights:
+        """Returns the functions that count a piece, with the user's before the trainer's."""
         found = {WEIGHT: self._weight, TRAINERS: step.spec.splitting.weight}
         return {name: function for name, function in found.items() if callable(function)}
 
     def cutter(self, step: Step, batch: object) -> Cutter | RowCutter:
+        """Raises BatchError if the batch cannot be cut."""
         spec = step.spec.splitting
         if self._split or (spec.split and not spec.splits_rows):
             return self._function_cutter(step, batch)
@@ -120,6 +122,7 @@ class Planner:
         return [each._replace(part=None) for each in self._parts(step, pieces, SplitRules(rule))]
 
     def _parts(self, step: Step, pieces: list[Piece], split_rules: SplitRules) -> list[Microbatch]:
+        """Gives each piece its factor, and the counts by which its values will be merged."""
         rule = split_rules.weighting
         counts = {rule.over, *(own[0].over for own in split_rules.rules.values() if own)}
         counted = tallies(pieces, counts, self.weights(step))

@@ -76,9 +76,11 @@ class Splitting(Remedy):
         self.has_changed_size = True
 
     def applies_to(self, step: Step) -> bool:
+        """Without AutoMicrobatch, it only makes the microbatches that the trainer would make itself."""
         return bool(self._options or self._trainers_sizes[step.label].reference)
 
     def goes_first(self, step: Step) -> bool:
+        """A user who has left the size to the trainer expects it to be halved before anything else."""
         return step.spec.splitting.is_size_automatic
 
     def may_be_inexact(self, step: Step) -> bool:
@@ -103,6 +105,7 @@ class Splitting(Remedy):
         return first.batch, last.batch
 
     def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
+        """Refuses a smaller size if a check has found an obstacle, unless the split need not be exact."""
         step = shortage.step
         if not (self._options or step.spec.splitting.is_size_automatic):
             return Refusal()
@@ -148,9 +151,11 @@ class Splitting(Remedy):
         self._checks.is_due = not plan.is_inexact and not self._checks.is_checked(shortage.step)
 
     def will_probe(self, step: Step) -> bool:
+        """Tells whether the next `check` will run the step."""
         return self._checks.will_probe(step)
 
     def check(self, plan: Plan, probes: Probes) -> Checked:
+        """A new split that meets an obstacle is refused, so that the ladder goes on to the next remedy."""
         if not self._options:
             return Checked(plan)
         headline = self._current.headline
@@ -209,6 +214,7 @@ class Splitting(Remedy):
         return plan._replace(batch_size=self._current.samples)
 
     def relax(self, plan: Plan, passes: int) -> Plan | None:
+        """Doubles the size, until the batch is whole again."""
         if not (self._options and plan.microbatch_size and passes > 1):
             return None
         if 2 * plan.microbatch_size < plan.batch_size:

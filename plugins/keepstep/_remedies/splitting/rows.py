@@ -41,6 +41,7 @@ class Rows:
             lists["batch"] = "batch" in self._of_samples
 
     def _find_lists(self, value: Any, path: str, is_top: bool = False) -> None:
+        """Notes each list that has an item for each sample, and raises if one could be read both ways."""
         if _may_be_samples(value, is_top):
             if len(value) != self.count or self.count not in _counts_if_fields(value, path):
                 self._lists[path] = len(value) == self.count
@@ -86,6 +87,7 @@ def _children(value: object, path: str) -> list[tuple[str, object]]:
 
 
 def _count_samples(batch: object) -> int:
+    """Raises BatchError unless exactly one number of samples fits all fields."""
     counts = _counts(batch, "batch", is_top=True)
     if counts is None:
         raise BatchError(f"Cannot split the batch: no field has a batch dimension. {_FIX}")
@@ -131,6 +133,7 @@ def _kind_of_item(item: Any) -> object:
 
 
 def _counts(value: Any, path: str, is_top: bool = False) -> _Counts:
+    """Returns the numbers of samples that a value may hold. It raises for one that cannot be cut."""
     if isinstance(value, _SCALARS):
         return None
     if _is_array(value):
@@ -154,6 +157,7 @@ def _counts_if_fields(value: object, path: str) -> dict[int, str]:
 
 
 def _counts_of_fields(value: object, path: str) -> _Counts:
+    """Returns the numbers of samples that fit all children of a container."""
     common: _Counts = None
     for child_path, child in _children(value, path):
         counts = _counts(child, child_path)

@@ -57,6 +57,7 @@ class StockLossObserver(PassHook):
 
     @contextmanager
     def watching(self, step: Step, modules: Sequence[nn.Module], passes: PassRunner) -> Iterator[None]:
+        """Surrounds the pass. The user's hooks are watched too, since one could make rows interact."""
         with ExitStack() as patches:
             for model in stock_models.found_in(modules):
                 patches.enter_context(wrapped(model, "forward", partial(self._call_model, model)))
@@ -119,6 +120,7 @@ class StockLossObserver(PassHook):
     def _call_model(
         self, model: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
+        """Stands for a stock model's forward. After the loss has been returned, it is a recomputation."""
         if self._has_returned:
             return forward(*args, **kwargs)
         names = list(inspect.signature(type(model).forward).parameters)[1:]
@@ -148,6 +150,7 @@ class StockLossObserver(PassHook):
         self._interference = reason
 
     def _run_hook(self, hook: Callable[..., object], *args: object) -> object:
+        """Runs a hook of the user's, and notes whether it has replaced or written to a tensor."""
         given = [each for _, each in tensors(args)]
         before = [version(each) for each in given]
         result = hook(*args)

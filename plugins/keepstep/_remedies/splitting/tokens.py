@@ -45,6 +45,7 @@ class Labels(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _counts_of(self, target: Tensor, ignored: int, paths: list[str]) -> list[Count]:
+        """Returns a count for each of these fields that equals the target, as it is or shifted."""
         found = []
         for path in paths:
             labels = self._fields[path].to(target)

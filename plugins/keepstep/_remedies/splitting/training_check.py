@@ -37,6 +37,7 @@ def check_training(comparer: CutComparer, claims: Sequence[Claim]) -> SplitRules
 
 
 def _check_claim(comparer: CutComparer, claim: Claim) -> SplitRules | Obstacle:
+    """Tests the loss first, and then all else that the step changes or reports. Collective."""
     rule: Rule | Obstacle | None = claim.rule
     if rule is None:
         rule = _observed_rule(comparer, claim)
@@ -91,6 +92,7 @@ def _obstacle_in_state(comparer: CutComparer, claim: Claim, lacking: list[Path])
 
 
 def _warn_of_inexact_values(comparer: CutComparer, lacking: list[Path]) -> None:
+    """Nothing reads these values back, so they do not rule out the split."""
     names = list(dict.fromkeys(comparer.name_of(path) for path in lacking if path[0] != "outputs"))
     names += comparer.outside.unjoined
     if names:

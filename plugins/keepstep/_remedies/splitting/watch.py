@@ -55,6 +55,7 @@ class Watch(PassHook):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Patches torch and the parameters' hooks, so it surrounds only the passes of a split batch."""
         with ExitStack() as patches:
             patches.enter_context(self._passes.hooked(self))
             # A compiled graph would hide the call of the stock loss.
@@ -94,6 +95,7 @@ class Watch(PassHook):
         return result
 
     def _run_observed(self, run: Callable[[], Result], step: Step) -> Result:
+        """The check has seen only a few rows, and the step may compute another loss for others."""
         observer = StockLossObserver(self._microbatch.batch)
         with observer.watching(step, self._window.saver.modules, self._passes):
             result = run()
@@ -103,6 +105,7 @@ class Watch(PassHook):
         return result
 
     def after_forward(self, loss: Tensor | None) -> None:
+        """A part with no loss would drop samples that the whole batch trains on."""
         if not self._window.is_training:
             return
         self._is_in_later_forward = False
@@ -112,6 +115,7 @@ class Watch(PassHook):
                 self._abandon(Obstacle("only some parts of the batch give a loss", Lasts.BATCH))
 
     def after_backward(self) -> None:
+        """The trainer's hooks come next, and would see or change each part's gradients."""
         if self._microbatch.part and self._window.loop.acts_after_backward and not self._gradients:
             self._gradients = self._read_gradients()
 
@@ -130,6 +134,7 @@ class Watch(PassHook):
         zero_grad(*args, **kwargs)
 
     def _on_gradient(self, hook: Callable[[Tensor], Tensor | None], gradient: Tensor) -> Tensor | None:
+        """Runs a parameter's hook, and notes whether it has changed the gradient."""
         before = version(gradient)
         result = hook(gradient)
         if self._microbatch.part:
