@@ -1,89 +1,151 @@
-"""Composer's evaluation. Its loop is left with no microbatches: they have all run when it asks for them."""
+"""Runs the batches of Composer's evaluations as Steps.
 
+`Trainer._eval_loop` has no method for one batch, but it asks the DataSpec to split each. The whole batch is
+run there, through the session, and the loop gets an empty list of microbatches back.
+"""
+
+from collections.abc import Callable, Sized
 from contextlib import ExitStack
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
-import torch
-from composer import Event
-from composer.core import get_precision_context
+from composer import Evaluator, Event, Trainer
 from composer.utils import dist
+from torch import nn
+from torch.utils.data import DistributedSampler
 
 from keepstep._patching import replaced, wrapped
 from keepstep._session import NO_BATCH, Backward, Microbatch, Result, Session, StepSpec
 from keepstep_composer._batches import Batches
-from keepstep_composer._steps import ComposerStep, split_spec
+from keepstep_composer._steps import ComposerStep, Split, split_spec
+
+
+def guard_evaluations(trainer: Trainer, session: Session, batches: Batches, patches: ExitStack) -> None:
+    """Takes over the batches of each Evaluator that runs before `patches` is closed."""
+
+    def eval_loop(
+        loop: Callable[..., None],
+        evaluator: Evaluator,
+        metrics: dict[str, nn.Module],
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        evaluation = _Evaluation(trainer, session, batches, evaluator, metrics)
+        with (
+            wrapped(evaluator.dataloader, "split_batch", evaluation.run_batch),
+            # Composer would otherwise retry and vote by itself, and then put its FSDP hooks back.
+            replaced(evaluator, "auto_microbatching", False),
+            replaced(trainer.state, "auto_microbatching", False),
+        ):
+            loop(evaluator, metrics, *args, **kwargs)
+
+    patches.enter_context(wrapped(trainer, "_eval_loop", eval_loop))
+
+
+class _Evaluation:
+    """One run of an Evaluator through its loader."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        session: Session,
+        batches: Batches,
+        evaluator: Evaluator,
+        metrics: dict[str, nn.Module],
+    ) -> None:
+        self._trainer = trainer
+        self._session = session
+        self._batches = batches
+        self._evaluator = evaluator
+        self._metrics = metrics
+        self._is_size_automatic: bool = evaluator.auto_microbatching
+        # It counts down to this rank's last sample, if that is a repeated one.
+        self._samples_left: float | None = _length_if_ends_in_repeat(evaluator.dataloader.dataloader)
+
+    def run_batch(self, split: Split, batch: object, size: int) -> list[object]:
+        """Stands in for `split_batch`, and leaves Composer no microbatch to run. Collective."""
+        data_spec = self._evaluator.dataloader
+        samples = data_spec.get_num_samples_in_batch(batch)
+        repeated = 0
+        if self._batches.is_padding:
+            batch = NO_BATCH
+        elif self._ends_in_repeat(samples):
+            repeated = 1
+        self._batches.repeated_samples = repeated
+        # A batch of nothing but the repeated sample still runs, for the peers' sake, and does not count.
+        if repeated and samples > 1:
+            batch = split(batch, samples - 1)[0]
+
+        splitting = split_spec(data_spec, split, size, self._is_size_automatic)
+        spec = StepSpec(
+            label=f"eval/{self._evaluator.label}",
+            counts=samples > repeated,
+            metrics=list(self._metrics.values()),
+            splitting=splitting._replace(batch_size_option="device_eval_microbatch_size"),
+        )
+        result = self._session.evaluate(_EvaluationStep(batch, spec, self._trainer, data_spec))
+        if result.microbatch_size:
+            size = result.microbatch_size
+        self._keep_size(size)
+        return []
+
+    def _ends_in_repeat(self, samples: float) -> bool:
+        """Counts a batch's samples, and tells whether the last of them is the repeated one."""
+        if self._samples_left is None:
+            return False
+        self._samples_left -= samples
+        return self._samples_left == 0
+
+    def _keep_size(self, size: int) -> None:
+        """Stores and logs the microbatch size, as Composer does after a search of its own."""
+        evaluator = self._evaluator
+        evaluator.device_eval_microbatch_size = size
+        if self._is_size_automatic:
+            self._trainer.logger.log_metrics({f"trainer/{evaluator.label}/device_eval_microbatch_size": size})
 
 
 class _EvaluationStep(ComposerStep):
+    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
+        """Does what `Trainer._eval_loop` does with one microbatch."""
+        if microbatch.batch is NO_BATCH:
+            return Result()
+        state = self._state
+        model = self._trainer._original_model
+        self._load(microbatch.batch)
+        self._trainer.engine.run_event(Event.EVAL_BEFORE_FORWARD)
+        with self._precision(allows_fp8=False):
+            state.outputs = model.eval_forward(state.batch)
+        self._trainer.engine.run_event(Event.EVAL_AFTER_FORWARD)
+        with self._precision():
+            for metric in self.spec.metrics:
+                outputs = model.update_metric(state.batch, state.outputs, metric)
+                state.metric_outputs = {}
+                if outputs:
+                    state.metric_outputs = outputs
+        return Result()
+
     def stock_weight(self) -> Literal["samples"]:
         """Composer updates its metrics for each microbatch, of whatever size."""
         return "samples"
 
-    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
-        if microbatch.batch is NO_BATCH:
-            return Result()
-        state, engine, model = self.state, self.trainer.engine, self.trainer._original_model
-        self.load(microbatch.batch)
-        engine.run_event(Event.EVAL_BEFORE_FORWARD)
-        with get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False):
-            state.outputs = model.eval_forward(state.batch)
-        engine.run_event(Event.EVAL_AFTER_FORWARD)
-        with get_precision_context(state.precision, state.precision_config):
-            for metric in self.spec.metrics:
-                state.metric_outputs = model.update_metric(state.batch, state.outputs, metric) or {}
-        return Result()
+
+def _length_if_ends_in_repeat(loader: object) -> int | None:
+    """Returns the number of this rank's samples if the last of them is a repeated one, and otherwise None.
+
+    DistributedSampler evens out the ranks by giving the last of them one sample that another has too.
+    Composer keeps that out of its metrics, in the part of its loop that is left with nothing to run.
+    """
+    sampler = _distributed_sampler(loader)
+    if sampler is None or getattr(loader, "drop_last", False) or not isinstance(sampler.dataset, Sized):
+        return None
+    repeats = sampler.total_size - len(sampler.dataset)
+    if dist.get_global_rank() < dist.get_world_size() - repeats:
+        return None
+    return sampler.num_samples
 
 
-class Evaluation:
-    def __init__(self, trainer: Any, session: Session, batches: Batches, patches: ExitStack) -> None:
-        self._trainer, self._session, self._batches = trainer, session, batches
-        patches.enter_context(wrapped(trainer, "_eval_loop", self._loop))
-
-    def _loop(self, loop: Any, evaluator: Any, metrics: Any, *args: Any, **kwargs: Any) -> None:
-        self._is_auto, self._repeats = evaluator.auto_microbatching, _Repeats(evaluator.dataloader.dataloader)
-        with (
-            wrapped(evaluator.dataloader, "split_batch", partial(self._evaluate, evaluator, metrics)),
-            replaced(evaluator, "auto_microbatching", False),
-            replaced(self._trainer.state, "auto_microbatching", False),
-        ):
-            loop(evaluator, metrics, *args, **kwargs)
-
-    def _evaluate(self, evaluator: Any, metrics: Any, split: Any, batch: Any, size: int) -> list[Any]:
-        spec, batches = evaluator.dataloader, self._batches
-        samples = spec.get_num_samples_in_batch(batch)
-        batches.repeated_samples = int(not batches.is_padding and self._repeats.ends(samples))
-        if batches.repeated_samples and samples > 1:
-            batch = split(batch, samples - 1)[0]
-        splitting = split_spec(spec, split, size, self._is_auto)
-        step_spec = StepSpec(
-            label=f"eval/{evaluator.label}",
-            counts=samples > batches.repeated_samples,
-            metrics=list(metrics.values()),
-            splitting=splitting._replace(batch_size_option="device_eval_microbatch_size"),
-        )
-        step = _EvaluationStep(NO_BATCH if batches.is_padding else batch, step_spec, self._trainer, spec)
-        size_in_use = self._session.evaluate(step).microbatch_size or size
-        evaluator.device_eval_microbatch_size = size_in_use
-        if self._is_auto:
-            key = f"trainer/{evaluator.label}/device_eval_microbatch_size"
-            self._trainer.logger.log_metrics({key: size_in_use})
-        return []
-
-
-class _Repeats:
-    """DistributedSampler repeats samples to even out the ranks. Like Composer, evaluation leaves them out."""
-
-    def __init__(self, loader: Any) -> None:
-        samplers = [getattr(x, "sampler", None) for x in (loader, getattr(loader, "batch_sampler", None))]
-        sampler: Any = next((s for s in samplers if isinstance(s, torch.utils.data.DistributedSampler)), None)
-        is_known = sampler is not None and not loader.drop_last and hasattr(sampler.dataset, "__len__")
-        extra = sampler.total_size - len(sampler.dataset) if is_known else 0
-        is_padded = dist.get_global_rank() >= dist.get_world_size() - extra
-        self._remaining = sampler.num_samples if is_padded else None
-
-    def ends(self, samples: int) -> bool:
-        """Whether the next batch ends in a repeated sample."""
-        if self._remaining is not None:
-            self._remaining -= samples
-        return self._remaining == 0
+def _distributed_sampler(loader: object) -> "DistributedSampler[object] | None":
+    for owner in (loader, getattr(loader, "batch_sampler", None)):
+        sampler = getattr(owner, "sampler", None)
+        if isinstance(sampler, DistributedSampler):
+            return sampler
+    return None

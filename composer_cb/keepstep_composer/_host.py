@@ -1,18 +1,22 @@
-"""Composer's Trainer as a Host, and the probes of its private names."""
+"""Composer's Trainer, as the core sees it."""
 
 import inspect
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from composer import Logger, State, Trainer
 from composer.callbacks import CheckpointSaver
 from composer.utils import dist
+from torch import nn
+from torch.optim import Optimizer
 
 from keepstep import UnsupportedError
-from keepstep._patching import replaced, require, require_used
+from keepstep._patching import replaced
 from keepstep._session import Advice, Branch, Host, HostSpec, LoopSpec, Whereabouts, unwrapped
-from keepstep_composer._upstream import probe_sync_hooks
+from keepstep_composer import _upstream, _votes
+from keepstep_composer._upstream import probe as probe
 
 _ADVICE = Advice(
     for_user_calls={
@@ -20,81 +24,92 @@ _ADVICE = Advice(
         "eval": "trainer.eval is collective: call it on every rank.",
     }
 )
-
-
-def loop_spec(state: State, is_training: bool) -> LoopSpec:
-    return LoopSpec(is_training, splits_samples=_splits_samples(state))
-
-
-def _splits_samples(state: State) -> bool:
-    return isinstance(state.device_train_microbatch_size, float)
+_DURATION_ADVICE = (
+    "The ranks differ in max_duration. Call state.stop_training() on all of them, after one batch."
+)
 
 
 class ComposerHost(Host):
+    """It must be made during the INIT event, when it can still find the Trainer."""
+
     def __init__(self, state: State, logger: Logger) -> None:
         super().__init__(unwrapped(state.model), HostSpec(dist.get_world_size(), advice=_ADVICE))
-        self.state, self._logger = state, logger
-        # Callbacks are not given the Trainer, but INIT is fired from its constructor.
-        frame = inspect.currentframe()
-        while frame and not (frame.f_code.co_name == "__init__" and _owns(frame.f_locals.get("self"), state)):
-            frame = frame.f_back
-        # Weakly, because a Trainer closes its callbacks when it is collected.
-        self.trainer: Any = weakref.ref(frame.f_locals["self"]) if frame else lambda: None
+        self.state = state
+        self._logger = logger
+        # The reference is weak, because Composer closes a Trainer's callbacks when the Trainer is collected.
+        self._trainer = _trainer_under_construction(state)
 
-    def wrapped(self) -> Any:
+    def trainer(self) -> Trainer | None:
+        """Returns None if the Trainer has been collected, or if the events come from none."""
+        if self._trainer is None:
+            return None
+        return self._trainer()
+
+    def loop_spec(self, is_training: bool) -> LoopSpec:
+        return LoopSpec(is_training, splits_samples=self._splits_samples())
+
+    def _splits_samples(self) -> bool:
+        """Composer's microbatch size is a float under sequence parallelism, where ranks share samples."""
+        return isinstance(self.state.device_train_microbatch_size, float)
+
+    def wrapped(self) -> nn.Module:
         return self.state.model
 
-    def optimizers(self) -> Any:
-        return self.state.optimizers
+    def optimizers(self) -> Sequence[Optimizer]:
+        optimizers: Sequence[Optimizer] = self.state.optimizers
+        return optimizers
 
-    def device(self) -> Any:
+    def device(self) -> torch.device:
+        """Composer's Device has no public `torch.device`, so this asks where it puts a tensor."""
         return self.state.device.tensor_to_device(torch.empty(0)).device
 
     def step_count(self) -> int:
         return int(self.state.timestamp.batch)
 
-    def at_step(self, count: int) -> Any:
+    def at_step(self, count: int) -> AbstractContextManager[object]:
         return replaced(self.state, "timestamp", self.state.timestamp.copy(batch=count))
 
     def whereabouts(self) -> Whereabouts:
         timestamp = self.state.timestamp
         batch = f"batch {int(timestamp.batch_in_epoch)} of epoch {int(timestamp.epoch)}"
+        return Whereabouts(batch, self._last_checkpoint())
+
+    def _last_checkpoint(self) -> str:
         for callback in self.state.callbacks:
             if isinstance(callback, CheckpointSaver) and callback.saved_checkpoints:
-                return Whereabouts(batch, str(callback.saved_checkpoints[-1]))
-        return Whereabouts(batch, str(self.state.load_path or ""))
+                return str(callback.saved_checkpoints[-1])
+        if self.state.load_path:
+            return str(self.state.load_path)
+        return ""
 
-    def train_loaders(self) -> list[Any]:
+    def train_loaders(self) -> Sequence[object]:
         return [self.state.train_dataloader]
 
     def log_metrics(self, metrics: dict[str, float]) -> None:
         self._logger.log_metrics(metrics)
 
-    def branches(self) -> list[Branch]:
-        advice = (
-            "The ranks differ in max_duration. Call state.stop_training() on all of them, after one batch."
-        )
-        return [Branch(advice, str(self.state.max_duration))]
+    def branches(self) -> Sequence[Branch]:
+        """`state.stop_training()` shortens `max_duration`, on the calling rank alone."""
+        return [Branch(_DURATION_ADVICE, str(self.state.max_duration))]
 
     def check(self, for_steps: bool) -> None:
-        _probe_loops(self.trainer())
-        if for_steps and _splits_samples(self.state):
+        _upstream.probe_loops(self.trainer())
+        if not for_steps:
+            return
+        if self._splits_samples():
             raise UnsupportedError("a fractional microbatch size splits samples across ranks.")
+        # A loop that runs Steps begins by removing these hooks.
+        if _votes.has_hooks(self.state):
+            _upstream.probe_votes()
 
 
-def _owns(trainer: object, state: State) -> bool:
-    return isinstance(trainer, Trainer) and getattr(trainer, "state", None) is state
-
-
-def _probe_loops(trainer: Any) -> None:
-    require(trainer, "_train_loop _train_batch _train_microbatches _train_microbatch _eval_loop")
-    require(trainer, "_eval_train_metrics _ensure_metrics_device_and_dtype")
-    require(trainer, "_iter_dataloader _accumulate_time_across_ranks")
-    require_used(Trainer, "_train_data_spec _original_model _ddp_sync_strategy _rng_state")
-    require_used(State, "_dataloader _dataloader_len _get_state_metadata")
-
-
-def probe() -> None:
-    """For `python -m keepstep check`."""
-    _probe_loops(Trainer)
-    probe_sync_hooks()
+def _trainer_under_construction(state: State) -> "weakref.ref[Trainer] | None":
+    """Composer gives callbacks no Trainer, but it fires INIT from the constructor, which is on the stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, Trainer) and getattr(owner, "state", None) is state:
+                return weakref.ref(owner)
+        frame = frame.f_back
+    return None

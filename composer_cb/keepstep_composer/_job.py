@@ -1,23 +1,24 @@
-"""One Trainer: its session, what each of Composer's events means to it, and where its loops enter it."""
+"""One Trainer: its session, what each of Composer's events means to that, and where its loops enter it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from composer import Callback, Logger, State
+from composer import Callback, Logger, State, Trainer
 from composer import Event as ComposerEvent
 
 from keepstep._session import Event, Session
-from keepstep_composer import _upstream
+from keepstep_composer import _votes
 from keepstep_composer._batches import Batches
-from keepstep_composer._checkpoints import Checkpoints
-from keepstep_composer._evaluation import Evaluation
-from keepstep_composer._host import ComposerHost, loop_spec
+from keepstep_composer._checkpoints import Checkpoints, optional_in_resumption_files
+from keepstep_composer._evaluation import guard_evaluations
+from keepstep_composer._host import ComposerHost
 from keepstep_composer._prediction import Prediction
 from keepstep_composer._resume import Resume
 from keepstep_composer._training import Training
 
+# So long does a rank wait, at the start of a loop, for its peers to say which guards they run.
 _PATIENCE_SECONDS = 30
 
 _EVENTS = {
@@ -43,80 +44,33 @@ _EVENTS = {
 
 
 class Job:
+    """It lasts from the Trainer's constructor until its `close`, through any number of loops.
+
+    Composer also closes a Trainer that is collected. Patches of Composer's modules keep a Job alive, so
+    nothing that a Job holds between loops may refer to the Trainer.
+    """
+
     def __init__(
         self, state: State, logger: Logger, callbacks: Sequence[Callback], extra: Sequence[type[Any]]
     ) -> None:
+        """`callbacks` and `extra` are as for a Session."""
         self.state = state
         self._host = ComposerHost(state, logger)
-        self._session = session = Session(self._host, callbacks, extra)
+        self._session = Session(self._host, callbacks, extra)
         self._patches = ExitStack()
+        self._resume: Resume | None = None
+        self._is_in_loop = False
+        # These two are None between loops.
         self._training: Training | None = None
         self._prediction: Prediction | None = None
-        self._is_running = False
         with ExitStack() as undo:
             undo.callback(self.close)
-            self._checkpoints = Checkpoints(state, session, self._patches)
-            self._patches.enter_context(_upstream.optional_in_resumption_files(callbacks))
-            self._resume: Resume | None = None
-            if session.needs.loops or session.needs.position:
-                self._resume = Resume(state, session, self._patches)
-                self._take_over("_train_loop", partial(self._run_loop, "_train_loop"))
-                self._take_over("eval", partial(self._run_loop, "eval"))
-            if session.needs.remedies:
-                self._take_over("predict", self._predict)
+            self._checkpoints = Checkpoints(state, self._session, self._patches)
+            self._patches.enter_context(optional_in_resumption_files(callbacks))
+            self._take_over_loops()
             if state.fsdp_config is not None:
-                session.emit(Event.BEFORE_SHARDING_CHILDREN)
+                self._session.emit(Event.BEFORE_SHARDING_CHILDREN)
             undo.pop_all()
-
-    def close(self) -> None:
-        with self._patches:
-            self._session.close()
-
-    def _take_over(self, name: str, method: object) -> None:
-        """It does without `replaced`, which would keep the Trainer alive."""
-        setattr(self._host.trainer(), name, method)
-        self._patches.callback(self._give_back, name)
-
-    def _give_back(self, name: str) -> None:
-        getattr(self._host.trainer(), "__dict__", {}).pop(name, None)
-
-    @contextmanager
-    def _running(self, is_training: bool) -> Iterator[None]:
-        with self._session.loop(loop_spec(self.state, is_training), _PATIENCE_SECONDS):
-            self._is_running = True
-            try:
-                yield
-            finally:
-                self._is_running = False
-                self._training = None
-
-    def _run_loop(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        session = self._session
-        trainer = self._host.trainer()
-        if self._is_running:  # an evaluation within a fit
-            return getattr(type(trainer), name)(trainer, *args, **kwargs)
-        is_training = name != "eval"
-        with self._running(is_training), ExitStack() as patches:
-            if session.needs.steps:
-                if getattr(self.state, "automicrobatch_fsdp_hook_handles", None):
-                    _upstream.remove_sync_hooks(self.state)
-                batches = Batches(trainer, session, patches, is_training)
-                self._training = Training(trainer, session, self._host.device(), batches, patches)
-                Evaluation(trainer, session, batches, patches)
-            if self._resume and is_training:
-                self._resume.follow(trainer, patches)
-            return getattr(type(trainer), name)(trainer, *args, **kwargs)
-
-    def _predict(self, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._host.trainer()
-        with ExitStack() as patches:
-            if not self._is_running:
-                patches.enter_context(self._running(is_training=False))
-            self._prediction = Prediction(trainer, self._session, patches)
-            try:
-                return type(trainer).predict(trainer, *args, **kwargs)
-            finally:
-                self._prediction = None
 
     def on_event(self, event: ComposerEvent) -> None:
         self._session.emit(*_EVENTS.get(event, ()))
@@ -124,6 +78,83 @@ class Job:
             self._training.before_backward()
         elif event is ComposerEvent.PREDICT_BEFORE_FORWARD and self._prediction:
             self._prediction.before_forward()
-        # At FIT_START too, because 'auto' or the dataloader may be given to fit().
-        elif event in (ComposerEvent.AFTER_LOAD, ComposerEvent.FIT_START):
-            self._checkpoints.resume_microbatch_size(is_last_chance=event is ComposerEvent.FIT_START)
+        elif event is ComposerEvent.AFTER_LOAD:
+            self._checkpoints.resume_microbatch_size()
+        elif event is ComposerEvent.FIT_START:
+            # 'auto' or the loader may have been given only to `fit`. A later fit resumes nothing.
+            self._checkpoints.resume_microbatch_size()
+            self._checkpoints.forget_loaded()
+
+    def close(self) -> None:
+        with self._patches:
+            self._session.close()
+
+    def _trainer(self) -> Trainer:
+        trainer = self._host.trainer()
+        assert trainer is not None
+        return trainer
+
+    def _take_over_loops(self) -> None:
+        """No event surrounds a loop that raises, and one rank's exception must reach the others."""
+        needs = self._session.needs
+        if needs.loops or needs.position:
+            self._resume = Resume(self.state, self._session, self._patches)
+            self._take_over("_train_loop", partial(self._run_loop, "_train_loop"))
+            self._take_over("eval", partial(self._run_loop, "eval"))
+        if needs.remedies:
+            self._take_over("predict", self._predict)
+
+    def _take_over(self, name: str, method: Callable[..., object]) -> None:
+        """It does without `replaced`, which would keep the Trainer alive."""
+        setattr(self._trainer(), name, method)
+        self._patches.callback(self._give_back, name)
+
+    def _give_back(self, name: str) -> None:
+        trainer = self._host.trainer()
+        if trainer is not None:
+            vars(trainer).pop(name, None)
+
+    @contextmanager
+    def _session_loop(self, is_training: bool) -> Iterator[None]:
+        with self._session.loop(self._host.loop_spec(is_training), _PATIENCE_SECONDS):
+            self._is_in_loop = True
+            try:
+                yield
+            finally:
+                self._is_in_loop = False
+                self._training = None
+
+    def _run_loop(self, name: str, *args: object, **kwargs: object) -> object:
+        """Runs the Trainer's method of that name, whose arguments a subclass may have changed."""
+        trainer = self._trainer()
+        loop = getattr(type(trainer), name)
+        if self._is_in_loop:
+            # A callback evaluates in the middle of a fit, whose patches serve for that too.
+            return loop(trainer, *args, **kwargs)
+        is_training = name == "_train_loop"
+        with self._session_loop(is_training), ExitStack() as patches:
+            if self._session.needs.steps:
+                self._take_over_batches(trainer, patches, is_training)
+            if self._resume and is_training:
+                self._resume.follow(trainer, patches)
+            return loop(trainer, *args, **kwargs)
+
+    def _take_over_batches(self, trainer: Trainer, patches: ExitStack, is_training: bool) -> None:
+        # The session's votes take the place of Composer's, which a rank that has failed would not answer.
+        if _votes.has_hooks(self.state):
+            _votes.remove_hooks(self.state)
+        batches = Batches(trainer, self._session, patches, is_training)
+        self._training = Training(trainer, self._session, self._host.device(), batches, patches)
+        guard_evaluations(trainer, self._session, batches, patches)
+
+    def _predict(self, *args: object, **kwargs: object) -> object:
+        trainer = self._trainer()
+        predict: Callable[..., object] = type(trainer).predict
+        with ExitStack() as patches:
+            if not self._is_in_loop:
+                patches.enter_context(self._session_loop(is_training=False))
+            self._prediction = Prediction(self.state, self._session, patches)
+            try:
+                return predict(trainer, *args, **kwargs)
+            finally:
+                self._prediction = None

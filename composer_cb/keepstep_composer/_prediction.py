@@ -1,7 +1,13 @@
-"""Composer's `predict`. It calls the model in the middle of its loop, between two events."""
+"""Runs the batches of Composer's `predict` as Steps.
 
+That loop has no method for one batch. It calls the model itself, right after PREDICT_BEFORE_FORWARD, so the
+model's call is the only place at which to step in.
+"""
+
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+
+from composer import State
 
 from keepstep._patching import wrapped
 from keepstep._session import Backward, Microbatch, Result, Session, SplitSpec, Step, StepSpec
@@ -10,26 +16,31 @@ _SPEC = StepSpec(label="predict", splitting=SplitSpec(batch_size_option="the bat
 
 
 class _PredictionStep(Step):
-    def __init__(self, batch: Any, call: Any) -> None:
+    def __init__(self, batch: object, call_model: Callable[[object], object]) -> None:
         super().__init__(batch, _SPEC)
-        self._call = call
+        self._call_model = call_model
 
     def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
-        return Result(outputs=self._call(microbatch.batch))
+        return Result(outputs=self._call_model(microbatch.batch))
 
 
 class Prediction:
-    def __init__(self, trainer: Any, session: Session, patches: ExitStack) -> None:
-        self._state = trainer.state
+    """One call of `predict`."""
+
+    def __init__(self, state: State, session: Session, patches: ExitStack) -> None:
+        self._state = state
         self._session = session
         self._until_the_call = patches.enter_context(ExitStack())
 
     def before_forward(self) -> None:
-        """Only the loop's own call is guarded. A callback may make one on a single rank."""
+        """Wraps just the model's next call, which is the loop's. A callback may make one on a single rank."""
         model = self._state.model
-        name = "_compiled_call_impl" if model._compiled_call_impl else "_call_impl"
+        # `nn.Module.__call__` goes through one of these two. They include the hooks, as `forward` does not.
+        name = "_call_impl"
+        if model._compiled_call_impl is not None:
+            name = "_compiled_call_impl"
         self._until_the_call.enter_context(wrapped(model, name, self._predict))
 
-    def _predict(self, call: Any, batch: Any) -> Any:
+    def _predict(self, call_model: Callable[[object], object], batch: object) -> object:
         self._until_the_call.close()
-        return self._session.evaluate(_PredictionStep(batch, call)).outputs
+        return self._session.evaluate(_PredictionStep(batch, call_model)).outputs

@@ -1,12 +1,19 @@
 """What Composer's training step and its evaluation step share."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+from composer import DataSpec, Trainer
+from composer.core import get_precision_context
 from composer.core.data_spec import default_split_batch
 
 from keepstep._session import SplitSpec, Step, StepSpec
 
-# The methods of a callback that a pass calls.
+# A DataSpec's `split_batch`, which cuts a batch into microbatches of a size.
+Split = Callable[[Any, float], Sequence[object]]
+
+# These are the methods of a callback that a pass calls.
 _IN_A_PASS = (
     "run_event",
     "before_forward",
@@ -20,30 +27,41 @@ _IN_A_PASS = (
 )
 
 
-def split_spec(data_spec: Any, split: Any, size: int | None, is_automatic: bool) -> SplitSpec:
+def split_spec(data_spec: DataSpec, split: Split, size: int | None, is_automatic: bool) -> SplitSpec:
+    """`split` is the DataSpec's own function, which a patch hides for as long as a batch runs."""
+    count_samples: Callable[..., Any] = data_spec.get_num_samples_in_batch
     return SplitSpec(
         split,
         splits_rows=split is default_split_batch,
-        count_samples=data_spec.get_num_samples_in_batch,
+        count_samples=count_samples,
         microbatch_size=size,
         is_size_automatic=is_automatic,
     )
 
 
 class ComposerStep(Step):
-    def __init__(self, batch: Any, spec: StepSpec, trainer: Any, data_spec: Any) -> None:
+    """A step whose passes hand their batch, outputs and loss on through the State, as Composer's do."""
+
+    def __init__(self, batch: object, spec: StepSpec, trainer: Trainer, data_spec: DataSpec) -> None:
         super().__init__(batch, spec)
-        self.trainer = trainer
-        self.state = trainer.state
+        self._trainer = trainer
+        self._state = trainer.state
         self._data_spec = data_spec
 
-    def load(self, batch: Any) -> None:
-        self.state.batch = self._data_spec.microbatch_transforms(self.state.device.batch_to_device(batch))
+    def _load(self, batch: object) -> None:
+        """Does what Composer does to each microbatch before its first event."""
+        state = self._state
+        state.batch = self._data_spec.microbatch_transforms(state.device.batch_to_device(batch))
 
-    def reaches(self) -> list[object]:
-        found = [getattr(callback, name) for callback in self.state.callbacks for name in _IN_A_PASS]
-        return found + [algorithm.apply for algorithm in self.state.algorithms]
+    def _precision(self, allows_fp8: bool = True) -> AbstractContextManager[None]:
+        state = self._state
+        return get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=allows_fp8)
+
+    def reaches(self) -> Sequence[object]:
+        hooks = [getattr(callback, name) for callback in self._state.callbacks for name in _IN_A_PASS]
+        return hooks + [algorithm.apply for algorithm in self._state.algorithms]
 
     def release(self) -> None:
-        self.state.outputs = None
-        self.state.loss = None
+        """Composer keeps these, with their graph, until the next pass overwrites them."""
+        for name in ("outputs", "loss"):
+            setattr(self._state, name, None)

@@ -1,104 +1,93 @@
-"""Private names of Composer's modules. Those of its Trainer are probed in `_host`."""
+"""What the adapter relies on in Composer beyond its public interface.
+
+The probes list every private name that this package uses. They run at start-up, so that a Composer which
+lacks one is turned away then, and not in the middle of a failure.
+"""
 
 import importlib
-import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from pathlib import Path
-from types import SimpleNamespace
-from typing import IO, Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
-from composer import Callback, State
+from composer import State, Trainer
+from composer.utils import checkpoint
+from torch import nn
+from torch.distributed.checkpoint.storage import StorageReader
 
-from keepstep._patching import replaced, require, wrapped
+from keepstep._patching import require, require_used, wrapped
 
-_trainer: Any = importlib.import_module("composer.trainer.trainer")
-_notices: list[Callable[[Path, Any], None]] = []
-
-
-def probe_sync_hooks() -> None:
-    require(_trainer, "_readd_fsdp_sync_hooks generate_oom_hook patch_unshard_for_automicrobatching")
+trainer_module = importlib.import_module("composer.trainer.trainer")
 
 
-def vote(state: State) -> Any:
-    """One round of Composer's vote, which raises if a peer is out of memory. Collective."""
-    return _trainer.generate_oom_hook(state.device)
+def probe() -> None:
+    """Runs all probes, for `python -m keepstep check`."""
+    probe_loops(Trainer)
+    probe_checkpoints()
+    probe_votes()
 
 
-def remove_sync_hooks(state: State) -> None:
-    """Finds the hooks on the modules, because `composer.checkpoint.load` loses their handles."""
-    code = vote(state).func.__code__
-    for module in state.model.modules():
-        for hooks in (module._forward_pre_hooks, module._backward_pre_hooks, module._backward_hooks):
-            for key, hook in list(hooks.items()):
-                if getattr(getattr(hook, "func", None), "__code__", None) is code:
-                    del hooks[key]
-    state.automicrobatch_fsdp_hook_handles = []
-    _trainer.patch_unshard_for_automicrobatching(auto_microbatch_size_found=True)
+def probe_loops(trainer: object) -> None:
+    """Takes a Trainer, or its class."""
+    require(trainer, "_train_loop _train_batch _train_microbatches _train_microbatch _eval_loop")
+    require(trainer, "_eval_train_metrics _ensure_metrics_device_and_dtype")
+    require(trainer, "_iter_dataloader _accumulate_time_across_ranks")
+    require_used(Trainer, "_train_data_spec _original_model _ddp_sync_strategy _rng_state")
+    require_used(State, "_dataloader _dataloader_len")
+    require(nn.Module, "_call_impl _compiled_call_impl")
+    # A loop's remedies and its place in the data must outlast a checkpoint.
+    probe_checkpoints()
 
 
-@contextmanager
-def sync_hooks(state: State) -> Iterator[None]:
-    """Installs Composer's hooks once on each of `state.fsdp_modules`."""
-    remove_sync_hooks(state)
-    state.automicrobatch_fsdp_hook_handles = _trainer._readd_fsdp_sync_hooks(state.fsdp_modules, vote(state))
-    try:
-        yield
-    finally:
-        if state.automicrobatch_fsdp_hook_handles:
-            remove_sync_hooks(state)
+def probe_checkpoints() -> None:
+    require(State, "_get_state_metadata")
+    require(checkpoint, "dist_cp_load")
 
 
-@contextmanager
-def on_resumption_file(notice: Callable[[Path, Any], None]) -> Iterator[None]:
-    """Shows `notice` each file that `composer.checkpoint.load` unpickles. That loader fires no event."""
-
-    def load(file: IO[bytes]) -> Any:
-        loaded = pickle.load(file)
-        for each in _notices:
-            each(Path(file.name), loaded)
-        return loaded
-
-    with ExitStack() as stack:
-        with suppress(ImportError):
-            loader = importlib.import_module("composer.checkpoint.load")
-            stack.enter_context(replaced(loader, "pickle", SimpleNamespace(load=load)))
-        _notices.append(notice)
-        stack.callback(_notices.remove, notice)
-        yield
+def probe_votes() -> None:
+    require(trainer_module, "_readd_fsdp_sync_hooks generate_oom_hook patch_unshard_for_automicrobatching")
+    require(nn.Module(), "_forward_pre_hooks _backward_pre_hooks _backward_hooks")
 
 
-def optional_in_resumption_files(callbacks: Sequence[Callback]) -> AbstractContextManager[None]:
-    """`composer.checkpoint.load` raises KeyError for a callback that its file does not list."""
-
-    def add_missing(_: Path, loaded: Any) -> None:
-        if isinstance(loaded, dict) and "callbacks" in loaded:
-            missing: dict[str, Any] = {type(callback).__qualname__: {} for callback in callbacks}
-            loaded["callbacks"] = list((missing | dict(loaded["callbacks"])).items())
-
-    return on_resumption_file(add_missing)
+# A sharded load fills in the running Trainer's own state dict. So it reads no key that this lacks, and fails
+# on a key that the checkpoint lacks. These patches make it ask for a string of ours just if that was saved.
 
 
 def optional_in_sharded_random_state(key: str) -> AbstractContextManager[None]:
-    """A sharded load reads only the keys that it is given."""
+    """Has a sharded load read `key` beside each rank's random state."""
 
-    def load(original: Any, state_dict: Any, storage_reader: Any, **kwargs: Any) -> None:
+    def load(
+        original: Callable[..., None],
+        state_dict: dict[str, Any],
+        storage_reader: StorageReader,
+        **kwargs: object,
+    ) -> None:
         saved = storage_reader.read_metadata().state_dict_metadata
-        for rank, own in enumerate(state_dict.get("rng") or ()):
-            own |= {key: ""} if f"rng.{rank}.{key}" in saved else {}
+        random_states = state_dict.get("rng")
+        if random_states:
+            for rank, random_state in enumerate(random_states):
+                if f"rng.{rank}.{key}" in saved:
+                    random_state[key] = ""
         original(state_dict=state_dict, storage_reader=storage_reader, **kwargs)
 
-    return wrapped(importlib.import_module("composer.utils.checkpoint"), "dist_cp_load", load)
+    return wrapped(checkpoint, "dist_cp_load", load)
 
 
-def optional_in_sharded_metadata(key: str) -> AbstractContextManager[None]:
-    """A sharded load reads only the running state's keys, and fails if the checkpoint lacks one."""
+def optional_in_sharded_metadata(*keys: str) -> AbstractContextManager[None]:
+    """Has a sharded load read these `keys` of the state's metadata."""
 
-    def load(original: Any, state_dict: Any, storage_reader: Any, **kwargs: Any) -> None:
-        if (metadata := state_dict.get("state", {}).get("metadata")) is not None:
-            metadata.pop(key, None)
-            if f"state.metadata.{key}" in storage_reader.read_metadata().state_dict_metadata:
-                metadata[key] = ""
+    def load(
+        original: Callable[..., None],
+        state_dict: dict[str, Any],
+        storage_reader: StorageReader,
+        **kwargs: object,
+    ) -> None:
+        metadata = state_dict.get("state", {}).get("metadata")
+        if metadata is not None:
+            saved = storage_reader.read_metadata().state_dict_metadata
+            for key in keys:
+                metadata.pop(key, None)
+                if f"state.metadata.{key}" in saved:
+                    metadata[key] = ""
         original(state_dict=state_dict, storage_reader=storage_reader, **kwargs)
 
-    return wrapped(importlib.import_module("composer.utils.checkpoint"), "dist_cp_load", load)
+    return wrapped(checkpoint, "dist_cp_load", load)

@@ -122,6 +122,19 @@ def test_a_dropped_trainer_is_collected_and_its_callback_can_be_used_again():
     assert ranks.run(case, 1) == [True]
 
 
+def test_a_trainer_is_collected_after_its_loops():
+    def case():
+        trainer = composer_runs.trainer("ddp", [KeepStep()], steps=2)
+        trainer.fit()
+        trainer.predict(composer_runs.loader(2))
+        dropped = weakref.ref(trainer)
+        del trainer
+        gc.collect()
+        return dropped() is None
+
+    assert ranks.run(case, 1) == [True]
+
+
 class Contrastive(Model):
     def loss(self, outputs, x):
         return super().loss(outputs, x) + (outputs @ x.T).logsumexp(1).mean()

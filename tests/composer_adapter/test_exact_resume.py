@@ -52,6 +52,17 @@ def test_a_sharded_checkpoint_loads_with_and_without_keepstep():
     assert ranks.run(case) == [["bare"]] * 2
 
 
+def test_a_user_who_leaves_out_the_random_state_is_not_warned(caplog):
+    def case():
+        saving = {"save_folder": "saved", "save_filename": "{batch}", "save_interval": "7ba"}
+        fit("ddp", "shuffled", [KeepStep()], **saving)
+        fit("ddp", "shuffled", [KeepStep()], "saved/7", load_ignore_keys=["rng"])
+        return caplog.text
+
+    (said,) = ranks.run(case, 1)
+    assert "ExactResume" not in said
+
+
 def test_sigterm():
     class Preempting(Callback):
         def after_forward(self, state, logger):

@@ -179,14 +179,19 @@ class Session:
         return entry.write(entry.collect(self._guards, Checkpoint(with_position, loader_states), earlier))
 
     def load_state_dict(
-        self, state: object, *, loader_states: list[object] | None = None, only_position: bool = False
+        self,
+        state: object,
+        *,
+        loader_states: list[object] | None = None,
+        with_position: bool = True,
+        only_position: bool = False,
     ) -> None:
         """Takes the entry on every rank, or an empty dict if the checkpoint that is resumed has none.
 
         Rank 0's `loader_states` are replaced, in their list, by this rank's own. A trainer that stores the
-        place in the data apart from the rest loads it in a later call, with `only_position`.
+        place in the data apart from the rest loads that not `with_position`, and then `only_position`.
         """
-        checkpoint = Checkpoint(loader_states=loader_states)
+        checkpoint = Checkpoint(with_position, loader_states)
         parts = entry.read(state, list(self._guards), checkpoint)
         if not only_position:
             self._load(parts, checkpoint)
@@ -208,7 +213,11 @@ class Session:
                     remembered[model] = entry.collect(guards, None, remembered.get(model, {}))
 
     def _load(self, parts: Mapping[str, object], checkpoint: Checkpoint | None) -> None:
-        self._guards.for_each(lambda guard: guard.load(parts.get(guard.part), checkpoint))
+        def load(guard: Guard) -> None:
+            if checkpoint is None or checkpoint.has_position or not isinstance(guard, ExactResume):
+                guard.load(parts.get(guard.part), checkpoint)
+
+        self._guards.for_each(load)
 
     def _check(self, is_training: bool) -> None:
         self._guards.check_trainer()
