@@ -6,6 +6,7 @@ import pickle
 import threading
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -67,6 +68,21 @@ def test_each_way_to_add_the_callback_guards_an_evaluation_and_then_training():
         return [limit.failures > 0 for limit in limits]
 
     assert ranks.run(lambda: [*map(case, WAYS_IN.values())], 1) == [[[True, True]] * len(WAYS_IN)]
+
+
+def test_no_way_to_add_the_callback_searches_all_objects_for_the_trainer():
+    def case():
+        with mock.patch("keepstep_transformers._attaching.instances_of") as search:
+            trainers = [runs.trainer(None, [KeepStep()])]
+            for add in WAYS_IN.values():
+                trainers.append(runs.trainer(None))
+                add(trainers[-1])
+            for trainer in trainers:
+                trainer.evaluate()
+                trainer.train()
+        return search.call_count
+
+    assert ranks.run(case, 1) == [0]
 
 
 def test_a_callback_that_was_slipped_into_the_list_says_so():

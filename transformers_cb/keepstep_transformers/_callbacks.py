@@ -1,12 +1,14 @@
-"""The public callbacks.
+"""The public callbacks, which carry their options and find their trainer.
 
-None is an `ExportableState`, which would tie a checkpoint to it. They carry options and find their trainer.
+None of them is an `ExportableState`. The Trainer would write such a callback's name into each checkpoint, and
+look for it again on a resume.
 """
 
 import functools
 import importlib
 import sys
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 try:
     from transformers import TrainerCallback
@@ -17,30 +19,43 @@ except ModuleNotFoundError as error:
 from keepstep import ConfigurationError, _config
 from keepstep_transformers._upstream import probe
 
+if TYPE_CHECKING:
+    from transformers import TrainerControl, TrainerState, TrainingArguments
+    from typing_extensions import Self
+
 
 @functools.cache
-def _attaching() -> Any:
-    """The rest of the adapter, which an old transformers could not even import."""
+def _attaching() -> ModuleType:
+    """Imports the rest of the adapter, which would fail with no useful message on an old transformers."""
     probe()
     return importlib.import_module("keepstep_transformers._attaching")
 
 
-class _Events(_config.Options, TrainerCallback):  # type: ignore[misc]
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _attaching().await_trainer(callback := super().__new__(cls))
-        _attaching().notice_adding(callback, sys._getframe(1))  # `add_callback` was given the class
+class _Callback(_config.Options, TrainerCallback):  # type: ignore[misc]
+    """Attaches itself to its trainer, whether it comes in `callbacks=` or through `add_callback`."""
+
+    def __new__(cls, *args: object, **kwargs: object) -> "Self":
+        callback: Self = super().__new__(cls)
+        _attaching().await_trainer(callback)
+        # If `add_callback` is given a class, it makes the instance itself.
+        _attaching().notice_adding(callback, sys._getframe(1))
         return callback
 
     @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        """`add_callback` fires no event. All that it does to a callback is to read this."""
+    def __class__(self) -> type["Self"]:
+        """`add_callback` fires no event. All that it does to an instance is to read this attribute."""
         _attaching().notice_adding(self, sys._getframe(1))
         return type(self)
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_init_end(
+        self, args: "TrainingArguments", state: "TrainerState", control: "TrainerControl", **kwargs: object
+    ) -> None:
         _attaching().attach(self, "state", state)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: "TrainingArguments", state: "TrainerState", control: "TrainerControl", **kwargs: object
+    ) -> None:
+        """Stops a run that would go unguarded, as when the callback was appended to the handler's list."""
         if not _attaching().is_guarded(state):
             raise ConfigurationError(
                 f"{type(self).__name__} has missed the start of this run. Pass it in callbacks=, or to "
@@ -48,45 +63,46 @@ class _Events(_config.Options, TrainerCallback):  # type: ignore[misc]
             )
 
 
-class KeepStep(_config.KeepStepOptions, _Events):
+class KeepStep(_config.KeepStepOptions, _Callback):
     """All of keepstep's guards."""
 
 
-class TrainMode(_config.TrainModeOptions, _Events):
+class TrainMode(_config.TrainModeOptions, _Callback):
     """Keeps what trains in train mode, and frozen teachers and frozen BatchNorm in eval."""
 
 
-class LossCycleGuard(_config.LossCycleGuardOptions, _Events):
+class LossCycleGuard(_config.LossCycleGuardOptions, _Callback):
     """Repairs a loss that holds its own model, and stops a loss that bypasses DDP."""
 
 
-class AutoMicrobatch(_config.AutoMicrobatchOptions, _Events):
+class AutoMicrobatch(_config.AutoMicrobatchOptions, _Callback):
     """When any rank runs out of memory, all ranks redo the batch with less, to the same result."""
 
 
-class ParameterGuard(_config.ParameterGuardOptions, _Events):
+class ParameterGuard(_config.ParameterGuardOptions, _Callback):
     """Lets frozen tables regrow, and stops trainable parameters from being replaced unnoticed."""
 
 
-class HangReport(_config.HangReportOptions, _Events):
+class HangReport(_config.HangReportOptions, _Callback):
     """Turns a deadlock into an error, on every rank, that names its cause."""
 
 
-class HealthCheck(_config.HealthCheckOptions, _Events):
+class HealthCheck(_config.HealthCheckOptions, _Callback):
     """Catches what would make a run finish wrong: NaN, shared samples, settings that differ, and more."""
 
 
-class ExactResume(_config.ExactResumeOptions, _Events):
+class ExactResume(_config.ExactResumeOptions, _Callback):
     """Resumes with each rank's own random state, at its own place in the epoch."""
 
 
-class ElasticResume(_config.ElasticResumeOptions, _Events):
+class ElasticResume(_config.ElasticResumeOptions, _Callback):
     """Resumes at any world size and global batch, with the optimizer's state, at the next sample."""
 
 
-class Lockstep(_config.LockstepOptions, _Events):
+class Lockstep(_config.LockstepOptions, _Callback):
     """Lets ranks skip layers, call them in any order, have no loss, or run out of data."""
 
 
-for _callback in _Events.__subclasses__():
-    _callback.__module__ = __package__  # the path that pickles store
+# A pickle stores the module of a class, and must name the public one.
+for _callback in _Callback.__subclasses__():
+    _callback.__module__ = __package__

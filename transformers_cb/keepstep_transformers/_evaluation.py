@@ -1,158 +1,153 @@
-"""The Trainer's `prediction_step`, with all of its overrides, and the loop around it."""
+"""Hands the evaluation loop's batches to the session, and pads the ranks that run out of them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
 
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch import nn
+from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from keepstep._patching import replaced, wrapped
-from keepstep._session import (
-    Backward,
-    Epoch,
-    Event,
-    Microbatch,
-    Participation,
-    Result,
-    Session,
-    Source,
-    StepSpec,
-)
+from keepstep._session import Epoch, Event, Participation, Session, Source
 from keepstep_transformers._data import has_uneven_batches, take_padded
+from keepstep_transformers._evaluation_step import EvaluationStep, Prediction
 from keepstep_transformers._gathers import ragged_gather
 from keepstep_transformers._host import advice_for
-from keepstep_transformers._known import stock_weight_of
+from keepstep_transformers._overrides import prepares_own_inputs
 from keepstep_transformers._predictions import predictions_on_host
-from keepstep_transformers._steps import TrainerStep, is_whole, prepares_own_inputs, split_spec
 
 
-class Evaluation:
-    def __init__(self, trainer: Any, session: Session, start: Callable[[], None], patches: ExitStack) -> None:
-        """`start` is called before each batch, because the loop itself hands the model to its engine."""
-        self._trainer, self._session, self._start = trainer, session, start
-        self._participation, self._prefix, self._is_in_loop = Participation(), None, False
-        # On the class, beneath overrides. One with a loop of its own would take an example for a batch.
-        patches.enter_context(wrapped(Trainer, "evaluation_loop", self._loop))
-        patches.enter_context(wrapped(trainer, "evaluation_loop", self._around_overrides))
-        patches.enter_context(wrapped(trainer, "prediction_step", self._step))
+class _PaddedLoader:
+    """Yields other batches than its loader's. The loop still reads the loader's length and dataset."""
 
-    def _around_overrides(self, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with replaced(self, "_is_in_loop", True):
-            return loop(*args, **kwargs)
+    def __init__(self, loader: DataLoader[object], batches: Iterator[object]) -> None:
+        self._loader = loader
+        self._batches = batches
 
-    def _loop(
-        self, loop: Any, trainer: Any, /, dataloader: Any, description: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        session = self._session
-        with ExitStack() as patches:
-            if trainer is self._trainer:
-                patches.enter_context(replaced(self, "_prefix", kwargs.get("metric_key_prefix")))
-                if session.needs.remedies:
-                    patches.enter_context(predictions_on_host(trainer.args))
-                method = "predict" if description == "Prediction" else "evaluate"
-                session.collective(f"calling trainer.{method}", advice_for(method))
-                epoch = session.epoch(Source([dataloader], keeps_ranks_together=True), is_training=False)
-                if epoch.compare_lengths(has_uneven_batches(dataloader)).may_differ:
-                    dataloader = _Filled(
-                        dataloader, patches.enter_context(closing(self._batches(dataloader, epoch)))
-                    )
-            return loop(trainer, dataloader, description, *args, **kwargs)
-
-    def _batches(self, loader: Any, epoch: Epoch) -> Any:
-        """The loop gathers each batch's results. Those of an example are left out."""
-        trainer = self._trainer
-        epoch.open()
-        trainer.callback_handler.eval_dataloader = loader
-        while taken := take_padded(epoch, 1):
-            ((batch, participation),) = taken
-            gather = partial(ragged_gather, not participation.is_padding, trainer.accelerator.gather)
-            # accelerate would cut padding off each rank's last batch, even where it has added none.
-            is_ours = participation.is_ragged or has_uneven_batches(loader)
-            with (
-                replaced(self, "_participation", participation),
-                replaced(trainer, "gather_function", gather) if is_ours else nullcontext(),
-            ):
-                yield batch
-
-    def _step(self, function: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer, session = self._trainer, self._session
-        if not self._is_in_loop:  # the user's own call, which one rank may make alone
-            return function(model, inputs, *args, **kwargs)
-        self._start()
-        if not session.needs.steps:
-            return function(model, inputs, *args, **kwargs)
-        inputs = trainer._prepare_inputs(inputs) if prepares_own_inputs(trainer) else inputs
-        variant = self._prefix, repr(args), repr(kwargs)
-        step = _EvaluationStep(
-            inputs, variant, trainer, self._participation, lambda part: function(model, part, *args, **kwargs)
-        )
-        outputs = session.evaluate(step).outputs
-        step.report(None if self._participation.is_padding else outputs["reports"])
-        session.emit(Event.BETWEEN_STEPS)
-        predictions = outputs["tokens"][:, :-1] if "tokens" in outputs else outputs["predictions"]
-        return outputs["loss"], predictions, outputs["labels"], *outputs["more"]
-
-
-def _summoning_the_root() -> AbstractContextManager[None]:
-    """Seq2SeqTrainer summons all of FSDP1's units to generate. Their forward shards them again, and the
-    summon then writes those shards back as if they were whole, which ruins the weights.
-    """
-    summon = partial(FullyShardedDataParallel.summon_full_params, recurse=False, writeback=False)
-    return replaced(FullyShardedDataParallel, "summon_full_params", staticmethod(summon))
-
-
-class _Filled:
-    def __init__(self, loader: Any, batches: Iterator[Any]) -> None:
-        self._loader, self._batches = loader, batches
-
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self._batches
 
 
-class _EvaluationStep(TrainerStep):
+class Evaluation:
+    """Serves all evaluations of one job. Each pass runs `prediction_step` with all of its overrides."""
+
     def __init__(
-        self,
-        batch: Any,
-        variant: Any,
-        trainer: Any,
-        participation: Participation,
-        function: Callable[[Any], Any],
+        self, trainer: Trainer, session: Session, before_batch: Callable[[], None], patches: ExitStack
     ) -> None:
-        splitting = split_spec(trainer, batch)._replace(
-            batch_size_option="per_device_eval_batch_size", padded_outputs=[("outputs", "tokens")]
-        )
-        super().__init__(batch, StepSpec(variant=variant, splitting=splitting), trainer, participation)
-        self._function, self._gather = function, trainer.accelerator.gather
+        """`before_batch` can start the session's loop, since the engine has the model by the first batch."""
+        self._trainer = trainer
+        self._session = session
+        self._before_batch = before_batch
+        # A callback may evaluate in the middle of an evaluation, so each of these is put back after its use.
+        self._is_in_loop = False
+        self._metric_prefix: object = None
+        self._participation = Participation()
+        # Only the stock loop is padded, beneath any override. A loop of the user's own would take the
+        # results of a padding batch for real ones.
+        patches.enter_context(wrapped(Trainer, "evaluation_loop", self._stock_loop))
+        patches.enter_context(wrapped(trainer, "evaluation_loop", self._around_loop))
+        patches.enter_context(wrapped(trainer, "prediction_step", self._run_batch))
 
-    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
-        trainer, generates = self.trainer, getattr(self.trainer.args, "predict_with_generate", False)
-        with (
-            self.holding_back(microbatch) as reports,
-            _summoning_the_root() if generates else nullcontext(),
-            wrapped(trainer, "_get_num_items_in_batch", partial(self._count, microbatch)),
-        ):
-            loss, predictions, labels, *more = self._function(microbatch.batch)
-        outputs = {"loss": loss, "labels": labels, "more": tuple(more), "reports": reports}
-        if is_whole(microbatch) or predictions is None or not generates:
-            outputs["predictions"] = predictions
+    def _around_loop(self, loop: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        was_in_loop = self._is_in_loop
+        self._is_in_loop = True
+        try:
+            return loop(*args, **kwargs)
+        finally:
+            self._is_in_loop = was_in_loop
+
+    def _stock_loop(
+        self,
+        loop: Callable[..., object],
+        trainer: Trainer,
+        /,
+        dataloader: DataLoader[object],
+        description: str,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if trainer is not self._trainer:
+            return loop(trainer, dataloader, description, *args, **kwargs)
+        method = "evaluate"
+        if description == "Prediction":
+            method = "predict"
+        outer_prefix = self._metric_prefix
+        self._metric_prefix = kwargs.get("metric_key_prefix")
+        try:
+            with ExitStack() as patches:
+                if self._session.needs.remedies:
+                    patches.enter_context(predictions_on_host(trainer.args))
+                self._session.collective(f"calling trainer.{method}", advice_for(method))
+                return loop(trainer, self._padded(dataloader, patches), description, *args, **kwargs)
+        finally:
+            self._metric_prefix = outer_prefix
+
+    def _padded(self, loader: DataLoader[object], cleanup: ExitStack) -> DataLoader[object] | _PaddedLoader:
+        """Returns the loader itself if all ranks are sure to have batches alike. Collective."""
+        # The loop gathers after each batch, so the ranks must stay together even with whole weights.
+        epoch = self._session.epoch(Source([loader], keeps_ranks_together=True), is_training=False)
+        if not epoch.compare_lengths(has_uneven_batches(loader)).may_differ:
+            return loader
+        batches = cleanup.enter_context(closing(self._padded_batches(loader, epoch)))
+        return _PaddedLoader(loader, batches)
+
+    def _padded_batches(self, loader: DataLoader[object], epoch: Epoch) -> Generator[object, None, None]:
+        """While the loop works on a batch, its gathers leave out the results of padding batches."""
+        trainer = self._trainer
+        epoch.open()
+        # The loop has just shown the callbacks our stand-in.
+        trainer.callback_handler.eval_dataloader = loader
+        while taken := take_padded(epoch, 1):
+            batch, participation = taken[0]
+            outer = self._participation
+            self._participation = participation
+            try:
+                with ExitStack() as patches:
+                    # With uneven batches, accelerate would cut off repeated samples that it has never added.
+                    if participation.is_ragged or has_uneven_batches(loader):
+                        gather = partial(
+                            ragged_gather, not participation.is_padding, trainer.accelerator.gather
+                        )
+                        patches.enter_context(replaced(trainer, "gather_function", gather))
+                    yield batch
+            finally:
+                self._participation = outer
+
+    def _run_batch(
+        self,
+        prediction_step: Callable[..., Prediction],
+        /,
+        model: nn.Module,
+        inputs: object,
+        *args: object,
+        **kwargs: object,
+    ) -> Prediction:
+        if not self._is_in_loop:
+            # This is the user's own call, which one rank may make alone.
+            return prediction_step(model, inputs, *args, **kwargs)
+        self._before_batch()
+        if not self._session.needs.steps:
+            return prediction_step(model, inputs, *args, **kwargs)
+        if prepares_own_inputs(self._trainer):
+            inputs = self._trainer._prepare_inputs(inputs)
+
+        def predict_batch(batch: object) -> Prediction:
+            return prediction_step(model, batch, *args, **kwargs)
+
+        # Another dataset or other arguments may run other code, whose split needs a check of its own.
+        variant = (self._metric_prefix, repr(args), repr(kwargs))
+        step = EvaluationStep(inputs, variant, self._trainer, self._participation, predict_batch)
+        outputs = self._session.evaluate(step).outputs
+        if self._participation.is_padding:
+            step.report(None)
         else:
-            # The core pads a shorter part with its last column, so that must be padding.
-            outputs["tokens"] = trainer._pad_tensors_to_max_len(predictions, predictions.shape[1] + 1)
-        return Result(outputs=outputs)
-
-    def _count(self, microbatch: Microbatch, count: Any, batches: Any, *args: Any, **kwargs: Any) -> Any:
-        """The items of all ranks' whole batches. Those of the parts would tie the ranks' losses together."""
-        with replaced(self.trainer.accelerator, "gather", self._gather):
-            items = count(batches if is_whole(microbatch) else [self.batch], *args, **kwargs)
-        return self.scaled(items, microbatch)
-
-    def stock_weight(self) -> Any:
-        return stock_weight_of(self.trainer, self.batch)
+            step.report(outputs["reports"])
+        self._session.emit(Event.BETWEEN_STEPS)
+        return step.prediction_of(outputs)

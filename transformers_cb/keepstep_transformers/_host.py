@@ -1,59 +1,67 @@
-"""The Trainer as a Host."""
+"""Describes a Trainer and its loops to the core."""
 
-import inspect
-from typing import Any
+from contextlib import AbstractContextManager
 
+import torch
 import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
 from transformers import Trainer
 
 from keepstep import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._session import Advice, Branch, Host, HostSpec, LoopSpec, Whereabouts, unwrapped
+from keepstep_transformers._overrides import training_step_owner
 
-_CONTROL = "Set `control` alike on every rank."
+_COLLECTIVE_METHODS = ("_save_checkpoint", "save_model", "predict", "evaluate", "log")
+_SET_CONTROL_ALIKE = "Set `control` alike on every rank."
 
 
 def advice_for(method: str) -> str:
+    """Returns what to tell a user who has called this method of the trainer on only some ranks."""
     return f"trainer.{method} is collective: call it on every rank, not under `is_world_process_zero`."
 
 
-def world_size(trainer: Any) -> int:
-    """Of torch's process group, which XLA does without."""
-    return int(trainer.args.world_size) if dist.is_initialized() else 1
+_ADVICE = Advice(
+    for_user_calls={method: advice_for(method) for method in _COLLECTIVE_METHODS},
+    for_trainer_calls={
+        "_save_checkpoint": f"Saving a checkpoint is collective. {_SET_CONTROL_ALIKE}",
+        "_evaluate": f"An evaluation is collective. {_SET_CONTROL_ALIKE}",
+    },
+)
 
 
-def gathers_to_save(trainer: Any) -> bool:
-    """Whether `save_model` is collective. With whole weights, one rank may well call it alone."""
+def world_size(trainer: Trainer) -> int:
+    """Returns the number of ranks in torch's process group. XLA has several processes and no such group."""
+    if not dist.is_initialized():
+        return 1
+    return int(trainer.args.world_size)
+
+
+def gathers_to_save(trainer: Trainer) -> bool:
+    """Tells whether `save_model` is collective. With whole weights, one rank may well call it alone."""
     state = trainer.accelerator.state
     if trainer.is_fsdp_enabled:
         return "FULL_STATE_DICT" in str(state.fsdp_plugin.state_dict_type)
     return bool(trainer.is_deepspeed_enabled and state.deepspeed_plugin.zero_stage == 3)
 
 
-_ADVICE = Advice(
-    for_user_calls={
-        method: advice_for(method)
-        for method in ("_save_checkpoint", "save_model", "predict", "evaluate", "log")
-    },
-    for_trainer_calls={
-        "_save_checkpoint": f"Saving a checkpoint is collective. {_CONTROL}",
-        "_evaluate": f"An evaluation is collective. {_CONTROL}",
-    },
-)
-
-
-def loop_spec(trainer: Any, is_training: bool) -> LoopSpec:
+def loop_spec(trainer: Trainer, is_training: bool) -> LoopSpec:
+    # The stock `training_step` ends with backward, and any other may go on.
+    acts_after_backward = training_step_owner(trainer) is not Trainer
     return LoopSpec(
-        is_training, acts_after_backward=seam(trainer) is not Trainer, splits_samples=_splits_samples(trainer)
+        is_training, acts_after_backward=acts_after_backward, splits_samples=_splits_samples(trainer)
     )
 
 
-def _splits_samples(trainer: Any) -> bool:
+def _splits_samples(trainer: Trainer) -> bool:
     return bool(trainer.get_cp_size() * trainer.get_sp_size() > 1)
 
 
 class TrainerHost(Host):
-    def __init__(self, trainer: Any) -> None:
+    """It serves one job. It reads the trainer anew for each answer, since `train` replaces much of that."""
+
+    def __init__(self, trainer: Trainer) -> None:
         spec = HostSpec(
             world_size(trainer),
             trainer.args.output_dir,
@@ -63,58 +71,69 @@ class TrainerHost(Host):
         )
         super().__init__(unwrapped(trainer.model), spec)
         self.trainer = trainer
+        # These metrics of keepstep's wait for the trainer's next call of `log`.
         self.unlogged: dict[str, float] = {}
-        self.checkpoint = ""  # the folder that was last saved or resumed from
+        # This is the folder that was last saved, or resumed from.
+        self.checkpoint = ""
 
-    def wrapped(self) -> Any:
-        """An evaluation that shards the model leaves `model_wrapped` as it was."""
-        return self.trainer.model if self.trainer.is_fsdp_enabled else self.trainer.model_wrapped
+    def wrapped(self) -> nn.Module:
+        model: nn.Module = self.trainer.model_wrapped
+        if self.trainer.is_fsdp_enabled:
+            # An evaluation that shards the model puts it here, and leaves `model_wrapped` as it was.
+            model = self.trainer.model
+        return model
 
-    def optimizers(self) -> list[Any]:
-        """Inside accelerate's wrapper, which hides DeepSpeed's groups."""
+    def optimizers(self) -> list[Optimizer]:
         optimizer = self.trainer.optimizer
-        return [] if optimizer is None else [getattr(optimizer, "optimizer", optimizer)]
+        if optimizer is None:
+            return []
+        # accelerate's wrapper hides DeepSpeed's groups, so the core gets what is inside.
+        return [getattr(optimizer, "optimizer", optimizer)]
 
-    def device(self) -> Any:
-        return self.trainer.args.device
+    def device(self) -> torch.device:
+        device: torch.device = self.trainer.args.device
+        return device
 
-    def step_count(self) -> Any:
-        return self.trainer.state.global_step
+    def step_count(self) -> int:
+        count: int = self.trainer.state.global_step
+        return count
 
-    def at_step(self, count: int) -> Any:
+    def at_step(self, count: int) -> AbstractContextManager[None]:
         return replaced(self.trainer.state, "global_step", count)
 
     def whereabouts(self) -> Whereabouts:
         return Whereabouts(checkpoint=self.checkpoint)
 
-    def train_loaders(self) -> list[Any]:
+    def train_loaders(self) -> list[object]:
         return [self.trainer.callback_handler.train_dataloader]
 
     def follows_a_metric(self) -> bool:
-        return hasattr(getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler), "patience")
+        scheduler = self.trainer.lr_scheduler
+        # ReduceLROnPlateau and GreedyLR both have a patience, and accelerate may have wrapped either.
+        return hasattr(getattr(scheduler, "scheduler", scheduler), "patience")
 
     def log_metrics(self, metrics: dict[str, float]) -> None:
         self.unlogged = metrics
 
     def branches(self) -> list[Branch]:
-        state, best = self.trainer.state, self.trainer.args.metric_for_best_model
-        stops = self.trainer.control.should_training_stop and state.global_step < state.max_steps
-        metric = (
-            f"The ranks have different values of metric_for_best_model={best!r}. Compute it alike on all."
+        state = self.trainer.state
+        stops_early = self.trainer.control.should_training_stop and state.global_step < state.max_steps
+        stopping = f"control.should_training_stop is set only on {{ranks}}. {_SET_CONTROL_ALIKE}"
+
+        # `_save_checkpoint` has a barrier that only the ranks which have found a best step reach.
+        best_metric = ""
+        if isinstance(state.best_metric, float):
+            best_metric = str(state.best_metric)
+        name = self.trainer.args.metric_for_best_model
+        ranking = (
+            f"The ranks have different values of metric_for_best_model={name!r}. Compute it alike on all."
         )
-        return [
-            Branch(f"control.should_training_stop is set only on {{ranks}}. {_CONTROL}", stops),
-            Branch(
-                metric,
-                str(state.best_metric) if isinstance(state.best_metric, float) else "",
-                "_save_checkpoint",
-            ),
-        ]
+        return [Branch(stopping, stops_early), Branch(ranking, best_metric, inside="_save_checkpoint")]
 
     def check(self, for_steps: bool) -> None:
-        if (kind := self.trainer.accelerator.distributed_type) in ("XLA", "MEGATRON_LM"):
+        kind = self.trainer.accelerator.distributed_type
+        if kind in ("XLA", "MEGATRON_LM"):
             raise UnsupportedError(f"{kind.value} runs the step and its collectives itself.")
-
         if for_steps:
             self._check_steps()
 
@@ -122,20 +141,8 @@ class TrainerHost(Host):
         args = self.trainer.args
         if args.n_gpu > 1:
             raise UnsupportedError("DataParallel runs the model on threads. Launch a process for each GPU.")
-        if any(word in str(args.optim).lower() for word in ("lomo", "layerwise")):
+        optimizer = str(args.optim).lower()
+        if "lomo" in optimizer or "layerwise" in optimizer:
             raise UnsupportedError("an optimizer that steps during backward cannot be undone.")
         if _splits_samples(self.trainer):
             raise UnsupportedError("context and sequence parallelism split samples across ranks.")
-
-
-def seam(trainer: Any) -> Any:
-    """The owner of the `training_step` that runs backward: the first that calls no other."""
-    owners = [owner for owner in (trainer, *type(trainer).__mro__) if "training_step" in vars(owner)]
-    return next(o for o in owners if o is trainer or not _names_a_step(vars(o)["training_step"]))
-
-
-def _names_a_step(function: Any) -> bool:
-    codes = [getattr(inspect.unwrap(function), "__code__", None)]
-    for code in filter(None, codes):
-        codes += filter(inspect.iscode, code.co_consts)
-    return any("training_step" in code.co_names for code in filter(None, codes))

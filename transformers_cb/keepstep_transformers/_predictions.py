@@ -1,10 +1,14 @@
-"""Keeps what an evaluation gathers on the host. The Trainer would join all of its logits on the device."""
+"""Keeps what an evaluation gathers on the host.
+
+The Trainer would join all logits on the device, and run out of memory between steps, where no remedy helps.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
+from transformers import TrainingArguments
 from transformers import trainer as trainer_module
 from transformers.trainer_pt_utils import EvalLoopContainer, nested_concat, nested_numpify
 
@@ -12,49 +16,61 @@ from keepstep._patching import replaced
 from keepstep._session import tensors
 
 
-class _OnHost(EvalLoopContainer):  # type: ignore[misc]
-    def __init__(self, arguments: Any, /, *args: Any, **kwargs: Any) -> None:
+class _Chunk(NamedTuple):
+    """The results of some consecutive batches, joined into NumPy arrays."""
+
+    batches: int
+    arrays: object
+
+
+class _HostContainer(EvalLoopContainer):  # type: ignore[misc]
+    """Collects one kind of result, such as the logits, and moves it off the device batch by batch."""
+
+    def __init__(self, arguments: TrainingArguments, /, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._arguments = arguments
-        self._runs: list[tuple[int, Any]] = []  # each with its number of batches
+        self._chunks: list[_Chunk] = []
 
-    def add(self, values: Any) -> None:
-        # Only with this setting does the loop let go of a batch's logits before it runs the next.
-        if any(each.ndim > 2 for _, each in tensors(values)):
+    def add(self, values: object) -> None:
+        dimensions = max((tensor.ndim for _, tensor in tensors(values)), default=0)
+        if dimensions > 2:
+            # Only with this setting does the loop let go of a batch's logits before it runs the next.
             self._arguments.eval_accumulation_steps = 1
-        # A number for each sample, such as the loss, takes little room, and moving it would sync the device.
-        is_small = all(each.ndim < 2 for _, each in tensors(values))
-        if is_small and not self._runs:
+        if dimensions < 2 and not self._chunks:
+            # A number for each sample, such as the loss, takes little room, and a move would sync the device.
             super().add(values)
         elif self.do_nested_concat:
-            self._runs.append((1, nested_numpify(values)))
-            self._join(only_like_runs=True)
+            self._chunks.append(_Chunk(1, nested_numpify(values)))
+            # Joining each batch to all before it would take quadratic time, so only equal chunks are joined.
+            while len(self._chunks) > 1 and self._chunks[-2].batches == self._chunks[-1].batches:
+                self._join_last_two()
         else:
             super().add(values)
             self.to_cpu_and_numpy()
 
-    def _join(self, only_like_runs: bool) -> None:
-        """Joining each batch to all before it would copy those again and again."""
-        runs = self._runs
-        while len(runs) > 1 and (runs[-2][0] == runs[-1][0] or not only_like_runs):
-            (count, earlier), (more, later) = runs[-2:]
-            runs[-2:] = [(count + more, nested_concat(earlier, later, self.padding_index))]
+    def get_arrays(self) -> object:
+        before_chunks = super().get_arrays()
+        if not self._chunks:
+            return before_chunks
+        if before_chunks is not None:
+            self._chunks.insert(0, _Chunk(0, before_chunks))
+        while len(self._chunks) > 1:
+            self._join_last_two()
+        return self._chunks[0].arrays
 
-    def get_arrays(self) -> Any:
-        small = super().get_arrays()
-        if not self._runs:
-            return small
-        if small is not None:
-            self._runs.insert(0, (0, small))
-        self._join(only_like_runs=False)
-        return self._runs[0][1]
+    def _join_last_two(self) -> None:
+        later = self._chunks.pop()
+        earlier = self._chunks.pop()
+        arrays = nested_concat(earlier.arrays, later.arrays, self.padding_index)
+        self._chunks.append(_Chunk(earlier.batches + later.batches, arrays))
 
 
 @contextmanager
-def predictions_on_host(arguments: Any) -> Iterator[None]:
-    steps = arguments.eval_accumulation_steps
+def predictions_on_host(arguments: TrainingArguments) -> Iterator[None]:
+    """Surrounds the Trainer's `evaluation_loop`."""
+    users_steps = arguments.eval_accumulation_steps
     try:
-        with replaced(trainer_module, "EvalLoopContainer", partial(_OnHost, arguments)):
+        with replaced(trainer_module, "EvalLoopContainer", partial(_HostContainer, arguments)):
             yield
     finally:
-        arguments.eval_accumulation_steps = steps
+        arguments.eval_accumulation_steps = users_steps

@@ -1,9 +1,13 @@
-"""What the training step and the evaluation step share: what a pass does to the trainer is held back."""
+"""What the passes of training and of evaluation share.
+
+A batch may run several times, and the trainer must see it once. So what a pass reports to the trainer is held
+back until the batch has succeeded.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TypedDict
 
 from torch import Tensor
 from transformers import Trainer
@@ -21,20 +25,29 @@ from keepstep._session import (
     pairs,
     stock_trainers,
 )
-from keepstep_transformers._gathers import ragged
+from keepstep_transformers._gathers import ragged_collectives
+from keepstep_transformers._overrides import prepares_own_inputs
 
-# By which `compute_loss` reports: the Trainer's, TRL's and sentence-transformers'.
-_REPORTING = ("log", "store_metrics", "track_loss_components")
-Reports = dict[tuple[str, int], Any]  # the arguments of each call, in a form that the core can merge
+# A `compute_loss` reports through these methods of the Trainer, of TRL and of sentence-transformers.
+_REPORTING_METHODS = ("log", "store_metrics", "track_loss_components")
 
-
-def prepares_own_inputs(trainer: Any) -> bool:
-    """An override may be costly or stateful, so it runs once for a batch: GRPO generates there."""
-    return getattr(trainer._prepare_inputs, "__func__", None) is not Trainer._prepare_inputs
+# The Trainer's `num_items_in_batch` is the number of labels in a window, by which a loss divides its sum.
+ItemCount = Tensor | float | None
 
 
-def split_spec(trainer: Any, batch: Any) -> SplitSpec:
-    """Packed sequences and stacked pairs cannot be cut along their rows."""
+class _Call(TypedDict):
+    """The arguments of a call. They are plain dicts, which the core can merge across microbatches."""
+
+    args: dict[int, object]
+    kwargs: dict[str, object]
+
+
+# These are the calls that a pass has made, by the name of the method and their place in the order.
+Reports = dict[tuple[str, int], _Call]
+
+
+def split_spec(trainer: Trainer, batch: object) -> SplitSpec:
+    """Says how to cut packed sequences and stacked pairs, which cannot be cut along their rows."""
     if packing := Packing.of(batch):
         return SplitSpec(packing.split, count_samples=packing.count)
     if stock_trainers.stacks_pairs(trainer):
@@ -48,49 +61,62 @@ def is_whole(microbatch: Microbatch) -> bool:
 
 
 class TrainerStep(Step):
-    def __init__(self, batch: Any, spec: StepSpec, trainer: Any, participation: Participation) -> None:
-        super().__init__(batch, spec)
-        self.trainer, self.participation, self._is_prepared = (
-            trainer,
-            participation,
-            prepares_own_inputs(trainer),
-        )
-        self._metrics = RunningMetrics(trainer) if RunningMetrics.are_kept_by(trainer) else None
+    """A batch whose passes call one of the trainer's own methods."""
 
-    def scaled(self, items: Any, microbatch: Microbatch) -> Any:
-        """`num_items_in_batch` for a part whose loss will be multiplied by its weight.
+    def __init__(self, batch: object, spec: StepSpec, trainer: Trainer, participation: Participation) -> None:
+        super().__init__(batch, spec)
+        self.trainer = trainer
+        self.participation = participation
+        self._is_prepared = prepares_own_inputs(trainer)
+        self._metrics: RunningMetrics | None = None
+        if RunningMetrics.are_kept_by(trainer):
+            self._metrics = RunningMetrics(trainer)
+
+    def scaled_count(self, items: ItemCount, microbatch: Microbatch) -> ItemCount:
+        """Returns `num_items_in_batch` for a microbatch whose loss will be multiplied by its weight.
 
         A sum over that count then acts like a mean, so one weight is right for a sum, a mean or a mix.
         """
         factor = microbatch.weight
         if self.trainer.args.average_tokens_across_devices:
             factor *= self.participation.weight
-        return items if items is None or factor == 1 else items * factor
+        if items is None or factor == 1:
+            return items
+        return items * factor
 
     @contextmanager
     def holding_back(self, microbatch: Microbatch) -> Iterator[Reports]:
-        trainer, reports = self.trainer, Reports()
+        """Surrounds a pass, and yields the dict in which its reports collect."""
+        trainer = self.trainer
+        reports: Reports = {}
         with ExitStack() as patches:
             if self._is_prepared:
+                # The override has had the whole batch. What is left is to move tensors to the device.
                 patches.enter_context(replaced(trainer, "_prepare_inputs", trainer._prepare_input))
-            for name in filter(partial(hasattr, trainer), _REPORTING):
-                patches.enter_context(replaced(trainer, name, partial(_note, reports, name)))
+            for name in _REPORTING_METHODS:
+                if hasattr(trainer, name):
+                    patches.enter_context(replaced(trainer, name, partial(_record, reports, name)))
             if trainer.args.world_size > 1 and (self.participation.is_ragged or not is_whole(microbatch)):
                 counts = microbatch.counts and not self.participation.is_padding
-                patches.enter_context(ragged(trainer.accelerator, counts))
-            if self._metrics:
-                patches.enter_context(
-                    self._metrics.held_back(microbatch.is_first, is_whole(microbatch), microbatch.share)
+                patches.enter_context(ragged_collectives(trainer.accelerator, counts))
+            if self._metrics is not None:
+                held_back = self._metrics.held_back(
+                    microbatch.is_first, is_whole(microbatch), microbatch.share
                 )
+                patches.enter_context(held_back)
             yield reports
 
     def report(self, reports: Reports | None) -> None:
-        """Once the batch has succeeded."""
-        if self._metrics:
+        """Gives the trainer what was held back. Call it once, when the batch has succeeded."""
+        if self._metrics is not None:
             self._metrics.add()
-        for (name, _), (args, kwargs) in ((key, call.values()) for key, call in (reports or {}).items()):
-            getattr(self.trainer, name)(*args.values(), **kwargs)
+        if not reports:
+            return
+        for (name, _), call in reports.items():
+            getattr(self.trainer, name)(*call["args"].values(), **call["kwargs"])
 
 
-def _note(reports: Reports, name: str, /, *args: Any, **kwargs: Any) -> None:
-    reports[name, len(reports)] = mapped({"args": dict(enumerate(args)), "kwargs": kwargs}, Tensor.detach)
+def _record(reports: Reports, name: str, /, *args: object, **kwargs: object) -> None:
+    call = _Call(args=dict(enumerate(args)), kwargs=kwargs)
+    # A value that is kept with its graph would keep the pass's activations.
+    reports[name, len(reports)] = mapped(call, Tensor.detach)

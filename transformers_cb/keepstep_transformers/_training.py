@@ -1,249 +1,151 @@
-"""The Trainer's `training_step`. Overrides that call it run once for a batch, and it runs for each pass."""
+"""Hands the training loop's batches and optimizer steps to the session.
 
-from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+A subclass may wrap `training_step` in overrides, which must run once for a batch, while the one that runs
+backward must run for each pass. So there are patches at three depths:
+
+    Training._around_batch          on the trainer, around all overrides
+        Training._run_batch         on the owner of the `training_step` that runs backward
+            LossCalls.compute       on the trainer, in place of `compute_loss`, in each pass
+"""
+
+from collections.abc import Callable, MutableMapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer
 
-from keepstep import UnsupportedError
-from keepstep._patching import overridden, replaced, wrapped
-from keepstep._session import (
-    NO_BATCH,
-    Backward,
-    Event,
-    LossObserver,
-    Microbatch,
-    Participation,
-    Result,
-    RunningMetrics,
-    Session,
-    StepSpec,
-    mapped,
-    tensors,
-)
+from keepstep._patching import overridden, wrapped
+from keepstep._session import NO_BATCH, Event, Participation, RunningMetrics, Session, mapped
 from keepstep_transformers._data import TrainingData
-from keepstep_transformers._host import seam
-from keepstep_transformers._known import watching_stock_losses
-from keepstep_transformers._steps import TrainerStep, prepares_own_inputs, split_spec
-
-_ONE_BACKWARD = (
-    "Under DeepSpeed, a training_step must call accelerator.backward, and only once, because that call steps "
-    "the optimizer. Add the losses up, or use KeepStep(auto_microbatch=False, lockstep=False)."
-)
-
-
-class _ReachedBackward(BaseException):
-    """Ends a probe. The step's own `except Exception` must not catch it."""
+from keepstep_transformers._overrides import prepares_own_inputs, training_step_owner
+from keepstep_transformers._training_step import LossCalls, StepContext, TrainingStep
 
 
 class Training:
-    def __init__(self, trainer: Any, session: Session, data: TrainingData, patches: ExitStack) -> None:
-        self.trainer, self.session, self._data = trainer, session, data
-        self.has_updated = self.is_in_loss = self.returned_none = False
-        self._participation: Participation | None = None  # during a batch
-        self._before_update = patches.enter_context(ExitStack())
-        self.has_own_step = (owner := seam(trainer)) is not Trainer
-        self.engine = trainer.model_wrapped if trainer.is_deepspeed_enabled else None
-        if session.needs.steps:
-            patches.enter_context(
-                wrapped(owner, "training_step", self._step if owner is trainer else self._method)
-            )
-        patches.enter_context(wrapped(trainer, "training_step", self._batch))
-        self._own_compute_loss = vars(trainer).get("compute_loss")
+    """It is made when training begins, once the engine and the optimizer exist."""
+
+    def __init__(self, trainer: Trainer, session: Session, data: TrainingData, patches: ExitStack) -> None:
+        # Whether the optimizer may have touched the weights. It is the same on all ranks.
+        self.has_updated = False
+        self._trainer = trainer
+        self._session = session
+        self._data = data
+        # It is None between batches, when only the user can be calling the trainer's methods.
+        self._participation: Participation | None = None
+        self._optimizer_patch = patches.enter_context(ExitStack())
+        self._deepspeed = None
+        if trainer.is_deepspeed_enabled:
+            self._deepspeed = trainer.model_wrapped
+        self._instances_compute_loss = vars(trainer).get("compute_loss")
+        self._loss_calls = LossCalls(trainer, session)
+        owner = training_step_owner(trainer)
+        self._context = StepContext(
+            trainer, session, self._loss_calls, self._deepspeed, has_own_step=owner is not Trainer
+        )
+
+        if session.needs.steps and owner is trainer:
+            patches.enter_context(wrapped(trainer, "training_step", self._run_batch))
+        elif session.needs.steps:
+            patches.enter_context(wrapped(owner, "training_step", self._run_batch_if_ours))
+        patches.enter_context(wrapped(trainer, "training_step", self._around_batch))
         patches.enter_context(overridden(trainer, "compute_loss", self._compute_loss))
 
-    def _batch(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Around all overrides."""
+    def _around_batch(
+        self, step: Callable[..., Tensor], model: nn.Module, inputs: object, *args: object, **kwargs: object
+    ) -> Tensor:
         participation = self._data.next_participation()
-        with replaced(self, "_participation", participation):
+        outer = self._participation
+        self._participation = participation
+        try:
             loss = step(model, inputs, *args, **kwargs)
-        self.has_updated |= self.trainer.accelerator.sync_gradients
-        if not self.session.needs.steps:
-            self.session.emit(Event.AFTER_BACKWARD)
-        if participation.is_padding and isinstance(
-            inputs, MutableMapping
-        ):  # the loop goes on to count its tokens
-            inputs.update(mapped(dict(inputs), lambda each: each[:0] if each.ndim else each))
-        if self.trainer.accelerator.sync_gradients and not self.engine:
-            # Just for one call, because a scheduler looks for its own patch of `step`.
-            self._before_update.enter_context(wrapped(self.trainer.optimizer, "step", self._update))
+        finally:
+            self._participation = outer
+
+        closes_window = self._trainer.accelerator.sync_gradients
+        if closes_window:
+            self.has_updated = True
+        if not self._session.needs.steps:
+            self._session.emit(Event.AFTER_BACKWARD)
+        if participation.is_padding and isinstance(inputs, MutableMapping):
+            # The loop goes on to count the tokens and the operations of these inputs.
+            inputs.update(mapped(dict(inputs), _without_rows))
+        if closes_window and self._deepspeed is None:
+            # The patch lasts for one call, because a scheduler looks for its own patch of `step`.
+            self._optimizer_patch.enter_context(wrapped(self._trainer.optimizer, "step", self._update))
         return loss
 
-    def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        """Only here has the step called `model.train()`, which TrainMode may have to mend."""
-        # The class's method is looked up for each call, because the passes of a split batch watch it.
-        compute = self._own_compute_loss or type(self.trainer).compute_loss.__get__(self.trainer)
-        if self._participation is None:
-            return compute(*args, **kwargs)
-        self.session.emit(Event.BEFORE_FORWARD)
-        with replaced(self, "is_in_loss", True):
-            loss = compute(*args, **kwargs)
-        self.returned_none = loss is None and self.session.needs.uneven_ranks
-        return torch.zeros((), device=self.trainer.args.device) if self.returned_none else loss
+    def _run_batch_if_ours(
+        self, method: Callable[..., Tensor], trainer: Trainer, /, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """This patch is on a class, where `super()` looks, so other trainers come through it too."""
+        if trainer is not self._trainer:
+            return method(trainer, *args, **kwargs)
+        return self._run_batch(partial(method, trainer), *args, **kwargs)
 
-    def _method(self, method: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """It is patched on a class, where `super()` looks."""
-        step = partial(method, trainer)
-        return self._step(step, *args, **kwargs) if trainer is self.trainer else step(*args, **kwargs)
-
-    def _step(self, function: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer, participation = self.trainer, self._participation
-        if participation is None:  # the user's own call, between batches
-            return function(model, inputs, *args, **kwargs)
+    def _run_batch(
+        self,
+        training_step: Callable[..., Tensor],
+        /,
+        model: nn.Module,
+        inputs: object,
+        *args: object,
+        **kwargs: object,
+    ) -> Tensor:
+        trainer = self._trainer
+        participation = self._participation
+        if participation is None:
+            return training_step(model, inputs, *args, **kwargs)
         if prepares_own_inputs(trainer):
+            # The stock step has this order too, and GRPO tells training from evaluation by the mode.
             model.train()
             inputs = trainer._prepare_inputs(inputs)
-        # TRL gathers its metrics in `compute_loss`, so a rank with no batch must run that all the same.
-        is_absent = participation.is_padding and not RunningMetrics.are_kept_by(trainer)
-        step = _TrainingStep(
-            NO_BATCH if is_absent else inputs, self, participation, partial(function, model), args, kwargs
-        )
-        if self.engine:
-            self.engine.set_gradient_accumulation_boundary(step.spec.closes_window)
-        result = self.session.train(step)
+        batch = inputs
+        # TRL gathers its metrics in `compute_loss`, so there a rank must run its padding batch.
+        if participation.is_padding and not RunningMetrics.are_kept_by(trainer):
+            batch = NO_BATCH
+        step = TrainingStep(batch, self._context, participation, partial(training_step, model), args, kwargs)
+
+        # accelerate's `backward` would make both calls to DeepSpeed, but once for each pass.
+        if self._deepspeed is not None:
+            self._deepspeed.set_gradient_accumulation_boundary(step.spec.closes_window)
+        result = self._session.train(step)
         step.report(result.outputs)
-        if self.engine and step.spec.closes_window:
-            self._update(self.engine.step)
+        if self._deepspeed is not None and step.spec.closes_window:
+            self._update(self._deepspeed.step)
+
         if result.loss is None:
             return torch.zeros((), device=trainer.args.device)
-        return result.loss if participation.weight == 1 else result.loss * participation.weight
+        if participation.weight == 1:
+            return result.loss
+        # The loop logs the mean over all ranks, in which a rank with no batch is a zero.
+        return result.loss * participation.weight
 
-    def _update(self, step: Any, *args: Any, **kwargs: Any) -> Any:
-        self._before_update.close()
+    def _compute_loss(self, *args: object, **kwargs: object) -> object:
+        compute = self._instances_compute_loss
+        if compute is None:
+            # It is looked up for each call, because `watching_stock_losses` patches the class for a pass.
+            compute = type(self._trainer).compute_loss.__get__(self._trainer)
+        if self._participation is None:
+            return compute(*args, **kwargs)
+        return self._loss_calls.compute(compute, *args, **kwargs)
+
+    def _update(self, step: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """Steps the optimizer, unless the session rules that out, as when no rank has had a loss."""
+        self._optimizer_patch.close()
         self.has_updated = True
-        with self.session.update() as update:
+        with self._session.update() as update:
             if update.is_allowed():
                 return step(*args, **kwargs)
-            if scaler := self.trainer.accelerator.scaler:  # which must forget that it has unscaled
+            if scaler := self._trainer.accelerator.scaler:
+                # Clipping has unscaled the gradients, and the scaler refuses to do so again until an update.
                 scaler.update(scaler.get_scale())
         return None
 
 
-class _TrainingStep(TrainerStep):
-    def __init__(
-        self,
-        batch: Any,
-        training: Training,
-        participation: Participation,
-        function: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> None:
-        trainer = training.trainer
-        spec = StepSpec(
-            closes_window=trainer.accelerator.sync_gradients,
-            counts=not participation.is_padding,
-            splitting=split_spec(trainer, batch),
-        )
-        super().__init__(batch, spec, trainer, participation)
-        self._training, self._session, self._function = training, training.session, function
-        self._args, self._kwargs = args, kwargs
-        self._accelerator_backward = trainer.accelerator.backward
-        self._has_run_backward = False
-        self._observer: LossObserver | None = None
-
-    def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
-        if microbatch.batch is NO_BATCH:
-            if backward:
-                backward(None, self._run_backward)
-            return Result()
-        if backward is None:
-            return self._probe(microbatch)
-        with self.holding_back(microbatch) as reports, self._intercepting(partial(self._backward, backward)):
-            loss = self._call(microbatch)
-            if not self._has_run_backward:  # the step has skipped its batch
-                self._backward(backward, self._run_backward, None)
-        self._session.emit(Event.AFTER_BACKWARD)
-        return Result(loss, reports)
-
-    def _probe(self, microbatch: Microbatch) -> Result:
-        with self.holding_back(microbatch) as reports, self._intercepting(self._end_probe):
-            try:
-                self._call(microbatch)
-            except _ReachedBackward as reached:
-                return Result(reached.args[0], reports)
-        return Result(None, reports)
-
-    @contextmanager
-    def observed_by(self, observer: LossObserver) -> Iterator[None]:
-        """The stock `training_step` only divides what `compute_loss` returns. Any other may do anything."""
-
-        def tell(original: Any, *args: Any, **kwargs: Any) -> Any:
-            observer.returned(loss := original(*args, **kwargs))
-            return loss
-
-        with ExitStack() as patches:
-            patches.enter_context(watching_stock_losses(self.trainer, observer, self.batch))
-            if not self._training.has_own_step:
-                patches.enter_context(wrapped(self.trainer, "compute_loss", tell))
-            self._observer = observer
-            try:
-                yield
-            finally:
-                self._observer = None
-
-    def _items_for(self, items: Any, microbatch: Microbatch) -> Any:
-        items = self.scaled(items, microbatch)
-        if self._observer:
-            self._observer.num_items = items
-        return items
-
-    def _run_backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Not accelerate's under DeepSpeed, which would step the optimizer too."""
-        (self._training.engine.backward if self._training.engine else self._accelerator_backward)(
-            loss, **kwargs
-        )
-
-    def _call(self, microbatch: Microbatch) -> Any:
-        self._has_run_backward = self._training.returned_none = False
-        if self._training.has_own_step:  # which may not call `compute_loss`
-            self._session.emit(Event.BEFORE_FORWARD)
-        args = [self._items_for(items, microbatch) for items in self._args[:1]] + list(self._args[1:])
-        kwargs = {
-            k: self._items_for(v, microbatch) if k == "num_items_in_batch" else v
-            for k, v in self._kwargs.items()
-        }
-        return self._function(microbatch.batch, *args, **kwargs)
-
-    @contextmanager
-    def _intercepting(self, handler: Any) -> Iterator[None]:
-        """Hands the step's call of backward to `handler(backward, loss, ...)`."""
-        accelerator, training = self.trainer.accelerator, self._training
-
-        def directly(backward: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._has_run_backward or training.is_in_loss:  # a loss that caches gradients runs its own
-                return backward(*args, **kwargs)
-            if training.engine:
-                raise UnsupportedError(_ONE_BACKWARD)
-            return handler(backward, *args, **kwargs)
-
-        with ExitStack() as patches:
-            patches.enter_context(replaced(accelerator, "backward", partial(handler, self._run_backward)))
-            # In a replay, the loop has moved on to a later batch.
-            patches.enter_context(
-                replaced(accelerator.gradient_state, "sync_gradients", self.spec.closes_window)
-            )
-            if training.has_own_step:
-                patches.enter_context(wrapped(torch.autograd, "backward", directly))
-            yield
-
-    def _loss_in(self, terms: Any) -> Tensor | None:
-        return None if self._training.returned_none else next((each for _, each in tensors(terms)), None)
-
-    def _end_probe(self, backward: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
-        raise _ReachedBackward(self._loss_in(loss))
-
-    def _backward(self, backward: Backward, run: Any, terms: Any, *args: Any, **kwargs: Any) -> None:
-        """A second call changes the gradients after backward, which keeps the batch from being split."""
-        if self._has_run_backward and self._training.engine:
-            raise UnsupportedError(_ONE_BACKWARD)
-        if self._has_run_backward:
-            return run(terms, *args, **kwargs)  # type: ignore[no-any-return]
-        self._has_run_backward = True
-        loss = None if self.participation.is_padding else self._loss_in(terms)
-        run(backward.begin(loss, None if loss is None else terms), *args, **kwargs)
-        backward.end()
+def _without_rows(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 0:
+        return tensor
+    return tensor[:0]
