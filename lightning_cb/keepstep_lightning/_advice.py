@@ -1,25 +1,22 @@
-"""What HangReport can tell of Lightning's loops, and of its collective methods."""
+"""What a hang report advises under Lightning.
 
+Advice is picked by a function of Lightning's that only some ranks are in, or by a value on which the fit loop
+branches and the ranks differ.
+"""
+
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 from keepstep._patching import wrapped
-from keepstep._session import Branch
+from keepstep._session import Advice, Branch
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+_SYNC_DIST = "sync_dist=True is collective: log the key on every rank, or pass rank_zero_only=True."
 _METRICS = "is collective at the end of an epoch, where it syncs the logged values: read it on every rank."
-CALLED = {
-    "save_checkpoint": "save_checkpoint is collective: call it on every rank, not under `is_global_zero`.",
-    "log_dir": "trainer.log_dir is collective: read it on every rank, or use default_root_dir.",
-    "log": "sync_dist=True is collective: log the key on every rank, or pass rank_zero_only=True.",
-    **{
-        name: f"trainer.{name} {_METRICS}"
-        for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics")
-    },
-}
-IN_LOOP = {
-    "release": CALLED["log"],  # of what a step has logged
-    "_get_cache": "A key that is logged with sync_dist=True, or a Metric, must be logged on every rank.",
-}
 _STOP = (
     "trainer.should_stop is set only on {ranks}. Set it on all, with "
     "trainer.strategy.reduce_boolean_decision(stop, all=False)."
@@ -29,31 +26,72 @@ _SKIP = (
     "trainer.strategy.reduce_boolean_decision(skip, all=False)."
 )
 
+ADVICE = Advice(
+    for_user_calls={
+        "save_checkpoint": (
+            "save_checkpoint is collective: call it on every rank, not under `is_global_zero`."
+        ),
+        "log_dir": "trainer.log_dir is collective: read it on every rank, or use default_root_dir.",
+        "log": _SYNC_DIST,
+        "callback_metrics": f"trainer.callback_metrics {_METRICS}",
+        "logged_metrics": f"trainer.logged_metrics {_METRICS}",
+        "progress_bar_metrics": f"trainer.progress_bar_metrics {_METRICS}",
+    },
+    for_trainer_calls={
+        # Lightning syncs a step's value here. One that was held back gets here from the loop, after the
+        # user's call of `log` has returned.
+        "update_metrics": _SYNC_DIST,
+        # Lightning syncs an epoch's value here.
+        "_get_cache": "A key that is logged with sync_dist=True, or a Metric, must be logged on every rank.",
+    },
+)
+
 
 class Branches:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._skipped_at = trainer, 0
+    """The values by which one rank can leave the fit loop, or save, without the others."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        # This is the count of batches when the rest of an epoch was last skipped.
+        self._skipped_at = 0
 
     def watch(self, patches: ExitStack) -> None:
+        """Notes when `on_train_batch_start` returns -1, of which Lightning keeps no record.
+
+        The training loop calls `increment_by` only then, to mark the batch as the epoch's last.
+        """
         progress = self._trainer.fit_loop.epoch_loop.batch_progress
 
-        def skip_rest(increment: Any, *args: Any, **kwargs: Any) -> None:
+        def note_skip(increment_by: Callable[..., None], *args: object, **kwargs: object) -> None:
             self._skipped_at = progress.total.ready
-            increment(*args, **kwargs)
+            increment_by(*args, **kwargs)
 
-        patches.enter_context(wrapped(progress, "increment_by", skip_rest))  # it has no other use in training
+        patches.enter_context(wrapped(progress, "increment_by", note_skip))
 
     def read(self) -> list[Branch]:
-        trainer = self._trainer
-        is_readable = not getattr(trainer.should_stop, "is_cuda", False)  # the device may be stuck
-        stops = bool(is_readable and trainer.should_stop and trainer.fit_loop._can_stop_early)
-        savers = [each for each in trainer.checkpoint_callbacks if getattr(each, "monitor", None)]
-        return [Branch(_STOP, stops), Branch(_SKIP, self._skipped_at), *map(_ranking, savers)]
+        branches = [Branch(_STOP, self._is_stopping()), Branch(_SKIP, self._skipped_at)]
+        for callback in self._trainer.checkpoint_callbacks:
+            if _has_monitor(callback):
+                branches.append(_best_checkpoints(callback))
+        return branches
+
+    def _is_stopping(self) -> bool:
+        should_stop = self._trainer.should_stop
+        # A user may have set it to a tensor, which cannot be read from a device that is stuck.
+        if getattr(should_stop, "is_cuda", False):
+            return False
+        return bool(should_stop and self._trainer.fit_loop._can_stop_early)
 
 
-def _ranking(saver: Any) -> Branch:
+def _has_monitor(callback: object) -> TypeGuard["ModelCheckpoint"]:
+    return bool(getattr(callback, "monitor", None))
+
+
+def _best_checkpoints(callback: "ModelCheckpoint") -> Branch:
+    """Ranks that rank their checkpoints differently go on to name, save or remove different files."""
     advice = (
-        f"The ranks differ in which checkpoints are best by monitor={saver.monitor!r}. Log it with "
+        f"The ranks differ in which checkpoints are best by monitor={callback.monitor!r}. Log it with "
         "sync_dist=True on every rank."
     )
-    return Branch(advice, (tuple(saver.best_k_models), saver.kth_best_model_path), "_save_topk_checkpoint")
+    ranking = (tuple(callback.best_k_models), callback.kth_best_model_path)
+    return Branch(advice, ranking, inside="_save_topk_checkpoint")

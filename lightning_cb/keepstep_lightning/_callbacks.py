@@ -9,6 +9,7 @@ from keepstep_lightning._hooks import Hooks
 
 
 def _installed_bases() -> tuple[type, ...]:
+    """A Trainer knows only its own distribution's Callback, and a user may have both installed."""
     bases = []
     for package in ("lightning.pytorch", "pytorch_lightning"):
         with contextlib.suppress(ImportError):
@@ -64,5 +65,6 @@ class Lockstep(_config.LockstepOptions, Hooks, _Callback):
     """Lets ranks skip layers, call them in any order, have no loss, or run out of data."""
 
 
+# Pickles and LightningCLI's YAML store a class's module, so that must be the public one.
 for _callback in _Callback.__subclasses__():
-    _callback.__module__ = __package__  # the path that pickles and LightningCLI's YAML store
+    _callback.__module__ = __package__

@@ -1,105 +1,121 @@
-"""Lightning's Trainer as a Host, and the probes of its private names."""
+"""Describes Lightning's Trainer to the core: as a Host, and in the specs of its loops and steps."""
 
-import importlib.util
+import inspect
 import signal
-import sys
-from inspect import signature
-from typing import Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
 
 from keepstep import UnsupportedError
-from keepstep._patching import replaced, require, require_used
-from keepstep._session import Advice, Branch, Host, HostSpec, LoopSpec, Whereabouts
-from keepstep_lightning import _advice
+from keepstep._patching import replaced
+from keepstep._session import Branch, Host, HostSpec, LoopSpec, SplitSpec, StepSpec, Whereabouts
+from keepstep_lightning._advice import ADVICE, Branches
+from keepstep_lightning._upstream import callbacks_of, require_loops
+from keepstep_lightning._upstream import module_of as module_of
 
-_STEPS = {"fit": ["training", "validation"], "validate": ["validation"], "test": ["test"]}
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
+
+# These are the methods of the module that each of the trainer's functions may run on a batch.
+_STEP_METHODS = {
+    "fit": ("training_step", "validation_step"),
+    "validate": ("validation_step",),
+    "test": ("test_step",),
+    "predict": ("predict_step",),
+}
 
 
 class LightningHost(Host):
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "Trainer") -> None:
         spec = HostSpec(
             trainer.world_size,
             trainer.default_root_dir,
             accepts_no_loss=True,
             remembers_state=True,
-            advice=Advice(for_user_calls=_advice.CALLED, for_trainer_calls=_advice.IN_LOOP),
+            advice=ADVICE,
         )
         super().__init__(trainer.lightning_module, spec)
-        self.trainer = trainer
-        self.decisions = _advice.Branches(trainer)
-        self.checkpoint = ""  # the path that was last saved to
+        self.loop_branches = Branches(trainer)
+        # The job sets it after each save.
+        self.last_saved_path = ""
+        self._trainer = trainer
 
-    def wrapped(self) -> Any:
-        return self.trainer.strategy.model
+    def wrapped(self) -> nn.Module:
+        model = self._trainer.strategy.model
+        assert model is not None
+        return model
 
-    def optimizers(self) -> Any:
-        return self.trainer.strategy.optimizers
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._trainer.strategy.optimizers
 
-    def device(self) -> Any:
-        return self.trainer.strategy.root_device
+    def device(self) -> torch.device:
+        return self._trainer.strategy.root_device
 
-    def step_count(self) -> Any:
-        return self.trainer.global_step
+    def step_count(self) -> int:
+        return self._trainer.global_step
 
-    def at_step(self, count: int) -> Any:
-        steps = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
-        return replaced(steps, "completed", count)
+    def at_step(self, count: int) -> AbstractContextManager[object]:
+        """`global_step` is a property, which reads the count of completed optimizer steps."""
+        progress = self._trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress
+        return replaced(progress.optimizer.step.total, "completed", count)
 
     def whereabouts(self) -> Whereabouts:
-        batch = f"batch {self.trainer.fit_loop.epoch_loop.batch_idx} of epoch {self.trainer.current_epoch}"
-        return Whereabouts(batch, self.checkpoint or str(self.trainer.ckpt_path or ""))
+        trainer = self._trainer
+        batch = f"batch {trainer.fit_loop.epoch_loop.batch_idx} of epoch {trainer.current_epoch}"
+        if self.last_saved_path:
+            return Whereabouts(batch, self.last_saved_path)
+        if trainer.ckpt_path:
+            return Whereabouts(batch, str(trainer.ckpt_path))
+        return Whereabouts(batch)
 
-    def train_loaders(self) -> Any:
-        return getattr(self.trainer.fit_loop._combined_loader, "flattened", ())
+    def train_loaders(self) -> Sequence[object]:
+        loaders = self._trainer.fit_loop._combined_loader
+        if loaders is None:
+            return ()
+        return loaders.flattened
 
     def follows_a_metric(self) -> bool:
-        return any(each.reduce_on_plateau for each in self.trainer.lr_scheduler_configs)
-
-    def log_metrics(self, metrics: dict[str, float]) -> None:
-        for logger in self.trainer.loggers:
-            logger.log_metrics(metrics, step=self.trainer.fit_loop.epoch_loop._batches_that_stepped)
+        return any(config.reduce_on_plateau for config in self._trainer.lr_scheduler_configs)
 
     def branches(self) -> list[Branch]:
-        return self.decisions.read()
+        return self.loop_branches.read()
+
+    def log_metrics(self, metrics: dict[str, float]) -> None:
+        # Lightning logs its own metrics at this step, which with several optimizers is not `global_step`.
+        step = self._trainer.fit_loop.epoch_loop._batches_that_stepped
+        for logger in self._trainer.loggers:
+            logger.log_metrics(metrics, step=step)
 
     def check(self, for_steps: bool) -> None:
-        self._check_loops()
+        require_loops(self._trainer)
         if for_steps:
             self._check_steps()
 
-    def _check_loops(self) -> None:
-        trainer, fit_loop, test_loop = self.trainer, self.trainer.fit_loop, self.trainer.test_loop
-        require(trainer, "_run_stage _results _logger_connector _active_loop")
-        require(fit_loop, "_combined_loader _should_accumulate _can_stop_early _load_combined_loader_states")
-        require(fit_loop, "_combined_loader_states_to_load _data_fetcher _results")
-        require(trainer, "_run")
-        require_used(fit_loop, "_mode")
-        require_used(fit_loop.epoch_loop, "_batch_idx")
-        require(fit_loop.epoch_loop, "_batches_that_stepped _num_ready_batches_reached _should_check_val_fx")
-        require(trainer._logger_connector, "should_update_logs")
-        require(fit_loop.epoch_loop.automatic_optimization, "_make_closure _training_step")
-        require_used(fit_loop.epoch_loop.automatic_optimization, "_step_fn _zero_grad_fn _backward_fn")
-        require(test_loop, "_evaluation_step _data_fetcher _combined_loader _is_sequential")
-        require(module_of(fit_loop), "sized_len _select_data_fetcher")
-        require(module_of(test_loop), "_parse_num_batches")
-        require(test_loop._results, "_get_cache")
-        require(module_of(test_loop._results)._Sync, "_generate_sync_fn")
-
     def _check_steps(self) -> None:
-        function = self.trainer.state.fn.value
+        function = self._trainer.state.fn
+        assert function is not None
         if function == "fit" and not self.model.automatic_optimization:
             raise UnsupportedError("with manual optimization, the step runs backward and the optimizer.")
-        steps = [getattr(self.model, f"{name}_step") for name in _STEPS.get(function, ["predict"])]
-        if any(step and "dataloader_iter" in signature(step).parameters for step in steps):
-            raise UnsupportedError("a step that takes dataloader_iter has no batch of its own.")
+        for name in _STEP_METHODS[function.value]:
+            # A module may set a step to None, to switch its loop off.
+            method = getattr(self.model, name)
+            if method and "dataloader_iter" in inspect.signature(method).parameters:
+                raise UnsupportedError("a step that takes dataloader_iter has no batch of its own.")
 
 
-def loop_spec(trainer: Any, is_trial: bool) -> LoopSpec:
+def loop_spec(trainer: "Trainer", is_trial: bool) -> LoopSpec:
     """Signals are held only to keep ranks together, and never in a tuner's trial."""
     signals: list[int] = []
     if trainer.world_size > 1 and not is_trial:
         signals.append(signal.SIGTERM)
         # Under SLURM, this signal has the job save and requeue itself.
-        if requeue := getattr(trainer.strategy.cluster_environment, "requeue_signal", None):
+        environment = getattr(trainer.strategy, "cluster_environment", None)
+        if requeue := getattr(environment, "requeue_signal", None):
             signals.append(requeue)
     return LoopSpec(
         is_training=trainer.state.fn == "fit",
@@ -110,27 +126,27 @@ def loop_spec(trainer: Any, is_trial: bool) -> LoopSpec:
     )
 
 
-def module_of(owner: object) -> Any:
-    """Finds Lightning's modules in whichever distribution the trainer is from."""
-    return sys.modules[type(owner).__module__]
+def step_spec(trainer: "Trainer", loader: object) -> StepSpec:
+    """Returns what the steps of all loops have in common."""
+    return StepSpec(
+        # The batch size finder takes all callbacks away while it searches, and must see the failures.
+        allows_remedies=bool(callbacks_of(trainer)),
+        splitting=SplitSpec(loader_batch_size=getattr(loader, "batch_size", None)),
+    )
 
 
-def evaluation_loops(trainer: Any) -> list[Any]:
+def evaluation_loops(trainer: "Trainer") -> list["_EvaluationLoop"]:
+    """Validation has one loop inside `fit`, and another for `validate`."""
     return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
 
 
-def is_hooked(trainer: Any, hook: str) -> bool:
-    """Whether any code of the user's runs in that hook."""
-    return any(is_users(getattr(owner, hook)) for owner in (trainer.lightning_module, *trainer.callbacks))
+def is_hooked(trainer: "Trainer", hook: str) -> bool:
+    """Tells whether any code of the user's runs in that hook, in the module or in a callback."""
+    owners = (trainer.lightning_module, *callbacks_of(trainer))
+    return any(is_users(getattr(owner, hook)) for owner in owners)
 
 
-def is_users(method: Any) -> bool:
+def is_users(method: object) -> bool:
+    """Tells whether a method is defined neither by Lightning nor by this adapter."""
     package = getattr(method, "__module__", "").partition(".")[0]
     return package not in ("lightning", "pytorch_lightning", "keepstep_lightning")
-
-
-def probe() -> None:
-    """For `python -m keepstep check`."""
-    for package in filter(importlib.util.find_spec, ("lightning", "pytorch_lightning")):
-        trainer = importlib.import_module(package).Trainer(accelerator="cpu", barebones=True)
-        LightningHost(trainer).check(for_steps=False)

@@ -1,17 +1,24 @@
-"""Tells the session of the hooks in which a user sets the modes for training."""
+"""Tells the session of the hooks in which a user sets the modes for training.
+
+An `eval()` in one of them is meant to last, unlike one that a validation or a loader has left behind.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 from keepstep._patching import wrapped
 from keepstep._session import Event, Session
 from keepstep_lightning._host import is_users
+from keepstep_lightning._upstream import callbacks_of
 
-_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_batch_start")
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_START_HOOKS = ("on_train_start", "on_train_epoch_start", "on_train_batch_start")
 
 
-def watch_start_hooks(trainer: Any, session: Session, patches: ExitStack) -> None:
+def watch_start_hooks(trainer: "Trainer", session: Session, patches: ExitStack) -> None:
     def run(hook: Callable[..., object], *args: object, **kwargs: object) -> object:
         session.emit(Event.BEFORE_START_HOOK)
         try:
@@ -19,7 +26,7 @@ def watch_start_hooks(trainer: Any, session: Session, patches: ExitStack) -> Non
         finally:
             session.emit(Event.AFTER_START_HOOK)
 
-    for owner in (trainer.lightning_module, *trainer.callbacks):
-        for name in _HOOKS:
+    for owner in (trainer.lightning_module, *callbacks_of(trainer)):
+        for name in _START_HOOKS:
             if is_users(getattr(owner, name)):
                 patches.enter_context(wrapped(owner, name, run))

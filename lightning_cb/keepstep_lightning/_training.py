@@ -1,12 +1,19 @@
-"""Lightning's training step. Only its closure spans forward and backward, and not the optimizer."""
+"""Runs Lightning's training batches as Steps, and gates the optimizer.
 
-import copy
-from collections.abc import Mapping
+Lightning packs forward, zero_grad and backward, in that order, into a closure. While gradients accumulate it
+calls the closure itself. For a window's last batch it hands the closure to `optimizer.step`. So the closure
+is the one place that spans a whole pass without the update, and it is where a batch can be redone.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from keepstep._patching import wrapped
 from keepstep._session import (
@@ -23,142 +30,218 @@ from keepstep._session import (
 )
 from keepstep_lightning import _logs
 from keepstep_lightning._data import PaddedTrainingFetcher, TrainingData
-from keepstep_lightning._host import is_hooked, is_users, module_of
+from keepstep_lightning._host import is_hooked, is_users, step_spec
+from keepstep_lightning._upstream import callbacks_of, module_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+
+# Besides the step, a pass runs these hooks of each callback.
+_HOOKS_IN_A_PASS = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
 
 
 class _NothingToApply(Exception):
-    """Leaves `optimizer.step` from its closure."""
+    """Unwinds `optimizer.step` from inside its closure, which has no other way to call the update off."""
+
+
+class _ClosureParts(NamedTuple):
+    """What a step needs of Lightning's closure. The closure itself would keep the batch on the device."""
+
+    optimizer: Optimizer
+    # Only a window's first batch has it. It calls the user's hooks too.
+    zero_grad: Callable[[], None] | None
+    # Both functions are None while StochasticWeightAveraging runs its last epoch, for BatchNorm.
+    backward: Callable[[Tensor], None] | None
 
 
 class Training:
-    def __init__(self, trainer: Any, session: Session, data: TrainingData, patches: ExitStack) -> None:
-        self.trainer, self.loop = trainer, trainer.fit_loop.epoch_loop.automatic_optimization
-        self.returned_none, self.warnings = False, module_of(self.loop).WarningCache()
-        # It is set during a training pass.
-        self.backward: Backward | None = None
-        self.hooks_zero_grad = is_hooked(trainer, "on_before_zero_grad")
+    """Wraps the fit loop's automatic optimization, while one loop of the session runs."""
+
+    def __init__(self, trainer: "Trainer", session: Session) -> None:
+        self.trainer = trainer
+        self.loop = trainer.fit_loop.epoch_loop.automatic_optimization
+        self.has_zero_grad_hooks = is_hooked(trainer, "on_before_zero_grad")
         self.has_own_backward = is_users(trainer.lightning_module.backward)
-        self._session, self._nothing = session, torch.zeros((), device=trainer.strategy.root_device)
-        self._batches: PaddedTrainingFetcher | None = None
-        if session.needs.padding:
-            self._batches = PaddedTrainingFetcher(trainer, data, patches)
+        # A step sets it for the length of a training pass.
+        self.current_backward: Backward | None = None
+        self._session = session
+        self._padded_fetcher: PaddedTrainingFetcher | None = None
+        # Lightning is shown this tensor wherever a None would make one rank leave its peers.
+        self._placeholder_loss = torch.zeros((), device=trainer.strategy.root_device)
+        self._has_returned_none = False
+        self._warnings = module_of(self.loop).WarningCache()
+
+    def install(self, data: TrainingData, patches: ExitStack) -> None:
+        trainer = self.trainer
+        needs = self._session.needs
+        if needs.padding:
+            self._padded_fetcher = PaddedTrainingFetcher(trainer, data, patches)
         patches.enter_context(wrapped(self.loop, "_make_closure", self._make_closure))
         patches.enter_context(wrapped(trainer.strategy, "optimizer_step", self._optimizer_step))
         patches.enter_context(wrapped(trainer.precision_plugin, "backward", self._backward))
-        if (
-            session.needs.backward_without_loss
-        ):  # otherwise Lightning's own rules for a step that returns None stay
-            patches.enter_context(wrapped(trainer.strategy, "training_step", self._training_step))
+        # Otherwise Lightning's own rules hold for a step that returns None.
+        if needs.backward_without_loss:
+            patches.enter_context(wrapped(trainer.strategy, "training_step", self._hide_none))
 
-    def _training_step(self, step: Any, *args: Any) -> Any:
-        self.returned_none = (output := step(*args)) is None
-        return self._nothing if output is None else output  # Lightning refuses None from several ranks
+    def run_forward(self, arguments: OrderedDict[str, object]) -> tuple[Tensor | None, dict[str, object]]:
+        """Runs the user's step. Returns the loss, divided by the window's length, and the outputs."""
+        result = self.loop._training_step(arguments)
+        if result.closure_loss is not None and not self._has_returned_none:
+            return result.closure_loss, result.asdict()
+        # A closure with no loss and nothing else to do only warns of the None, in Lightning's own words.
+        empty = module_of(self.loop).Closure(lambda: self.loop.output_result_cls(None))
+        empty.warning_cache = self._warnings
+        empty.closure()
+        return None, result.extra
 
-    def _backward(self, backward: Any, *args: Any, **kwargs: Any) -> None:
-        backward(*args, **kwargs)
-        if self.backward:
-            self.backward.end()  # before on_after_backward looks at the gradients
-
-    def _optimizer_step(self, step: Any, optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._session.update() as update, suppress(_NothingToApply):
-            return step(optimizer, partial(self._checked, update, closure), *args, **kwargs)
-        return None
-
-    def _checked(self, update: Update, closure: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
-        if not self._session.needs.backward_without_loss:
-            return loss if update.is_allowed() else None
-        if not update.is_allowed():
-            raise _NothingToApply
-        return self._nothing if loss is None else loss  # given None, this rank alone would skip the step
-
-    def _make_closure(self, make: Any, kwargs: Any, optimizer: Any, batch_index: int) -> Any:
-        closure = make(kwargs, optimizer, batch_index)
-        closure.closure = partial(self._train, kwargs, copy.copy(closure), optimizer)
+    def _make_closure(
+        self,
+        make: Callable[..., "Closure"],
+        kwargs: OrderedDict[str, object],
+        optimizer: Optimizer,
+        batch_idx: int,
+    ) -> "Closure":
+        closure = make(kwargs, optimizer, batch_idx)
+        parts = _ClosureParts(optimizer, closure._zero_grad_fn, closure._backward_fn)
+        closure.closure = partial(self._train, kwargs, parts)  # type: ignore[method-assign]
         return closure
 
-    def _train(self, kwargs: Any, closure: Any, optimizer: Any, *_: Any, **__: Any) -> Any:
-        batch = NO_BATCH if self._batches and self._batches.is_padding else kwargs["batch"]
+    def _train(
+        self, arguments: OrderedDict[str, object], parts: _ClosureParts, *_: object, **__: object
+    ) -> "ClosureResult":
+        """This is the closure's new body. Like Lightning's, it ignores what an optimizer passes to it."""
+        batch = arguments["batch"]
+        if self._padded_fetcher is not None and self._padded_fetcher.is_padding:
+            batch = NO_BATCH
+        # An optimizer may call its closure under `no_grad`.
         with torch.enable_grad():
-            result = self._session.train(step := _TrainingStep(batch, self, kwargs, closure, optimizer))
+            step = _TrainingStep(batch, self, arguments, parts)
+            result = self._session.train(step)
         _logs.release(self.trainer, [*result.logged, *step.logged_by_zero_grad])
-        outputs = dict(result.outputs or {})
-        return self.loop.output_result_cls(outputs.pop("loss", None), extra=outputs)
+        outputs = {}
+        if result.outputs:
+            outputs = dict(result.outputs)
+        loss = outputs.pop("loss", None)
+        return self.loop.output_result_cls(loss, extra=outputs)
+
+    def _hide_none(self, training_step: Callable[..., object], *args: object) -> object:
+        """Lightning raises if a step returns None in a job with several ranks."""
+        output = training_step(*args)
+        self._has_returned_none = output is None
+        if output is None:
+            return self._placeholder_loss
+        return output
+
+    def _backward(self, backward: Callable[..., None], *args: object, **kwargs: object) -> None:
+        """Completes the gradients before `on_after_backward`, which Lightning calls next, looks at them."""
+        backward(*args, **kwargs)
+        if self.current_backward is not None:
+            self.current_backward.end()
+
+    def _optimizer_step(
+        self,
+        step: Callable[..., object],
+        optimizer: Optimizer,
+        closure: Callable[..., object],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        with self._session.update() as update, suppress(_NothingToApply):
+            return step(optimizer, partial(self._run_and_gate, update, closure), *args, **kwargs)
+        return None
+
+    def _run_and_gate(
+        self, update: Update, closure: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        """Runs the window's last batch inside `optimizer.step`, and decides whether the update follows."""
+        loss = closure(*args, **kwargs)
+        is_allowed = update.is_allowed()
+        if not self._session.needs.backward_without_loss:
+            # Lightning's own rules for a closure that returns None hold here.
+            if is_allowed:
+                return loss
+            return None
+        if not is_allowed:
+            raise _NothingToApply
+        if loss is None:
+            # Given None, this rank alone would skip the update under AMP, and would raise under DeepSpeed.
+            return self._placeholder_loss
+        return loss
 
 
 class _TrainingStep(Step):
-    def __init__(self, batch: Any, training: Training, kwargs: Any, closure: Any, optimizer: Any) -> None:
+    """One training batch. `arguments` are those of the user's `training_step`, in their order."""
+
+    def __init__(
+        self, batch: object, training: Training, arguments: OrderedDict[str, object], parts: _ClosureParts
+    ) -> None:
         trainer = training.trainer
-        zero_grad = ZeroGrad.AFTER_FORWARD
-        if closure._zero_grad_fn is None:
+        if parts.zero_grad is None:
             zero_grad = ZeroGrad.ELSEWHERE
-        elif training.hooks_zero_grad:
+        elif training.has_zero_grad_hooks:
             zero_grad = ZeroGrad.AFTER_FORWARD_WITH_HOOKS
-        spec = _logs.step_spec(trainer, trainer.train_dataloader)._replace(
+        else:
+            zero_grad = ZeroGrad.AFTER_FORWARD
+        spec = step_spec(trainer, trainer.train_dataloader)._replace(
             closes_window=not trainer.fit_loop._should_accumulate(),
             zero_grad=zero_grad,
             has_own_backward=training.has_own_backward,
         )
         super().__init__(batch, spec)
-        self.logged_by_zero_grad: list[Logged] = []  # which runs once, so it outlasts a failed attempt
+        # `zero_grad` runs only once, so what its hooks log must outlast a failed attempt.
+        self.logged_by_zero_grad: list[Logged] = []
+        self._trainer = trainer
         self._training = training
-        self._optimizer = optimizer
-        # A step outlives its batch's turn, and must not keep the batch on the device.
-        self._kwargs = kwargs | {"batch": None}
-        self._closure = copy.copy(closure)
-        self._closure._step_fn = None
-
-    def zero_grad(self) -> None:
-        with _logs.held_back(self._training.trainer) as self.logged_by_zero_grad:
-            self._closure._zero_grad_fn()
-
-    def reaches(self) -> list[object]:
-        trainer = self._training.trainer
-        hooks = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
-        found = [getattr(callback, name) for callback in trainer.callbacks for name in hooks]
-        # A step gets these through Lightning's own code, and so names no place that holds them.
-        return [*found, *(each.scheduler for each in trainer.lr_scheduler_configs), trainer.datamodule]
-
-    def observed_by(self, observer: LossObserver) -> AbstractContextManager[object]:
-        """Lightning goes on to divide the loss by the window's length."""
-
-        def tell(step: Any, *args: Any) -> Any:
-            output = step(*args)
-            observer.returned(output.get("loss") if isinstance(output, Mapping) else output)
-            return output
-
-        return wrapped(self._training.trainer.strategy, "training_step", tell)
-
-    def before_replay(self) -> None:
-        if (
-            self.spec.zero_grad is not ZeroGrad.ELSEWHERE
-        ):  # DeepSpeed's windows may start elsewhere than Lightning's
-            self._optimizer.zero_grad()
+        self._parts = parts
+        # A step is kept until its window closes, and must not keep the batch on the device.
+        self._arguments = arguments | {"batch": None}
 
     def run(self, microbatch: Microbatch, backward: Backward | None) -> Result:
         loss = None
         outputs = None
-        self._training.backward = backward
+        self._training.current_backward = backward
         try:
-            with _logs.held_back(self._training.trainer) as logged:
+            with _logs.held_back(self._trainer) as logged:
                 if microbatch.batch is not NO_BATCH:
-                    loss, outputs = self._forward(microbatch.batch)
-                if backward:
-                    backward(loss, self._backward)
+                    loss, outputs = self._training.run_forward(self._arguments | {"batch": microbatch.batch})
+                if backward is not None:
+                    backward(loss, self._run_backward)
         finally:
-            self._training.backward = None
+            self._training.current_backward = None
         return Result(loss, outputs, logged)
 
-    def _forward(self, batch: Any) -> tuple[Any, Any]:
-        result = self._training.loop._training_step(self._kwargs | {"batch": batch})
-        if result.closure_loss is not None and not self._training.returned_none:
-            return result.closure_loss, result.asdict()
-        # A closure with no backward and no zero_grad only warns of the None, in Lightning's own words.
-        notice = type(self._closure)(lambda: type(result)(None))
-        notice.warning_cache = self._training.warnings
-        notice.closure()
-        return None, result.extra
+    def _run_backward(self, loss: Tensor) -> None:
+        if self._parts.backward is not None:
+            self._parts.backward(loss)
 
-    def _backward(self, loss: torch.Tensor) -> None:
-        if self._closure._backward_fn:
-            self._closure._backward_fn(loss)
+    def zero_grad(self) -> None:
+        assert self._parts.zero_grad is not None
+        with _logs.held_back(self._trainer) as logged:
+            self.logged_by_zero_grad = logged
+            self._parts.zero_grad()
+
+    def before_replay(self) -> None:
+        """DeepSpeed's windows may start elsewhere than Lightning's, which clears gradients at this batch."""
+        if self._parts.zero_grad is not None:
+            self._parts.optimizer.zero_grad()
+
+    def reaches(self) -> list[object]:
+        trainer = self._trainer
+        hooks = [getattr(callback, name) for callback in callbacks_of(trainer) for name in _HOOKS_IN_A_PASS]
+        # A step gets the rest through Lightning's own code, and so names no place that holds them.
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        return [*hooks, *schedulers, getattr(trainer, "datamodule", None)]
+
+    def observed_by(self, observer: LossObserver) -> AbstractContextManager[object]:
+        """Shows the observer the user's own loss, before Lightning divides it by the window's length."""
+
+        def show_loss(training_step: Callable[..., object], *args: object) -> object:
+            output = training_step(*args)
+            if isinstance(output, Mapping):
+                observer.returned(output.get("loss"))
+            else:
+                observer.returned(output)
+            return output
+
+        return wrapped(self._trainer.strategy, "training_step", show_loss)

@@ -87,7 +87,7 @@ def _report_trainers(report: _Report) -> None:
     has_lightning = _is_installed("lightning") or _is_installed("pytorch_lightning")
     has_composer = _is_installed("composer")
     for trainer, is_installed, module in (
-        ("Lightning", has_lightning, "keepstep_lightning._host"),
+        ("Lightning", has_lightning, "keepstep_lightning._upstream"),
         ("Composer", has_composer, "keepstep_composer._host"),
     ):
         if not is_installed:

@@ -6,7 +6,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from keepstep_lightning import KeepStep
+from keepstep_lightning import AutoMicrobatch, HangReport, KeepStep
 from support import lightning_runs, ranks, toy
 
 
@@ -63,6 +63,22 @@ def test_what_one_rank_has_done_is_named(fault):
     hook, deed, advice = FAULTS[fault]
     for error in ranks.errors(lambda: fit(type("Faulty", (Module,), {hook: deed})())):
         assert error.startswith("HangError") and error.splitlines()[-1].startswith(advice), error
+
+
+def test_a_synced_key_that_one_ranks_step_has_logged_is_named():
+    """The value is held back, so the user's call of `log` is on no stack when the ranks disagree."""
+
+    class Lonely(Module):
+        def training_step(self, x):
+            if ranks.rank() == 1 and self.global_step == 2:
+                self.log("lonely", 1.0, sync_dist=True)
+            return super().training_step(x)
+
+    def case():
+        lightning_runs.fit(Lonely(), "ddp", [HangReport(), AutoMicrobatch()])
+
+    for error in ranks.errors(case):
+        assert error.startswith("HangError") and "sync_dist=True is collective" in error, error
 
 
 def test_a_monitored_value_that_differs_is_named():
