@@ -152,8 +152,10 @@ def on_ranks(function, *arguments, world=2):
 def unobserved(guarded):
     """Takes keepstep's kernels off the collectives, so that an unguarded step pays nothing."""
     interceptor = guarded._session.ranks.coordinator.interceptor
+    checks = interceptor.before
     interceptor.uninstall()
     try:
         yield
     finally:
         interceptor.install()
+        interceptor.before = checks

@@ -33,6 +33,8 @@ TEST_RUNS = {
     "newest": TestRun("newest", "cpu"),
 }
 IN_CI = ["current", "simulated", "composer"]
+# One test's ranks often wait for each other, so two tests at a time keep two cores busy.
+IN_PARALLEL = ["--numprocesses=2", "--dist=worksteal"]
 
 
 def lint(name: str, python: Path) -> list[tuple[str, subprocess.CompletedProcess]]:
@@ -51,7 +53,7 @@ def passes_pytest(name: str, python: Path, arguments: list[str]) -> bool:
     print(f"== {name}: pytest", flush=True)
     test_run = TEST_RUNS[name]
     frameworks = test_run.environment.replace("newest", "current")
-    command = ["-m", "pytest", "-q", f"--environment={frameworks}", *arguments]
+    command = ["-m", "pytest", "-q", f"--environment={frameworks}", *IN_PARALLEL, *arguments]
     return run(python, *command, device=test_run.device).returncode == 0
 
 

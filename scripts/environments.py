@@ -8,7 +8,16 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKS = ["hatchling", "hypothesis", "jsonargparse[signatures]", "mypy", "pytest", "ruff", "torchdata"]
+CHECKS = [
+    "hatchling",
+    "hypothesis",
+    "jsonargparse[signatures]",
+    "mypy",
+    "pytest",
+    "pytest-xdist",
+    "ruff",
+    "torchdata",
+]
 HUGGING_FACE = ["datasets", "peft", "sentence-transformers", "trl"]
 REQUIREMENTS = {
     "current": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],

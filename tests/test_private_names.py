@@ -13,6 +13,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = [
+    "composer_cb",
+    "lightning_cb",
+    "transformers_cb",
     "plugins/keepstep/_distributed/c10d",
     "plugins/keepstep/_engines",  # for the files that all engines share
     "plugins/keepstep/_engines/ddp",

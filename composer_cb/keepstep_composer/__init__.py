@@ -15,7 +15,7 @@ A map of the files, from the outside in:
     _checkpoints.py     the rest of the session's state in checkpoints, and the saved microbatch size
     _sync_hooks.py      SyncHooks, the one guard that is for Composer alone
     _votes.py           the hooks with which Composer's ranks vote on out-of-memory
-    _upstream.py        the probes of Composer's private names, and the keys that its sharded load reads
+    _upstream.py        the checks of Composer's private names, and the keys that its sharded load reads
 """
 
 from keepstep_composer._callbacks import (

@@ -44,7 +44,7 @@ class Checkpoints:
         # This is the metadata of the checkpoint that was loaded, until training starts.
         self._loaded: dict[str, object] = {}
         try:
-            _upstream.probe_checkpoints()
+            _upstream.require_checkpoints()
         except UnsupportedError as error:
             warn(f"Checkpoints will hold nothing of keepstep's: {error}")
             return

@@ -16,7 +16,6 @@ from keepstep import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._session import Advice, Branch, Host, HostSpec, LoopSpec, Whereabouts, unwrapped
 from keepstep_composer import _upstream, _votes
-from keepstep_composer._upstream import probe as probe
 
 _ADVICE = Advice(
     for_user_calls={
@@ -93,14 +92,14 @@ class ComposerHost(Host):
         return [Branch(_DURATION_ADVICE, str(self.state.max_duration))]
 
     def check(self, for_steps: bool) -> None:
-        _upstream.probe_loops(self.trainer())
+        _upstream.require_loops(self.trainer())
         if not for_steps:
             return
         if self._splits_samples():
             raise UnsupportedError("a fractional microbatch size splits samples across ranks.")
         # A loop that runs Steps begins by removing these hooks.
         if _votes.has_hooks(self.state):
-            _upstream.probe_votes()
+            _upstream.require_votes()
 
 
 def _trainer_under_construction(state: State) -> "weakref.ref[Trainer] | None":

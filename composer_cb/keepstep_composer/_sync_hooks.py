@@ -31,7 +31,7 @@ class SyncHooks(Guard):
     def model_ready(self) -> None:
         if not self._composer_retries():
             return
-        _upstream.probe_votes()
+        _upstream.require_votes()
         model = self._state.model
         if any(FSDP1.is_unit(module) for module in model.modules()):
             FSDP1(model).check_reset(training=False)

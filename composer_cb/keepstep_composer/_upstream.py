@@ -1,6 +1,6 @@
 """What the adapter relies on in Composer beyond its public interface.
 
-The probes list every private name that this package uses. They run at start-up, so that a Composer which
+The checks list every private name that this package uses. They run at start-up, so that a Composer which
 lacks one is turned away then, and not in the middle of a failure.
 """
 
@@ -19,14 +19,14 @@ from keepstep._patching import require, require_used, wrapped
 trainer_module = importlib.import_module("composer.trainer.trainer")
 
 
-def probe() -> None:
-    """Runs all probes, for `python -m keepstep check`."""
-    probe_loops(Trainer)
-    probe_checkpoints()
-    probe_votes()
+def require_names() -> None:
+    """Runs all checks, for `python -m keepstep check`."""
+    require_loops(Trainer)
+    require_checkpoints()
+    require_votes()
 
 
-def probe_loops(trainer: object) -> None:
+def require_loops(trainer: object) -> None:
     """Takes a Trainer, or its class."""
     require(trainer, "_train_loop _train_batch _train_microbatches _train_microbatch _eval_loop")
     require(trainer, "_eval_train_metrics _ensure_metrics_device_and_dtype")
@@ -35,15 +35,15 @@ def probe_loops(trainer: object) -> None:
     require_used(State, "_dataloader _dataloader_len")
     require(nn.Module, "_call_impl _compiled_call_impl")
     # A loop's remedies and its place in the data must outlast a checkpoint.
-    probe_checkpoints()
+    require_checkpoints()
 
 
-def probe_checkpoints() -> None:
+def require_checkpoints() -> None:
     require(State, "_get_state_metadata")
     require(checkpoint, "dist_cp_load")
 
 
-def probe_votes() -> None:
+def require_votes() -> None:
     require(trainer_module, "_readd_fsdp_sync_hooks generate_oom_hook patch_unshard_for_automicrobatching")
     require(nn.Module(), "_forward_pre_hooks _backward_pre_hooks _backward_hooks")
 

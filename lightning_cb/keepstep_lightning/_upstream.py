@@ -79,7 +79,7 @@ def require_deepspeed(strategy: object) -> None:
     require(strategy, "_init_config_if_needed")
 
 
-def probe() -> None:
+def require_names() -> None:
     """Checks each installed distribution, for `python -m keepstep check`."""
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if importlib.util.find_spec(package.partition(".")[0]):

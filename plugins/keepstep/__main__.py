@@ -1,4 +1,4 @@
-"""`python -m keepstep check` runs each guard's start-up probes on a tiny model, in a process group of one."""
+"""`python -m keepstep check` runs each guard's start-up checks on a tiny model, in a process group of one."""
 
 import argparse
 import contextlib
@@ -80,7 +80,7 @@ def _version(package: str) -> str:
 
 
 def _check_adapter(module: str) -> None:
-    importlib.import_module(module).probe()
+    importlib.import_module(module).require_names()
 
 
 def _report_trainers(report: _Report) -> None:
@@ -88,7 +88,7 @@ def _report_trainers(report: _Report) -> None:
     has_composer = _is_installed("composer")
     for trainer, is_installed, module in (
         ("Lightning", has_lightning, "keepstep_lightning._upstream"),
-        ("Composer", has_composer, "keepstep_composer._host"),
+        ("Composer", has_composer, "keepstep_composer._upstream"),
     ):
         if not is_installed:
             report.add(trainer, "not installed")
@@ -183,7 +183,7 @@ def _report_engine(report: _Report, name: str) -> None:
         "HealthCheck": _problem(partial(_check_clipping, model)),
     }
     if is_zero:
-        problems["ElasticResume"] = _problem(ZeroState(model).probe)
+        problems["ElasticResume"] = _problem(ZeroState(model).require_names)
     problems["ExactResume"] = None
 
     report.add(name, ", ".join(guard for guard, problem in problems.items() if problem is None))

@@ -122,7 +122,7 @@ def inside_compiled(modules: Iterable[nn.Module]) -> set[nn.Module]:
     return found
 
 
-def outermost(counts: Mapping[str, int], names: Mapping[nn.Module, str]) -> dict[str, int]:
+def merge_counts(counts: Mapping[str, int], names: Mapping[nn.Module, str]) -> dict[str, int]:
     """Shortens a report of counts by module name. A module replaces its contents if all of them are counted.
 
     The count of such a module is the largest among its contents.

@@ -18,7 +18,6 @@ def results(trainer, rows):
 
 
 @pytest.mark.parametrize("engine", ["ddp", *SHARDED])
-@pytest.mark.in_ci(engine=["fsdp1"])
 def test_predicting_with_no_training_before(engine):
     def case(engine, *callbacks):
         trainer = runs.trainer(engine, callbacks)
@@ -33,7 +32,6 @@ def test_predicting_with_no_training_before(engine):
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("rows", [15, 11, 12])
-@pytest.mark.in_ci(engine=["ddp"], rows=[15, 11])
 def test_predicting_without_even_batches(engine, rows):
     def case(engine):
         trainer = runs.trainer(engine, [KeepStep()], accelerator_config={"even_batches": False})
@@ -46,7 +44,6 @@ def test_predicting_without_even_batches(engine, rows):
 
 @pytest.mark.parametrize("engine", [None, *runs.ENGINES])
 @pytest.mark.parametrize(("recipe", "rows"), [("accumulating", 2), ("sft", 2), ("dpo", 4), ("similarity", 2)])
-@pytest.mark.in_ci(engine=["ddp"], recipe=["dpo"])
 def test_evaluating_within_training(engine, recipe, rows):
     def run(*callbacks):
         trainer = getattr(recipes, recipe)(engine, callbacks, eval_strategy="steps", eval_steps=2)
@@ -91,7 +88,6 @@ def generating(engine, callbacks=(), **options):
 
 @pytest.mark.parametrize("engine", ["ddp", *SHARDED])
 @pytest.mark.parametrize("rows", [4, 2])
-@pytest.mark.in_ci(engine=["fsdp1"], rows=[2])
 def test_generating_to_different_lengths(engine, rows):
     def case(engine, *callbacks):
         trainer = generating(engine, callbacks, per_device_eval_batch_size=4, max_steps=1, learning_rate=0.0)

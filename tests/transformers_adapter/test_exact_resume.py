@@ -57,7 +57,6 @@ def train(engine, callbacks, resume=None, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.in_ci(kind=["workers", "stateful"])
 def test_from_every_step(kind, caplog, pytestconfig):
     def case():
         unbroken, steps = train("ddp", [KeepStep()], **KINDS[kind]), [1, 2, 3, 4, 5, 6, 7, 8]
@@ -81,7 +80,6 @@ def test_an_evaluation_that_is_left_out_is_told_of(caplog):
 
 @pytest.mark.parametrize("engine", runs.ENGINES)
 @pytest.mark.parametrize("call", [2, 7])
-@pytest.mark.in_ci(engine=["zero2"], call=[2])
 def test_sigterm_saves_just_in_time(engine, call):
     options = {
         "gradient_accumulation_steps": 2,

@@ -30,7 +30,6 @@ def train(engine, event, deed):
 @pytest.mark.parametrize(
     ("engine", "method"), [("fsdp2", "save_model"), ("zero3", "save_model"), ("ddp", "evaluate")]
 )
-@pytest.mark.in_ci(event=["on_step_end"], engine=["ddp"])
 def test_a_call_from_a_callback(engine, method, event):
     for error in ranks.errors(lambda: train(engine, event, lambda trainer, _: getattr(trainer, method)())):
         assert error.startswith("HangError: Ranks disagree") and "test_hang_report.py:" in error, error
@@ -41,7 +40,6 @@ def test_a_call_from_a_callback(engine, method, event):
 @pytest.mark.parametrize(
     "flag", ["should_training_stop", "should_epoch_stop", "should_save", "should_evaluate"]
 )
-@pytest.mark.in_ci(event=["on_step_end"], flag=["should_training_stop"])
 def test_control_that_is_set_on_one_rank(flag, event):
     for error in ranks.errors(lambda: train("fsdp2", event, lambda _, control: setattr(control, flag, True))):
         assert error.startswith("HangError: Ranks disagree at step 1"), error
@@ -64,7 +62,6 @@ def test_with_whole_weights_one_rank_may_predict_a_batch_alone():
     assert Path("logits").read_text() == "2"
 
 
-@pytest.mark.full_only
 def test_a_slow_rank_is_waited_for():
     def case():
         trainer = runs.trainer("ddp", [KeepStep()])
@@ -78,7 +75,6 @@ def test_a_slow_rank_is_waited_for():
 @pytest.mark.parametrize(
     ("engine", "method"), [("fsdp2", "save_model"), ("zero3", "save_model"), ("ddp", "evaluate")]
 )
-@pytest.mark.in_ci(engine=["fsdp2"])
 def test_a_call_after_training_waits_as_long_as_a_collective_would(engine, method, caplog):
     def case():
         trainer = runs.trainer(engine, [KeepStep(hang_report={"slow_after": 1})], max_steps=1)

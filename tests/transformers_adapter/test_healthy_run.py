@@ -32,7 +32,6 @@ def recorder(events):
 
 @pytest.mark.parametrize("engine", [None, *runs.ENGINES])
 @pytest.mark.parametrize("recipe", ["accumulating", "sft", "dpo", "similarity"])
-@pytest.mark.in_ci(engine=["fsdp2"], recipe=["sft"])
 def test_the_same_weights_logs_and_events(engine, recipe):
     def run(*callbacks):
         steps = {"eval_strategy": "steps", "eval_steps": 2, "include_num_input_tokens_seen": "all"}

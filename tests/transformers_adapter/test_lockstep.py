@@ -35,7 +35,6 @@ PAIRS = [pair for pair in PAIRS if pair not in [("bart", "fsdp2"), ("switch", "f
 
 
 @pytest.mark.parametrize(("name", "engine"), PAIRS)
-@pytest.mark.in_ci(engine=["fsdp2"], name=["m2m100", "llava"])
 def test_the_weights_are_those_of_one_process(engine, name):
     def case():
         model, batch, _ = divergent_models.built(getattr(divergent_models, name))
@@ -95,7 +94,6 @@ def plain(rows):
 
 @pytest.mark.parametrize("engine", runs.ENGINES)
 @pytest.mark.parametrize("recipe", ["trainer", "sft"])
-@pytest.mark.in_ci(engine=["fsdp1"])
 def test_uneven_streams_train_on_each_sample_once(engine, recipe):
     build, rows = runs.trainer if recipe == "trainer" else recipes.sft, plain(runs.token_rows(16))
 
@@ -119,7 +117,6 @@ def test_uneven_streams_train_on_each_sample_once(engine, recipe):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2", "zero3"])
-@pytest.mark.in_ci(engine=["fsdp2"])
 def test_uneven_streams_predict_each_sample_once(engine):
     rows = plain(runs.token_rows(16))
     order = [row for start in range(0, 12, 2) for own in SHARES for row in own[start : start + 2]]

@@ -26,7 +26,6 @@ class Distilling(nn.Module):
 
 
 @pytest.mark.parametrize("engine", runs.ENGINES)
-@pytest.mark.in_ci(engine=["zero3"])
 def test_a_pretrained_student_trains_and_its_frozen_reference_stays_in_eval(engine):
     def case(engine, callbacks):
         (trainer := runs.trainer(engine, callbacks, Distilling, max_steps=2)).train()
@@ -56,7 +55,6 @@ def cyclic():
 
 
 @pytest.mark.parametrize("engine", runs.ENGINES)
-@pytest.mark.in_ci(engine=["ddp"])
 def test_a_model_whose_loss_holds_it(engine):
     def case(engine, *arguments):
         (trainer := runs.trainer(engine, *arguments)).train()
@@ -72,7 +70,6 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
-@pytest.mark.in_ci(engine=["ddp"])
 def test_a_sentence_transformer_in_pefts_shell(engine):
     def case(engine, *callbacks):
         (trainer := recipes.similarity(engine, callbacks, adapt=with_lora)).train()

@@ -28,7 +28,6 @@ def partly_frozen():
 @pytest.mark.parametrize("engine", runs.ENGINES)
 @pytest.mark.parametrize("model", [lora, partly_frozen])
 @pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.in_ci(engine=["ddp", "zero3"], model=[lora], bf16=[True])
 def test_with_frozen_parts_and_mixed_precision(engine, model, bf16, caplog, monkeypatch):
     monkeypatch.setattr(late, "runs_ahead", lambda _: True)
     options = {"max_steps": 9, "optim": "adamw_torch", "bf16": bf16, "rows": runs.token_rows(44)}

@@ -49,25 +49,18 @@ DECLARED = ["mixed loss", "similarity"]
 # DeepSpeed needs one call of accelerator.backward, and no sharded engine takes a loss's own weights.
 LEFT_OUT = {"bare backward": "zero", "two backwards": "zero", "classifier in the loss": ("zero", "fsdp")}
 LEFT_OUT["cached negatives"] = "zero2"  # it refuses the loss's second backward, also without keepstep
-IN_CI = {
-    "ddp": ["mixed loss", "grpo", "classifier in the loss", "passing subclass"],
-    "fsdp1": ["packing", "own step"],
-}
-IN_CI |= {"fsdp2": ["dpo"], None: ["counter", "late counter", "two backwards", "dpo with lora"]}
-IN_CI[None] += ["grpo in whole groups", "reward model"]
-
-
-def selected(config):
-    pairs = [(name, engine) for name in CASES for engine in [None, *runs.ENGINES]]
-    pairs = [
-        (name, engine) for name, engine in pairs if not (engine or "").startswith(LEFT_OUT.get(name, ()))
-    ]
-    return [pair for pair in pairs if config.getoption("--full") or pair[0] in IN_CI.get(pair[1], ())]
 
 
 def pytest_generate_tests(metafunc):
-    if "name" in metafunc.fixturenames:
-        metafunc.parametrize(("name", "engine"), selected(metafunc.config))
+    if "name" not in metafunc.fixturenames:
+        return
+    pairs = [
+        (name, engine)
+        for name in CASES
+        for engine in [None, *runs.ENGINES]
+        if not (engine or "").startswith(LEFT_OUT.get(name, ()))
+    ]
+    metafunc.parametrize(("name", "engine"), pairs)
 
 
 def guard(name):
@@ -93,7 +86,6 @@ def test_the_run_ends_as_one_that_never_failed(name, engine):
 
 
 @pytest.mark.parametrize("engine", runs.ENGINES)
-@pytest.mark.in_ci(engine=["zero2"])
 def test_the_weights_are_those_of_one_process(engine):
     def case():
         runs.RowLimit(trainer := recipes.accumulating(engine, [KeepStep()]), 2, 1)
@@ -104,7 +96,6 @@ def test_the_weights_are_those_of_one_process(engine):
         runs.assert_alike(found, expected)
 
 
-@pytest.mark.full_only
 @pytest.mark.parametrize("engine", runs.ENGINES)
 @pytest.mark.parametrize(
     "job", ["lora", "sft", "padding_free", "packing", "dpo", "dpo with lora", "reward model", "similarity"]
@@ -146,7 +137,6 @@ def test_control_without_keepstep_the_peer_hangs():
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero3"])
-@pytest.mark.in_ci(engine=["ddp"])
 def test_in_batch_negatives_are_recomputed_under_a_budget(engine):
     def run(limit, *callbacks):
         trainer, memory = (
@@ -167,7 +157,6 @@ def test_in_batch_negatives_are_recomputed_under_a_budget(engine):
 
 
 @pytest.mark.parametrize("kind", [recipes.BareBackward, recipes.TwoBackwards])
-@pytest.mark.in_ci(kind=[recipes.TwoBackwards])
 def test_deepspeed_needs_one_call_of_backward(kind):
     for error in ranks.errors(lambda: runs.trainer("zero2", [KeepStep()], kind=kind).train()):
         assert error.startswith("UnsupportedError") and "accelerator.backward, and only once" in error, error

@@ -34,7 +34,6 @@ def weights(recipe, engine, is_guarded, start=None, **options):
         ("lora", "zero2", False, 4),
     ],
 )
-@pytest.mark.in_ci(recipe=["lora"], engine=["zero3"])
 def test_zero_at_another_world_size(recipe, engine, is_guarded, world):
     recipe = getattr(recipes, recipe)
     expected, _ = ranks.run(lambda: weights(recipe, engine, is_guarded))
@@ -45,7 +44,6 @@ def test_zero_at_another_world_size(recipe, engine, is_guarded, world):
 
 
 @pytest.mark.parametrize("world", [2, 1])
-@pytest.mark.in_ci(world=[2])
 def test_fsdp1s_shards_keep_adams_state(world):
     def case(is_guarded, start=None):
         return weights(
@@ -59,7 +57,6 @@ def test_fsdp1s_shards_keep_adams_state(world):
 
 
 @pytest.mark.parametrize("engine", runs.ENGINES)
-@pytest.mark.in_ci(engine=["zero2"])
 def test_a_checkpoint_loads_with_keepstep_and_without(engine):
     def case():
         expected = weights(runs.trainer, engine, True)

@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
     raise ImportError(f"keepstep_transformers needs transformers. {advice}") from error
 
 from keepstep import ConfigurationError, _config
-from keepstep_transformers._upstream import probe
+from keepstep_transformers._upstream import require_names
 
 if TYPE_CHECKING:
     from transformers import TrainerControl, TrainerState, TrainingArguments
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @functools.cache
 def _attaching() -> ModuleType:
     """Imports the rest of the adapter, which would fail with no useful message on an old transformers."""
-    probe()
+    require_names()
     return importlib.import_module("keepstep_transformers._attaching")
 
 

@@ -60,9 +60,11 @@ class Checkpoints:
         self, save: Callable[..., None], model: nn.Module, trial: object, *args: object, **kwargs: object
     ) -> None:
         trainer = self._host.trainer
+        self._host.is_about_to_save = True
         self._session.emit(Event.BEFORE_SAVING)
         # A bookmark can hold rows of the data, which do not belong with a model that is saved for others.
         entry = self._session.state_dict(with_position=not trainer.args.save_only_model)
+        self._host.is_about_to_save = False
         with ExitStack() as patches:
             if self._stamps_shards and trainer.is_deepspeed_enabled:
                 patches.enter_context(shards.stamping_zero(trainer.model_wrapped))

@@ -75,6 +75,8 @@ class TrainerHost(Host):
         self.unlogged: dict[str, float] = {}
         # This is the folder that was last saved, or resumed from.
         self.checkpoint = ""
+        # The ranks vote just before a save, when no frame of the trainer's shows yet that one is due.
+        self.is_about_to_save = False
 
     def wrapped(self) -> nn.Module:
         model: nn.Module = self.trainer.model_wrapped
@@ -128,7 +130,12 @@ class TrainerHost(Host):
         ranking = (
             f"The ranks have different values of metric_for_best_model={name!r}. Compute it alike on all."
         )
-        return [Branch(stopping, stops_early), Branch(ranking, best_metric, inside="_save_checkpoint")]
+        saving = _ADVICE.for_trainer_calls["_save_checkpoint"]
+        return [
+            Branch(stopping, stops_early),
+            Branch(ranking, best_metric, inside="_save_checkpoint"),
+            Branch(saving, self.is_about_to_save, inside="_maybe_log_save_evaluate"),
+        ]
 
     def check(self, for_steps: bool) -> None:
         kind = self.trainer.accelerator.distributed_type

@@ -9,7 +9,7 @@ from keepstep import UnsupportedError
 from keepstep._patching import require, require_used
 
 
-def probe() -> None:
+def require_names() -> None:
     """Raises UnsupportedError if the adapter cannot run. `python -m keepstep check` calls it too."""
     import transformers
 

@@ -14,7 +14,7 @@ a `GroupCoordinator`, in which each of these three paths begins:
 from keepstep._distributed.c10d.groups import wait_for_device
 from keepstep._distributed.c10d.interceptor import require_c10d
 from keepstep._distributed.connection import connect
-from keepstep._distributed.coordinator import Coordinator, FailedAttempt, Redo
+from keepstep._distributed.coordinator import Coordinator, FailedAttempt, InvalidAttempt
 from keepstep._distributed.failures import (
     Failure,
     as_final,

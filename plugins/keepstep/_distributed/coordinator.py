@@ -17,8 +17,11 @@ from keepstep._frames import runs_a_step
 T = TypeVar("T")
 
 
-class Redo(Exception):
-    """Raise it in an attempt to have all ranks start over."""
+class InvalidAttempt(Exception):
+    """The failure of an attempt whose result would be wrong, although no rank has run out of memory.
+
+    Whoever raises it has first noted what the next attempt must do differently. All ranks then start over.
+    """
 
 
 class FailedAttempt(NamedTuple):
@@ -39,7 +42,7 @@ class FailedAttempt(NamedTuple):
 
 def is_fatal(error: BaseException | None) -> bool:
     """Whether there is an error that another attempt would not cure."""
-    return error is not None and not is_out_of_memory(error) and not isinstance(error, Redo)
+    return error is not None and not is_out_of_memory(error) and not isinstance(error, InvalidAttempt)
 
 
 def release_nothing() -> None:

@@ -3,6 +3,7 @@
 It uses the store alone, because a collective would hang on a rank that never comes.
 """
 
+import functools
 import importlib.metadata
 import itertools
 import time
@@ -83,11 +84,17 @@ class Handshake(RollCall):
             raise ConfigurationError(f"Ranks differ in their keepstep version or settings:\n{conflict}")
 
 
-def _describe_settings(requests: Mapping[str, Request]) -> str:
+@functools.cache
+def _version() -> str:
+    """It is cached, because the look-up reads the metadata of all installed packages."""
     try:
-        version = importlib.metadata.version("keepstep")
+        return importlib.metadata.version("keepstep")
     except importlib.metadata.PackageNotFoundError:
-        version = "(not installed)"
+        return "(not installed)"
+
+
+def _describe_settings(requests: Mapping[str, Request]) -> str:
+    version = _version()
     guards = []
     for name, request in sorted(requests.items()):
         options = []

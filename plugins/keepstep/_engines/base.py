@@ -88,7 +88,7 @@ class Engine:
     def skip_step(self) -> None:
         """Takes the place of an optimizer step for which no rank has a gradient."""
 
-    def stepping(self, optimizers: Iterable[object]) -> list[Optimizer]:
+    def inner_optimizers(self, optimizers: Iterable[object]) -> list[Optimizer]:
         """Returns the torch optimizers that change the weights, inside any wrappers of the trainer's."""
         innermost = dict.fromkeys(map(_innermost_optimizer, optimizers))
         # A wrapper may subclass Optimizer without running its constructor, and then it takes no hooks.

@@ -59,7 +59,7 @@ def storages_of(found: Iterable[Tensor], device: torch.device) -> dict[int, torc
 
 def optimizer_state(host: Host, engine: Engine) -> Iterator[Tensor]:
     """Yields the tensors in the state of the optimizers that really step, which may be an engine's."""
-    for optimizer in engine.stepping(host.optimizers()):
+    for optimizer in engine.inner_optimizers(host.optimizers()):
         for state in optimizer.state.values():
             yield from (each for _, each in tensors(state))
 
@@ -83,7 +83,7 @@ def measure(host: Host, window: Window, batch: object) -> Usage:
     """It does not sync the device. With no allocator to ask, it looks at every object, which is slow."""
     device = window.saver.device
     engine = window.engine
-    optimizers = engine.stepping(host.optimizers())
+    optimizers = engine.inner_optimizers(host.optimizers())
     master = [
         each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]
     ]

@@ -5,14 +5,14 @@ from functools import partial
 
 from torch import Tensor
 
-from keepstep._distributed import Redo
+from keepstep._distributed import InvalidAttempt
 from keepstep._errors import OutOfMemoryError
 from keepstep._step.batch_run import BatchRun, Stage
 from keepstep._step.merging import PassValue, merged, merged_logs
 from keepstep._step.plan import Plan, Remedies
 from keepstep._step.probes import rounding_on
 from keepstep._step.repeatability import refuse_another_loss
-from keepstep._step.state.batch.snapshot import KeptBatch
+from keepstep._step.state.batch.snapshot import BatchSnapshot
 from keepstep._step.state.model.side_effects import SideEffects
 from keepstep._step.state.saver import Snapshot
 from keepstep._step.state.values.host_copies import HostCopy
@@ -40,13 +40,13 @@ class Attempt:
         batch.passes.is_judged_later = batch.stage is not Stage.FRESH
         try:
             effects = self._take_snapshots()
-            outcomes: list[PassValue] | None
+            values: list[PassValue] | None
             if batch.stage is Stage.UNDONE:
-                outcomes = self._replay_window(effects)
+                values = self._replay_window(effects)
             else:
-                outcomes = self._run_passes(batch.record)
-            if outcomes is not None:
-                self.result = self._merge(outcomes, effects)
+                values = self._run_passes(batch.record)
+            if values is not None:
+                self.result = self._merge(values, effects)
         except Exception as error:
             self._remedies.note_failure(error)
             raise
@@ -62,14 +62,14 @@ class Attempt:
             if may_redo:
                 outer_state = step.outer_state()
                 window.save_outside(outer_state)
-            batch.record.kept = KeptBatch(step.batch, may_redo or window.keeps_latest, outer_state)
+            batch.record.kept = BatchSnapshot(step.batch, may_redo or window.keeps_latest, outer_state)
         window.save_start()
         if not batch.side_effects:
             batch.side_effects = window.saver.side_effects(step.spec.metrics)
         return batch.side_effects
 
     def _replay_window(self, effects: SideEffects) -> list[PassValue]:
-        """Runs each batch of the window again. Returns the outcomes of the last."""
+        """Runs each batch of the window again. Returns the values of the last."""
         window = self._window
         current = self._batch.record
         outside = window.saver.outside
@@ -86,11 +86,11 @@ class Attempt:
         return self._replay_batch(current)
 
     def _replay_batch(self, record: Record) -> list[PassValue]:
-        outcomes = self._run_passes(record)
-        if outcomes is None:
+        values = self._run_passes(record)
+        if values is None:
             # Probes cannot run in the middle of a replay, so the attempt fails, and they follow that.
-            raise Redo
-        return outcomes
+            raise InvalidAttempt
+        return values
 
     def _run_passes(self, record: Record) -> list[PassValue] | None:
         """Runs one batch of the window. Returns None, with nothing run, if its split has to be checked."""
@@ -110,7 +110,7 @@ class Attempt:
         if batch.stage is Stage.UNDONE:
             window.saver.schedules.restore(record.schedule)
 
-        outcomes = []
+        values = []
         with ExitStack() as around:
             if batch.stage is not Stage.FRESH and record is batch.record:
                 around.enter_context(window.saver.outside.running_again())
@@ -119,11 +119,11 @@ class Attempt:
             for number, microbatch in enumerate(microbatches, 1):
                 # A scheduler that the step advances must move only as often as it would without keepstep.
                 if number > 1 and (_is_later_part(microbatch) or not is_cut_by_trainer):
-                    window.saver.schedules.between_parts(record.schedule)
+                    window.saver.schedules.between_microbatches(record.schedule)
                 is_last = record is batch.record and number == len(microbatches)
                 microbatch = microbatch._replace(is_first=number == 1, is_last=is_last)
-                if outcome := self._run_pass(record, microbatch):
-                    outcomes.append(outcome)
+                if value := self._run_pass(record, microbatch):
+                    values.append(value)
             self._fail_if_changed_twice(record)
 
         kept.verify_redone()
@@ -131,8 +131,8 @@ class Attempt:
         if record is batch.record:
             window.saver.schedules.verify(record.schedule)
             if window.saver.outside.has_changed_unsaved():
-                raise Redo
-        return outcomes
+                raise InvalidAttempt
+        return values
 
     def _run_pass(self, record: Record, microbatch: Microbatch) -> PassValue | None:
         """Returns None for a pass that does not count."""
@@ -181,18 +181,18 @@ class Attempt:
         if self._window.saver.outside.has_changed_twice():
             # The loss may have been computed from that state.
             record.loss = None
-            raise Redo
+            raise InvalidAttempt
 
-    def _merge(self, outcomes: list[PassValue], effects: SideEffects) -> Result:
+    def _merge(self, values: list[PassValue], effects: SideEffects) -> Result:
         """Puts the microbatches' results together, as if the batch had been whole."""
-        if not outcomes:
+        if not values:
             return Result()
-        if len(outcomes) == 1:
-            result: Result = outcomes[0].value
+        if len(values) == 1:
+            result: Result = values[0].value
             return result
-        losses = [each._replace(value=each.value.loss) for each in outcomes]
-        outputs = [each._replace(value=each.value.outputs) for each in outcomes]
-        logs = [each._replace(value=each.value.logged) for each in outcomes]
+        losses = [each._replace(value=each.value.loss) for each in values]
+        outputs = [each._replace(value=each.value.outputs) for each in values]
+        logs = [each._replace(value=each.value.logged) for each in values]
         logged = merged_logs(logs, effects, self._batch.record.step.spec.splitting.loader_batch_size)
         return Result(merged(losses, ("loss",)), merged(outputs, ("outputs",)), logged)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from keepstep._containers.arrays import is_numpy
 from keepstep._containers.batches import BATCHES, fields, rebuilt
-from keepstep._step.readings import Path, by_key
+from keepstep._step.pass_values import Path, by_key
 from keepstep._step.rules import Part, Rule, Tally, weighted_mean
 from keepstep._step.state.model.side_effects import SideEffects
 from keepstep._step.step import Logged, Microbatch

@@ -14,7 +14,7 @@ from keepstep._distributed import FailedAttempt
 from keepstep._distributed.failures import release_frames
 from keepstep._step.batch_run import BatchRun
 from keepstep._step.noiseless import Noiseless, Precision
-from keepstep._step.readings import LOSS, Digest, Path, digests, of_attributes, of_result
+from keepstep._step.pass_values import LOSS, Digest, Path, digests, of_attributes, of_result
 from keepstep._step.state.model.attributes import Attributes
 from keepstep._step.state.optimizer.schedules import Values
 from keepstep._step.state.outside.comparing import Cut, is_note, numbers_in

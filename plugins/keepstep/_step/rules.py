@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from keepstep._step.readings import Digest, Path
+from keepstep._step.pass_values import Digest, Path
 
 SAMPLES = "samples"
 # How many samples a part has, how many labels, and so on.

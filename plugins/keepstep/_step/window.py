@@ -20,11 +20,11 @@ from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._report import listing
 from keepstep._step.host import Host, LoopSpec
-from keepstep._step.state.batch.snapshot import KeptBatch, OuterState
+from keepstep._step.state.batch.snapshot import BatchSnapshot, OuterState
 from keepstep._step.state.model.buffers import Check
 from keepstep._step.state.optimizer.outside_gradients import OutsideGradients
 from keepstep._step.state.optimizer.schedules import BatchSchedule
-from keepstep._step.state.saver import PythonState, SavedState, StateSaver
+from keepstep._step.state.saver import PythonState, StateSaver, TensorState
 from keepstep._step.state.values.arrays import SMALL
 from keepstep._step.state.values.host_copies import HostCopy
 from keepstep._step.state.zero_grad import ZeroGradChanges, record_zero_grad
@@ -40,11 +40,11 @@ class Record:
 
     step: Step
     schedule: BatchSchedule
-    kept: KeptBatch | None = None
+    kept: BatchSnapshot | None = None
     # The model's tensors and Python attributes before the batch, and its small tensors after it.
-    start: SavedState | None = None
+    start: TensorState | None = None
     python: PythonState | None = None
-    end: SavedState | None = None
+    end: TensorState | None = None
     # The loss of its latest run, if that was one pass.
     loss: HostCopy | None = None
     has_zeroed: bool = False
@@ -270,7 +270,7 @@ class Window:
                 problem = "The optimizer steps on gradients that DDP has not averaged, as the window is open."
                 raise ConfigurationError(f"{problem} {self._host.spec.advice.accumulation}")
 
-        inner = self.engine.stepping(optimizers)
+        inner = self.engine.inner_optimizers(optimizers)
         if not inner:
             # Its step cannot be seen, so it is taken for granted.
             before_step()

@@ -9,7 +9,7 @@ import torch
 
 from keepstep import BatchError
 from keepstep._containers import arrays
-from keepstep._step.state.batch.snapshot import KeptBatch
+from keepstep._step.state.batch.snapshot import BatchSnapshot
 from keepstep.loop import Guarded
 from support import toy
 
@@ -17,7 +17,7 @@ from support import toy
 def test_a_retry_gets_the_users_own_object_as_it_arrived():
     holder = types.SimpleNamespace(count=1, layers=[{"keys": torch.ones(2)}])
     layers = holder.layers
-    kept = KeptBatch({"cache": holder}, copies=True)
+    kept = BatchSnapshot({"cache": holder}, copies=True)
     kept.take()
     holder.count += 1
     holder.extra = None
@@ -30,7 +30,7 @@ def test_a_retry_gets_the_users_own_object_as_it_arrived():
 
 def test_a_replay_after_its_turn_leaves_the_users_object_alone():
     holder = types.SimpleNamespace(state=torch.zeros(2))
-    kept = KeptBatch(holder, copies=True)
+    kept = BatchSnapshot(holder, copies=True)
     kept.release()
     holder.state = "moved on"
     replayed = kept.take()
@@ -41,7 +41,7 @@ def test_a_replay_after_its_turn_leaves_the_users_object_alone():
 def sharing(features):
     """The last of three batches that hold the same tensor, after its first pass."""
     for _ in range(3):
-        kept = KeptBatch(types.SimpleNamespace(features=features, rows=torch.arange(3)), copies=True)
+        kept = BatchSnapshot(types.SimpleNamespace(features=features, rows=torch.arange(3)), copies=True)
     kept.take()
     return kept
 
@@ -66,7 +66,7 @@ def test_a_write_to_a_shared_tensor_is_undone_or_refused(view):
 
 def test_a_write_to_a_tensor_that_is_too_large_to_copy_is_refused(monkeypatch):
     monkeypatch.setattr(arrays, "_HUGE_BYTES", 8)
-    kept = KeptBatch(types.SimpleNamespace(features=torch.zeros(9)), copies=True)
+    kept = BatchSnapshot(types.SimpleNamespace(features=torch.zeros(9)), copies=True)
     kept.take().features.add_(1)
     with pytest.raises(BatchError, match="was changed in place"):
         kept.take()
@@ -80,7 +80,7 @@ class Slotted:
 def test_slots_and_the_containers_of_collections_are_put_back(is_over):
     holder = Slotted()
     holder.fields = collections.defaultdict(list, x=[torch.ones(2)])
-    kept = KeptBatch(holder, copies=True)
+    kept = BatchSnapshot(holder, copies=True)
     kept.take()
     holder.extra = holder.fields.pop("x").pop().mul_(3)
     if is_over:
@@ -92,7 +92,7 @@ def test_slots_and_the_containers_of_collections_are_put_back(is_over):
 
 @pytest.mark.parametrize("is_over", [False, True])
 def test_a_cache_that_arrived_empty_is_empty_again(is_over):
-    kept = KeptBatch({"cache": types.SimpleNamespace(layers=[])}, copies=True)
+    kept = BatchSnapshot({"cache": types.SimpleNamespace(layers=[])}, copies=True)
     kept.take()["cache"].layers.append((torch.ones(2), torch.ones(2)))
     if is_over:
         kept.release()

@@ -113,8 +113,8 @@ class Zero(Engine):
         self.reset(training=True)
         self.model.micro_steps += 1
 
-    def stepping(self, optimizers: Iterable[object]) -> list[Optimizer]:
-        return super().stepping([self.optimizer])
+    def inner_optimizers(self, optimizers: Iterable[object]) -> list[Optimizer]:
+        return super().inner_optimizers([self.optimizer])
 
     def skips_overflows(self) -> bool:
         return bool(self.model.fp16_enabled() or getattr(self.optimizer, "check_grad_overflow", False))

@@ -68,7 +68,7 @@ class ZeroState:
         self.stage = int(engine.zero_optimization_stage())
         self.trains = hasattr(self._zero, "ipg_buckets")
 
-    def probe(self) -> None:
+    def require_names(self) -> None:
         """Raises UnsupportedError if DeepSpeed lacks a private name that a restore uses."""
         require(self.engine, "_config")
         if not self.trains:

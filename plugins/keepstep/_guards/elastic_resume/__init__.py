@@ -87,7 +87,7 @@ class ElasticResume(Guard):
         if deepspeed_can_load or (fitting and not target.trains):
             return None
 
-        target.probe()
+        target.require_names()
         state = ranks.on_every_rank(
             partial(self._write_shards, target, shards, fitting, strict, needs_frozen)
         )

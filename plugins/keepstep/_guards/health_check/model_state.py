@@ -45,7 +45,7 @@ class ModelState:
 
     def advice(self) -> str:
         """Returns an empty string, unless the weights' type is too narrow for the optimizer's `eps`."""
-        for optimizer in self._engine.stepping(self._host.optimizers()):
+        for optimizer in self._engine.inner_optimizers(self._host.optimizers()):
             for group in optimizer.param_groups:
                 eps = group.get("eps")
                 is_half = any(each.dtype is torch.float16 and each.requires_grad for each in group["params"])

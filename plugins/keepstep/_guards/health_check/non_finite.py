@@ -29,7 +29,7 @@ class NonFinite:
         self._runner = runner
         self._engine = runner.topology.engine
         self._updates = Updates(runner.cleanup)
-        self._updates.watch(self._engine.stepping(host.optimizers()))
+        self._updates.watch(self._engine.inner_optimizers(host.optimizers()))
         self._votes: LateVotes[PastStep] = LateVotes(runner.coordinator)
         self._standstill = Standstill()
         self._diagnosis = Diagnosis(host, runner)
@@ -72,7 +72,7 @@ class NonFinite:
     def batch_ended(self) -> None:
         self._votes.send()
         # The user may have replaced an optimizer.
-        self._updates.watch(self._engine.stepping(self._host.optimizers()))
+        self._updates.watch(self._engine.inner_optimizers(self._host.optimizers()))
         if self._has_step_ended():
             self._ask()
 

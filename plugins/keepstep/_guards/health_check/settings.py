@@ -64,7 +64,7 @@ class Settings:
         if not self._is_compared:
             return values
         index = 0
-        for optimizer in self._engine.stepping(self._host.optimizers()):
+        for optimizer in self._engine.inner_optimizers(self._host.optimizers()):
             cls: type = type(optimizer)
             for group in optimizer.param_groups:
                 values[index, "optimizer"] = cls.__name__

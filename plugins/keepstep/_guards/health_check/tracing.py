@@ -10,7 +10,7 @@ from keepstep._distributed import LateValues, wait_for_device
 from keepstep._errors import UnsupportedError
 from keepstep._step import Host, Runner, Step
 from keepstep._step.origins import Origins, is_finite
-from keepstep._step.state.batch.snapshot import KeptBatch
+from keepstep._step.state.batch.snapshot import BatchSnapshot
 from keepstep._step.state.model.buffers import SavedBuffer
 from keepstep._step.state.outside.replay import ReplaySnapshot
 from keepstep._step.state.rng.global_state import RandomState
@@ -26,7 +26,7 @@ class PastBatch:
     name: str
     step: Step
     # These are set once the batch has its gradient, and only if the window has kept them.
-    kept: KeptBatch | None = None
+    kept: BatchSnapshot | None = None
     random: RandomState | None = None
     loss: LateValues | None = None
 

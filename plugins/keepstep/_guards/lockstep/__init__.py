@@ -28,7 +28,7 @@ class Lockstep(Guard):
     def check(self, topology: Topology, is_training: bool) -> None:
         if self.host.spec.world_size > 1:
             topology.require_data_parallel()
-        # Building a stand-in probes the engine's private names.
+        # Building a stand-in requires the engine's private names.
         with ExitStack() as trial:
             self._stand_in(topology, trial)
 

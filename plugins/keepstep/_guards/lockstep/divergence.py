@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from keepstep._report import listing, say
-from keepstep._tree import outermost
+from keepstep._tree import merge_counts
 
 _MOST_NAMED = 5
 
@@ -30,7 +30,7 @@ class DivergenceCount:
             say(self.describe())
 
     def describe(self) -> str:
-        counts = outermost(self._by_module, self._names)
+        counts = merge_counts(self._by_module, self._names)
         most_often_first = sorted(counts, key=lambda name: (-counts[name], name))
         modules = [f"{name} ({counts[name]})" for name in most_often_first]
         sentence = f"Lockstep: ranks took different paths in {self.divergent_passes} of {self._passes} passes"

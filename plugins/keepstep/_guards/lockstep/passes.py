@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from keepstep._distributed import Redo
+from keepstep._distributed import InvalidAttempt
 from keepstep._engines import StandIn, Zero, bits
 from keepstep._errors import NonFiniteError
 from keepstep._guards.lockstep.divergence import DivergenceCount
@@ -124,7 +124,7 @@ class LockstepPasses(PassRunner):
         if not microbatch.is_first and had_loss != self._had_loss:
             warn("Only some parts of a split batch gave a loss, so this rank skips the whole batch.")
             self._left_out[step] = Loss.WITHHELD
-            raise Redo
+            raise InvalidAttempt
         if before and current.loss is Loss.NOT_FINITE:
             before.restore(with_random=False)
             before.verify()
@@ -293,7 +293,7 @@ class LockstepPasses(PassRunner):
                 "A gradient is not finite, although each rank's own backward passes are. So skip_non_finite "
                 "has no batch to leave out."
             )
-        raise Redo
+        raise InvalidAttempt
 
     def abandon(self) -> None:
         """Ranks may have learnt different things from the failed attempt, so all start afresh."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._containers.batches import mapped
-from keepstep._distributed import Redo
+from keepstep._distributed import InvalidAttempt
 from keepstep._patching import wrapped
 from keepstep._remedies.base import Refusal, Remedy, Shortage
 from keepstep._remedies.head.cross_entropy import cross_entropy
@@ -105,7 +105,7 @@ class HeadCutting(Remedy):
                 yield
             except DoubleBackwardError:
                 self._obstacle = DIFFERENTIATES_TWICE
-                raise Redo from None
+                raise InvalidAttempt from None
         for projection in projections:
             projection.outlast_the_step()
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointError
 
-from keepstep._distributed import Redo
+from keepstep._distributed import InvalidAttempt
 from keepstep._patching import overridden, wrapped
 from keepstep._remedies.base import Checked, Refusal, Remedy, Shortage
 from keepstep._remedies.recomputing.calls import Call, Settings
@@ -120,12 +120,12 @@ class Recomputing(Remedy):
                 yield
             except CheckpointError as error:
                 self._obstacle = str(error).splitlines()[0]
-                raise Redo from None
+                raise InvalidAttempt from None
             except RuntimeError as error:
                 if self._copies_inputs or "modified by an inplace operation" not in str(error):
                     raise
                 self._copies_inputs = True
-                raise Redo from None
+                raise InvalidAttempt from None
 
     def relax(self, plan: Plan, passes: int) -> Plan | None:
         """Gives up one unit at a time."""

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint, set_checkpoint_e
 
 from keepstep._containers.batches import tensors
 from keepstep._containers.walker import BUILT_INS
-from keepstep._step.state.model.modules import is_engines
+from keepstep._step.state.model.modules import is_engine_attribute
 from keepstep._step.state.rng.global_state import RandomState
 from keepstep._step.state.saver import StateSaver
 from keepstep._tensors import is_plain
@@ -95,7 +95,7 @@ class _ModuleState:
         for name, value in vars(module).items():
             if isinstance(value, torch.Generator):
                 self._generators.append((value, value.get_state()))
-            elif isinstance(value, _PLAIN) and not is_engines(name):
+            elif isinstance(value, _PLAIN) and not is_engine_attribute(name):
                 self._attributes[name] = _copied(value, 1, {})
         for name, buffer in module._buffers.items():
             if buffer is not None and saver.may_change(module, name):

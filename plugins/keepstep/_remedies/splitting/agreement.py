@@ -5,7 +5,7 @@ from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 from keepstep._remedies.splitting.history import Rules
-from keepstep._step.readings import FLIPS, LOSS, Digest, Path
+from keepstep._step.pass_values import FLIPS, LOSS, Digest, Path
 from keepstep._step.rules import Rule, Tally, is_score, possible_rules
 
 

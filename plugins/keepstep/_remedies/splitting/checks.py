@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
-from keepstep._distributed import Coordinator, Redo
+from keepstep._distributed import Coordinator, InvalidAttempt
 from keepstep._remedies.options import RemedyOptions
 from keepstep._remedies.splitting.comparing import CutComparer
 from keepstep._remedies.splitting.declarations import claims_on, is_declared
@@ -150,7 +150,7 @@ class Checks:
     def _abandon(self, obstacle: Obstacle) -> NoReturn:
         """A hook is in the middle of the user's step, which it can leave only by raising."""
         self._found_in_pass = obstacle
-        raise Redo
+        raise InvalidAttempt
 
     def agree_on_evaluation(self, ranks: Coordinator) -> None:
         """If a rank has found an obstacle alone, all forget what they know and check again. Collective."""

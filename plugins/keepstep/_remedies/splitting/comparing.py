@@ -13,8 +13,8 @@ from keepstep._remedies.splitting.obstacles import Obstacle, run_probes
 from keepstep._remedies.splitting.outside import OutsideCheck, outside_place
 from keepstep._remedies.splitting.ratios import possible_ratios
 from keepstep._remedies.splitting.sizes import Size, half_of
+from keepstep._step.pass_values import Path, name_of
 from keepstep._step.probes import ProbeResult, Probes
-from keepstep._step.readings import Path, name_of
 from keepstep._step.rules import Rule
 from keepstep._step.step import Microbatch
 

@@ -5,7 +5,7 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 
 from keepstep._remedies.splitting.obstacles import Obstacle
-from keepstep._step.readings import Path
+from keepstep._step.pass_values import Path
 from keepstep._step.rules import Rule
 from keepstep._step.state.model.attributes import Key
 from keepstep._step.state.outside.comparing import Cut

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from keepstep._distributed import Redo
+from keepstep._distributed import InvalidAttempt
 from keepstep._remedies.splitting.history import CheckHistory
 from keepstep._remedies.splitting.obstacles import Abandon, Obstacle, moves_state
 from keepstep._remedies.splitting.ratios import holds
 from keepstep._step.merging import PassValue, merged
+from keepstep._step.pass_values import of_attributes
 from keepstep._step.passes import PassHook
-from keepstep._step.readings import of_attributes
 from keepstep._step.rules import Rule
 from keepstep._step.state.model.attributes import Key
 from keepstep._step.state.outside.comparing import Cut, is_note, numbers_in
@@ -141,13 +141,13 @@ class _PartsOfPass:
         cut = Cut.of(after, before)
         if earlier is None:
             history.unchecked = cut
-            raise Redo  # A second run shows which of them are times.
+            raise InvalidAttempt  # A second run shows which of them are times.
         history.unrepeatable |= cut.unrepeatable(earlier, self._saver.device)
         for path in after:
             if path not in history.unrepeatable:
                 history.unchecked = cut
                 self._abandon(Obstacle(moves_state(str(path)), needs_declaration=True, needs_check=True))
-        raise Redo
+        raise InvalidAttempt
 
     def _unchecked_outside(self) -> dict[places.Path, object]:
         """Returns what the parts have changed outside the model, where the check has seen no change."""

@@ -11,7 +11,7 @@ from keepstep._remedies.splitting.obstacles import Lasts, Obstacle, moves_state,
 from keepstep._remedies.splitting.stock_loss import StockLossObserver
 from keepstep._remedies.splitting.tokens import Labels
 from keepstep._report import listing, warn
-from keepstep._step.readings import LOSS, Path
+from keepstep._step.pass_values import LOSS, Path
 from keepstep._step.rules import Rule
 from keepstep._step.step import Microbatch
 

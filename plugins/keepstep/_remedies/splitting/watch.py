@@ -13,7 +13,7 @@ from keepstep._remedies.splitting.history import SplitRules
 from keepstep._remedies.splitting.obstacles import Abandon, Lasts, Obstacle, moves_state
 from keepstep._remedies.splitting.stock_loss import StockLossObserver, put_back_hooks
 from keepstep._step.passes import PassHook, PassRunner
-from keepstep._step.state.saver import SavedState
+from keepstep._step.state.saver import TensorState
 from keepstep._step.step import Microbatch, Result, Step
 from keepstep._step.window import Window
 from keepstep._tensors import version
@@ -49,7 +49,7 @@ class Watch(PassHook):
         # The gradients as backward has left them, before the trainer's hooks have run.
         self._gradients: _Gradients | None = None
         # The rest begins anew with each first part. An edit is true if a hook has changed a gradient.
-        self._state: SavedState | None = None
+        self._state: TensorState | None = None
         self._edits: list[bool | Tensor] = []
         self._has_loss: set[bool] = set()
 

@@ -26,7 +26,7 @@ from keepstep._step.state.values.host_copies import HostCopy
 from keepstep._step.state.values.places import Path
 
 
-class SavedState(NamedTuple):
+class TensorState(NamedTuple):
     """The random state, the buffers, and the weights that are known to move."""
 
     random: RandomState
@@ -36,7 +36,7 @@ class SavedState(NamedTuple):
     weights: dict[str, HostCopy]
     all_weights: MovingWeights
 
-    def restore(self, unless_equal_to: "SavedState | None" = None, with_random: bool = True) -> None:
+    def restore(self, unless_equal_to: "TensorState | None" = None, with_random: bool = True) -> None:
         """With `unless_equal_to`, it redoes only what was changed from that snapshot to this one."""
         if unless_equal_to is not None:
             self._redo(unless_equal_to, with_random)
@@ -49,7 +49,7 @@ class SavedState(NamedTuple):
         for saved in self.copies.values():
             saved.restore()
 
-    def _redo(self, earlier: "SavedState", with_random: bool) -> None:
+    def _redo(self, earlier: "TensorState", with_random: bool) -> None:
         if with_random:
             self.random.restore(self.random.differences(earlier.random))
         self.all_weights.restore(self.weights, unless_equal_to=earlier.weights)
@@ -147,10 +147,6 @@ class StateSaver:
         """The modules and the trainer's objects, whose attributes are saved."""
         return self._modules.with_attributes
 
-    @property
-    def keepers(self) -> list[object]:
-        return self._modules.top_level
-
     def refresh(self) -> None:
         if self._modules.refresh():
             self.weights.is_stale = True
@@ -194,12 +190,12 @@ class StateSaver:
             reach = Reach(self.with_attributes, of_step, is_training, enters_frameworks=False)
             self.outside.watch_unsaved(reach, self._ids_of_saved())
 
-    def save(self, check: Check = Check.NONE, largest: float = math.inf) -> SavedState:
+    def save(self, check: Check = Check.NONE, largest: float = math.inf) -> TensorState:
         """With `largest`, it leaves out the weights, and the buffers that have more elements."""
         weights = {}
         if largest == math.inf:
             weights = self.weights.save()
-        state = SavedState(RandomState(self.device), {}, [], weights, self.weights)
+        state = TensorState(RandomState(self.device), {}, [], weights, self.weights)
         for owner in self._modules.with_buffers():
             for name, buffer in owner._buffers.items():
                 if buffer is None:

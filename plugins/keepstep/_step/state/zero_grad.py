@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keepstep._step.state.optimizer.schedules import Values, changes
-from keepstep._step.state.saver import PythonState, SavedState, StateSaver
+from keepstep._step.state.saver import PythonState, StateSaver, TensorState
 
 
 class _Moment(NamedTuple):
-    tensors: SavedState
+    tensors: TensorState
     python: PythonState
     schedule: Values
 

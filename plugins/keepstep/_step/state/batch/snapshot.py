@@ -53,13 +53,13 @@ class OuterState(Protocol):
         """Puts back what the step found when it first ran."""
 
     def verify_redone(self) -> None:
-        """Raises Redo if the batch's passes may have read a value that was put back wrongly."""
+        """Raises InvalidAttempt if the batch's passes may have read a value that was put back wrongly."""
 
     def release(self) -> None:
         """Ends the batch's turn, and brings back what the loop had set since."""
 
 
-class KeptBatch:
+class BatchSnapshot:
     """A snapshot of a batch, which holds device memory only from `take` until `release`."""
 
     def __init__(self, batch: object, copies: bool, outer: OuterState | None = None) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from keepstep._containers.arrays import size_in_bytes
 from keepstep._containers.kinds import DICTS, is_plain_object
 from keepstep._containers.walker import breadth_first
-from keepstep._distributed import Redo
+from keepstep._distributed import InvalidAttempt
 from keepstep._step.state.values.arrays import HeldContents, SavedArrays, arrays_in
 from keepstep._step.state.values.bytecode import attributes_named_by
 from keepstep._step.state.values.host_copies import HostCopy
@@ -241,7 +241,7 @@ class NamedValues:
         self._caches.note_run(self._arrays, self._entries())
         if self._caches.any_is_due:
             self._caches.take_due_for_stale()
-            raise Redo
+            raise InvalidAttempt
 
     def release(self) -> None:
         if self._is_own_turn:

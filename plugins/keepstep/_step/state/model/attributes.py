@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from keepstep._step.state.model.modules import OF_EVERY_MODULE, Namespace, is_engines
+from keepstep._step.state.model.modules import OF_EVERY_MODULE, Namespace, is_engine_attribute
 from keepstep._step.state.rng.own_generators import generator_restorer, is_generator
 from keepstep._step.state.values.collections import PLAIN_COLLECTIONS
 from keepstep._step.state.values.held import HeldValue, ReplacedTensors
@@ -149,7 +149,7 @@ class Attributes(Watcher[Key]):
     def _hold(self, key: Key, value: object, copies: bool) -> object:
         if is_generator(type(value)):
             self._generator_restorers.append(generator_restorer(value))
-        if is_engines(key[1]) or not _can_hold(value):
+        if is_engine_attribute(key[1]) or not _can_hold(value):
             return _IGNORED
         if self._replaced:
             value = self._replaced.to_hold(key, value)
@@ -164,7 +164,7 @@ class Attributes(Watcher[Key]):
         """Returns None for an attribute that is left alone."""
         namespace_id, name = key
         value = self._values[namespace_id].get(name, UNSET)
-        if value is _IGNORED or name in OF_EVERY_MODULE or is_engines(name):
+        if value is _IGNORED or name in OF_EVERY_MODULE or is_engine_attribute(name):
             return None
         if key in self._held:
             return self._held[key]

@@ -27,7 +27,7 @@ def keeps_own_state(module: nn.Module) -> bool:
     return wrapped_by(module) is not None or is_metric(module) or isinstance(module, LazyModuleMixin)
 
 
-def is_engines(name: object) -> bool:
+def is_engine_attribute(name: object) -> bool:
     """Returns whether an attribute is one of the counts that ZeRO-3 keeps on each module."""
     return isinstance(name, str) and name.startswith(_ZERO3_PREFIXES)
 

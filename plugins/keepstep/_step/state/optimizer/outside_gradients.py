@@ -68,7 +68,7 @@ class OutsideGradients:
         optimizers = list(self._host.optimizers())
         inside: set[int] = set()
         for engine in engines:
-            optimizers += engine.stepping(self._host.optimizers())
+            optimizers += engine.inner_optimizers(self._host.optimizers())
             inside.update(map(id, engine.model.parameters()))
         inside.update(map(id, optimized_parameters(optimizers)))
         return inside

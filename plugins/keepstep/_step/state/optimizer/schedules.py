@@ -110,7 +110,7 @@ class Schedules:
         """The attempt may not have come to all of its changes, so only those that it has made are known."""
         batch.expected.append(changes(batch.start, self.read()))
 
-    def between_parts(self, batch: BatchSchedule) -> None:
+    def between_microbatches(self, batch: BatchSchedule) -> None:
         """Each microbatch starts from the same settings, and all must leave the same."""
         batch.expected.append(self.read())
         self.restore(batch)

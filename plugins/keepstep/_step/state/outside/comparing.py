@@ -14,7 +14,7 @@ from torch import Tensor
 
 from keepstep._containers.arrays import is_array
 from keepstep._containers.walker import Walker
-from keepstep._step.readings import FLIPS
+from keepstep._step.pass_values import FLIPS
 from keepstep._step.state.values.places import Path
 from keepstep._tensors import is_plain
 

@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from keepstep._containers.arrays import is_array
 from keepstep._containers.kinds import DICTS
 from keepstep._containers.walker import breadth_first
-from keepstep._step.state.model.modules import OF_EVERY_MODULE, is_engines, keeps_own_state
+from keepstep._step.state.model.modules import OF_EVERY_MODULE, is_engine_attribute, keeps_own_state
 from keepstep._step.state.outside.reach import MUTABLE_COLLECTIONS, NAMESPACE_MODULES, Reach
 from keepstep._step.state.values.bytecode import variables_of
 from keepstep._step.state.values.places import Index, Path
@@ -119,7 +119,11 @@ class Places:
         """Returns those of the holder's attributes that the user's code names, and that may be state."""
         attributes = vars(holder)
         names = (self._names & attributes.keys()) - OF_EVERY_MODULE
-        return [name for name in names if not (is_engines(name) or issubclass(type(attributes[name]), _CODE))]
+        return [
+            name
+            for name in names
+            if not (is_engine_attribute(name) or issubclass(type(attributes[name]), _CODE))
+        ]
 
     def _not_saved_with_the_model(self, module: object, taken: set[int]) -> list[str]:
         """The model's snapshot has the numbers and tensors. What many layers share is `taken` only once."""
