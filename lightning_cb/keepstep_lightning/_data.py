@@ -9,8 +9,8 @@ import torch
 
 from keepstep._patching import replaced, wrapped
 from keepstep._session import NO_BATCH, Epoch, Event, Session, Skip, Source
-from keepstep_lightning._host import module_of
 from keepstep_lightning._logs import reduction_of
+from keepstep_lightning._upstream import module_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -94,7 +94,7 @@ class TrainingData:
         return self.epoch
 
     def current_epoch(self) -> Epoch:
-        """Under ExactResume each `iter` begins an Epoch. Otherwise one serves until the loaders change."""
+        """If the place is kept, each `iter` begins an Epoch. If not, one serves until the loaders change."""
         if self._loaders_of_epoch is not self.loaders:
             self.begin(self.source()).follow(self.fetcher)
         return self.epoch

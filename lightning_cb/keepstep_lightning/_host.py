@@ -15,7 +15,6 @@ from keepstep._patching import replaced
 from keepstep._session import Branch, Host, HostSpec, LoopSpec, SplitSpec, StepSpec, Whereabouts
 from keepstep_lightning._advice import ADVICE, Branches
 from keepstep_lightning._upstream import callbacks_of, require_loops
-from keepstep_lightning._upstream import module_of as module_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

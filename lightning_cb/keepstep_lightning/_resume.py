@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from keepstep._patching import replaced, wrapped
 from keepstep._session import Bookmark, Epoch, Progress, Restart, Start
 from keepstep_lightning._data import TrainingData
-from keepstep_lightning._host import is_hooked, module_of
+from keepstep_lightning._host import is_hooked
 from keepstep_lightning._opening import (
     batches_in_hand,
     look_ahead,
@@ -29,6 +29,7 @@ from keepstep_lightning._opening import (
     put_back,
     will_resume,
 )
+from keepstep_lightning._upstream import module_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

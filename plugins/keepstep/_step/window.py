@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from keepstep._containers.batches import tensors
 from keepstep._distributed import as_final, is_out_of_memory, unless_out_of_memory, wait_for_device
-from keepstep._engines import DDP
+from keepstep._engines import DDP, Zero
 from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._report import listing
@@ -284,7 +284,9 @@ class Window:
                 self._cleared_at = _nodes_made()
 
     def skip_step(self) -> None:
-        wait_for_device(self.saver.device)
+        if isinstance(self.engine, Zero):
+            # It skips a step by a reset, which frees buffers that the device may still be reducing.
+            wait_for_device(self.saver.device)
         self.engine.skip_step()
 
     # The rest runs only after a failure, or around probes.

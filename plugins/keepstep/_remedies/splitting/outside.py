@@ -9,7 +9,7 @@ from functools import partial
 
 from keepstep._remedies.splitting.agreement import Agreement
 from keepstep._remedies.splitting.obstacles import Obstacle, run_probes
-from keepstep._step import readings
+from keepstep._step import pass_values
 from keepstep._step.probes import Probes
 from keepstep._step.state.values.places import Path
 from keepstep._step.step import Microbatch
@@ -18,7 +18,7 @@ from keepstep._step.step import Microbatch
 Cuts = Callable[[], list[list[Microbatch]]]
 
 
-def outside_place(path: readings.Path) -> Path | None:
+def outside_place(path: pass_values.Path) -> Path | None:
     """Returns the place outside the model that a value of a probe comes from, if it comes from one."""
     if path[0] in ("set", "added") and len(path) > 1 and isinstance(path[1][1], Path):
         return path[1][1]
