@@ -25,7 +25,8 @@ def call(*command, **options):
 
 @pytest.mark.current
 def test_a_wheel_built_from_a_git_url_works_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+    source = tmp_path / "source"
+    site = tmp_path / "site"
     for name in ("plugins", "composer_cb", "lightning_cb", "transformers_cb"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):

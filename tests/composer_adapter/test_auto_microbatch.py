@@ -59,7 +59,8 @@ def test_ddp_sync_strategies(strategy):
 
 def test_the_gather_buffer_with_auto_given_to_fit_and_sync_hooks_beside_it():
     def case():
-        fault, allocate = toy.Fault("gather", skip=2), FlatParamHandle._alloc_padded_unsharded_flat_param
+        fault = toy.Fault("gather", skip=2)
+        allocate = FlatParamHandle._alloc_padded_unsharded_flat_param
         FlatParamHandle._alloc_padded_unsharded_flat_param = lambda h: fault.visit("gather") or allocate(h)
         options = {"callbacks": [SyncHooks(), AutoMicrobatch()], "device_train_microbatch_size": 8}
         return trained("fsdp1", fault, fit={"device_train_microbatch_size": "auto"}, **options)

@@ -34,7 +34,8 @@ class Recorder(Callback):
 @pytest.mark.in_ci(size=[3])
 def test_every_event_sees_the_same_in_the_same_order(engine, size):
     def case(callbacks):
-        model, recorder = Measured(), Recorder()
+        model = Measured()
+        recorder = Recorder()
         traces.record_module_hooks(model.net, recorder.trace)
         evaluator = Evaluator(
             label="held", dataloader=composer_runs.loader(2), device_eval_microbatch_size=size
@@ -54,7 +55,8 @@ def test_every_event_sees_the_same_in_the_same_order(engine, size):
 @pytest.mark.parametrize("engine", ["ddp", "fsdp1", "fsdp2"])
 def test_after_backward_sees_the_whole_gradient_when_ranks_skip_layers(engine):
     def case():
-        model, recorder = composer_runs.Model(), Recorder()
+        model = composer_runs.Model()
+        recorder = Recorder()
         model.net = routes.Skipping()
         loader = composer_runs.local_loader(torch.cat([routes.routed_batch(step) for step in range(3)]))
         options = {"train_dataloader": loader, "device_train_microbatch_size": toy.BATCH}

@@ -10,7 +10,8 @@ from support.routes import Skipping, routed_batch
 class Routed(composer_runs.Model):
     def __init__(self, fault=None):
         super().__init__(fault)
-        self.net, self.second = Skipping(self.fault), Skipping(seed=1)
+        self.net = Skipping(self.fault)
+        self.second = Skipping(seed=1)
 
     def forward(self, x):
         """Some ranks skip the whole of the second wrapped child."""

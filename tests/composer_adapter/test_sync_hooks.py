@@ -86,7 +86,8 @@ def test_auto_given_only_to_fit():
 
 def test_a_failure_to_allocate_the_gather_buffer():
     def case():
-        fault, allocate = toy.Fault("gather", 5, skip=2), FlatParamHandle._alloc_padded_unsharded_flat_param
+        fault = toy.Fault("gather", 5, skip=2)
+        allocate = FlatParamHandle._alloc_padded_unsharded_flat_param
         FlatParamHandle._alloc_padded_unsharded_flat_param = lambda h: fault.visit("gather") or allocate(h)
         return finish(composer_runs.trainer(callbacks=[SyncHooks()], model=Model(fault)), fault)
 
@@ -130,7 +131,8 @@ def test_after_composer_checkpoint_load(trained):
 def test_it_does_nothing_where_it_does_not_apply(setup):
     def case():
         engine = {"fixed size": "fsdp1", "no attribute": "ddp"}.get(setup, setup)
-        counter, options = CountHooks(), {"device_train_microbatch_size": 4} if setup == "fixed size" else {}
+        counter = CountHooks()
+        options = {"device_train_microbatch_size": 4} if setup == "fixed size" else {}
         trainer = composer_runs.trainer(engine, [SyncHooks(), counter], **options)
         if setup == "no attribute":
             del trainer.state.fsdp_modules

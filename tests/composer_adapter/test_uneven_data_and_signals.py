@@ -8,7 +8,8 @@ from composer import Callback, Evaluator
 from keepstep_composer import KeepStep
 from support import composer_runs, ranks, toy
 
-COUNTS, NO_LOSS = (0, 4, 3), {(0, 1), (1, 1), (1, 2)}
+COUNTS = (0, 4, 3)
+NO_LOSS = {(0, 1), (1, 1), (1, 2)}
 
 
 class Choosy(composer_runs.Model):

@@ -9,7 +9,8 @@ contract = pytest.mark.contract
 
 
 def routed(engine, fault=None, **job):
-    batches, fault = [routes.routed_batch(step) for step in range(6)], fault or toy.Fault()
+    batches = [routes.routed_batch(step) for step in range(6)]
+    fault = fault or toy.Fault()
     job |= {"optimizer": routes.decaying_sgd, "before_batch": fault.set_step}
     return Job(engine, routes.Skipping(fault), batches, **job)
 

@@ -19,7 +19,8 @@ contract = pytest.mark.contract
 @contract("ddp", "fsdp2", every=True)
 def test_a_healthy_run_is_the_same_bit_for_bit(driver, engine):
     def trace_of(options):
-        trace, net = [], toy.Net()
+        trace = []
+        net = toy.Net()
         net.head = nn.Sequential(nn.Dropout(), net.head)
         traces.record_module_hooks(net, trace)
         job = Job(engine, net, options=options, validation=[toy.batch(9)])

@@ -56,7 +56,9 @@ def test_a_failed_attempt_is_freed_before_the_retry(driver, engine):
 @contract("ddp", every=True)
 def test_a_failed_attempt_is_freed_before_its_first_dummy_is_allocated(driver, engine):
     def case():
-        outputs, were_freed, issue = [], [], dummies.issue_dummy
+        outputs = []
+        were_freed = []
+        issue = dummies.issue_dummy
         dummies.issue_dummy = lambda *given: were_freed.append(outputs[0].expired()) or issue(*given)
 
         def loss(output, x):
@@ -168,7 +170,8 @@ def test_the_logger_hears_of_a_retry_and_of_nothing_in_a_healthy_run(driver, eng
 @contract("ddp", needs="checkpoints")
 def test_a_resume_goes_on_at_the_size_that_was_found(driver, engine):
     def second_epoch(options):
-        net, sizes = toy.Net(seed=1), set()
+        net = toy.Net(seed=1)
+        sizes = set()
         net.register_forward_pre_hook(
             lambda _, inputs: sizes.update([len(inputs[0])] * torch.is_grad_enabled())
         )

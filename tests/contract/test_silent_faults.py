@@ -12,7 +12,8 @@ from support import devices, ranks, toy
 from support.drivers import Job
 
 contract = pytest.mark.contract
-LARGE, SKIPPING = 1000.0, {"lockstep": {"skip_non_finite": True}}
+LARGE = 1000.0
+SKIPPING = {"lockstep": {"skip_non_finite": True}}
 
 
 class Fragile(nn.Linear):
@@ -31,7 +32,8 @@ class Fragile(nn.Linear):
 
 
 def fragile_job(engine, phase, at=2, **options):
-    net, batches = toy.Net(), [toy.batch(step) for step in range(6)]
+    net = toy.Net()
+    batches = [toy.batch(step) for step in range(6)]
     net.blocks[1].up = Fragile(net.blocks[1].up, phase)
     batches[at][0, 0] += LARGE * ranks.rank()
     return Job(engine, net, batches, **options)
@@ -115,7 +117,8 @@ def test_skip_non_finite_stops_if_it_skips_everything(driver, engine):
 @contract("zero2", "fsdp2", every=True)
 def test_learning_rates_that_differ_stop_the_run_before_the_step(driver, engine):
     def case():
-        built, steps = [], []
+        built = []
+        steps = []
 
         def optimizer(parameters):
             built.append(toy.sgd(parameters))
@@ -143,7 +146,8 @@ def test_a_short_run_is_checked_for_drift_early_and_at_its_end(driver, engine, a
             seen.append(index)
             job.net.head.bias.data.add_(1e-3 * ranks.rank() * (index == at))
 
-        job, seen = Job(engine, toy.Net(), [toy.batch(step) for step in range(6)], after_batch=push), []
+        job = Job(engine, toy.Net(), [toy.batch(step) for step in range(6)], after_batch=push)
+        seen = []
         with pytest.raises(keepstep.DriftError, match=r"head\.bias"):
             driver.fit(job)
         return len(seen)

@@ -85,7 +85,8 @@ def test_drift_names_the_first_parameter_that_differs(driver, engine):
 @contract("ddp")
 def test_sigterm_on_one_rank_reaches_every_ranks_handler_after_the_same_step(driver, engine):
     def case():
-        steps, fault = [], toy.Fault()
+        steps = []
+        fault = toy.Fault()
 
         def optimizer(parameters):
             built = toy.sgd(parameters)

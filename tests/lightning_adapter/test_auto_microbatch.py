@@ -75,7 +75,9 @@ class Logging(Module):
     def __init__(self, fault=None):
         super().__init__(fault)
         self.f1, self.val_f1 = (torchmetrics.F1Score("binary") for _ in range(2))
-        self.rows, self.history, self.predictions = 0, [], []
+        self.rows = 0
+        self.history = []
+        self.predictions = []
 
     def step(self, x, f1, name):
         self.rows += len(x)
@@ -107,10 +109,8 @@ class Logging(Module):
 @pytest.mark.in_ci(engine=["single", "fsdp2"])
 def test_logs_outputs_and_metrics_are_those_of_a_run_that_never_failed(engine):
     def story(fault, callbacks):
-        module, trainer = (
-            Logging(fault),
-            lightning_runs.trainer(engine, callbacks, accumulate_grad_batches=2, val_check_interval=3),
-        )
+        module = Logging(fault)
+        trainer = lightning_runs.trainer(engine, callbacks, accumulate_grad_batches=2, val_check_interval=3)
         trainer.fit(module, toy.loader(4), toy.loader(2, size=5))
         assert fault.fired == (fault.place != "nowhere" and ranks.rank() == 0)
         facts = module.history, module.rows, torch.cat(module.predictions), module.weights
@@ -260,7 +260,8 @@ def test_a_static_graph_is_refused():
 def test_a_replayed_batch_sees_the_settings_that_it_first_ran_with():
     class Annealed(Module):
         def on_train_batch_start(self, batch, index):
-            self.fault.now, self.beta = index, 1.0 + index
+            self.fault.now = index
+            self.beta = 1.0 + index
 
         def training_step(self, x):
             return self.beta * super().training_step(x)
@@ -308,8 +309,10 @@ def test_what_a_split_step_logs_and_adds_up_is_the_whole_batchs():
     class Reporting(Limited):
         def __init__(self, limit):
             super().__init__(limit)
-            self.mean, self.outputs = torchmetrics.MeanMetric(), []
-            self.running, self.losses = torchmetrics.MeanSquaredError(), torchmetrics.CatMetric()
+            self.mean = torchmetrics.MeanMetric()
+            self.outputs = []
+            self.running = torchmetrics.MeanSquaredError()
+            self.losses = torchmetrics.CatMetric()
 
         def training_step(self, x):
             self.mean(loss := super().training_step(x))

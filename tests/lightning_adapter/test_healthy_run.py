@@ -195,14 +195,16 @@ def test_a_model_can_be_scripted_in_the_run_and_a_copy_of_it_afterwards():
     class Exporting(lightning_runs.Module):
         def __init__(self):
             super().__init__()
-            self.net, self.exported = nn.Sequential(nn.Linear(toy.WIDTH, toy.WIDTH)), []
+            self.net = nn.Sequential(nn.Linear(toy.WIDTH, toy.WIDTH))
+            self.exported = []
 
         def on_train_batch_end(self, *_):
             self.exported = [torch.jit.script(self.net), copy.deepcopy(self.net)]
 
     def case():
         lightning_runs.fit(module := Exporting(), "ddp", [KeepStep()], steps=2)
-        (scripted, twin), x = module.exported, toy.batch(0)
+        (scripted, twin) = module.exported
+        x = toy.batch(0)
         return torch.equal(scripted(x), torch.jit.script(twin)(x)), len(twin._forward_pre_hooks)
 
     assert ranks.run(case) == [(True, 0)] * 2
@@ -255,7 +257,8 @@ def test_the_zero_grad_hook_takes_effect_once_for_a_batch_that_is_redone(place):
 
 
 class Limited(lightning_runs.Module):
-    batch_size, lr = 2, 0.05
+    batch_size = 2
+    lr = 0.05
 
     def train_dataloader(self):
         return toy.loader(40, self.batch_size)

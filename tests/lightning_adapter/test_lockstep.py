@@ -11,7 +11,8 @@ ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
 class Routed(lightning_runs.Module):
     def __init__(self, fault=None):
         super().__init__(fault)
-        self.net, self.norms = Skipping(self.fault), []
+        self.net = Skipping(self.fault)
+        self.norms = []
 
     def validation_step(self, x):
         """Like generation, each rank goes round as often as its data says."""

@@ -50,7 +50,8 @@ def test_control_regrowing_crashes_zero3():
 class Changing(Module):
     def __init__(self, change):
         super().__init__()
-        self.change, self.net.head.spare = change, nn.Parameter(torch.ones(3))
+        self.change = change
+        self.net.head.spare = nn.Parameter(torch.ones(3))
         self.net.head.register_forward_pre_hook(self.on_call)
 
     def on_call(self, head, _):
@@ -83,7 +84,8 @@ def test_a_removed_or_renamed_parameter_is_reported_and_leaves_nothing_stale(eng
         del head.spare
 
     def case():
-        module, trainer = Changing(change), lightning_runs.trainer(engine, [KeepStep()])
+        module = Changing(change)
+        trainer = lightning_runs.trainer(engine, [KeepStep()])
         spare = module.net.head.spare
         with pytest.warns(
             UserWarning, match="net.head.spare " + ("is now net.head.other" if renames else "was removed")

@@ -19,7 +19,8 @@ class Preempted(lightning_runs.Module):
 
     def __init__(self, moments, number=signal.SIGTERM):
         super().__init__()
-        self.moment, self.number = moments.get(ranks.rank()), number
+        self.moment = moments.get(ranks.rank())
+        self.number = number
 
     def visit(self, hook, index):
         if self.moment == (hook, index):

@@ -34,7 +34,8 @@ class Choosy(lightning_runs.Module):
 @pytest.mark.in_ci(engine=["zero3"], world=[3])
 def test_ranks_with_no_loss(engine, world, accumulate):
     def case():
-        module, guard = Choosy(toy.Fault("backward", 7)), KeepStep(lockstep={"skip_non_finite": True})
+        module = Choosy(toy.Fault("backward", 7))
+        guard = KeepStep(lockstep={"skip_non_finite": True})
         return lightning_runs.fit(module, engine, [guard], 8, accumulate_grad_batches=accumulate)
 
     steps = [[toy.batch(s, r) for r in range(world) if (s, r) not in NO_LOSS] for s in range(8)]
@@ -82,7 +83,9 @@ class Stream(IterableDataset):
 class Counting(lightning_runs.Module):
     def __init__(self):
         super().__init__()
-        self.seen, self.validations, self.mean = 0, 0, torchmetrics.MeanMetric()
+        self.seen = 0
+        self.validations = 0
+        self.mean = torchmetrics.MeanMetric()
 
     def training_step(self, x):
         self.seen += 1
@@ -180,7 +183,8 @@ class Remembering:
     """A stateful loader."""
 
     def __init__(self, count):
-        self.count, self.place = count, 0
+        self.count = count
+        self.place = 0
 
     def __len__(self):
         return self.count
@@ -201,7 +205,8 @@ def test_a_short_rank_0_holds_back_neither_batch_norm_nor_a_resume():
     class Normed(lightning_runs.Module):
         def __init__(self):
             super().__init__()
-            self.norm, self.places = torch.nn.BatchNorm1d(toy.WIDTH), []
+            self.norm = torch.nn.BatchNorm1d(toy.WIDTH)
+            self.places = []
 
         def training_step(self, x):
             self.places.append(round(float(x.mean())))

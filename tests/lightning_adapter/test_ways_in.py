@@ -40,7 +40,8 @@ def module_for(package, cycle=False):
 
 
 def fit(package, callbacks=None, cycle=False):
-    module, trainer = module_for(package, cycle), package.Trainer(callbacks=callbacks, **lightning_runs.QUIET)
+    module = module_for(package, cycle)
+    trainer = package.Trainer(callbacks=callbacks, **lightning_runs.QUIET)
     trainer.fit(module, toy.loader(2))
     return module
 

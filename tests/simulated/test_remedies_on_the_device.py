@@ -191,7 +191,9 @@ def test_offloading_pins_what_it_frees(precision):
             held.append(simcuda.statistics()["allocated"])
             return loss
 
-        held, gradients, pinned = [], [], []
+        held = []
+        gradients = []
+        pinned = []
         with Guarded(model) as guarded:
             for is_on in (False, False, True):
                 model.zero_grad()

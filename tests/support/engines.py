@@ -79,7 +79,8 @@ def wrap(engine, model, units=(toy.Block,), optimizer=toy.sgd, accumulate=1, **o
     if engine == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model, **options)
     elif engine == "fsdp1":
-        policy, options = ModuleWrapPolicy(set(units)), {"use_orig_params": True} | options
+        policy = ModuleWrapPolicy(set(units))
+        options = {"use_orig_params": True} | options
         model = FullyShardedDataParallel(
             model, auto_wrap_policy=policy, device_id=_device_of(model), **options
         )

@@ -38,7 +38,11 @@ class Memory(TorchDispatchMode):
 
     def __init__(self, limit=math.inf):
         super().__init__()
-        self.limit, self.live, self.peak, self.failures, self._storages = limit, 0, 0, 0, set()
+        self.limit = limit
+        self.live = 0
+        self.peak = 0
+        self.failures = 0
+        self._storages = set()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
@@ -70,7 +74,9 @@ class ActivationBudget:
     def __init__(self, net, phase):
         # A whole batch of toy.Net holds 24 rows, and needs 8 more in backward. Rank 1 has room for half.
         self.limit = {"forward": 20, "backward": 28}[phase] if rank() == 1 else math.inf
-        self.live_at_start, self.sizes, self._activations = [], [], []
+        self.live_at_start = []
+        self.sizes = []
+        self._activations = []
         net.register_forward_pre_hook(self._start)
         for block in net.blocks:
             block.down.register_forward_pre_hook(self._allocate)

@@ -5,7 +5,8 @@ import torch
 
 from support import architectures
 
-WORDS, TOKENS = 8192, 256
+WORDS = 8192
+TOKENS = 256
 LOGITS_BYTES = 4 * WORDS * TOKENS
 
 

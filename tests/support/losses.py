@@ -13,7 +13,9 @@ from keepstep.loop import Guarded
 from support import engines, ranks, toy
 from support.faults import Memory
 
-VOCABULARY, WIDTH, HIDDEN = 11, 8, 48
+VOCABULARY = 11
+WIDTH = 8
+HIDDEN = 48
 
 
 class Layer(nn.Module):
@@ -21,7 +23,8 @@ class Layer(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+        self.up = nn.Linear(WIDTH, HIDDEN)
+        self.down = nn.Linear(HIDDEN, WIDTH)
 
     def forward(self, x):
         return x + self.down(functional.gelu(self.up(x)))
@@ -31,7 +34,8 @@ class Model(nn.Module):
     def __init__(self, layers=4):
         super().__init__()
         torch.manual_seed(0)
-        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
         self.layers = nn.ModuleList(Layer() for _ in range(layers))
 
     def forward(self, ids):
@@ -43,7 +47,8 @@ class Model(nn.Module):
 
 def batch(step, rank=0, rows=8, length=24):
     """Each row has a prompt that is not labelled, and then padding."""
-    draw, places = torch.Generator().manual_seed(1000 * step + rank), torch.arange(length)
+    draw = torch.Generator().manual_seed(1000 * step + rank)
+    places = torch.arange(length)
     ids, other = torch.randint(1, VOCABULARY, (2, rows, length), generator=draw)
     mask = places < torch.randint(4, length + 1, (rows, 1), generator=draw)
     labels = ids.masked_fill(~mask | (places < torch.randint(3, (rows, 1), generator=draw)), -100)
@@ -191,7 +196,8 @@ def limited(loss, rows):
 
 def train(loss, build=Model, data=batch, steps=3, window=1, memory=None, **options):
     """In a plain loop. With no `memory`, keepstep is left out. Returns the model and keepstep's metrics."""
-    model, metrics = build(), {}
+    model = build()
+    metrics = {}
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
     random.seed(0)
     if memory is None:
@@ -203,7 +209,8 @@ def train(loss, build=Model, data=batch, steps=3, window=1, memory=None, **optio
         return model, metrics
     with Guarded(model, optimizer, auto_microbatch=options) as guarded:
         for step in range(steps):
-            rows, accumulate = data(step), (step + 1) % window > 0
+            rows = data(step)
+            accumulate = (step + 1) % window > 0
             with memory(step) if callable(memory) else memory:
                 guarded.backward(lambda part: loss(model, part), rows, accumulate=accumulate)
             if not accumulate:
@@ -214,7 +221,8 @@ def train(loss, build=Model, data=batch, steps=3, window=1, memory=None, **optio
 
 def need(loss, build=Model, data=batch):
     """The bytes of one batch's pass."""
-    model, rows = build(), data(0)
+    model = build()
+    rows = data(0)
     with Memory() as memory:
         loss(model, rows).backward()
     return memory.peak
@@ -244,7 +252,8 @@ class WithLoss(nn.Module):
 
     def __init__(self, model, loss):
         super().__init__()
-        self.model, self.loss = model, loss
+        self.model = model
+        self.loss = loss
 
     def forward(self, rows):
         return self.loss(self.model, rows)

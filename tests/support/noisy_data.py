@@ -68,7 +68,8 @@ class StatefulStream(Stream):
 
 
 def loader(kind, **options):
-    common, own = Rows(toy.batch(0, 0, BATCHES * SIZE * world_size())), toy.batch(1, size=BATCHES * SIZE)
+    common = Rows(toy.batch(0, 0, BATCHES * SIZE * world_size()))
+    own = toy.batch(1, size=BATCHES * SIZE)
     if kind in ("distributed", "workers", "persistent"):
         options |= {"num_workers": int(kind != "distributed"), "persistent_workers": kind == "persistent"}
         return DataLoader(common, SIZE, sampler=DistributedSampler(common, world_size(), rank()), **options)

@@ -106,11 +106,14 @@ def _rank_main(function, index, world, port, folder):
 def outcomes(function, world=2, deadline=DEADLINE, grace=5, stalls_after=None):
     """What each rank did. Once a rank has failed, or made the file `stalls_after`, `grace` s remain."""
     with tempfile.TemporaryDirectory() as name:
-        folder, port, fork = Path(name), free_port(), multiprocessing.get_context("fork")
+        folder = Path(name)
+        port = free_port()
+        fork = multiprocessing.get_context("fork")
         ranks = [
             fork.Process(target=_rank_main, args=(function, i, world, port, folder)) for i in range(world)
         ]
-        results, end = {}, time.monotonic() + deadline
+        results = {}
+        end = time.monotonic() + deadline
         try:
             for process in ranks:
                 process.start()

@@ -48,7 +48,8 @@ def with_lightning(engine, steps, resume=None, save=None):
         def on_train_start(self):
             self.rows = [len(each.table) for each in self.modules() if isinstance(each, toy.Positions)]
 
-    module, sizes = Module(None if resume else toy.Fault("forward", 0)), []
+    module = Module(None if resume else toy.Fault("forward", 0))
+    sizes = []
     module.net.register_forward_pre_hook(
         lambda _, inputs: sizes.extend([len(inputs[0])] * torch.is_grad_enabled())
     )

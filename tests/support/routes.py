@@ -43,8 +43,10 @@ class Maze(nn.Module):
     def __init__(self, seed, checkpoints=()):
         super().__init__()
         torch.manual_seed(seed)
-        self.checkpoints, shape = checkpoints, random.Random(seed)
-        self.stem, self.head = nn.Linear(toy.WIDTH, toy.WIDTH), nn.Linear(toy.WIDTH, toy.WIDTH)
+        self.checkpoints = checkpoints
+        shape = random.Random(seed)
+        self.stem = nn.Linear(toy.WIDTH, toy.WIDTH)
+        self.head = nn.Linear(toy.WIDTH, toy.WIDTH)
         self.head.weight = self.stem.weight
         self.units = nn.ModuleList(Unit(shape, 1) for _ in range(3))
         self.never = Unit(shape, 2)
@@ -104,7 +106,8 @@ def as_engine_would(engine, optimizer, units=(Unit, toy.Block)):
 
 
 def flat_groups(model, units):
-    groups, taken = [], set()
+    groups = []
+    taken = set()
     for module in reversed(list(model.modules())):
         if isinstance(module, units) or module is model:
             groups.append([p for p in module.parameters() if p not in taken])

@@ -31,11 +31,14 @@ def has_loss(step, rank):
 class Soaking(lightning_runs.Module):
     def __init__(self, killed_at=None):
         super().__init__()
-        self.net, self.killed_at, self.sizes = routes.Skipping(self.fault), killed_at, []
+        self.net = routes.Skipping(self.fault)
+        self.killed_at = killed_at
+        self.sizes = []
         self.failures = 0
 
     def on_train_batch_start(self, *_):
-        step, draw = self.global_step, random.Random(f"fault {self.global_step}")
+        step = self.global_step
+        draw = random.Random(f"fault {self.global_step}")
         if step == self.killed_at and ranks.rank() == 1:
             ranks.die()
         self.failures += self.fault.skip < 0

@@ -7,7 +7,9 @@ from torch import nn
 
 from support.ranks import rank
 
-WIDTH, BATCH, BLOCKS = 8, 8, 3
+WIDTH = 8
+BATCH = 8
+BLOCKS = 3
 UNTIL_SPLIT = 4  # failures in backward: of the batch, its retry, and two tries at recomputing
 
 
@@ -43,8 +45,10 @@ class Block(nn.Module):
 
     def __init__(self, index=0, fault=None):
         super().__init__()
-        self.index, self.fault = index, fault or Fault()
-        self.up, self.down = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.index = index
+        self.fault = fault or Fault()
+        self.up = nn.Linear(WIDTH, WIDTH)
+        self.down = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x):
         hidden = self.up(x).tanh()

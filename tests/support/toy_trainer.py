@@ -50,10 +50,15 @@ class Loop:
 
 class Trainer:
     def __init__(self, model, optimizer, loss, accumulate=1, callbacks=()):
-        self.model, self.optimizer, self.loss = model, optimizer, loss
-        self.accumulate, self.callbacks = accumulate, list(callbacks)
+        self.model = model
+        self.optimizer = optimizer
+        self.loss = loss
+        self.accumulate = accumulate
+        self.callbacks = list(callbacks)
         self.is_deepspeed = model is optimizer
-        self.loop, self.steps, self.logged = Loop(self), 0, {}
+        self.loop = Loop(self)
+        self.steps = 0
+        self.logged = {}
 
     def call(self, hook, *args):
         for callback in self.callbacks:
@@ -122,7 +127,8 @@ class Trainer:
 
 def _with_last(items):
     """Pairs each item with whether it is the last, by reading one ahead."""
-    items, end = iter(items), object()
+    items = iter(items)
+    end = object()
     item = next(items, end)
     while item is not end:
         following = next(items, end)

@@ -30,7 +30,8 @@ class MixedLoss(hf.Trainer):
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
-        self.samples, self.penalties = 0, []
+        self.samples = 0
+        self.penalties = []
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
@@ -84,7 +85,9 @@ class CountingLate(hf.Trainer):
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
-        self.calls, self.baseline, self.history = 1, torch.zeros(()), [1.0]
+        self.calls = 1
+        self.baseline = torch.zeros(())
+        self.history = [1.0]
 
     def training_step(self, model, inputs, *_):
         loss = model(**inputs).loss
@@ -151,7 +154,11 @@ def grpo(engine, callbacks, **options):
         log_metric("generations", next(generations))
         return [float(sum(map(ord, text)) % 7) for text in completions]
 
-    generations, own = iter(range(100)), lambda: {"reward_funcs": reward}
+    generations = iter(range(100))
+
+    def own():
+        return {"reward_funcs": reward}
+
     options |= {"num_generations": 2, "max_completion_length": 4, "gradient_accumulation_steps": 2}
     return _trl(trl.GRPOTrainer, trl.GRPOConfig, engine, callbacks, runs.texts("prompt"), own, **options)
 
@@ -163,7 +170,11 @@ def grpo_in_whole_groups(engine, callbacks, **options):
         return [float(trainer_state.global_step % 2 * sum(map(ord, text)) % 7) for text in completions]
 
     options |= {"num_generations": 4, "max_completion_length": 3, "per_device_train_batch_size": 4}
-    rows, own = runs.texts("prompt"), lambda: {"reward_funcs": reward}
+    rows = runs.texts("prompt")
+
+    def own():
+        return {"reward_funcs": reward}
+
     return _trl(trl.GRPOTrainer, trl.GRPOConfig, engine, callbacks, rows, own, **options)
 
 
@@ -185,7 +196,8 @@ def reward_model(engine, callbacks, **options):
     source = runs.language_model(num_labels=1)
     model = hf.LlamaForSequenceClassification(source.config)
     # Its own first weights would differ under ZeRO-3.
-    model.model, model.score.weight.data = source.model, source.lm_head.weight.data[:1].clone()
+    model.model = source.model
+    model.score.weight.data = source.lm_head.weight.data[:1].clone()
     own = {"processing_class": runs.tokenizer(), "callbacks": list(callbacks)}
     return trl.RewardTrainer(model, args, train_dataset=runs.texts("chosen", "rejected"), **own)
 
@@ -194,7 +206,8 @@ def sentences(engine, callbacks, loss="MultipleNegativesRankingLoss", adapt=lamb
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     no_noise = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    folder, rows = f"bert{ranks.rank()}", runs.texts("first", "second")
+    folder = f"bert{ranks.rank()}"
+    rows = runs.texts("first", "second")
     hf.integrations.deepspeed.unset_hf_deepspeed_config()  # of an earlier run in this process
     runs.tokenizer().save_pretrained(folder)
     bert = hf.BertModel(hf.BertConfig(vocab_size=runs.VOCABULARY, **sizes, **no_noise))
@@ -202,7 +215,8 @@ def sentences(engine, callbacks, loss="MultipleNegativesRankingLoss", adapt=lamb
     safetensors.torch.save_model(bert, f"{folder}/model.safetensors")
     options["fsdp_config"] = {"transformer_layer_cls_to_wrap": "BertLayer"}
     args = runs.arguments(engine, st.SentenceTransformerTrainingArguments, **options)
-    model, extra = adapt(st.SentenceTransformer(folder, device="cpu")), [16, 2] * (loss == "SoftmaxLoss")
+    model = adapt(st.SentenceTransformer(folder, device="cpu"))
+    extra = [16, 2] * (loss == "SoftmaxLoss")
     if "Ranking" not in loss:
         rows = rows.add_column("label", [n % 2 if extra else n % 5 / 4 for n in range(len(rows))])
     loss = getattr(losses, loss)(model, *extra)

@@ -11,7 +11,8 @@ import transformers_on_cpu
 from support import engines, ranks
 
 ENGINES = ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"]
-GLOBAL_BATCH, VOCABULARY = 8, 32
+GLOBAL_BATCH = 8
+VOCABULARY = 32
 
 
 def arguments(engine, kind=hf.TrainingArguments, **options):
@@ -81,7 +82,8 @@ def texts(*columns, count=48):
 
 
 def trainer(engine, callbacks=(), model=language_model, kind=hf.Trainer, rows=None, **options):
-    args, rows = arguments(engine, **options), token_rows() if rows is None else rows
+    args = arguments(engine, **options)
+    rows = token_rows() if rows is None else rows
     return kind(model(), args, train_dataset=rows, eval_dataset=token_rows(12), callbacks=list(callbacks))
 
 
@@ -110,13 +112,11 @@ class RowLimit:
     """On the last rank, the model's last MLP takes only so many rows, from a step on. Probes need less."""
 
     def __init__(self, trainer, rows, from_step=0, phase="forward", size=len):
-        self._trainer, self._rows, self._from_step, self._phase, self._size = (
-            trainer,
-            rows,
-            from_step,
-            phase,
-            size,
-        )
+        self._trainer = trainer
+        self._rows = rows
+        self._from_step = from_step
+        self._phase = phase
+        self._size = size
         self.failures = 0
         layers = [
             m

@@ -59,7 +59,8 @@ def train(engine, callbacks, resume=None, **options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_from_every_step(kind, caplog, pytestconfig):
     def case():
-        unbroken, steps = train("ddp", [KeepStep()], **KINDS[kind]), [1, 2, 3, 4, 5, 6, 7, 8]
+        unbroken = train("ddp", [KeepStep()], **KINDS[kind])
+        steps = [1, 2, 3, 4, 5, 6, 7, 8]
         steps = steps if pytestconfig.getoption("--full") else [5, 6]
         resumed = {n: train("ddp", [KeepStep()], f"out/checkpoint-{n}", **KINDS[kind]) for n in steps}
         resumed["bare"] = train("ddp", [], "out/checkpoint-5", **KINDS[kind])

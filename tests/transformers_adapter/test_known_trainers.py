@@ -100,7 +100,8 @@ def update(recipe, *callbacks):
 @pytest.mark.parametrize("name", KNOWN)
 def test_each_entry_against_the_unsplit_run(name):
     def case():
-        (found, metrics), (expected, _) = update(KNOWN[name], KeepStep()), update(KNOWN[name])
+        (found, metrics) = update(KNOWN[name], KeepStep())
+        (expected, _) = update(KNOWN[name])
         assert expected.norm() and (found - expected).norm() < 1e-4 * expected.norm()
         assert metrics["train_microbatch_size"] and metrics["retries"] <= 5
 

@@ -95,7 +95,8 @@ def plain(rows):
 @pytest.mark.parametrize("engine", runs.ENGINES)
 @pytest.mark.parametrize("recipe", ["trainer", "sft"])
 def test_uneven_streams_train_on_each_sample_once(engine, recipe):
-    build, rows = runs.trainer if recipe == "trainer" else recipes.sft, plain(runs.token_rows(16))
+    build = runs.trainer if recipe == "trainer" else recipes.sft
+    rows = plain(runs.token_rows(16))
 
     def outcome(trainer):
         trainer.train()

@@ -76,7 +76,8 @@ def test_the_run_ends_as_one_that_never_failed(name, engine):
     recipe, limit = CASES[name]
 
     def case():
-        expected, trainer = trained(recipe(engine, [])), recipe(engine, [guard(name)])
+        expected = trained(recipe(engine, []))
+        trainer = recipe(engine, [guard(name)])
         fault = runs.RowLimit(trainer, **{"from_step": 1} | limit())
         runs.assert_alike(trained(trainer), expected)
         assert runs.metrics(trainer)["retries"] >= 1
@@ -139,10 +140,8 @@ def test_control_without_keepstep_the_peer_hangs():
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero3"])
 def test_in_batch_negatives_are_recomputed_under_a_budget(engine):
     def run(limit, *callbacks):
-        trainer, memory = (
-            recipes.sentences(engine, callbacks, per_device_train_batch_size=24),
-            faults.Memory(limit),
-        )
+        trainer = recipes.sentences(engine, callbacks, per_device_train_batch_size=24)
+        memory = faults.Memory(limit)
         with memory:
             trainer.train()
         return (runs.weights(trainer), runs.logs(trainer)), memory.peak, runs.metrics(trainer)

@@ -15,7 +15,8 @@ from support import transformers_recipes as recipes
 from support import transformers_runs as runs
 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_steps": 4}
-SAVING, SAVED = {"save_strategy": "steps", "save_steps": 2}, "out/checkpoint-2"
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+SAVED = "out/checkpoint-2"
 
 
 def weights(recipe, engine, is_guarded, start=None, **options):
@@ -104,7 +105,8 @@ def rows_seen(batch, accumulation=1, start=None, stop=None, is_guarded=True, row
 
     sizes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
     options = {"max_steps": -1, "num_train_epochs": 2, "remove_unused_columns": False} | sizes | options
-    engine, rows = "ddp" if ranks.world_size() > 1 else None, rows or [{"row": row} for row in range(ROWS)]
+    engine = "ddp" if ranks.world_size() > 1 else None
+    rows = rows or [{"row": row} for row in range(ROWS)]
     callbacks = [Stopping(), *[KeepStep()] * is_guarded]
     trainer = runs.trainer(engine, callbacks, lambda: torch.nn.Linear(1, 1), Noting, rows, **options)
     trainer.seen = []

@@ -190,7 +190,8 @@ def test_ranks_that_do_not_diverge_make_two_exchanges_a_pass(engine):
     def case():
         model, optimizer = engines.wrap(engine, toy.Net())
         with Guarded(model, optimizer) as guarded:
-            coordinator, counts = guarded._session.ranks.coordinator, []
+            coordinator = guarded._session.ranks.coordinator
+            counts = []
             for step in range(7):
                 guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step))
                 guarded.step()

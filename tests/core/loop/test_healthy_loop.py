@@ -10,7 +10,8 @@ from support import engines, ranks, toy, traces
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 def test_module_hooks_see_the_same_in_the_same_order(engine):
     def trace_of(is_guarded):
-        trace, net = [], toy.Net()
+        trace = []
+        net = toy.Net()
         traces.record_module_hooks(net, trace)
         model, optimizer = engines.wrap(engine, net)
         optimizer.register_step_pre_hook(
@@ -37,7 +38,8 @@ def test_module_hooks_see_the_same_in_the_same_order(engine):
 def test_the_profiler_sees_the_models_collectives_and_no_vote():
     def case():
         model, optimizer = engines.wrap("ddp", toy.Net())
-        schedule, names = torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=3), set()
+        schedule = torch.profiler.schedule(wait=1, warmup=1, active=2, repeat=3)
+        names = set()
         profile = torch.profiler.profile(
             schedule=schedule, on_trace_ready=lambda done: names.update(each.name for each in done.events())
         )

@@ -13,7 +13,8 @@ from support.faults import FailAllocation
 
 def trained(loss, fails_at=None, steps=6, between=None, batch=toy.batch, window=1):
     torch.manual_seed(0)
-    model, failing = nn.Sequential(nn.Linear(toy.WIDTH, 1)), {fails_at}
+    model = nn.Sequential(nn.Linear(toy.WIDTH, 1))
+    failing = {fails_at}
     model.register_buffer("large", torch.zeros(4096))
     model.register_buffer("small", torch.zeros(()))
 
@@ -214,9 +215,12 @@ def test_each_allocation_of_a_batch_that_leaves_its_window_open_may_fail():
         net = nn.Linear(toy.WIDTH, 1)
         net.register_buffer("small", torch.zeros(8))
         model, _ = engines.wrap("ddp", net)
-        gradients, nth, is_past_the_end = [], 0, torch.zeros(())
+        gradients = []
+        nth = 0
+        is_past_the_end = torch.zeros(())
         while not is_past_the_end:
-            batch, nth = toy.batch(0), nth + 1
+            batch = toy.batch(0)
+            nth = nth + 1
             engines.rebuild_buckets(model)
             with Guarded(model) as guarded:
                 with FailAllocation(nth if ranks.rank() else -1) as mode:
@@ -227,13 +231,15 @@ def test_each_allocation_of_a_batch_that_leaves_its_window_open_may_fail():
             torch.distributed.all_reduce(is_past_the_end.fill_(mode.remaining > 0))
         return gradients
 
-    gradients, expected = ranks.run(case)[0], sum(toy.batch(0, rank).mean(0, True) for rank in range(2))
+    gradients = ranks.run(case)[0]
+    expected = sum(toy.batch(0, rank).mean(0, True) for rank in range(2))
     assert len(gradients) > 5
     torch.testing.assert_close(gradients, [expected] * len(gradients))
 
 
 def test_evaluation_recovers_when_training_changes_a_large_buffer_with_no_trace():
-    model, fault = nn.Linear(toy.WIDTH, 1), toy.Fault("eval", 3, ranks=(0,))
+    model = nn.Linear(toy.WIDTH, 1)
+    fault = toy.Fault("eval", 3, ranks=(0,))
     model.register_buffer("large", torch.zeros(4096))
 
     def loss(x):

@@ -138,7 +138,8 @@ def test_a_real_allocator_failure_on_one_rank(engine):
         return headroom(110) if step == 1 and ranks.rank() == 1 else contextlib.nullcontext()
 
     def case():
-        sizes, forward = [], toy.Net.forward
+        sizes = []
+        forward = toy.Net.forward
         toy.Net.forward = lambda net, x: sizes.append(len(x)) or forward(net, x)
         return train(engine, toy.Fault(), 3, limit, data, {"auto_microbatch": {"weight": "samples"}}), sizes
 

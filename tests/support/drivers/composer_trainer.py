@@ -13,7 +13,8 @@ LACKS = {"windows"}
 class Model(composer_runs.Model):
     def __init__(self, job):
         super().__init__()
-        self.job, self.net = job, job.net
+        self.job = job
+        self.net = job.net
 
     def loss(self, outputs, x):
         return self.job.loss(outputs, x)
@@ -32,7 +33,9 @@ def loader(batches):
 
 
 def fit(job):
-    model, logger, hooks = Model(job), InMemoryLogger(), Hooks()
+    model = Model(job)
+    logger = InMemoryLogger()
+    hooks = Hooks()
     hooks.job = job
     options = {"train_dataloader": loader(job.batches), "optimizers": job.optimizer(model.parameters())}
     options |= {"max_duration": f"{1 + bool(job.resume)}ep", "load_path": job.resume and f"{job.resume}/last"}

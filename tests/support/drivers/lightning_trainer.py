@@ -21,7 +21,8 @@ class Logger(DummyLogger):
 class Module(lightning_runs.Module):
     def __init__(self, job):
         super().__init__()
-        self.job, self.net = job, job.net
+        self.job = job
+        self.net = job.net
 
     def on_train_batch_start(self, batch, index):
         self.job.before_batch(index)

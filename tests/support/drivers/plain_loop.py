@@ -12,7 +12,8 @@ LACKS = {"uneven_data", "metrics", "checkpoints"}
 
 class Unguarded:
     def __init__(self, model, optimizer):
-        self.model, self.optimizer = model, optimizer
+        self.model = model
+        self.optimizer = optimizer
 
     def backward(self, compute_loss, batch, accumulate):
         loss = compute_loss(batch)

@@ -40,7 +40,8 @@ class Trainer(hf.Trainer):
 
 class Hooks(hf.TrainerCallback):
     def __init__(self, job):
-        self.job, self.index = job, 0
+        self.job = job
+        self.index = 0
 
     def on_step_end(self, *_, **__):
         self.job.after_batch(self.index)
@@ -65,7 +66,8 @@ def fit(job):
     )
     callbacks = [hooks := Hooks(job), *([] if job.options is None else [KeepStep(**job.options)])]
     trainer = Trainer(job.net, arguments, eval_dataset=job.validation or None, callbacks=callbacks)
-    trainer.job, trainer.hooks = job, hooks
+    trainer.job = job
+    trainer.hooks = hooks
     trainer.train(job.resume and hf.trainer_utils.get_last_checkpoint(job.resume))
     metrics = {f"keepstep/{name}": value for name, value in transformers_runs.metrics(trainer).items()}
     return Finished(transformers_runs.weights(trainer), metrics)
