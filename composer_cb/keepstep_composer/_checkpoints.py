@@ -4,9 +4,7 @@ A callback's own `state_dict` will not do: a sharded checkpoint that was written
 resumed. The state is stored as one string, because a sharded load must know all keys beforehand.
 """
 
-import base64
 import importlib
-import io
 import json
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -15,14 +13,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
 
-import torch
 from composer import Callback, State
 from composer.utils import dist
 from torch.distributed.fsdp import FSDPModule
 
 from keepstep import UnsupportedError
 from keepstep._patching import replaced, wrapped
-from keepstep._session import MicrobatchSizeResumed, Session, warn
+from keepstep._session import MicrobatchSizeResumed, Session, entry_as_text, entry_from_text, warn
 from keepstep_composer import _upstream
 
 _KEY = "keepstep"
@@ -58,7 +55,7 @@ class Checkpoints:
         metadata = get()
         entry = self._session.state_dict(with_position=False)
         if entry:
-            metadata[_KEY] = _encode(entry)
+            metadata[_KEY] = entry_as_text(entry)
         return metadata
 
     def _load_state_dict(
@@ -101,23 +98,16 @@ class Checkpoints:
         return any(isinstance(module, FSDPModule) for module in self._state.model.modules())
 
 
-def _encode(entry: dict[str, object]) -> str:
-    file = io.BytesIO()
-    torch.save(entry, file)
-    return base64.b64encode(file.getvalue()).decode()
-
-
 def _entry_in(metadata: dict[str, Any]) -> object:
     """Returns None for a damaged entry, which the session then warns of."""
+    if _KEY in metadata:
+        return entry_from_text(metadata[_KEY])
+    if _MICROBATCH_KEY not in metadata:
+        return {}
     try:
-        if _KEY in metadata:
-            file = io.BytesIO(base64.b64decode(metadata[_KEY]))
-            return torch.load(file, map_location="cpu", weights_only=True)
-        if _MICROBATCH_KEY in metadata:
-            return {"version": 1, "microbatch": json.loads(metadata[_MICROBATCH_KEY])}
-    except Exception:
+        return {"version": 1, "microbatch": json.loads(metadata[_MICROBATCH_KEY])}
+    except (TypeError, ValueError):
         return None
-    return {}
 
 
 def optional_in_resumption_files(callbacks: Sequence[Callback]) -> AbstractContextManager[None]:

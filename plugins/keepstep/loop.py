@@ -29,14 +29,18 @@ from keepstep._session import (
     Step,
     StepSpec,
     Whereabouts,
+    entry_as_text,
+    entry_from_text,
     is_deepspeed,
     is_distributed,
     unwrapped,
+    warn,
 )
 
 __all__ = ["Guarded"]
 
-_FIRST_VERSION = 1
+# It marks the item of a stored state's "bookmarks" that holds all else. No bookmark begins like this.
+_REST = "entry:"
 _ADVICE = Advice(
     option="Guarded(model, optimizer, {option})",
     accumulation="Pass accumulate=True for each batch of a step but the last, also in a short step.",
@@ -132,6 +136,35 @@ class _TrainingStep(_FunctionStep):
             engine.backward(loss)
         else:
             loss.backward()
+
+
+def _stored(entry: dict[str, Any]) -> dict[str, list[str]]:
+    """Puts all of the session's state under the one key that the states of all releases have.
+
+    torch.distributed.checkpoint would skip any other key on loading, or fail on files that lack it.
+    """
+    items = list(entry.pop("bookmarks", ()))
+    if entry.keys() - {"version"}:
+        items.append(_REST + entry_as_text(entry))
+    if not items:
+        return {}
+    return {"bookmarks": items}
+
+
+def _entry_in(state: dict[str, Any]) -> dict[str, object]:
+    """Undoes `_stored`."""
+    entry: dict[str, object] = {"version": 1}
+    items = state.get("bookmarks")
+    if isinstance(items, list) and items and str(items[-1]).startswith(_REST):
+        rest = entry_from_text(items[-1].removeprefix(_REST))
+        items = items[:-1]
+        if isinstance(rest, dict):
+            entry = rest
+        else:
+            warn("The state's remedies and tables are damaged. Resuming without them.")
+    if items:
+        entry["bookmarks"] = items
+    return entry
 
 
 class Guarded:
@@ -252,21 +285,16 @@ class Guarded:
         self._host.saved_at = self._host.batches
         if self._resume:
             self._resume.before_save()
-        state = {"batches": self._host.batches, **session.state_dict()}
-        # A state with no version is of the first. A healthy run thus has the keys that it has always had,
-        # as torch.distributed.checkpoint needs, which fails on a key that its files lack.
-        if state.get("version") == _FIRST_VERSION:
-            del state["version"]
-        return state
+        return {"batches": self._host.batches, **_stored(session.state_dict())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call it before the first batch, on every rank. Restores the random state at once."""
+        """Call it before the first batch. It restores the random state at once. Collective."""
         session = self._entered()
         if not (isinstance(state, dict) and isinstance(state.get("batches"), int)):
             raise ConfigurationError(f"load_state_dict takes what state_dict() returned, not {state!r:.80}.")
         self._host.batches = state["batches"]
         self._host.saved_at = state["batches"]
-        session.load_state_dict({"version": _FIRST_VERSION, **state})
+        session.load_state_dict(_entry_in(state))
         if self._resume:
             self._resume.after_load()
 

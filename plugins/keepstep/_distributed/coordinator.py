@@ -4,7 +4,8 @@ The class in here serves a job of one process. `GroupCoordinator` does the same 
 """
 
 import pickle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -61,16 +62,33 @@ class Coordinator:
         self.rank = 0
         self.size = 1
         self.signals = HeldSignals()
-        # If this is set, each collective of an attempt waits for a vote, so no rank issues one alone.
-        self.votes_before_collectives = False
-        # If this is set, every step runs in an attempt, so any other forward pass is outside a step.
-        self.runs_all_steps = False
+        # Overlapping sessions share a coordinator, so the next two count the loops that ask for them.
+        # With the first, each collective of an attempt waits for a vote, so that no rank issues one alone.
+        self.votes_before_collectives = 0
+        # With the second, every step runs in an attempt, so any other forward pass is outside a step.
+        self.runs_all_steps = 0
         # The body of an attempt sets this if its own last vote is to close the attempt, which saves a vote.
         # Nothing may fail after that.
         self.is_committed = False
         # This runs before each collective of an attempt, with the operator's name and a number. If it holds a
         # vote, it returns the sum of the ranks' numbers.
         self.on_collective: Callable[[str, int], int | None] | None = None
+
+    @contextmanager
+    def voting_before_collectives(self) -> Iterator[None]:
+        self.votes_before_collectives += 1
+        try:
+            yield
+        finally:
+            self.votes_before_collectives -= 1
+
+    @contextmanager
+    def running_all_steps(self) -> Iterator[None]:
+        self.runs_all_steps += 1
+        try:
+            yield
+        finally:
+            self.runs_all_steps -= 1
 
     def vote(
         self, value: Hashable, sums: Sequence[int] = (), mask: int = 0, kind: Hashable = None

@@ -22,6 +22,7 @@ from keepstep._report import say, warn
 from keepstep._session import shards
 from keepstep._session.between_jobs import cut_cycles_early, cuts_cycles, remembered_state
 from keepstep._session.engines import is_deepspeed
+from keepstep._session.entry_text import entry_as_text, entry_from_text
 from keepstep._session.events import Event, MicrobatchSizeResumed
 from keepstep._session.session import Session
 from keepstep._session.update import Update

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 
 class Event(enum.Enum):
-    """All ranks emit the same events in the same order. Each value names the guards' hook for it."""
+    """All ranks emit the same events in the same order.
 
-    # Every adapter emits these.
+    `Session.emit` acts on a few of them itself. For any other, it calls the guards' hook of that name.
+    """
+
+    # These apply to any trainer.
 
     # The model is complete, and has its optimizers.
     MODEL_READY = "model_ready"

@@ -6,7 +6,7 @@ from functools import partial
 from keepstep._distributed import Coordinator
 from keepstep._engines.topology import Topology
 from keepstep._guards import Guard
-from keepstep._remedies import Ladder, Recovery, Shortages
+from keepstep._remedies import BatchRemedies, Ladder, Shortages
 from keepstep._report import say
 from keepstep._session.guards import Guards
 from keepstep._step import Host, LoopSetup, LoopSpec, PassRunner, Runner
@@ -26,16 +26,14 @@ class RunningLoop:
         if any(guard.runs_steps for guard in guards):
             if spec.is_training:
                 self._setup.topology.watch_others(cleanup)
-            # Sessions that overlap share the coordinator.
-            cleanup.callback(setattr, coordinator, "runs_all_steps", coordinator.runs_all_steps)
-            coordinator.runs_all_steps = True
+            cleanup.enter_context(coordinator.running_all_steps())
         cleanup.enter_context(watching_registrations())
 
         # A guard may replace either default.
         self.ladder = Ladder(host, options=None)
         self._passes = PassRunner(coordinator.device)
         guards.for_each(self._take_parts_of)
-        remedies_for = partial(Recovery, self.ladder, Shortages(host, coordinator.rank))
+        remedies_for = partial(BatchRemedies, self.ladder, Shortages(host, coordinator.rank))
         self.runner = Runner(host, self._setup, self._passes, remedies_for)
 
     def _take_parts_of(self, guard: Guard) -> None:

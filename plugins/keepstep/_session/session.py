@@ -213,11 +213,7 @@ class Session:
                     remembered[model] = entry.collect(guards, None, remembered.get(model, {}))
 
     def _load(self, parts: Mapping[str, object], checkpoint: Checkpoint | None) -> None:
-        def load(guard: Guard) -> None:
-            if checkpoint is None or checkpoint.has_position or not isinstance(guard, ExactResume):
-                guard.load(parts.get(guard.part), checkpoint)
-
-        self._guards.for_each(load)
+        self._guards.for_each(lambda guard: guard.load(parts.get(guard.part), checkpoint))
 
     def _check(self, is_training: bool) -> None:
         self._guards.check_trainer()

@@ -24,7 +24,10 @@ class Update:
         self.was_vetoed = False
 
     def is_allowed(self) -> bool:
-        """Tells, after the window's last batch and alike on all ranks, whether the optimizer may step."""
+        """Tells, after the window's last batch and alike on all ranks, whether the optimizer may step.
+
+        If it may not, the gate has the engine skip the step when the block ends.
+        """
         if self._window is not None:
             self.was_vetoed = not all(guard.allows_update(self._window) for guard in self._guards)
         return not self.was_vetoed

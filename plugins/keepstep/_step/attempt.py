@@ -22,29 +22,29 @@ from keepstep._tree import inside_compiled
 
 
 class Attempt:
-    """All that allocates memory happens in `run`, where a failure can still be recovered from."""
+    """The snapshots are taken inside `run` too, so that running out of memory for them is recovered from."""
 
-    def __init__(self, batch: BatchRun, remedies: Remedies, plan: Plan) -> None:
+    def __init__(self, batch_run: BatchRun, remedies: Remedies, plan: Plan) -> None:
         # It stays None, on all ranks, if the plan's split has to be checked before any pass may run.
         self.result: Result | None = None
-        self._batch = batch
-        self._window = batch.window
+        self._batch_run = batch_run
+        self._window = batch_run.window
         self._remedies = remedies
         self._plan = plan
 
     def run(self) -> None:
         """Collective."""
-        batch = self._batch
-        batch.window.running = batch.record
-        batch.microbatch = None
-        batch.passes.is_judged_later = batch.stage is not Stage.FRESH
+        batch_run = self._batch_run
+        batch_run.window.running = batch_run.record
+        batch_run.microbatch = None
+        batch_run.passes.is_judged_later = batch_run.stage is not Stage.FRESH
         try:
             effects = self._take_snapshots()
             values: list[PassValue] | None
-            if batch.stage is Stage.UNDONE:
+            if batch_run.stage is Stage.UNDONE:
                 values = self._replay_window(effects)
             else:
-                values = self._run_passes(batch.record)
+                values = self._run_passes(batch_run.record)
             if values is not None:
                 self.result = self._merge(values, effects)
         except Exception as error:
@@ -53,25 +53,25 @@ class Attempt:
 
     def _take_snapshots(self) -> SideEffects:
         """Saves what another attempt would start from, unless an earlier attempt has come this far."""
-        batch = self._batch
+        batch_run = self._batch_run
         window = self._window
-        step = batch.record.step
-        if batch.record.kept is None:
+        step = batch_run.record.step
+        if batch_run.record.kept is None:
             outer_state = None
-            may_redo = may_be_redone(batch, self._remedies)
+            may_redo = may_be_redone(batch_run, self._remedies)
             if may_redo:
                 outer_state = step.outer_state()
                 window.save_outside(outer_state)
-            batch.record.kept = BatchSnapshot(step.batch, may_redo or window.keeps_latest, outer_state)
+            batch_run.record.kept = BatchSnapshot(step.batch, may_redo or window.keeps_latest, outer_state)
         window.save_start()
-        if not batch.side_effects:
-            batch.side_effects = window.saver.side_effects(step.spec.metrics)
-        return batch.side_effects
+        if not batch_run.side_effects:
+            batch_run.side_effects = window.saver.side_effects(step.spec.metrics)
+        return batch_run.side_effects
 
     def _replay_window(self, effects: SideEffects) -> list[PassValue]:
         """Runs each batch of the window again. Returns the values of the last."""
         window = self._window
-        current = self._batch.record
+        current = self._batch_run.record
         outside = window.saver.outside
         with ExitStack() as undo:
             # The metrics and the state outside the model already hold the window's earlier batches.
@@ -94,25 +94,25 @@ class Attempt:
 
     def _run_passes(self, record: Record) -> list[PassValue] | None:
         """Runs one batch of the window. Returns None, with nothing run, if its split has to be checked."""
-        batch = self._batch
+        batch_run = self._batch_run
         window = self._window
         step = record.step
         kept = record.kept
         assert kept is not None
         window.running = record
-        batch.microbatch = None
+        batch_run.microbatch = None
         whole = kept.take()
         step.batch = kept.batch
         microbatches = self._remedies.microbatches(self._plan, step, whole)
         if microbatches is None:
             return None
-        batch.pass_count = len(microbatches)
-        if batch.stage is Stage.UNDONE:
+        batch_run.pass_count = len(microbatches)
+        if batch_run.stage is Stage.UNDONE:
             window.saver.schedules.restore(record.schedule)
 
         values = []
         with ExitStack() as around:
-            if batch.stage is not Stage.FRESH and record is batch.record:
+            if batch_run.stage is not Stage.FRESH and record is batch_run.record:
                 around.enter_context(window.saver.outside.running_again())
             around.enter_context(self._remedies.applied(self._plan, step))
             is_cut_by_trainer = _is_cut_by_trainer(step, microbatches)
@@ -120,7 +120,7 @@ class Attempt:
                 # A scheduler that the step advances must move only as often as it would without keepstep.
                 if number > 1 and (_is_later_part(microbatch) or not is_cut_by_trainer):
                     window.saver.schedules.between_microbatches(record.schedule)
-                is_last = record is batch.record and number == len(microbatches)
+                is_last = record is batch_run.record and number == len(microbatches)
                 microbatch = microbatch._replace(is_first=number == 1, is_last=is_last)
                 if value := self._run_pass(record, microbatch):
                     values.append(value)
@@ -128,7 +128,7 @@ class Attempt:
 
         kept.verify_redone()
         # What an earlier batch leaves gives way to the next batch's start, so it is not checked.
-        if record is batch.record:
+        if record is batch_run.record:
             window.saver.schedules.verify(record.schedule)
             if window.saver.outside.has_changed_unsaved():
                 raise InvalidAttempt
@@ -136,19 +136,21 @@ class Attempt:
 
     def _run_pass(self, record: Record, microbatch: Microbatch) -> PassValue | None:
         """Returns None for a pass that does not count."""
-        batch = self._batch
+        batch_run = self._batch_run
         window = self._window
-        batch.microbatch = microbatch
+        batch_run.microbatch = microbatch
         on_loss = None
-        if self._remedies.compares_losses and batch.pass_count == 1:
+        if self._remedies.compares_losses and batch_run.pass_count == 1:
             on_loss = partial(self._compare_loss, record)
         with ExitStack() as around:
             if window.is_training and not microbatch.is_last:
                 around.enter_context(window.engine.accumulating())
-            if batch.retries:
+            if batch_run.retries:
                 around.enter_context(self._remedies.watching_pass())
             if microbatch.counts and record.step.spec.counts:
-                return PassValue.of(batch.passes.run(window, record.step, microbatch, on_loss), microbatch)
+                return PassValue.of(
+                    batch_run.passes.run(window, record.step, microbatch, on_loss), microbatch
+                )
             self._run_without_trace(record, microbatch)
         return None
 
@@ -158,7 +160,7 @@ class Attempt:
         assert kept is not None
         repeat = microbatch._replace(batch=kept.alias(microbatch.batch), factor=0.0, part=None)
         snapshot = Snapshot(self._window.saver, record.step.spec.metrics)
-        self._batch.passes.run(self._window, record.step, repeat)
+        self._batch_run.passes.run(self._window, record.step, repeat)
         snapshot.restore()
         kept.restore()
         snapshot.state.verify()
@@ -167,8 +169,8 @@ class Attempt:
         """A batch that runs whole for a second time must give the loss that it gave the first time."""
         saver = self._window.saver
         # A compiled model draws other random numbers than it does uncompiled, as a remedy may have it run.
-        if record.loss and self._batch.retries and not inside_compiled(saver.modules):
-            rounding = rounding_on(saver.device, self._batch.coarsest_rounding)
+        if record.loss and self._batch_run.retries and not inside_compiled(saver.modules):
+            rounding = rounding_on(saver.device, self._batch_run.coarsest_rounding)
             try:
                 refuse_another_loss(record.loss, loss, rounding)
             except OutOfMemoryError:
@@ -193,13 +195,13 @@ class Attempt:
         losses = [each._replace(value=each.value.loss) for each in values]
         outputs = [each._replace(value=each.value.outputs) for each in values]
         logs = [each._replace(value=each.value.logged) for each in values]
-        logged = merged_logs(logs, effects, self._batch.record.step.spec.splitting.loader_batch_size)
+        logged = merged_logs(logs, effects, self._batch_run.record.step.spec.splitting.loader_batch_size)
         return Result(merged(losses, ("loss",)), merged(outputs, ("outputs",)), logged)
 
 
-def may_be_redone(batch: BatchRun, remedies: Remedies) -> bool:
+def may_be_redone(batch_run: BatchRun, remedies: Remedies) -> bool:
     """Tells whether a later attempt could need the batch. Leaving out a NaN takes a replay too."""
-    return remedies.can_help or (batch.passes.skips_non_finite and batch.window.is_training)
+    return remedies.can_help or (batch_run.passes.skips_non_finite and batch_run.window.is_training)
 
 
 def _is_later_part(microbatch: Microbatch) -> bool:

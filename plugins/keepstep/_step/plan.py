@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 
 
 class Remedies(Protocol):
-    """The remedies that apply to one batch. `_remedies/` implements it."""
+    """The remedies that apply to one batch. `BatchRemedies` in `_remedies/` implements it."""
 
     first_plan: Plan
     # Whether any remedy applies. If none does, the batch need not be kept for another attempt.

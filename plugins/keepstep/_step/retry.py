@@ -6,7 +6,7 @@ from keepstep._step.plan import Remedies
 from keepstep._step.step import Result
 
 
-def run_until_done(batch: BatchRun, remedies: Remedies) -> Result:
+def run_until_done(batch_run: BatchRun, remedies: Remedies) -> Result:
     """Attempts the batch until it succeeds on all ranks. Collective.
 
     All ranks take the same branch in each round, since `ranks.attempt` ends in a vote. A healthy batch
@@ -14,11 +14,11 @@ def run_until_done(batch: BatchRun, remedies: Remedies) -> Result:
     """
     plan = remedies.first_plan
     while True:
-        attempt = Attempt(batch, remedies, plan)
-        failure = batch.ranks.attempt(attempt.run, batch.free_memory)
+        attempt = Attempt(batch_run, remedies, plan)
+        failure = batch_run.ranks.attempt(attempt.run, batch_run.free_memory)
         if failure:
             # The window's gradients are lost with it, so the next attempt replays its earlier batches.
-            batch.undo(failure)
+            batch_run.undo(failure)
             plan = remedies.escalate(plan, failure)
         elif attempt.result is None:
             # The plan would split a step that has not been checked yet, so no pass has run.

@@ -101,23 +101,23 @@ class Runner:
             self._saver.include(step.spec.other_modules)
         return window.add(step)
 
-    def _run(self, batch: BatchRun) -> Result:
-        window = batch.window
-        remedies = self._remedies_for(batch)
+    def _run(self, batch_run: BatchRun) -> Result:
+        window = batch_run.window
+        remedies = self._remedies_for(batch_run)
         try:
             window.begin_batch()
             try:
-                result = run_until_done(batch, remedies)
+                result = run_until_done(batch_run, remedies)
             finally:
                 remedies.release()
-                self.retries += batch.retries
+                self.retries += batch_run.retries
             # The ranks have voted, so it is too late to redo the batch if this runs out of memory.
             with unless_out_of_memory():
-                window.note_changes(has_run_once=batch.stage is Stage.FRESH)
+                window.note_changes(has_run_once=batch_run.stage is Stage.FRESH)
         except BaseException:
             window.end_batch(keeps_batches=False)
             raise
-        window.end_batch(keeps_batches=may_be_redone(batch, remedies))
-        if batch.passes.is_uneven:
-            return result._replace(logged=with_missing_logs(result.logged, batch.ranks))
+        window.end_batch(keeps_batches=may_be_redone(batch_run, remedies))
+        if batch_run.passes.is_uneven:
+            return result._replace(logged=with_missing_logs(result.logged, batch_run.ranks))
         return result

@@ -65,13 +65,13 @@ class Window:
         loop: LoopSpec,
         topology: Topology,
         saver: StateSaver,
-        outside: OutsideGradients,
+        outside_gradients: OutsideGradients,
         is_training: bool,
     ) -> None:
         self.loop = loop
         self.engine = topology.engine
         self.saver = saver
-        self.outside = outside
+        self.outside_gradients = outside_gradients
         self.is_training = is_training
         self.records: list[Record] = []
         # The batch that an attempt is running. In a replay it may be an earlier one.
@@ -131,8 +131,8 @@ class Window:
             self.rule_out_replay()
         if self.is_training:
             if not self.saver.has_found_optimizers:
-                self.outside.follow(self.saver.find_optimizers(after_failure=False))
-            self.outside.before_batch(opens)
+                self.outside_gradients.follow(self.saver.find_optimizers(after_failure=False))
+            self.outside_gradients.before_batch(opens)
         self.records.append(Record(step, BatchSchedule(self.saver.schedules.read())))
         return opens
 
@@ -147,11 +147,6 @@ class Window:
             self._foreign_gradients = ()
         self._topology.open_window()
 
-    def rule_out_replay(self) -> None:
-        """Is called when something that no replay repeats has come between two of the window's batches."""
-        self._foreign_gradients = [True]
-        self.saver.weights.close_window()
-
     def begin_batch(self) -> None:
         self.running = self.records[-1]
         self.saver.refresh()
@@ -165,7 +160,7 @@ class Window:
             self._searched.add(step.spec.variant)
             weights += self.saver.find_outside_state(step.reaches(), self.is_training)
         if self.is_training and weights:
-            self.outside.follow_weights(weights, has_run=False)
+            self.outside_gradients.follow_weights(weights, has_run=False)
         self.saver.outside.begin_batch(step.reaches(), outer_state.places if outer_state else None)
 
     def save_start(self) -> None:
@@ -217,7 +212,7 @@ class Window:
     def end_batch(self, keeps_batches: bool) -> None:
         self.saver.outside.end_batch()
         if self.is_training:
-            self.outside.after_passes()
+            self.outside_gradients.after_passes()
         self.release_batches(self.records)
         if self.keeps_latest:
             self.latest = self.records[-1]
@@ -248,6 +243,11 @@ class Window:
         if self._looks_closely:
             return Check.LATE
         return Check.NONE
+
+    def rule_out_replay(self) -> None:
+        """Is called when something that no replay repeats has come between two of the window's batches."""
+        self._foreign_gradients = [True]
+        self.saver.weights.close_window()
 
     def release_batches(self, records: Sequence[Record]) -> None:
         """Only a batch that is running needs device memory."""
@@ -301,10 +301,10 @@ class Window:
         if not self.is_training:
             return
         self.engine.drop_gradients(self.parameters())
-        self.outside.follow(self.saver.find_optimizers(after_failure=True))
+        self.outside_gradients.follow(self.saver.find_optimizers(after_failure=True))
         weights = self.saver.reachable_weights(self.records[-1].step.reaches())
-        self.outside.follow_weights(weights, has_run=True)
-        if problem := self.outside.drop():
+        self.outside_gradients.follow_weights(weights, has_run=True)
+        if problem := self.outside_gradients.drop():
             self._reset_problem = problem
 
     def reset_after_probes(self, ranks: int, has_failed: bool) -> None:

@@ -113,3 +113,17 @@ def test_step_steps_deepspeeds_engine_also_if_given_its_optimizer():
         return engines.full_weights(model)
 
     toy.assert_same(ranks.run(case), toy.reference(4, accumulate=2))
+
+
+def test_an_inner_loop_leaves_the_outer_ones_votes_on():
+    def case():
+        options = {"auto_microbatch": {"vote_each_collective": True}}
+        first, _ = engines.wrap("ddp", toy.Net())
+        second, _ = engines.wrap("ddp", toy.Net())
+        with Guarded(first, **options) as outer:
+            with Guarded(second, **options):
+                pass
+            coordinator = outer._session.ranks.coordinator
+            return bool(coordinator.votes_before_collectives), bool(coordinator.runs_all_steps)
+
+    assert ranks.run(case) == [(True, True)] * 2

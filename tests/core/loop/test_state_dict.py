@@ -1,6 +1,7 @@
 """What a plain loop's state keeps besides its place in the data."""
 
 import io
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -65,16 +66,34 @@ def test_a_resumed_loop_has_its_regrown_table(engine):
     assert ranks.run(case) == [5, 5]
 
 
-def test_a_healthy_loop_has_only_the_keys_that_released_checkpoints_have():
-    """torch.distributed.checkpoint loads into the running state, and fails on a key that its files lack."""
-    model = toy.Net()
-    with Guarded(model, toy.sgd(model.parameters())) as guarded:
-        train(guarded, model, range(2))
-        saved = guarded.state_dict()
-    dcp.save({"keepstep": {key: saved[key] for key in ("batches", "bookmarks")}}, checkpoint_id="saved")
+@pytest.mark.parametrize("fails_before_saving", [False, True])
+@pytest.mark.parametrize("fails_before_loading", [False, True])
+def test_through_a_distributed_checkpoint(fails_before_saving, fails_before_loading, caplog):
+    """It loads only the keys of the running state, and fails on one that its files lack."""
 
-    with Guarded(model, toy.sgd(model.parameters())) as guarded:
-        state = {"keepstep": guarded.state_dict()}
-        dcp.load(state, checkpoint_id="saved")
-        guarded.load_state_dict(state["keepstep"])
-        assert guarded.state_dict()["batches"] == 2
+    @contextmanager
+    def after_two_steps(fails):
+        fault = toy.Fault("backward", step=1, ranks=(0,) * fails, times=2)
+        model = toy.Net(fault)
+        with Guarded(model, toy.sgd(model.parameters())) as guarded:
+            train(guarded, model, range(2), fault=fault)
+            yield guarded
+
+    with after_two_steps(fails_before_saving) as guarded:
+        assert guarded.state_dict().keys() == {"batches", "bookmarks"}  # Released states have these.
+        dcp.save({"keepstep": guarded}, checkpoint_id="saved")
+    with after_two_steps(fails_before_loading) as guarded:
+        dcp.load({"keepstep": guarded}, checkpoint_id="saved")
+    assert ("resuming with 2 blocks recomputed" in caplog.text) == fails_before_saving
+    assert "may differ" not in caplog.text
+
+
+def test_damaged_remedies_cost_one_warning_and_not_the_place():
+    model = toy.Net()
+    with Guarded(model) as guarded:
+        state = guarded.state_dict()
+    expected = torch.rand(3)
+    state["bookmarks"].append("entry:damaged")
+    with Guarded(model) as guarded, pytest.warns(UserWarning, match="remedies and tables are damaged"):
+        guarded.load_state_dict(state)
+    assert torch.equal(torch.rand(3), expected)

@@ -45,16 +45,14 @@ class AutoMicrobatch(Guard):
         ranks = runner.coordinator
         runner.window.saver.weights.find = partial(self._weights, runner)
         if self.options.vote_each_collective:
-            ranks.votes_before_collectives = True
+            runner.cleanup.enter_context(ranks.voting_before_collectives())
         self._ranks = ranks
-        runner.cleanup.callback(self._forget_loop, ranks)
+        runner.cleanup.callback(self._forget_loop)
         (memory,) = min(ranks.distinct([_device_memory(ranks.device)]))
         self._hardware = {"world_size": ranks.size, "device_memory_gib": memory}
         self._resume(ranks)
 
-    def _forget_loop(self, ranks: Coordinator) -> None:
-        if self.options.vote_each_collective:
-            ranks.votes_before_collectives = False
+    def _forget_loop(self) -> None:
         self._ranks = None
 
     def _weights(self, runner: Runner) -> dict[str, torch.Tensor]:

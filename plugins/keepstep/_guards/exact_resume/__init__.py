@@ -41,5 +41,7 @@ class ExactResume(Guard):
         return isinstance(state, list) and all(isinstance(each, str) for each in state)
 
     def load(self, state: object, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is not None and not checkpoint.has_position:
+            return
         assert state is None or isinstance(state, list)
         self.resume.load(state, is_resuming=checkpoint is not None)

@@ -122,7 +122,7 @@ def _can_undo(runner: Runner) -> bool:
         runner.window.engine.check_reset(training=True)
     except UnsupportedError:
         return False
-    has_trained_others = runner.topology.has_trained_others or runner.window.outside.has_added
+    has_trained_others = runner.topology.has_trained_others or runner.window.outside_gradients.has_added
     return not (has_trained_others or runner.window.saver.weights.any_moves)
 
 

@@ -144,7 +144,9 @@ class Recomputing(Remedy):
         return {"recomputed_blocks": plans["train"].recomputed_blocks}
 
     def summary(self, plans: Mapping[str, Plan]) -> str:
-        if count := plans["train"].recomputed_blocks:
+        count = plans["train"].recomputed_blocks
+        # A job that only evaluates may have been handed the plan of an earlier training run.
+        if count and self._was_on:
             return f"Blocks recomputed: {count} of {len(self._units)}."
         return ""
 

@@ -17,23 +17,23 @@ from keepstep._step.repeatability import refuse_hidden_state
 from keepstep._step.state.outside.injection import is_injected, names_behind
 
 
-class Recovery:
+class BatchRemedies:
     """It implements the retry loop's `Remedies`, whose docstrings describe the public methods."""
 
-    def __init__(self, ladder: Ladder, shortages: Shortages, batch: BatchRun) -> None:
+    def __init__(self, ladder: Ladder, shortages: Shortages, run: BatchRun) -> None:
         self._ladder = ladder
         self._shortages = shortages
-        self._batch = batch
-        self._window = window = batch.window
-        self._step = step = batch.record.step
+        self._run = run
+        self._window = window = run.window
+        self._step = step = run.record.step
 
         self.first_plan = ladder.plans[step.label]
-        self._remedies: list[Remedy] = []
+        self._applicable: list[Remedy] = []
         if step.spec.allows_remedies:
             self.first_plan = ladder.splitting.begin(self.first_plan, step)
-            self._remedies = [each for each in ladder.remedies if each.applies_to(step)]
-        self.can_help = bool(self._remedies)
-        self._can_split = ladder.splitting in self._remedies
+            self._applicable = [each for each in ladder.remedies if each.applies_to(step)]
+        self.can_help = bool(self._applicable)
+        self._can_split = ladder.splitting in self._applicable
         options = ladder.options
         self.compares_losses = window.is_training and options is not None and not options.allow_inexact_split
 
@@ -56,13 +56,13 @@ class Recovery:
     def microbatches(self, plan: Plan, step: Step, batch: object) -> list[Microbatch] | None:
         if not self._can_split:
             return [Microbatch(batch)]
-        return self._ladder.splitting.microbatches(plan, step, batch, self._batch.ranks)
+        return self._ladder.splitting.microbatches(plan, step, batch, self._run.ranks)
 
     @contextmanager
     def applied(self, plan: Plan, step: Step) -> Iterator[None]:
         with ExitStack() as around:
-            for remedy in self._remedies:
-                around.enter_context(remedy.applied(plan, step, self._window, self._batch.passes))
+            for remedy in self._applicable:
+                around.enter_context(remedy.applied(plan, step, self._window, self._run.passes))
             yield
 
     def succeeded(self, plan: Plan, result: Result) -> Result:
@@ -70,14 +70,14 @@ class Recovery:
         step = self._step
         if self._can_split:
             plan = ladder.splitting.with_batch_size(plan)
-        plan = ladder.after_success(self._remedies, plan, step, self._batch.pass_count)
+        plan = ladder.after_success(self._applicable, plan, step, self._run.pass_count)
         ladder.plans[step.label] = plan
         if step.spec.splitting.microbatch_size:
             return result._replace(microbatch_size=ladder.splitting.size_for_trainer(plan, step))
         return result
 
     def release(self) -> None:
-        for remedy in self._remedies:
+        for remedy in self._applicable:
             remedy.release()
 
     def watching_pass(self) -> AbstractContextManager[object]:
@@ -98,12 +98,12 @@ class Recovery:
         return plan
 
     def _find_remedy(self, plan: Plan, failure: FailedAttempt) -> Plan:
-        batch = self._batch
+        run = self._run
         while True:
             # Choosing allocates, so it is an attempt itself, and can fail like any other.
-            if another := batch.ranks.attempt(partial(self._choose, plan, failure.out_of_memory)):
+            if another := run.ranks.attempt(partial(self._choose, plan, failure.out_of_memory)):
                 failure = another
-                batch.undo(failure)
+                run.undo(failure)
                 continue
             if self._choice is None:
                 # No rank has run out of memory. The attempt was invalid, and the next may need no remedy.
@@ -112,19 +112,19 @@ class Recovery:
             # A remedy that its probes refuse gives way to the next, and costs no attempt.
             if not is_refused:
                 break
-        if not batch.retries:
+        if not run.retries:
             self._ladder.note_failed_batch(self._step)
-        batch.retries += 1
+        run.retries += 1
         return plan
 
     def _choose(self, plan: Plan, error: BaseException | None) -> None:
         """Sets `_choice`, or raises if the window cannot be redone. `error` is this rank's. Collective."""
         window = self._window
-        ranks = self._batch.ranks
+        ranks = self._run.ranks
         window.saver.outside.note_failure()
-        record = window.running or self._batch.record
-        shortage = self._shortages.of(error, record, self._batch)
-        choice = self._ladder.choose(self._remedies, plan, shortage, ranks)
+        record = window.running or self._run.record
+        shortage = self._shortages.of(error, record, self._run)
+        choice = self._ladder.choose(self._applicable, plan, shortage, ranks)
         # A rank that had enough memory goes on, and hears of its peer's error as of any other.
         if isinstance(choice, Exhausted) and error:
             self._raise_last_error(error, shortage, choice)
@@ -159,19 +159,19 @@ class Recovery:
         raise OutOfMemoryError("\n".join([*lines, str(error)])) from error
 
     def check(self, plan: Plan) -> Plan:
-        if self._batch.stage is Stage.FRESH:
-            self._batch.stage = Stage.PROBED
+        if self._run.stage is Stage.FRESH:
+            self._run.stage = Stage.PROBED
         return self._probe(plan, is_new=False).plan
 
     def _probe(self, plan: Plan, is_new: bool) -> Checked:
         """Has each remedy check the plan. It `is_new` if a remedy has just answered a failure. Collective."""
-        batch = self._batch
+        run = self._run
         window = self._window
         record = window.running
         assert record is not None
         # The plan outlasts this batch, also if the user catches the error that ends it.
         self._ladder.plans[self._step.label] = plan
-        if batch.stage is Stage.UNDONE:
+        if run.stage is Stage.UNDONE:
             # Going through the replay brings the state to the start of the batch that is probed.
             for each in window.replay():
                 if each is record:
@@ -179,7 +179,7 @@ class Recovery:
         if record.kept:
             record.step.batch = record.kept.batch
 
-        probes = Probes(batch, partial(self._applied_to_probes, plan))
+        probes = Probes(run, partial(self._applied_to_probes, plan))
         probes.with_grad = self._probes_need_grad
         splitting = self._ladder.splitting
         if self._can_split:
@@ -187,16 +187,16 @@ class Recovery:
             if is_new or splitting.will_probe(record.step):
                 self._refuse_hidden_state(probes)
         is_refused = False
-        for remedy in self._remedies:
+        for remedy in self._applicable:
             checked = remedy.check(plan, probes)
             plan = checked.plan
             is_refused |= checked.is_refused
         self._ladder.plans[self._step.label] = plan
 
         if problem := probes.first_of_all(window.lacking_copies()):
-            batch.give_up(OutOfMemoryError(problem))
+            run.give_up(OutOfMemoryError(problem))
         window.release_batches(window.records[:-1])
-        if batch.stage is Stage.UNDONE:
+        if run.stage is Stage.UNDONE:
             window.rewind()
         return Checked(plan, is_refused)
 
@@ -208,13 +208,13 @@ class Recovery:
         self._is_repeatable = refuse_hidden_state(probes, ends)
         self._probes_need_grad = probes.with_grad
         if self._is_repeatable:
-            self._batch.coarsest_rounding = probes.coarsest
+            self._run.coarsest_rounding = probes.coarsest
 
     @contextmanager
     def _applied_to_probes(self, plan: Plan) -> Iterator[None]:
         with ExitStack() as around:
             around.enter_context(self._shortages.progress.watching_probes())
-            for remedy in self._remedies:
-                applied = remedy.applied_to_probes(plan, self._step, self._window, self._batch.passes)
+            for remedy in self._applicable:
+                applied = remedy.applied_to_probes(plan, self._step, self._window, self._run.passes)
                 around.enter_context(applied)
             yield
