@@ -33,8 +33,9 @@ TEST_RUNS = {
     "newest": TestRun("newest", "cpu"),
 }
 IN_CI = ["current", "simulated", "composer"]
-# One test's ranks often wait for each other, so two tests at a time keep two cores busy.
-IN_PARALLEL = ["--numprocesses=2", "--dist=worksteal"]
+# One test's ranks often wait for each other, so two tests at a time keep two cores busy. Small chunks
+# keep the slow tests at the end from all going to one worker.
+IN_PARALLEL = ["--numprocesses=2", "--maxschedchunk=8"]
 
 
 def lint(name: str, python: Path) -> list[tuple[str, subprocess.CompletedProcess]]:

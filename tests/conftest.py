@@ -2,6 +2,7 @@ import functools
 import gc
 import importlib
 import os
+import sys
 import threading
 import warnings
 from pathlib import Path
@@ -129,5 +130,8 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("KEEPSTEP", "off")
     monkeypatch.chdir(tmp_path)
     yield
+    # accelerate keeps its set-up in a global, from which a later test's ranks would each learn to run alone.
+    if accelerate := sys.modules.get("accelerate.state"):
+        accelerate.AcceleratorState._reset_state(reset_partial_state=True)
     assert not torch.nn.modules.module._global_module_registration_hooks
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("keepstep")]

@@ -8,10 +8,10 @@ import wrapping
 from cases import STEPS, STEPS_BEFORE_SAVING
 from faulty_net import error, loader, make_optimizer
 from keepstep_transformers import KeepStep
-from keepstep_transformers._upstream import probe
+from keepstep_transformers._upstream import require_names
 
 # A release that keepstep refuses is then skipped with that reason, where every case would have failed.
-probe()
+require_names()
 
 
 class Trainer(hf.Trainer):

@@ -72,6 +72,7 @@ def trained(trainer):
     return runs.weights(trainer), runs.logs(trainer)
 
 
+@pytest.mark.in_ci(engine=[None, "ddp", "fsdp1", "fsdp2", "zero2", "zero3"])
 def test_the_run_ends_as_one_that_never_failed(name, engine):
     recipe, limit = CASES[name]
 
@@ -101,6 +102,7 @@ def test_the_weights_are_those_of_one_process(engine):
 @pytest.mark.parametrize(
     "job", ["lora", "sft", "padding_free", "packing", "dpo", "dpo with lora", "reward model", "similarity"]
 )
+@pytest.mark.in_ci(engine=["ddp", "fsdp2", "zero3"])
 def test_a_recipes_weights_are_those_of_one_process(job, engine):
     recipe, limit = CASES[job]
 

@@ -1,5 +1,6 @@
 """When no remedy is enough, the error says where memory has gone."""
 
+import ctypes
 import gc
 import re
 from functools import partial
@@ -15,6 +16,7 @@ from support import losses
 
 def last_error(keeps):
     gc.collect()  # The garbage of earlier tests would make up for the growth.
+    ctypes.CDLL(None).malloc_trim(0)  # So would the free pages that they have left in the heap.
     model = losses.Model()
     optimizer = torch.optim.Adam(model.parameters())
     kept = []
