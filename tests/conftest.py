@@ -119,6 +119,14 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # keeps collections in the forked ranks short
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Each recovery collects garbage, which would take longer with all that earlier modules have cached."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def python(request):
     return commands.in_a_new_interpreter if request.config.getoption("--full") else commands.in_a_fork
