@@ -97,6 +97,8 @@ def test_sigterm_at_a_random_moment(engine, moment):
                 block.register_forward_hook(signal_once)
 
     def preempted():
+        # Importing Composer installs a handler that exits at once. Lightning's own waits for the batch's end.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with pytest.raises(SystemExit):
             callbacks = [OnExceptionCheckpoint(".", "last"), KeepStep()]
             fit(engine, kind, callbacks, module=Preempted, enable_checkpointing=True, **options)

@@ -1,7 +1,6 @@
 """The arithmetic by which a run goes on at the next sample with another batch."""
 
 import pytest
-from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 
 from keepstep import CheckpointError
@@ -36,6 +35,8 @@ def resumed(loader, epochs=2):
 
 
 def prepared(size):
+    from accelerate.data_loader import prepare_data_loader
+
     return prepare_data_loader(DataLoader(range(SAMPLES), size), num_processes=1, process_index=0)
 
 

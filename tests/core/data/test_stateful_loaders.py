@@ -3,7 +3,6 @@
 import copy
 import itertools
 
-import datasets
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -13,6 +12,8 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from keepstep._data import skipping
 from keepstep.loop import Guarded
 from support import engines, ranks, toy
+
+pytestmark = pytest.mark.current
 
 ROWS = 12
 DONE = 5
@@ -28,6 +29,8 @@ def distributed(rows):
 
 
 def stream(rows, skipped=0):
+    import datasets
+
     data = datasets.Dataset.from_dict({"row": list(rows)}).to_iterable_dataset()
     if skipped:
         data = data.skip(skipped)
