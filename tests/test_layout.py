@@ -85,6 +85,21 @@ def test_imports_point_down(layer):
     assert imported.isdisjoint(LAYERS[: LAYERS.index(layer)])
 
 
+def test_the_core_imports_no_trainer():
+    trainers = {"accelerate", "composer", "lightning", "pytorch_lightning", "transformers", "trl"}
+    nodes = nodes_of(files_of(CORE))
+    conditions = [node for node in nodes if isinstance(node, ast.If)]
+    for_types = [node for node in conditions if ast.unparse(node.test) == "TYPE_CHECKING"]
+    never_run = {statement for node in for_types for statement in node.body}
+    imported = set()
+    for node in set(nodes) - never_run:
+        if isinstance(node, ast.Import):
+            imported.update(each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            imported.add(node.module)
+    assert {name.split(".")[0] for name in imported} & trainers == set()
+
+
 def test_every_folder_is_a_layer_and_has_its_tests():
     folders = {path.parent.name for path in CORE.glob("*/__init__.py")}
     assert folders == set(LAYERS[1:])

@@ -12,6 +12,7 @@ from transformers.trainer_utils import has_length
 
 from keepstep._patching import wrapped
 from keepstep._session import Batching, ResumedRun, SamplePosition, SavedRun, Schedule
+from keepstep_transformers._sample_order import sample_order
 from keepstep_transformers._skipping import instead_of_skipping, skips_as_stock
 
 
@@ -66,7 +67,7 @@ class Position:
         if args.max_steps > 0:
             epochs = None
         return ResumedRun(
-            loader=loader,
+            find_order=partial(sample_order, loader),
             length=length,
             count_samples=partial(self._trainer.num_examples, loader),
             batching=self._batching(),

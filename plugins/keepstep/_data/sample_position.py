@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from keepstep._data.sample_order import SampleOrder, sample_order
+from keepstep._data.sample_order import SampleOrder
 from keepstep._errors import CheckpointError
 from keepstep._report import say
 
@@ -56,7 +56,7 @@ class SavedRun(NamedTuple):
 class ResumedRun(NamedTuple):
     """The run that goes on from a checkpoint."""
 
-    loader: object
+    find_order: Callable[[], SampleOrder | None]  # It gives None if the order may depend on the batching.
     length: int | None  # The loader's batches on this rank.
     count_samples: Callable[[], int]  # Counts those of an epoch, if the loader has a length.
     batching: Batching
@@ -121,7 +121,7 @@ class SamplePosition:
             place = place._replace(samples=0)
         self._order = None
         if place.samples > 0:
-            self._order = sample_order(run.loader)
+            self._order = run.find_order()
             if self._order is None and old.batching != run.batching:
                 raise CheckpointError(
                     f"{saved.name} was saved in the middle of an epoch, with {old.batching}. This run has "

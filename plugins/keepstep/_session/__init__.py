@@ -10,6 +10,7 @@ from keepstep._data.epoch import Epoch
 from keepstep._data.padding import Participation
 from keepstep._data.plain_loop import PlainLoop
 from keepstep._data.resume import Start
+from keepstep._data.sample_order import SampleOrder
 from keepstep._data.sample_position import Batching, ResumedRun, SamplePosition, SavedRun, Schedule
 from keepstep._data.source import Progress, Restart, Skip, Source
 from keepstep._engines.topology import is_distributed

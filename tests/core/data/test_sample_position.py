@@ -4,9 +4,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from keepstep import CheckpointError
+from keepstep._data.sample_order import SampleOrder
 from keepstep._data.sample_position import Batching, ResumedRun, SamplePosition, SavedRun, Schedule
-
-pytestmark = pytest.mark.current
 
 SAMPLES = 40
 
@@ -22,7 +21,7 @@ def saved_after(steps, size):
 def resumed(loader, epochs=2):
     size = loader.batch_sampler.batch_size
     return ResumedRun(
-        loader=loader,
+        find_order=lambda: SampleOrder(loader.batch_sampler, "sampler"),
         length=len(loader),
         count_samples=lambda: SAMPLES,
         batching=Batching(size, size, 1),
@@ -34,10 +33,8 @@ def resumed(loader, epochs=2):
     )
 
 
-def prepared(size):
-    from accelerate.data_loader import prepare_data_loader
-
-    return prepare_data_loader(DataLoader(range(SAMPLES), size), num_processes=1, process_index=0)
+def loader_of(size):
+    return DataLoader(range(SAMPLES), size)
 
 
 def test_the_stored_position_keeps_its_format():
@@ -47,7 +44,7 @@ def test_the_stored_position_keeps_its_format():
 
 def test_the_same_batch_changes_nothing():
     position = SamplePosition()
-    assert position.resume(saved_after(3, 4), resumed(prepared(4)), Schedule(2, 10, 20)) == (2, 10, 20)
+    assert position.resume(saved_after(3, 4), resumed(loader_of(4)), Schedule(2, 10, 20)) == (2, 10, 20)
     assert position.first_batch() is None
 
 
@@ -56,7 +53,7 @@ def test_another_batch_goes_on_at_the_next_sample_and_ends_with_the_last(is_stor
     saved = saved_after(3, 4)
     if not is_stored:
         saved = saved._replace(position=None)
-    loader = prepared(8)
+    loader = loader_of(8)
     position = SamplePosition()
     # After 3 steps, 28 samples take 4 more, and the second epoch takes 5.
     assert position.resume(saved, resumed(loader), Schedule(2, 5, 10)).max_steps == 12
@@ -67,11 +64,12 @@ def test_another_batch_goes_on_at_the_next_sample_and_ends_with_the_last(is_stor
 
 
 def test_a_run_that_is_counted_in_steps_gets_enough_epochs():
-    run = resumed(prepared(8), epochs=None)
+    run = resumed(loader_of(8), epochs=None)
     assert SamplePosition().resume(saved_after(3, 4), run, Schedule(4, 5, 20)) == (4, 5, 20)
     assert SamplePosition().resume(saved_after(1, 20), run, Schedule(4, 5, 20)) == (5, 5, 20)
 
 
 def test_an_order_that_may_depend_on_the_batch_is_refused():
+    run = resumed(loader_of(8))._replace(find_order=lambda: None)
     with pytest.raises(CheckpointError, match="saved in the middle of an epoch"):
-        SamplePosition().resume(saved_after(3, 4), resumed(DataLoader(range(SAMPLES), 8)), Schedule(2, 5, 10))
+        SamplePosition().resume(saved_after(3, 4), run, Schedule(2, 5, 10))
