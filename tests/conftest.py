@@ -72,6 +72,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="runs whole matrices, and the core and Lightning on Composer's torch",
     )
+    parser.addoption("--in-place", action="store_true", help="starts no interpreter for `own_process` tests")
 
 
 def pytest_configure(config):
@@ -117,6 +118,22 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=deselected)
     items[:] = [item for item in items if item not in deselected]
     gc.freeze()  # keeps collections in the forked ranks short
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs an `own_process` test in a new interpreter.
+
+    A worker keeps memory that earlier tests have freed, and so do its forks. They reuse it without growing,
+    so a limit on their size gives them more room than it says, by as much as 130 MB.
+    """
+    config = pyfuncitem.config
+    if not pyfuncitem.get_closest_marker("own_process") or config.getoption("--in-place"):
+        return None
+    options = ["--in-place", "--full", f"--environment={config.getoption('--environment')}"]
+    output = commands.in_a_new_interpreter("-m", "pytest", *options, config.rootpath / pyfuncitem.nodeid)
+    assert "1 passed" in output, output
+    return True
 
 
 @pytest.fixture(autouse=True, scope="module")

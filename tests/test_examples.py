@@ -1,6 +1,7 @@
 """Each example runs. Those with a pretrained model download it, once.
 
-With --full each runs whole, by its command. CI starts each in a fork, the slow ones for a step.
+With --full each runs whole, by its command. CI runs Composer's so, and starts each other one in a fork,
+the slow ones for a step.
 """
 
 import functools
@@ -35,10 +36,11 @@ COMMANDS = {
     ],
 )
 @pytest.mark.in_ci(name=["composer_resume.py"])
-def test_by_its_command(name, monkeypatch, python):
+def test_by_its_command(name, monkeypatch):
     before, after, expected = COMMANDS[name]
     monkeypatch.delenv("KEEPSTEP")
-    assert expected in python(*before, EXAMPLES / name, *after)
+    # Some examples limit their memory, which a fork of a worker would get round with its free heap.
+    assert expected in commands.in_a_new_interpreter(*before, EXAMPLES / name, *after)
 
 
 def on_forked_ranks(name, *arguments):

@@ -1,7 +1,5 @@
 """When no remedy is enough, the error says where memory has gone."""
 
-import ctypes
-import gc
 import re
 from functools import partial
 
@@ -15,8 +13,6 @@ from support import losses
 
 
 def last_error(keeps):
-    gc.collect()  # The garbage of earlier tests would make up for the growth.
-    ctypes.CDLL(None).malloc_trim(0)  # So would the free pages that they have left in the heap.
     model = losses.Model()
     optimizer = torch.optim.Adam(model.parameters())
     kept = []
@@ -32,6 +28,7 @@ def last_error(keeps):
     return str(stopped.value)
 
 
+@pytest.mark.own_process
 def test_it_names_the_step_the_batch_the_memory_the_remedies_and_the_checkpoint():
     told = last_error(())
     assert re.match(r"Out of memory in training at step 9 on rank 0.*\n.*batch\['ids'\] \(8, 24\)", told)
@@ -40,6 +37,7 @@ def test_it_names_the_step_the_batch_the_memory_the_remedies_and_the_checkpoint(
     assert "has grown" not in told
 
 
+@pytest.mark.own_process
 def test_it_says_that_memory_has_grown_and_in_which_tensors():
     told = last_error((1000, 1001))
     assert re.search(

@@ -129,13 +129,15 @@ def test_ranks_with_batches_of_different_sizes(engine):
 
 @pytest.mark.parametrize("engine", engines.cases("ddp", "fsdp2", "zero3"))
 @pytest.mark.in_ci(engine=["fsdp2"])
+@pytest.mark.own_process
 def test_a_real_allocator_failure_on_one_rank(engine):
     def data(step, rank=None):
         return toy.batch(step, rank, size=2**19 if step == 1 else 8)  # 16 MB for each activation
 
     def limit(step):
-        # A process that has run many tests may find more room, which must still not fit the whole batch.
-        return headroom(110) if step == 1 and ranks.rank() == 1 else contextlib.nullcontext()
+        if step == 1 and ranks.rank() == 1:
+            return headroom(110)  # Half of the batch fits in 90 MB, and all of it, recomputed, in 150.
+        return contextlib.nullcontext()
 
     def case():
         sizes = []
