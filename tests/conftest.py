@@ -154,6 +154,8 @@ def isolated(monkeypatch, tmp_path):
     """Discovery is off, so that controls really run without keepstep. Nothing may leak."""
     monkeypatch.setenv("KEEPSTEP", "off")
     monkeypatch.chdir(tmp_path)
+    # keepstep searches the heap, where it would find the optimizers and models of earlier tests.
+    gc.collect()
     yield
     # accelerate keeps its set-up in a global, from which a later test's ranks would each learn to run alone.
     if accelerate := sys.modules.get("accelerate.state"):

@@ -45,6 +45,17 @@ def chaining(optimizer):
     return lambda index, x: scheduler.step()
 
 
+def following_a_metric_beside_a_schedule(optimizer):
+    schedule = lr_scheduler.ExponentialLR(optimizer, 0.9)
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
+
+    def advance(index, x):
+        schedule.step()
+        plateau.step(1.0)
+
+    return advance
+
+
 def decaying_by_hand(optimizer):
     def decay(index, x):
         optimizer.param_groups[0]["lr"] *= 0.8
@@ -118,6 +129,7 @@ def reference(make_change, window=1):
         setting_the_count,
         cycling_the_momentum_too,
         chaining,
+        following_a_metric_beside_a_schedule,
         decaying_by_hand,
         decaying_a_tensor,
         warming_up_by_hand,
