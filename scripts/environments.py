@@ -22,6 +22,7 @@ HUGGING_FACE = ["datasets", "peft", "sentence-transformers", "trl"]
 REQUIREMENTS = {
     "current": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],
     "composer": ["--editable", ".[lightning,composer]", "transformers", *CHECKS],
+    "oldest": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],
     "newest": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],
 }
 
