@@ -145,6 +145,18 @@ def short_collections():
 
 
 @pytest.fixture
+def caplog(caplog):
+    """Leaves out the line that says keepstep is on, so that a test can ask for silence."""
+
+    def is_other(record):
+        return record.name != "keepstep.on"
+
+    caplog.handler.addFilter(is_other)
+    yield caplog
+    caplog.handler.removeFilter(is_other)
+
+
+@pytest.fixture
 def python(request):
     return commands.in_a_new_interpreter if request.config.getoption("--full") else commands.in_a_fork
 

@@ -13,6 +13,7 @@ from keepstep._guards import GUARDS
 ROOT = Path(__file__).parent.parent
 CORE = ROOT / "plugins" / "keepstep"
 LAYERS = [
+    "_commands",
     "loop",
     "_session",
     "_guards",
@@ -77,7 +78,7 @@ def public_members(kind):
     return {name for name in [*vars(kind), *fields] if not name.startswith("_")}
 
 
-@pytest.mark.parametrize("layer", LAYERS[1:])
+@pytest.mark.parametrize("layer", [layer for layer in LAYERS if (CORE / layer).is_dir()])
 def test_imports_point_down(layer):
     files = files_of(CORE / layer)
     imported = {name.split(".")[1] for name in core_modules_imported_by(nodes_of(files))}
@@ -102,7 +103,7 @@ def test_the_core_imports_no_trainer():
 
 def test_every_folder_is_a_layer_and_has_its_tests():
     folders = {path.parent.name for path in CORE.glob("*/__init__.py")}
-    assert folders == set(LAYERS[1:])
+    assert folders | {"loop"} == set(LAYERS)
     for layer in LAYERS:
         assert list((ROOT / "tests" / "core" / layer.removeprefix("_")).rglob("test_*.py")), layer
 

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from keepstep._errors import ConfigurationError
+from keepstep._base_errors import ConfigurationError
 from keepstep._report import suggestion, warn
 
 # The batch that these functions are given is the user's own, and may be of any type.

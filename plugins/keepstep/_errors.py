@@ -2,16 +2,8 @@
 
 import torch
 
-
-class KeepStepError(Exception):
-    """The base class of every error that keepstep raises.
-
-    It is not a RuntimeError, because Composer inspects the text of those, and may retry or reword them.
-    """
-
-
-class ConfigurationError(KeepStepError, ValueError):
-    """An argument is wrong, or does not fit the model."""
+from keepstep._base_errors import ConfigurationError as ConfigurationError
+from keepstep._base_errors import KeepStepError as KeepStepError
 
 
 class UnsupportedError(KeepStepError):

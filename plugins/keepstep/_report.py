@@ -4,10 +4,9 @@ import difflib
 import hashlib
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-
-import torch.distributed as dist
 
 logger = logging.getLogger("keepstep")
 
@@ -20,9 +19,17 @@ def say(message: str) -> None:
         logger.debug("keepstep: %s", message)
 
 
+def say_on(guards: str) -> None:
+    """Logs a job's one line, which shows the user that keepstep has reached it."""
+    if _is_rank_zero():
+        logger.getChild("on").warning("keepstep is on, with %s.", guards)
+
+
 def _is_rank_zero() -> bool:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank() == 0
+    # `keepstep run` uses this module to check its settings, and must not pay for importing torch.
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        return bool(dist.get_rank() == 0)
     # Some guards speak before the trainer has made the process group.
     return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
 

@@ -4,15 +4,21 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import methodcaller
 from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from torch import nn
 
 from keepstep._config import Origin, Request
 from keepstep._engines.topology import Topology
 from keepstep._errors import UnsupportedError
 from keepstep._guards import ExactResume, Guard
-from keepstep._report import warn
+from keepstep._report import say_on, warn
 from keepstep._step import Host
 
 GuardT = TypeVar("GuardT", bound=Guard)
+
+# The guards that were last announced for each model, so that an evaluation after training adds no line.
+_announced: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 
 
 class Guards:
@@ -77,6 +83,15 @@ class Guards:
                 guard.check(topology(), is_training)
 
         self.for_each(check)
+
+    def announce(self) -> None:
+        """Says in one line which guards are on. A user who has only installed keepstep is not told."""
+        if all(guard.origin is Origin.INSTALLED for guard in self._guards):
+            return
+        names = sorted(type(guard).__name__ for guard in self._guards)
+        if _announced.get(self._host.model) != names:
+            _announced[self._host.model] = names
+            say_on(", ".join(names))
 
     def clear(self) -> None:
         self._guards = []

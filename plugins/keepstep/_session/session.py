@@ -83,6 +83,11 @@ class Session:
                 self._check(is_training=True)
             elif event is Event.BEFORE_SAVING:
                 self._wait_for_final_weights()
+            elif event is Event.ENGINE_READY:
+                self._guards.call(event.value)
+                # Guards that need a loop may still switch off, so they are announced as it starts.
+                if not self.needs.loops:
+                    self._guards.announce()
             else:
                 self._guards.call(event.value)
 
@@ -218,6 +223,7 @@ class Session:
     def _check(self, is_training: bool) -> None:
         self._guards.check_trainer()
         self._guards.check_engine(is_training)
+        self._guards.announce()
 
     def _set_loop(self, loop: RunningLoop | None) -> None:
         self._loop = loop

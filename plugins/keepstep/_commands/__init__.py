@@ -1,0 +1,1 @@
+"""The commands: `keepstep check` is in `check`, and `keepstep run` in `run`."""
