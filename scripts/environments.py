@@ -24,6 +24,10 @@ REQUIREMENTS = {
     "composer": ["--editable", ".[lightning,composer]", "transformers", *CHECKS],
     "oldest": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],
     "newest": ["--editable", ".[lightning,transformers,deepspeed]", *HUGGING_FACE, *CHECKS],
+    # These hold a tool as its users install it. Their tests add keepstep, from a wheel.
+    "axolotl": ["axolotl"],
+    "llamafactory": ["llamafactory"],
+    "swift": ["ms-swift"],
 }
 
 

@@ -3,6 +3,7 @@
 A map of the files, from the outside in:
 
     _callbacks.py       the public callbacks, which hand Composer's events to a Job
+    _unasked.py         the callback that `keepstep run` adds
     _job.py             one Trainer's session, and the way of its loops and events into that
     _host.py            the Trainer, as the core sees it
     _training.py        a training batch, from Composer's loop to the optimizer

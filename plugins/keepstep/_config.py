@@ -8,11 +8,14 @@ Lightning's discovery imports this module inside every `Trainer()`, so it must i
 
 import enum
 import inspect
+import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+from urllib.parse import quote, unquote
 
 from keepstep._base_errors import ConfigurationError
 from keepstep._report import suggestion, warn
@@ -27,6 +30,8 @@ _ON_WHEN_INSTALLED = ("LossCycleGuard", "TrainMode")
 # The KEEPSTEP variable takes these words, besides the names of guards.
 _WORDS_FOR_OFF = {"off", "0", "false", "no"}
 _WORDS_FOR_ALL = {"all", "keepstep", "on", "1", "true", "yes"}
+# `keepstep run` sets this variable. DeepSpeed's launcher takes those that begin with PYTHON to other nodes.
+_RUN_VARIABLE = "PYTHON_KEEPSTEP_RUN"
 # Passing one of these is an error, but a callback that an earlier release has pickled still holds them.
 _REMOVED_ARGUMENTS = {("ElasticResume", "convert_dir")}
 
@@ -35,9 +40,10 @@ class Origin(enum.IntEnum):
     """How a guard was asked for. The highest wins. Pickled callbacks hold these values."""
 
     INSTALLED = 1  # Lightning has discovered keepstep, and the user has said nothing.
-    ENVIRONMENT = 2  # The KEEPSTEP variable names the guard.
+    ENVIRONMENT = 2  # The KEEPSTEP variable names the guard, or `keepstep run` has turned it on.
     BUNDLE = 3  # The user has passed `KeepStep()`.
     NAMED = 4  # The user has passed the guard's own callback.
+    FILE = 5  # The file of `keepstep run --config` gives the guard's options.
 
 
 class Request(NamedTuple):
@@ -62,7 +68,9 @@ class GuardOptions(Options):
 
     def _ask(self, given: Mapping[str, object]) -> None:
         """Takes the `locals()` of `__init__`, and checks each argument by its declared type."""
-        guard, declaring = next((name, cls) for name, cls in _declared().items() if isinstance(self, cls))
+        guard, declaring = next(
+            (name, cls) for name, cls in declared_guards().items() if isinstance(self, cls)
+        )
         options = {}
         for argument, parameter in inspect.signature(declaring).parameters.items():
             check = _CHECKS[parameter.annotation]
@@ -70,9 +78,14 @@ class GuardOptions(Options):
         self._requests = [Request(guard, options, Origin.NAMED)]
 
 
-def _declared() -> dict[str, type[GuardOptions]]:
+def declared_guards() -> dict[str, type[GuardOptions]]:
     """Returns the class that declares each guard's options, by the guard's name."""
     return {cls.__name__.removesuffix("Options"): cls for cls in GuardOptions.__subclasses__()}
+
+
+def option_of(guard: str) -> str:
+    """Returns the option of `KeepStep` for a guard, such as "train_mode" for "TrainMode"."""
+    return re.sub(r"(?<=.)([A-Z])", r"_\1", guard).lower()
 
 
 class TrainModeOptions(GuardOptions):
@@ -190,6 +203,14 @@ class KeepStepOptions(Options):
         self._requests = bundle(locals())
 
 
+def check_option_names(options: Iterable[str]) -> None:
+    """Refuses a key that is no option of `KeepStep`, where the options come from a file and not a call."""
+    known = inspect.signature(KeepStepOptions).parameters
+    for option in options:
+        if option not in known:
+            raise ConfigurationError(f"KeepStep has no option {option!r}. {suggestion(option, known)}")
+
+
 def bundle(given: Mapping[str, object]) -> list[Request]:
     """Takes the `locals()` of an `__init__` that has an option for each guard, such as `train_mode`."""
     return [_bundled_request(option, value) for option, value in given.items() if option != "self"]
@@ -205,7 +226,7 @@ def _bundled_request(option: str, value: object) -> Request:
         raise ConfigurationError(
             f"{option}= takes True, False or a dict of {guard}'s arguments, not {value!r}."
         )
-    known = inspect.signature(_declared()[guard]).parameters
+    known = inspect.signature(declared_guards()[guard]).parameters
     for argument in value:
         if argument not in known:
             hint = _hint(guard, str(argument), list(known))
@@ -223,31 +244,54 @@ def _hint(guard: str, wrong: str, known: Sequence[str]) -> str:
 
 def _checked(guard: str, arguments: Mapping[str, object]) -> dict[str, object] | None:
     """Returns all of a guard's options: the arguments after their checks, and the defaults of the others."""
-    (request,) = _declared()[guard](**arguments)._requests
+    (request,) = declared_guards()[guard](**arguments)._requests
     return request.options
 
 
-def requests_from_environment() -> list[Request]:
-    """Returns what the KEEPSTEP variable asks of a trainer that has discovered keepstep."""
+def run_variables(options: Mapping[str, object]) -> dict[str, str]:
+    """Returns what tells the processes under `keepstep run` that they are, and with which options."""
+    # Launchers paste variables into command lines, where JSON's quotes would not survive.
+    return {_RUN_VARIABLE: quote(json.dumps(options))}
+
+
+def requests_from_environment(guards: Iterable[str] | None = None) -> list[Request]:
+    """Returns what KEEPSTEP and `keepstep run` ask of a trainer's `guards`, by default of `KeepStep`'s."""
     if is_switched_off():
         return []
-    known = {request.name.lower(): request for request in KeepStepOptions()._requests}
+    if guards is None:
+        guards = [request.name for request in KeepStepOptions()._requests]
+    offered = list(guards)
+    chosen = _chosen_among(offered)
+    run = os.environ.get(_RUN_VARIABLE)
+    if not run and not chosen:
+        return [Request(guard, _checked(guard, {}), Origin.INSTALLED) for guard in _ON_WHEN_INSTALLED]
+
+    in_file = {}
+    if run:
+        in_file = json.loads(unquote(run))
+    requests = []
+    for guard in sorted(chosen or offered):
+        value = in_file.get(option_of(guard), True)
+        origin = Origin.FILE
+        if value is True:
+            origin = Origin.ENVIRONMENT
+        requests.append(_bundled_request(option_of(guard), value)._replace(origin=origin))
+    return requests
+
+
+def _chosen_among(guards: Sequence[str]) -> set[str]:
+    """Returns the guards that the KEEPSTEP variable names."""
+    known = {guard.lower(): guard for guard in guards}
     chosen: set[str] = set()
     for word in _words():
         name = word.lower().replace("_", "")
         if name in _WORDS_FOR_ALL:
-            chosen.update(known)
+            chosen.update(guards)
         elif name in known:
-            chosen.add(name)
+            chosen.add(known[name])
         else:
-            guards = ", ".join(request.name for request in known.values())
-            warn(
-                f"Ignoring {word!r} in KEEPSTEP. "
-                f"Valid under Lightning: all, off, or a comma list of {guards}."
-            )
-    if not chosen:
-        return [known[name.lower()]._replace(origin=Origin.INSTALLED) for name in _ON_WHEN_INSTALLED]
-    return [known[name]._replace(origin=Origin.ENVIRONMENT) for name in sorted(chosen)]
+            warn(f"Ignoring {word!r} in KEEPSTEP. It takes all, off, or a comma list of {', '.join(guards)}.")
+    return chosen
 
 
 def is_switched_off() -> bool:
@@ -261,19 +305,39 @@ def _words() -> list[str]:
 
 def winning_requests(callbacks: Iterable[object]) -> dict[str, Request]:
     """Returns one request for each guard that is on, by the guard's name."""
+    return winning(_requests_of(callbacks))
+
+
+def adds_to(callbacks: Iterable[object], requests: Sequence[Request]) -> bool:
+    """Tells whether a callback with these requests would change anything beside the given callbacks."""
+    given = _requests_of(callbacks)
+    return winning([*given, *requests]) != winning(given)
+
+
+def _requests_of(callbacks: Iterable[object]) -> list[Request]:
     requests = []
     for callback in callbacks:
         if isinstance(callback, Options):
             requests += [_up_to_date(request) for request in callback._requests]
-    requests.sort(key=lambda request: request.origin, reverse=True)
+    return requests
 
+
+def winning(requests: Iterable[Request]) -> dict[str, Request]:
     winners: dict[str, Request] = {}
-    for request in requests:
+    for request in sorted(requests, key=lambda request: request.origin, reverse=True):
         winner = winners.setdefault(request.name, request)
-        if winner.origin is request.origin and winner.options != request.options:
+        if winner.options == request.options:
+            continue
+        if winner.origin is request.origin:
             raise ConfigurationError(
                 f"{request.name} is set up twice, with {winner.options} and with {request.options}. "
                 "Keep one of the callbacks."
+            )
+        # The file fills in for a callback that has no options of its own. It overrules none that has.
+        if winner.origin is Origin.FILE and request.options != _checked(request.name, {}):
+            raise ConfigurationError(
+                f"{request.name} is set up twice: with {winner.options or 'false'} in the file of "
+                f"`keepstep run --config`, and with {request.options or False} in a callback. Keep one."
             )
     return {name: request for name, request in winners.items() if request.options is not None}
 

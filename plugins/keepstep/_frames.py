@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import NamedTuple, TypeVar
@@ -110,12 +111,25 @@ def is_public(frame: FrameType) -> bool:
     return not frame.f_code.co_name.startswith(_HELPER_PREFIXES) and package(frame) not in _OWN_PACKAGES
 
 
-def calling_line() -> str:
-    """The innermost line of the user's code on this thread's stack."""
-    for frame in outwards(sys._getframe()):
+def users_line(innermost: FrameType) -> str:
+    """The innermost line of the user's code on a stack, or nothing."""
+    for frame in outwards(innermost):
         if not is_library(frame):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    return "an unknown line"
+    return ""
+
+
+def calling_line() -> str:
+    """The innermost line of the user's code on this thread's stack."""
+    return users_line(sys._getframe()) or "an unknown line"
+
+
+def raising_line(error: BaseException) -> str:
+    """The innermost line of the user's code that an exception has passed through, or nothing."""
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not is_library(frame):
+            return f"{frame.f_code.co_filename}:{number}"
+    return ""
 
 
 @functools.cache

@@ -3,6 +3,11 @@
 A TrainerCallback sees neither the batches nor the trainer, and cannot redo a step. So a callback here only
 finds its trainer, whose methods are then wrapped for as long as a job runs.
 
+Other ways in:
+    _unasked         the callback that `keepstep run` adds
+    axolotl          a plugin of axolotl
+    ms_swift         a callback for ms-swift's registry
+
 From a callback to a job:
     _callbacks       the public classes
     _upstream        the check that this version of transformers has the private names that are used

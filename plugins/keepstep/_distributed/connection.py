@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from keepstep._distributed.c10d.stores import default_store
 from keepstep._distributed.coordinator import Coordinator
 from keepstep._distributed.group_coordinator import GroupCoordinator
 from keepstep._distributed.log.collective_log import CollectiveLog
-from keepstep._distributed.recovery.abort import Phase
+from keepstep._distributed.recovery.abort import Phase, Stop
 from keepstep._distributed.transport.linking import job_name, link_ranks
 from keepstep._distributed.transport.mailbox import Mailbox
 
@@ -29,6 +30,37 @@ class _Connection:
 _open: list[_Connection] = []
 
 
+class Standby(Protocol):
+    """Holds a connection of its own while no job does. Both methods are collective."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+_standbys: list[Standby] = []
+
+
+@contextmanager
+def standing_by(standby: Standby) -> Iterator[None]:
+    _standbys.append(standby)
+    try:
+        yield
+    finally:
+        _standbys.remove(standby)
+
+
+@contextmanager
+def _taking_over() -> Iterator[None]:
+    """After an error nothing is resumed, since the ranks may not all be there any more."""
+    standbys = list(_standbys)
+    for standby in standbys:
+        standby.pause()
+    yield
+    for standby in standbys:
+        standby.resume()
+
+
 @contextmanager
 def connect(device: torch.device, world: int) -> Iterator[Coordinator]:
     """Collective: all ranks enter the block together. An exception that leaves it on one leaves it on all.
@@ -40,6 +72,7 @@ def connect(device: torch.device, world: int) -> Iterator[Coordinator]:
         return
     if not _open:
         cleanup = ExitStack()
+        cleanup.enter_context(_taking_over())
         coordinator = cleanup.enter_context(_connected(device))
         _open.append(_Connection(coordinator, cleanup))
         cleanup.callback(_open.clear)
@@ -56,7 +89,7 @@ def connect(device: torch.device, world: int) -> Iterator[Coordinator]:
 @contextmanager
 def _connected(device: torch.device) -> Iterator[GroupCoordinator]:
     with ExitStack() as cleanup:
-        coordinator = _set_up(device, cleanup)
+        coordinator = set_up(device, cleanup, Stop)
         try:
             yield coordinator
             # No rank may leave while another can still fail.
@@ -66,16 +99,21 @@ def _connected(device: torch.device) -> Iterator[GroupCoordinator]:
             if replacement is error:
                 raise
             raise replacement from replacement.__cause__
-
-        coordinator.stop.phase = Phase.FINISHED
-        coordinator.mailbox.close()
-        # Rank 0 may host the store, so it has to outlast every listener. All ranks have finished, so the loss
-        # of one is no longer an error.
-        with suppress(RuntimeError):
-            coordinator.exchange([0])
+        finish(coordinator)
 
 
-def _set_up(device: torch.device, cleanup: ExitStack) -> GroupCoordinator:
+def finish(coordinator: GroupCoordinator) -> None:
+    """Collective: the ranks call it once they have met for the last time."""
+    coordinator.stop.phase = Phase.FINISHED
+    coordinator.mailbox.close()
+    # Rank 0 may host the store, so it has to outlast every listener. All ranks have finished, so the loss of
+    # one is no longer an error.
+    with suppress(RuntimeError):
+        coordinator.meet()
+
+
+def set_up(device: torch.device, cleanup: ExitStack, kind_of_stop: type[Stop]) -> GroupCoordinator:
+    """Collective. Closing `cleanup` disconnects this rank alone."""
     store = default_store()
     rank = dist.get_rank()
     world = dist.get_world_size()
@@ -87,7 +125,7 @@ def _set_up(device: torch.device, cleanup: ExitStack) -> GroupCoordinator:
     tree = link_ranks(store, name, rank, world)
     cleanup.callback(tree.links.clear)
     mailbox = Mailbox(store, name, rank, world)
-    coordinator = GroupCoordinator(device, interceptor, mailbox, tree)
+    coordinator = GroupCoordinator(device, interceptor, mailbox, tree, kind_of_stop)
     mailbox.open()
     cleanup.callback(mailbox.close)
     cleanup.push(coordinator.cleanup)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from keepstep._errors import COMMON_ERRORS, KeepStepError, RankFailedError
+from keepstep._frames import raising_line
 
 _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP|XPU|MPS backend)( error:| driver error:)? out of memory|DefaultCPUAllocator|std::bad_alloc"
@@ -122,7 +123,11 @@ class Failure(NamedTuple):
             message = f"rank {rank} raised {kind.__name__}: {message}"
             frames = traceback.extract_tb(error.__traceback__)
             if frames:
-                message += f"\n(at {frames[-1].filename}:{frames[-1].lineno})"
+                place = f"{frames[-1].filename}:{frames[-1].lineno}"
+                users_line = raising_line(error)
+                if users_line not in ("", place):
+                    place += f", called from {users_line}"
+                message += f"\n(at {place})"
         return cls(kind.__module__, kind.__qualname__, message)
 
     def exception(self, original: BaseException | None = None) -> BaseException:

@@ -40,7 +40,14 @@ class _Purpose(NamedTuple):
 class GroupCoordinator(Coordinator):
     """All ranks of the default process group. `Coordinator` documents the methods that this overrides."""
 
-    def __init__(self, device: torch.device, interceptor: Interceptor, mailbox: Mailbox, tree: Tree) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        interceptor: Interceptor,
+        mailbox: Mailbox,
+        tree: Tree,
+        kind_of_stop: type[Stop] = Stop,
+    ) -> None:
         super().__init__(device)
         self.rank = tree.rank
         self.size = tree.world
@@ -48,7 +55,7 @@ class GroupCoordinator(Coordinator):
         self.log = interceptor.log
         self.mailbox = mailbox
         self.tree = tree
-        self.stop = Stop(self.log, interceptor.gate, mailbox, tree)
+        self.stop = kind_of_stop(self.log, interceptor.gate, mailbox, tree)
         self.cleanup = ExitStack()  # It is closed when the ranks disconnect.
         # This tells a hang report what the main thread is doing, where its stack does not.
         self.note = ""
@@ -107,6 +114,10 @@ class GroupCoordinator(Coordinator):
         if merged is Cancellation.RUN:
             raise Stopped from None
         raise Abandoned from None
+
+    def meet(self) -> None:
+        """Collective: it waits for all ranks. Unlike a vote, it compares nothing."""
+        self.all_reduce(None, lambda *_: None)
 
     def send_along(self, value: Hashable) -> DeferredVote:
         deferred = DeferredVote(value)

@@ -6,6 +6,7 @@ It uses the store alone, because a collective would hang on a rank that never co
 import functools
 import importlib.metadata
 import itertools
+import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -52,6 +53,13 @@ class RollCall:
             pause = min(2 * pause, 0.05)
             time.sleep(pause)
         return []
+
+    def missing_for_all(self, seconds: float) -> list[int]:
+        """Like `missing_after`, but every rank gets the answer of the first to have one, also a late rank."""
+        key = f"{self._key}/missing"
+        own = json.dumps(self.missing_after(seconds))
+        missing: list[int] = json.loads(self._store.compare_set(key, "", own))
+        return missing
 
     def conflict(self) -> str:
         """A table of two ranks that have come for different purposes, or nothing if none have."""

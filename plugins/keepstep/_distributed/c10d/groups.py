@@ -52,6 +52,24 @@ def wait_for_device(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def _devices_in_use() -> list[torch.device]:
+    """The GPUs on which this process holds memory. To touch any other would cost it a context."""
+    if not torch.cuda.is_initialized():
+        return []
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [device for device in devices if torch.cuda.memory_reserved(device)]
+
+
+def wait_for_all_devices() -> None:
+    for device in _devices_in_use():
+        wait_for_device(device)
+
+
+def is_a_device_busy() -> bool:
+    """Any thread may call it, and it does not wait."""
+    return not all(torch.cuda.default_stream(device).query() for device in _devices_in_use())
+
+
 def is_batching() -> bool:
     """Whether this is inside `batch_isend_irecv`, on a backend that starts the whole batch as one."""
     return bool(distributed_c10d._world.pg_coalesce_state)

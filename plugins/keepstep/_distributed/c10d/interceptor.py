@@ -146,7 +146,7 @@ def require_c10d() -> None:
 
 def _require_private_names() -> None:
     """Checks for the private names that this package uses, so that none is found missing in a recovery."""
-    require(torch._C, "_autograd _distributed_c10d")
+    require(torch._C, "_autograd _current_graph_task_id _distributed_c10d")
     require(torch._C, "_dispatch_keyset_full_after _get_custom_class_python_wrapper")
     require(torch._C._autograd, "_enable_record_function")
     require(torch._C._distributed_c10d, "_make_nccl_premul_sum")

@@ -3,10 +3,19 @@
 from datetime import timedelta
 from typing import Protocol, cast
 
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import FileStore, HashStore, PrefixStore, Store, TCPStore
 from torch.distributed import distributed_c10d
 
-__all__ = ["BytesStore", "HashStore", "PrefixStore", "Store", "default_store", "new_client", "server_host"]
+__all__ = [
+    "BytesStore",
+    "HashStore",
+    "PrefixStore",
+    "Store",
+    "default_store",
+    "is_shared",
+    "new_client",
+    "server_host",
+]
 
 
 class BytesStore(Protocol):
@@ -29,6 +38,11 @@ def _without_prefixes(store: Store) -> Store:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     return store
+
+
+def is_shared(store: Store) -> bool:
+    """Whether other processes are known to see the store."""
+    return isinstance(_without_prefixes(store), TCPStore | FileStore)
 
 
 def new_client(store: Store) -> BytesStore:

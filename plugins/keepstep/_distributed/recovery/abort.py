@@ -86,6 +86,10 @@ class Stop:
         """Whether this rank has heard why the job stops."""
         return self.cause is not None
 
+    def lost_peer(self) -> Failure | None:
+        """The loss of a rank, if this one has seen any. A watchdog asks while the main thread is still."""
+        return self.deaths.seen()
+
     def error_for(self, error: BaseException) -> BaseException:
         """Takes the exception that has ended this rank's run, and returns the one to raise.
 
@@ -199,13 +203,15 @@ class Stop:
     def abort_alone(self, cause: Failure) -> None:
         """Does what `abort_all` does, on a rank that can no longer reach the others."""
         self._on_abort(None, cause)
-        # With no store to elect a rank, rank 0 reports the cause, or rank 1 if rank 0 is dead.
-        reporting_rank = 0
-        if 0 in self.deaths.neighbours():
-            reporting_rank = 1
-        if self._mailbox.rank == reporting_rank:
+        if self._reports_alone():
             self.on_cause(cause)
         self._on_stopped(None, are_groups_usable=False)
+
+    def _reports_alone(self) -> bool:
+        """With no store to elect a rank, rank 0 reports the cause, or rank 1 if rank 0 is dead."""
+        if 0 in self.deaths.neighbours():
+            return self._mailbox.rank == 1
+        return self._mailbox.rank == 0
 
     @contextlib.contextmanager
     def aborting_if_late(self, error: BaseException) -> Iterator[None]:

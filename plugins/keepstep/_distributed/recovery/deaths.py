@@ -2,13 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
 from keepstep._distributed.failures import Failure
 from keepstep._distributed.transport.mailbox import Mailbox, Question
 from keepstep._distributed.transport.tree import Tree
 from keepstep._errors import HangError
-from keepstep._report import rank_ranges
+from keepstep._report import rank_ranges, rank_table
 
 # The connections of a killed process close one by one, over as much as this time.
 _DYING_SECONDS = 4.0
@@ -24,6 +24,8 @@ class Deaths:
 
     def __init__(self, mailbox: Mailbox, tree: Tree, may_have_left: Callable[[], bool]) -> None:
         """Once `may_have_left` is true, peers close their connections on purpose, and none counts as dead."""
+        # A watchdog fills this with the line at which each neighbour was at its latest heartbeat.
+        self.last_seen: dict[int, str] = {}
         self._mailbox = mailbox
         self._tree = tree
         self._may_have_left = may_have_left
@@ -49,8 +51,10 @@ class Deaths:
                     "Rank 0 died or left, and took the store along. Look for an error in its output, or in "
                     f"HangReport's file. If there is none, it died. {_USUAL_CAUSES}"
                 )
+                if self.last_seen.get(0):
+                    message += f"\nIt was last seen at {self.last_seen[0]}"
                 return Failure.of(HangError(message))
-        return _death_of(dead)
+        return _death_of(self._with_lines(dead))
 
     def search(self, is_explained: Callable[[], bool]) -> Failure | None:
         """Looks for a dead rank for a few seconds, after this rank has lost a connection.
@@ -86,12 +90,19 @@ class Deaths:
                     return _death_of(dead)
         return None
 
-    def _on_question(self, _: Question, __: None) -> set[int]:
-        return set(self.neighbours())
+    def _on_question(self, _: Question, __: None) -> dict[int, str]:
+        return self._with_lines(self.neighbours())
+
+    def _with_lines(self, ranks: list[int]) -> dict[int, str]:
+        return {rank: self.last_seen.get(rank, "") for rank in ranks}
 
 
-def _death_of(ranks: Collection[int]) -> Failure | None:
-    if not ranks:
+def _death_of(lines: Mapping[int, str]) -> Failure | None:
+    """Takes the line at which each dead rank was last seen, which may be empty."""
+    if not lines:
         return None
-    who = rank_ranges(ranks).capitalize()
-    return Failure.of(HangError(f"{who} died without raising an exception. {_USUAL_CAUSES}"))
+    message = f"{rank_ranges(lines).capitalize()} died without raising an exception. {_USUAL_CAUSES}"
+    known = {rank: f"was last seen at {line}" for rank, line in lines.items() if line}
+    if known:
+        message += f"\n{rank_table(known)}"
+    return Failure.of(HangError(message))

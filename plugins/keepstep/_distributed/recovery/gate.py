@@ -13,6 +13,10 @@ class Abandoned(Exception):
 class Stopped(Exception):
     """Unwinds a rank's run because a peer has failed for good. `Stop.error_for` gives that failure."""
 
+    def __str__(self) -> str:
+        """A script sees this exception if keepstep only looks on."""
+        return "keepstep has stopped the job. Its log and HangReport's file say why."
+
 
 class _State(enum.Enum):
     OPEN = enum.auto()

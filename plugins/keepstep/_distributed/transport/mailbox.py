@@ -31,6 +31,7 @@ _RADIX = 8
 # The store serves one request at a time, so a question to more ranks is given more time.
 _SECONDS_FOR_A_RANK = 5e-4
 _GIVE_UP_CHECK_SECONDS = 0.5
+_FLAG_POLL_SECONDS = 0.02
 
 
 class Question(NamedTuple):
@@ -90,7 +91,7 @@ class Mailbox:
         while self._widths[-1] > 1:
             self._widths.append(math.ceil(self._widths[-1] / _RADIX))
         self._changed = threading.Condition()  # The listener notifies it after each message.
-        self._is_listening = True
+        self.is_listening = True
         self._is_closing = False
         self._listener = threading.Thread(target=self._listen, name="keepstep-mailbox", daemon=True)
 
@@ -122,6 +123,19 @@ class Mailbox:
         with contextlib.suppress(RuntimeError):
             self._outgoing.compare_set(f"{self.name}/{self._unread}", "", _pack(None))
         self._listener.join(10)
+
+    def stop_listening(self) -> None:
+        """A handler calls it to make its message the last that this rank hears. It still answers that."""
+        self._is_closing = True
+
+    def set_flag(self, name: str) -> None:
+        self._outgoing.add(f"{self.name}/flags/{name}", 1)
+
+    def wait_for_flag(self, name: str, seconds: float) -> None:
+        """It polls, because torch logs a wait of the store that times out."""
+        deadline = time.monotonic() + seconds
+        while not self._outgoing.check([f"{self.name}/flags/{name}"]) and time.monotonic() < deadline:
+            time.sleep(_FLAG_POLL_SECONDS)
 
     def is_first(self, task: str) -> bool:
         """Elects one rank for a task: of all calls with the same `task`, exactly one returns True."""
@@ -230,7 +244,7 @@ class Mailbox:
                 if is_done():
                     return True
                 now = time.monotonic()
-                if not self._is_listening or now > began + seconds:
+                if not self.is_listening or now > began + seconds:
                     return False
                 # Answers notify nobody, so this polls too, ever less often.
                 self._changed.wait(min(0.001 + (now - began) / 4, 0.1))
@@ -264,12 +278,12 @@ class Mailbox:
             return RankFailedError(f"keepstep failed on rank {self.rank}, in {question.topic!r}: {error!r}")
 
     def _listen(self) -> None:
-        while self._is_listening:
+        while self.is_listening:
             try:
                 is_open = self.receive() and not self._is_closing
             except RuntimeError:
                 is_open = False
                 self.has_lost_store = True
             with self._changed:
-                self._is_listening = is_open
+                self.is_listening = is_open
                 self._changed.notify_all()

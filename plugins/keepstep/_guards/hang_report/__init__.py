@@ -4,22 +4,19 @@ On each rank a `watchdog` thread notices when the main thread stands still, and 
 rank has issued (`heartbeats`). If two have diverged, one rank asks all where they are (`surveys`, `stacks`).
 If that shows a deadlock (`diagnosis`), the job is aborted with a table of the ranks and some `advice`.
 Between two runs no watchdog is there, so a collective call holds a `roll_call`. `drift` compares the weights.
+Under `keepstep run`, `own_loop` keeps a watchdog on whatever the script does outside a trainer.
 """
 
-import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from keepstep._distributed import Failure, GroupCoordinator
 from keepstep._errors import HangError
 from keepstep._guards.base import Guard
 from keepstep._guards.hang_report.drift import Drift
+from keepstep._guards.hang_report.report_file import write_report
 from keepstep._guards.hang_report.watchdog import Watchdog
-from keepstep._report import logger, rank_table
+from keepstep._report import rank_table
 from keepstep._step import Runner
-
-# A report holds an error's text. `push_to_hub` leaves out a name that begins with an underscore.
-_FOLDER = "_keepstep"
 
 
 class HangReport(Guard):
@@ -92,18 +89,7 @@ class HangReport(Guard):
         raise HangError(f"{headline}\n{table}\n{fullest_advice}")
 
     def _write_report(self, cause: Failure) -> None:
-        """One rank writes the cause to a file, in case the launcher loses the output."""
         job = "end"
         if self._coordinator is not None:
-            job = self._coordinator.mailbox.name[-6:]
-        if self.options.report_dir:
-            folder = Path(self.options.report_dir)
-        else:
-            folder = Path(self.host.spec.directory, _FOLDER)
-        path = folder / f"keepstep-{time.strftime('%Y%m%d-%H%M%S')}-{job}.txt"
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(f"{cause.kind}: {cause.message}\n")
-            logger.warning("keepstep: HangReport: the job stops. The reason is also in %s.", path)
-        except OSError as error:
-            logger.warning("keepstep: HangReport could not write %s: %s", path, error)
+            job = self._coordinator.mailbox.name
+        write_report(cause, self.options.report_dir, self.host.spec.directory, job)

@@ -7,7 +7,7 @@ from keepstep._distributed.log.progress import History, first_mismatch, ranks_in
 from keepstep._guards.hang_report.diagnosis import RankState
 from keepstep._guards.hang_report.stacks import Activity, StackSummary
 from keepstep._report import rank_ranges
-from keepstep._step import Branch, Host
+from keepstep._step import Advice, Branch, Host
 
 # The user of any trainer may call these functions of torch and torchmetrics. A host adds its trainer's own.
 _LIBRARY_CALLS = {
@@ -25,8 +25,13 @@ _DIVERGENCE = "The ranks took different paths through the model, or have differe
 class Advisor:
     """Gives the last line of a hang report. Its rules go from causes to what may only be their effects."""
 
-    def __init__(self, host: Host, has_lockstep: bool) -> None:
-        self._host = host
+    def __init__(self, host: Host | None, has_lockstep: bool) -> None:
+        """A script's own loop has no `host`, and no place for a callback."""
+        self._trainers = Advice()
+        self._mends_divergence = "See keepstep.loop.Guarded."
+        if host is not None:
+            self._trainers = host.spec.advice
+            self._mends_divergence = "Add Lockstep()."
         self._has_lockstep = has_lockstep
 
     def advice(self, states: Mapping[RankState, int], history: History) -> str:
@@ -49,7 +54,7 @@ class Advisor:
             "_call_impl" in called and called.isdisjoint(_LIBRARY_CALLS) for called in outside
         ):
             return _OUTSIDE_A_STEP
-        by_function = {**self._host.spec.advice.for_user_calls, **_LIBRARY_CALLS}
+        by_function = {**self._trainers.for_user_calls, **_LIBRARY_CALLS}
         found = _on_some_stacks([stack.called for stack in stacks], by_function)
         if not found:
             return ""
@@ -60,7 +65,7 @@ class Advisor:
     def _on_loop(self, states: Mapping[RankState, int]) -> str:
         """Advises on ranks that have come to different points of the trainer's loop."""
         looping = [state.stack.looping for state in states]
-        found = _on_some_stacks(looping, self._host.spec.advice.for_trainer_calls)
+        found = _on_some_stacks(looping, self._trainers.for_trainer_calls)
         activities = {state.stack.activity for state in states}
         if Activity.OWN_COLLECTIVE in activities:
             # A collective of the user's is the likelier cause, and its rank has merely not come as far.
@@ -81,7 +86,7 @@ class Advisor:
             return "Some ranks have ended the run. For uneven data, add Lockstep()."
         is_in_model = any(stack.activity is Activity.MODEL_IN_STEP for stack in stacks)
         if is_in_model and not self._has_lockstep:
-            return f"{_DIVERGENCE} Add Lockstep()."
+            return f"{_DIVERGENCE} {self._mends_divergence}"
         return ""
 
 

@@ -10,7 +10,9 @@ from typing import NamedTuple
 from keepstep._distributed.log.collective_log import CollectiveLog
 from keepstep._distributed.transport.tree import Tree
 
-_FORMAT = struct.Struct("<qqq")
+# A heartbeat is followed by the end of the user's line at which the rank is, for the report of its death.
+_LINE_BYTES = 200
+_FORMAT = struct.Struct(f"<qqq{_LINE_BYTES}s")
 
 
 class Heartbeat(NamedTuple):
@@ -27,18 +29,20 @@ _NOT_BLOCKED = Heartbeat(-1, 0, 0)
 class Heartbeats:
     """Keeps the latest heartbeat of each neighbour."""
 
-    def __init__(self, log: CollectiveLog, tree: Tree) -> None:
+    def __init__(self, log: CollectiveLog, tree: Tree, last_seen: dict[int, str]) -> None:
+        """It writes each neighbour's line to `last_seen`."""
+        self._last_seen = last_seen
         self._log = log
         self._tree = tree
         self._latest = dict.fromkeys(tree.links, _NOT_BLOCKED)
 
-    def beat(self, is_blocked: bool) -> bool:
+    def beat(self, is_blocked: bool, line: str) -> bool:
         """Swaps heartbeats. Returns whether this rank and a neighbour are blocked on different paths."""
         if not is_blocked:
-            self._swap(_NOT_BLOCKED)
+            self._swap(_NOT_BLOCKED, line)
             return False
         own = self._log.unverified()
-        self._swap(Heartbeat(own.verified_votes, own.length, hash(tuple(own.patterns))))
+        self._swap(Heartbeat(own.verified_votes, own.length, hash(tuple(own.patterns))), line)
         for theirs in self._latest.values():
             # Of two neighbours, the one that has issued more can check the other against its own beginning.
             is_comparable = theirs.verified_votes == own.verified_votes and theirs.length <= own.length
@@ -46,8 +50,11 @@ class Heartbeats:
                 return True
         return False
 
-    def _swap(self, own: Heartbeat) -> None:
+    def _swap(self, own: Heartbeat, line: str) -> None:
+        packed = _FORMAT.pack(*own, line.encode(errors="replace")[-_LINE_BYTES:])
         for peer, link in self._tree.links.items():
-            data = link.swap_heartbeat(_FORMAT.pack(*own))
+            data = link.swap_heartbeat(packed)
             if data is not None:
-                self._latest[peer] = Heartbeat(*_FORMAT.unpack_from(data))
+                *numbers, their_line = _FORMAT.unpack_from(data)
+                self._latest[peer] = Heartbeat(*numbers)
+                self._last_seen[peer] = their_line.rstrip(b"\0").decode(errors="replace")

@@ -12,12 +12,12 @@ from keepstep._distributed.log.collectives import GroupId
 from keepstep._distributed.log.mismatches import DEADLOCK
 from keepstep._distributed.log.progress import History, merge_ranks, unsettled_groups
 from keepstep._distributed.transport.mailbox import Question
-from keepstep._frames import is_library_file
+from keepstep._frames import is_library_file, raising_line
 from keepstep._guards.hang_report import diagnosis
 from keepstep._guards.hang_report.advice import Advisor
 from keepstep._guards.hang_report.diagnosis import DeviceState, RankState, Survey, merge_surveys
 from keepstep._guards.hang_report.stacks import summarize_stack
-from keepstep._step import Host
+from keepstep._step import Branch, Host
 from keepstep._tree import ModuleTree
 
 _ANSWER_SECONDS = 2.0
@@ -33,7 +33,11 @@ class Surveyor:
     """Answers surveys on the mailbox's listener, while the main thread may be blocked, and starts them."""
 
     def __init__(
-        self, coordinator: GroupCoordinator, host: Host, has_lockstep: bool, is_blocked: Callable[[], bool]
+        self,
+        coordinator: GroupCoordinator,
+        host: Host | None,
+        has_lockstep: bool,
+        is_blocked: Callable[[], bool],
     ) -> None:
         self._coordinator = coordinator
         self._host = host
@@ -64,12 +68,15 @@ class Surveyor:
     ) -> str:
         """The text of the HangError: a headline that ends in `outcome`, a table of the ranks, and advice."""
         steps = sorted({state.step for state in survey.states})
-        when = f"step {steps[0]}"
-        if len(steps) > 1:
-            when = f"steps {steps[0]} to {steps[-1]}"
+        if self._host is None:
+            when = ""
+        elif len(steps) > 1:
+            when = f" at steps {steps[0]} to {steps[-1]}"
+        else:
+            when = f" at step {steps[0]}"
         table = diagnosis.table(survey, history, otherwise=otherwise)
         advice = self._advisor.advice(survey.states, history)
-        return f"Ranks disagree at {when}, {outcome}.\n{table}\n{advice}"
+        return f"Ranks disagree{when}, {outcome}.\n{table}\n{advice}"
 
     def _explain(self, outcome: str) -> str:
         """Collective: all ranks have found out in a vote that they disagree, and all get the same report."""
@@ -86,15 +93,33 @@ class Surveyor:
 
     def _own_survey(self) -> Survey:
         log = self._coordinator.log
-        names = ModuleTree(self._host.wrapped()).names
+        names = {}
+        branches: tuple[Branch, ...] = ()
+        step = 0
+        if self._host is not None:
+            names = ModuleTree(self._host.wrapped()).names
+            branches = tuple(self._host.branches())
+            step = self._host.step_count()
         stack = summarize_stack(sys._current_frames()[self._main_thread], names, self._directory)
-        stack = stack._replace(text=f"{stack.text}   {self._coordinator.note}".strip())
+        parts = [stack.text, self._coordinator.note, self._exception_under_way()]
+        stack = stack._replace(text="   ".join(part for part in parts if part))
         device = self._device_state()
-        branches = tuple(self._host.branches())
         # Under the lock, the rank cannot move on between saying that it is blocked and giving its counts.
         with log.lock:
-            state = RankState(self._host.step_count(), self._is_blocked(), stack, device, branches)
+            state = RankState(step, self._is_blocked(), stack, device, branches)
             return Survey({state: 1 << log.rank}, log.progress(with_votes=True), log.sees_all)
+
+    def _exception_under_way(self) -> str:
+        """A collective in a `finally` clause would otherwise hide the exception that has led there."""
+        error: object = sys._current_exceptions().get(self._main_thread)
+        if isinstance(error, tuple):
+            # Before Python 3.12 it has the form of `sys.exc_info()`.
+            error = error[1]
+        if not isinstance(error, Exception):
+            return ""
+        first_line = str(error).partition("\n")[0]
+        place = raising_line(error).removeprefix(self._directory)
+        return f"after {type(error).__name__}: {first_line:.200} (at {place or 'an unknown line'})"
 
     def _device_state(self) -> DeviceState:
         if not groups.any_is_asynchronous():

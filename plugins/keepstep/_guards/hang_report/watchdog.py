@@ -13,6 +13,7 @@ from keepstep._distributed import Failure, GroupCoordinator
 from keepstep._distributed.c10d import groups
 from keepstep._distributed.log.progress import ranks_in
 from keepstep._errors import HangError
+from keepstep._frames import users_line
 from keepstep._guards.hang_report import diagnosis
 from keepstep._guards.hang_report.heartbeats import Heartbeats
 from keepstep._guards.hang_report.stacks import is_waiting
@@ -31,8 +32,9 @@ class Watchdog:
     """It watches the thread that makes it, from then until `close`."""
 
     def __init__(
-        self, coordinator: GroupCoordinator, host: Host, slow_after: float | None, has_lockstep: bool
+        self, coordinator: GroupCoordinator, host: Host | None, slow_after: float | None, has_lockstep: bool
     ) -> None:
+        """A script's own loop has no `host`."""
         self._coordinator = coordinator
         self._host = host
         self._slow_after = slow_after
@@ -42,8 +44,8 @@ class Watchdog:
         # These two are the times of the latest survey and warning, in seconds into the present wait.
         self._surveyed_at = 0.0
         self._warned_at = 0.0
-        self._heartbeats = Heartbeats(coordinator.log, coordinator.tree)
-        self._surveyor = Surveyor(coordinator, host, has_lockstep, lambda: self._seconds_blocked() > 0)
+        self._heartbeats = Heartbeats(coordinator.log, coordinator.tree, coordinator.stop.deaths.last_seen)
+        self._surveyor = Surveyor(coordinator, host, has_lockstep, lambda: self.seconds_blocked() > 0)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="keepstep-watch", daemon=True)
         self._thread.start()
@@ -60,7 +62,7 @@ class Watchdog:
                 # A fault in the watchdog must not end the job.
                 logger.debug("keepstep: a survey failed", exc_info=True)
 
-    def _seconds_blocked(self) -> float:
+    def seconds_blocked(self) -> float:
         """Gives 0 unless the main thread has stood still for a while, and may be waiting for its peers."""
         frame = sys._current_frames()[self._main_thread]
         position = (self._coordinator.log.total, id(frame.f_code), frame.f_lasti)
@@ -78,15 +80,16 @@ class Watchdog:
         return 0.0
 
     def _tick(self) -> None:
-        seconds = self._seconds_blocked()
+        seconds = self.seconds_blocked()
+        line = users_line(sys._current_frames()[self._main_thread])
         has_diverged = False
         with suppress(RuntimeError):  # A link may be closed.
-            has_diverged = self._heartbeats.beat(is_blocked=seconds > 0)
+            has_diverged = self._heartbeats.beat(seconds > 0, line)
         if not seconds:
             return
 
         # A heartbeat that is awaited does not fail when its sender dies, so the links are tested too.
-        death = self._coordinator.stop.deaths.seen()
+        death = self._coordinator.stop.lost_peer()
         if death is not None:
             self._stop_after(death)
         elif self._slow_after and seconds >= max(self._slow_after, 2 * self._warned_at):
@@ -118,7 +121,8 @@ class Watchdog:
 
         It returns the findings if they show no sign of a deadlock.
         """
-        if not self._coordinator.mailbox.is_first(f"{reason}/{time.time() // period}"):
+        mailbox = self._coordinator.mailbox
+        if not mailbox.is_listening or not mailbox.is_first(f"{reason}/{time.time() // period}"):
             return None
         first = self._surveyor.ask(self._closing.is_set)
         if not diagnosis.is_deadlock(first.survey, first.history) or self._closing.wait(_TICK_SECONDS):
@@ -144,8 +148,11 @@ class Watchdog:
             return
 
         awaited = rank_ranges([*ranks_in(stragglers), *silent])
-        step = min([self._host.step_count(), *(state.step for state in survey.states)])
-        lines = [f"keepstep: HangReport: waited {int(seconds)} s for {awaited}, at step {step}."]
+        when = ""
+        if self._host is not None:
+            step = min([self._host.step_count(), *(state.step for state in survey.states)])
+            when = f", at step {step}"
+        lines = [f"keepstep: HangReport: waited {int(seconds)} s for {awaited}{when}."]
         if stragglers:
             lines.append(diagnosis.table(survey, history, stragglers))
         if silent:
