@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import importlib
@@ -83,8 +84,11 @@ def pytest_configure(config):
     environment = config.getoption("--environment")
     if environment == "current" and not devices.IS_SIMULATED:
         importlib.import_module("on_cpu").import_deepspeed()
-    for name in FRAMEWORKS[environment] + LAZY[environment] + LAZY["all"]:
+    for name in FRAMEWORKS[environment]:
         importlib.import_module(name)
+    for name in LAZY[environment] + LAZY["all"]:
+        with contextlib.suppress(ModuleNotFoundError):  # An older release has only some of them.
+            importlib.import_module(name)
     registry = importlib.import_module("lightning.fabric.utilities.registry")
     registry.entry_points = functools.cache(registry.entry_points)  # each Trainer would read every package
     registry.entry_points(group="lightning.pytorch.callbacks_factory")

@@ -10,8 +10,10 @@ import trl
 from peft import LoraConfig, get_peft_model
 from sentence_transformers.sentence_transformer import losses
 
-from support import ranks
+from support import ranks, releases
 from support import transformers_runs as runs
+
+releases.mend_trl()
 
 
 def accumulating(engine, callbacks, **options):
@@ -22,6 +24,9 @@ def lora(engine, callbacks, **options):
     def model():
         return get_peft_model(runs.language_model(), LoraConfig(r=2, target_modules="all-linear"))
 
+    if engine == "zero3" and releases.is_before("deepspeed", "0.19.5"):
+        # Such a DeepSpeed fails to recompute frozen layers in any other way, also without keepstep.
+        options["activation_checkpointing_kwargs"] = {"use_reentrant": True}
     return runs.trainer(engine, callbacks, model, activation_checkpointing=True, **options)
 
 
@@ -116,6 +121,8 @@ def subclass(kind):
 
 
 def _trl(kind, config, engine, callbacks, rows, own, **options):
+    if options.get("gradient_accumulation_steps", 1) > 1 and not callbacks:
+        engine = releases.control_engine(engine)
     args = runs.arguments(engine, config, **{"activation_checkpointing": False} | options)
     own = {"processing_class": runs.tokenizer(), "callbacks": list(callbacks)} | own()
     return kind(model=runs.language_model(), args=args, train_dataset=rows, **own)
@@ -150,8 +157,9 @@ def dpo_with_lora(engine, callbacks, **options):
 
 
 def grpo(engine, callbacks, **options):
-    def reward(completions, log_metric, **_):
-        log_metric("generations", next(generations))
+    def reward(completions, log_metric=None, **_):
+        if log_metric is not None:  # TRL 0 has none.
+            log_metric("generations", next(generations))
         return [float(sum(map(ord, text)) % 7) for text in completions]
 
     generations = iter(range(100))

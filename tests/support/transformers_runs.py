@@ -8,7 +8,7 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import transformers_on_cpu
-from support import engines, ranks
+from support import engines, ranks, releases
 
 ENGINES = ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"]
 GLOBAL_BATCH = 8
@@ -37,15 +37,25 @@ def arguments(engine, kind=hf.TrainingArguments, **options):
             transformers_on_cpu.allow_fsdp()
         config = {"version": int(engine[-1]), "sync_module_states": False} | options.pop("fsdp_config", {})
         own |= {"fsdp": True, "fsdp_config": config}
+        if not hasattr(kind, "_apply_legacy_fsdp_to_config"):
+            own |= _older_fsdp_arguments(config)
     elif engine in ENGINES[3:]:
         automatic = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
         config = engines.zero_config(int(engine[-1]), stage3_gather_16bit_weights_on_model_save=True)
         own["deepspeed"] = config | dict.fromkeys(automatic, "auto")
     options.pop("fsdp_config", None)
-    args = kind(**own | options)
+    args = kind(**releases.renamed(kind, own | options))
     if engine is None:  # One process would take every device that it sees, and multiply the batch size.
         args._n_gpu = min(args.n_gpu, 1)
     return args
+
+
+def _older_fsdp_arguments(config):
+    """Older releases have other defaults, and leave the kind of state dict to accelerate's launcher."""
+    os.environ["FSDP_STATE_DICT_TYPE"] = config.get("state_dict_type", "FULL_STATE_DICT")
+    if config["version"] == 2:
+        config = {"reshard_after_forward": True} | config
+    return {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
 
 
 def language_model(seed=0, **config):
@@ -82,6 +92,8 @@ def texts(*columns, count=48):
 
 
 def trainer(engine, callbacks=(), model=language_model, kind=hf.Trainer, rows=None, **options):
+    if options.get("gradient_accumulation_steps", 1) > 1 and not callbacks:
+        engine = releases.control_engine(engine)
     args = arguments(engine, **options)
     rows = token_rows() if rows is None else rows
     return kind(model(), args, train_dataset=rows, eval_dataset=token_rows(12), callbacks=list(callbacks))

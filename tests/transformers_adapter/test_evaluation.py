@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from keepstep_transformers import KeepStep
-from support import divergent_models, ranks
+from support import divergent_models, ranks, releases
 from support import transformers_recipes as recipes
 from support import transformers_runs as runs
 
@@ -43,7 +43,15 @@ def test_predicting_without_even_batches(engine, rows):
 
 
 @pytest.mark.parametrize("engine", [None, *runs.ENGINES])
-@pytest.mark.parametrize(("recipe", "rows"), [("accumulating", 2), ("sft", 2), ("dpo", 4), ("similarity", 2)])
+@pytest.mark.parametrize(
+    ("recipe", "rows"),
+    [
+        ("accumulating", 2),
+        ("sft", 2),
+        pytest.param("dpo", 4, marks=releases.needs("trl", "0.29", "metrics that a split batch can give")),
+        ("similarity", 2),
+    ],
+)
 def test_evaluating_within_training(engine, recipe, rows):
     def run(*callbacks):
         trainer = getattr(recipes, recipe)(engine, callbacks, eval_strategy="steps", eval_steps=2)

@@ -9,7 +9,7 @@ import transformers as hf
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from keepstep_transformers import KeepStep
-from support import noisy_data, placed_data, ranks
+from support import noisy_data, placed_data, ranks, releases
 from support import transformers_runs as runs
 
 
@@ -157,7 +157,9 @@ class Remembering(placed_data.Stream):
         self.place = state["place"]
 
 
-@pytest.mark.parametrize("how", ["argument", "method", "patch"])
+@pytest.mark.parametrize(
+    "how", ["argument", pytest.param("method", marks=releases.needs("transformers", "5.25", "it")), "patch"]
+)
 def test_a_stateful_loader_is_left_alone_if_the_user_has_turned_the_skip_off(how, monkeypatch):
     class Unskipping(hf.Trainer):
         def get_resumed_dataloader(self, loader, _):

@@ -1,5 +1,6 @@
 """The stock trainers' losses are split with no argument and with checkpointing on, or say why not."""
 
+import inspect
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import trl
 
 from keepstep._integrations import stock_trainers
 from keepstep_transformers import KeepStep
-from support import architectures, ranks
+from support import architectures, ranks, releases
 from support import transformers_recipes as recipes
 from support import transformers_runs as runs
 
@@ -65,6 +66,27 @@ KNOWN = {
     **{f"grpo, {kind}": partial(recipes.grpo, loss_type=kind) for kind in stock_trainers.GRPO},
 }
 
+if "chunked_nll" in inspect.getsource(trl.SFTTrainer):
+    KNOWN["sft, chunked_nll"] = partial(recipes.sft, loss_type="chunked_nll")
+    KNOWN["sft, nll"] = partial(recipes.sft, loss_type="nll")
+# An older TRL does not have all of these losses.
+for prefix, kind, names in [
+    ("dpo", trl.DPOTrainer, stock_trainers.DPO_OVER_PAIRS),
+    ("grpo", trl.GRPOTrainer, stock_trainers.GRPO),
+]:
+    if releases.is_before("trl", "1.20"):
+        source = inspect.getsource(kind)
+        for name in names:
+            if f'"{name}"' not in source:
+                del KNOWN[f"{prefix}, {name}"]
+HAS_OLDER_DPO = releases.is_before("trl", "0.29")
+if HAS_OLDER_DPO:
+    del KNOWN["dpo, bco_pair"], KNOWN["dpo, sft"]
+    KNOWN["dpo, mixed and weighted"] = partial(
+        dpo, loss_type=["sigmoid", "hinge"], use_weighting=True, ld_alpha=0.5
+    )
+    KNOWN["dpo, cut short"] = partial(dpo, max_length=9, use_logits_to_keep=True)
+
 
 class Limit:
     """Of the first layer's rows, or of a packed row's tokens, to about half."""
@@ -112,6 +134,9 @@ class OwnHelper(trl.DPOTrainer):
     def _compute_loss(self, *args):
         return super()._compute_loss(*args)
 
+    def dpo_loss(self, *args):
+        return super().dpo_loss(*args)
+
 
 class DroppingLabels(hf.Trainer):
     def compute_loss(self, model, inputs, **options):
@@ -138,7 +163,7 @@ UNKNOWN = {
     "loss_type=['aot']": partial(dpo, loss_type="aot"),
     "loss_type=['sigmoid', 'sft']": partial(dpo, loss_type=["sigmoid", "sft"]),
     "top_entropy_quantile": partial(recipes.grpo, top_entropy_quantile=0.5),
-    "OwnHelper overrides _compute_loss": as_class(dpo, OwnHelper),
+    "OwnHelper overrides": as_class(dpo, OwnHelper),
     "compute_loss_func": with_a_loss_function,
     "no unchanged field": partial(runs.trainer, kind=DroppingLabels),
     "does not return a stock loss": partial(runs.trainer, kind=recipes.MixedLoss),
@@ -147,6 +172,9 @@ UNKNOWN = {
         flattened, collator=partial(hf.DataCollatorWithFlattening, separator_id=1)
     ),
 }
+if HAS_OLDER_DPO:
+    UNKNOWN["loss_type=['sft']"] = partial(dpo, loss_type="sft")
+    UNKNOWN["rpo_alpha"] = partial(dpo, rpo_alpha=1.0)
 
 
 @pytest.mark.parametrize("reason", UNKNOWN)

@@ -57,6 +57,20 @@ def test_fsdp1s_shards_keep_adams_state(world):
         assert max((bare[name] - expected[name]).abs().max() for name in expected) > 1e-4
 
 
+@pytest.mark.parametrize("world", [2, 1])
+def test_fsdp2s_shards_keep_adams_state(world):
+    """accelerate 1.11 alone would resume with a new optimizer."""
+
+    def case(is_guarded, start=None):
+        return weights(
+            runs.trainer, "fsdp2", is_guarded, start, fsdp_config={"state_dict_type": "SHARDED_STATE_DICT"}
+        )
+
+    expected, _ = ranks.run(lambda: case(False))
+    for found in ranks.run(lambda: case(True, SAVED), world):
+        runs.assert_alike(found, expected)
+
+
 @pytest.mark.parametrize("engine", runs.ENGINES)
 def test_a_checkpoint_loads_with_keepstep_and_without(engine):
     def case():

@@ -16,7 +16,8 @@ except ModuleNotFoundError as error:
     advice = "Install keepstep's `transformers` extra."
     raise ImportError(f"keepstep_transformers needs transformers. {advice}") from error
 
-from keepstep import ConfigurationError, _config
+from keepstep import ConfigurationError, UnsupportedError, _config
+from keepstep._session import warn
 from keepstep_transformers._upstream import require_names
 
 if TYPE_CHECKING:
@@ -25,9 +26,18 @@ if TYPE_CHECKING:
 
 
 @functools.cache
+def _why_unsupported() -> str:
+    """It is empty if the adapter can run on the installed transformers."""
+    try:
+        require_names()
+    except UnsupportedError as error:
+        return str(error)
+    return ""
+
+
+@functools.cache
 def _attaching() -> ModuleType:
-    """Imports the rest of the adapter, which would fail with no useful message on an old transformers."""
-    require_names()
+    """Imports the rest of the adapter, which would fail on a transformers that is not supported."""
     return importlib.import_module("keepstep_transformers._attaching")
 
 
@@ -36,6 +46,8 @@ class _Callback(_config.Options, TrainerCallback):  # type: ignore[misc]
 
     def __new__(cls, *args: object, **kwargs: object) -> "Self":
         callback: Self = super().__new__(cls)
+        if _why_unsupported():
+            return callback
         _attaching().await_trainer(callback)
         # If `add_callback` is given a class, it makes the instance itself.
         _attaching().notice_adding(callback, sys._getframe(1))
@@ -44,23 +56,34 @@ class _Callback(_config.Options, TrainerCallback):  # type: ignore[misc]
     @property  # type: ignore[misc]
     def __class__(self) -> type["Self"]:
         """`add_callback` fires no event. All that it does to an instance is to read this attribute."""
-        _attaching().notice_adding(self, sys._getframe(1))
+        if not _why_unsupported():
+            _attaching().notice_adding(self, sys._getframe(1))
         return type(self)
 
     def on_init_end(
         self, args: "TrainingArguments", state: "TrainerState", control: "TrainerControl", **kwargs: object
     ) -> None:
-        _attaching().attach(self, "state", state)
+        if not _why_unsupported():
+            _attaching().attach(self, "state", state)
 
     def on_train_begin(
         self, args: "TrainingArguments", state: "TrainerState", control: "TrainerControl", **kwargs: object
     ) -> None:
         """Stops a run that would go unguarded, as when the callback was appended to the handler's list."""
-        if not _attaching().is_guarded(state):
+        if problem := _why_unsupported():
+            self._refuse(problem)
+        elif not _attaching().is_guarded(state):
             raise ConfigurationError(
                 f"{type(self).__name__} has missed the start of this run. Pass it in callbacks=, or to "
                 "trainer.add_callback, and then call trainer.train()."
             )
+
+    def _refuse(self, problem: str) -> None:
+        """A guard that was asked for by name stops the job. Without the others it trains as it would have."""
+        for request in _config.winning_requests([self]).values():
+            if request.origin is _config.Origin.NAMED:
+                raise UnsupportedError(f"{request.name} cannot run: {problem}")
+        warn(f"All guards are off: {problem}")
 
 
 class KeepStep(_config.KeepStepOptions, _Callback):

@@ -5,13 +5,12 @@ The file lies beside the Trainer's own, so a checkpoint loads with keepstep and 
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from torch import nn
-from transformers import trainer_jit_checkpoint
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from keepstep._patching import replaced, wrapped
@@ -21,6 +20,7 @@ from keepstep_transformers._host import TrainerHost
 from keepstep_transformers._position import Position
 from keepstep_transformers._resume import Resume
 from keepstep_transformers._shards import loading_shards
+from keepstep_transformers._upstream import Epochs, jit_checkpoint_module
 
 FILE = "keepstep.pt"
 # The file holds a dict, with the session's state and the number of samples seen under these keys.
@@ -47,11 +47,12 @@ class Checkpoints:
             host.checkpoint = str(resumed)
             saved = _read(Path(resumed, FILE))
             session.load_state_dict(saved.get(_SESSION, {}))
+        epochs = Epochs(trainer, patches)
         if loader is not None:
-            self._position = Position(trainer, resumed, saved.get(_POSITION), patches)
+            self._position = Position(trainer, epochs, resumed, saved.get(_POSITION), patches)
         # It must come after Position, whose skip of samples thus takes precedence over its skip of batches.
         if session.needs.position:
-            Resume(trainer, data, patches)
+            Resume(trainer, epochs, data, patches)
         patches.enter_context(wrapped(trainer, "_save_checkpoint", self._save))
         if loader is not None and resumed:
             patches.enter_context(loading_shards(trainer, loader))
@@ -111,4 +112,7 @@ def saving_at_once_on_signal() -> AbstractContextManager[None]:
     The session delivers the signal between the same two steps on all ranks. The handler would then wait for
     a timer, which ends at another hook on each rank, and the ranks would not save together.
     """
-    return replaced(trainer_jit_checkpoint, "threading", SimpleNamespace(Timer=_TimerWithoutDelay))
+    module = jit_checkpoint_module()
+    if module is None:
+        return nullcontext()
+    return replaced(module, "threading", SimpleNamespace(Timer=_TimerWithoutDelay))

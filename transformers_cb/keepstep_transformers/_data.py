@@ -89,14 +89,14 @@ class TrainingData:
         return Participation()
 
     def _count_steps(
-        self, count: Callable[..., object], args: TrainingArguments, loader: Iterable[object]
+        self, count: Callable[..., object], args: TrainingArguments, loader: Iterable[object], *more: object
     ) -> object:
         """The length of an epoch sets the schedule, so all ranks go by the longest."""
         lengths = self.begin(self.source(loader)).compare_lengths(has_uneven_batches(loader))
         self._needs_padding = lengths.may_differ
         if lengths.longest is None or lengths.longest == lengths.own:
-            return count(args, loader)
-        return count(args, _LoaderWithLength(getattr(loader, "dataset", loader), lengths.longest))
+            return count(args, loader, *more)
+        return count(args, _LoaderWithLength(getattr(loader, "dataset", loader), lengths.longest), *more)
 
     def _next_window(
         self,

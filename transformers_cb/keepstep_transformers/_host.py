@@ -12,6 +12,7 @@ from keepstep import UnsupportedError
 from keepstep._patching import replaced
 from keepstep._session import Advice, Branch, Host, HostSpec, LoopSpec, Whereabouts, unwrapped
 from keepstep_transformers._overrides import training_step_owner
+from keepstep_transformers._upstream import splits_samples
 
 _COLLECTIVE_METHODS = ("_save_checkpoint", "save_model", "predict", "evaluate", "log")
 _SET_CONTROL_ALIKE = "Set `control` alike on every rank."
@@ -50,12 +51,8 @@ def loop_spec(trainer: Trainer, is_training: bool) -> LoopSpec:
     # The stock `training_step` ends with backward, and any other may go on.
     acts_after_backward = training_step_owner(trainer) is not Trainer
     return LoopSpec(
-        is_training, acts_after_backward=acts_after_backward, splits_samples=_splits_samples(trainer)
+        is_training, acts_after_backward=acts_after_backward, splits_samples=splits_samples(trainer)
     )
-
-
-def _splits_samples(trainer: Trainer) -> bool:
-    return bool(trainer.get_cp_size() * trainer.get_sp_size() > 1)
 
 
 class TrainerHost(Host):
@@ -151,5 +148,5 @@ class TrainerHost(Host):
         optimizer = str(args.optim).lower()
         if "lomo" in optimizer or "layerwise" in optimizer:
             raise UnsupportedError("an optimizer that steps during backward cannot be undone.")
-        if _splits_samples(self.trainer):
+        if splits_samples(self.trainer):
             raise UnsupportedError("context and sequence parallelism split samples across ranks.")

@@ -1,10 +1,9 @@
 """Has the Trainer resume at the next sample. It goes by its step count, which is wrong for another batch."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerState, TrainingArguments
@@ -14,22 +13,25 @@ from keepstep._patching import wrapped
 from keepstep._session import Batching, ResumedRun, SamplePosition, SavedRun, Schedule
 from keepstep_transformers._sample_order import sample_order
 from keepstep_transformers._skipping import instead_of_skipping, skips_as_stock
+from keepstep_transformers._upstream import Epochs, EpochStart
 
 
 class Position:
     """Gives a SamplePosition the Trainer's numbers, and has the Trainer go by its answers."""
 
-    def __init__(self, trainer: Trainer, resumed: str | None, stored: object, patches: ExitStack) -> None:
+    def __init__(
+        self, trainer: Trainer, epochs: Epochs, resumed: str | None, stored: object, patches: ExitStack
+    ) -> None:
         """`resumed` is the folder of a checkpoint, and `stored` is what `saved` has returned for it."""
         self._trainer = trainer
         self._stored = stored
         self._position = SamplePosition()
         self._skips_as_stock = skips_as_stock(trainer)
-        patches.enter_context(wrapped(trainer, "_run_epoch", self._run_epoch))
+        epochs.surround(self._around_epoch)
         if resumed:
             count_steps = partial(self._count_steps, Path(resumed))
             patches.enter_context(wrapped(trainer, "set_initial_training_values", count_steps))
-            patches.enter_context(wrapped(trainer, "_init_training_state", self._first_batch))
+            epochs.follow(self._position)
 
     def saved(self) -> dict[str, int] | None:
         state = self._trainer.state
@@ -84,8 +86,9 @@ class Position:
         count: Callable[..., tuple[int, ...]],
         args: TrainingArguments,
         loader: DataLoader[object],
+        *more: object,
     ) -> tuple[int, ...]:
-        epochs, steps_per_epoch, *sizes, max_steps = count(args, loader)
+        epochs, steps_per_epoch, *sizes, max_steps = count(args, loader, *more)
         schedule = self._position.resume(
             self._saved_run(folder),
             self._resumed_run(args, loader),
@@ -93,24 +96,14 @@ class Position:
         )
         return schedule.epochs, steps_per_epoch, *sizes, schedule.max_steps
 
-    def _first_batch(self, find: Callable[..., object], *args: object, **kwargs: object) -> object:
-        trainers_own = find(*args, **kwargs)
-        shifted = self._position.first_batch()
-        if shifted is None:
-            return trainers_own
-        return shifted
-
-    def _run_epoch(self, run: Callable[..., None], **kwargs: Any) -> None:
-        skipped = None
-        if kwargs["epoch"] == kwargs["epochs_trained"]:
-            skipped = kwargs["steps_trained_in_current_epoch"]
+    @contextmanager
+    def _around_epoch(self, start: EpochStart) -> Iterator[None]:
         step = self._trainer.state.global_step
-        self._position.begin_epoch(step, kwargs["epoch"], self._batching(), skipped)
+        self._position.begin_epoch(step, start.number, self._batching(), start.skipped)
 
         skipping_samples = self._position.skipping_samples()
         if skipping_samples is None or not self._skips_as_stock:
-            run(**kwargs)
+            yield
             return
-        loader = kwargs["train_dataloader"]
-        with skipping_samples, instead_of_skipping(loader, lambda: loader):
-            run(**kwargs)
+        with skipping_samples, instead_of_skipping(start.loader, lambda: start.loader):
+            yield

@@ -6,9 +6,8 @@ itself, so the stages of an Epoch are called from the methods in which they are 
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 from accelerate import skip_first_batches
 from transformers import Trainer
@@ -17,18 +16,27 @@ from keepstep._patching import replaced, wrapped
 from keepstep._session import Epoch, Progress, Restart, Start
 from keepstep_transformers._data import TrainingData
 from keepstep_transformers._skipping import instead_of_skipping, skips_as_stock
+from keepstep_transformers._upstream import Epochs, EpochStart, sets_epoch_of_batch_sampler
 
 
 def _open(loader: Iterable[object], epoch_number: int, skipped: int = 0) -> Iterator[object]:
-    """Opens a loader as the Trainer does."""
+    """Opens a loader as the Trainer does in an unbroken run."""
+    _set_epoch(loader, epoch_number)
     if skipped > 0:
+        # The sampler lies too deep in the new loader to hear of the epoch from that one.
         loader = skip_first_batches(loader, skipped)
-    inner_batch_sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
-    for owner in (loader, inner_batch_sampler):
+        _set_epoch(loader, epoch_number)
+    return iter(loader)
+
+
+def _set_epoch(loader: object, epoch_number: int) -> None:
+    owners = [loader]
+    if sets_epoch_of_batch_sampler():
+        owners.append(getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None))
+    for owner in owners:
         set_epoch = getattr(owner, "set_epoch", None)
         if set_epoch is not None:
             set_epoch(epoch_number)
-    return iter(loader)
 
 
 class _RestOfLoader:
@@ -44,15 +52,15 @@ class _RestOfLoader:
 class Resume:
     """Records the epochs of one call of `train`, and takes the place of the Trainer's skip."""
 
-    def __init__(self, trainer: Trainer, data: TrainingData, patches: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, epochs: Epochs, data: TrainingData, patches: ExitStack) -> None:
         self._trainer = trainer
         self._data = data
         self._skips_as_stock = skips_as_stock(trainer)
         self._step_at_last_fetch: int | None = None
         self._fetched_before_window = 0
         self._step_at_last_evaluation = 0
+        epochs.surround(self._around_epoch)
         patches.enter_context(wrapped(trainer, "_evaluate", self._evaluate))
-        patches.enter_context(wrapped(trainer, "_run_epoch", self._run_epoch))
         patches.enter_context(wrapped(trainer, "get_batch_samples", self._next_window))
 
     def _evaluate(self, evaluate: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -75,16 +83,15 @@ class Resume:
             return Progress(self._fetched_before_window, notes=notes)
         return Progress(notes=notes)
 
-    def _run_epoch(self, run: Callable[..., None], **kwargs: Any) -> None:
+    @contextmanager
+    def _around_epoch(self, trainers_start: EpochStart) -> Iterator[None]:
         trainer = self._trainer
-        loader = kwargs["train_dataloader"]
-        restart = Restart(
-            kwargs["steps_trained_in_current_epoch"], ignores_place=trainer.args.ignore_data_skip
-        )
+        number, loader, skipped = trainers_start
+        restart = Restart(skipped or 0, ignores_place=trainer.args.ignore_data_skip)
         source = dataclasses.replace(
             self._data.source(loader),
-            open=partial(_open, loader, kwargs["epoch"]),
-            open_after=partial(_open, loader, kwargs["epoch"]),
+            open=partial(_open, loader, number),
+            open_after=partial(_open, loader, number),
             progress=self._progress,
             restart=lambda _: restart,
         )
@@ -100,7 +107,7 @@ class Resume:
             elif start is Start.AT_SAVED_PLACE and self._skips_as_stock:
                 patches.enter_context(instead_of_skipping(loader, partial(self._rest_of_loader, patches)))
             epoch.record()
-            run(**kwargs)
+            yield
 
     def _load_between_epochs(self, load_random: Callable[..., None], *args: object) -> None:
         """The Trainer opens the loader next, so the recording starts anew from the restored state."""

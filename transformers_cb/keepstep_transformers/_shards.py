@@ -1,10 +1,10 @@
 """Loads the sharded checkpoints that the Trainer's own functions would refuse, or load only in part."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from torch import nn
@@ -14,22 +14,27 @@ from transformers import trainer as trainer_module
 
 from keepstep._patching import wrapped
 from keepstep._session import shards
+from keepstep_transformers._upstream import loads_optimizer_shards
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
 
-def loading_shards(trainer: Trainer, loader: shards.ShardLoader) -> AbstractContextManager[None]:
-    """The functions that load are globals, so they are replaced only while this trainer is calling them."""
+@contextmanager
+def loading_shards(trainer: Trainer, loader: shards.ShardLoader) -> Iterator[None]:
+    """The functions that load are globals, so they are replaced only until this trainer begins to train."""
+    with ExitStack() as patches:
 
-    def prepare_for_training(prepare: Callable[..., object], *args: object, **kwargs: object) -> object:
-        with (
-            wrapped(trainer_module, "deepspeed_load_checkpoint", partial(_load_zero, loader)),
-            wrapped(trainer_module, "load_fsdp_optimizer", _load_fsdp_optimizer),
-        ):
-            return prepare(*args, **kwargs)
+        def begin_training(notify: Callable[..., object], *args: object, **kwargs: object) -> object:
+            patches.close()
+            return notify(*args, **kwargs)
 
-    return wrapped(trainer, "_prepare_for_training", prepare_for_training)
+        patches.enter_context(
+            wrapped(trainer_module, "deepspeed_load_checkpoint", partial(_load_zero, loader))
+        )
+        patches.enter_context(wrapped(trainer_module, "load_fsdp_optimizer", _load_fsdp_optimizer))
+        patches.enter_context(wrapped(trainer.callback_handler, "on_train_begin", begin_training))
+        yield
 
 
 def _load_zero(
@@ -62,15 +67,24 @@ def _load_fsdp_optimizer(
     folder: str,
     **options: object,
 ) -> None:
-    """accelerate reads FSDP1's shards into the state that the optimizer has, and a new one has none."""
+    """accelerate reads shards into the state that the optimizer has, and a new one has none."""
+    path = Path(folder, "optimizer_0")
+    is_sharded = "SHARDED" in str(plugin.state_dict_type) and path.is_dir()
+    if is_sharded and plugin.fsdp_version == 1:
+        _load_fsdp1_optimizer(plugin, optimizer, model, path)
+    elif is_sharded and not loads_optimizer_shards():
+        _load_fsdp2_optimizer(getattr(optimizer, "optimizer", optimizer), model, path)
+    else:
+        load(plugin, accelerator, optimizer, model, folder, **options)
+
+
+def _load_fsdp1_optimizer(
+    plugin: FullyShardedDataParallelPlugin, optimizer: Optimizer, model: nn.Module, path: Path
+) -> None:
     from torch.distributed.checkpoint import FileSystemReader  # type: ignore[attr-defined]
     from torch.distributed.checkpoint.optimizer import load_sharded_optimizer_state_dict
     from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-    path = Path(folder, "optimizer_0")
-    if plugin.fsdp_version != 1 or "SHARDED" not in str(plugin.state_dict_type) or not path.is_dir():
-        load(plugin, accelerator, optimizer, model, folder, **options)
-        return
     with FSDP.state_dict_type(
         model, plugin.state_dict_type, plugin.state_dict_config, plugin.optim_state_dict_config
     ):
@@ -78,3 +92,21 @@ def _load_fsdp_optimizer(
         # An empty state, such as plain SGD's, is not written.
         state = {"state": {}, **saved["optimizer"]}
         optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, state))
+
+
+def _load_fsdp2_optimizer(optimizer: Optimizer, model: nn.Module, path: Path) -> None:
+    from torch.distributed.checkpoint import FileSystemReader, load  # type: ignore[attr-defined]
+    from torch.distributed.checkpoint.state_dict import (
+        StateDictOptions,
+        get_optimizer_state_dict,
+        set_optimizer_state_dict,
+    )
+
+    # This makes a state for every parameter, though one that has never had a gradient was saved with none.
+    state: dict[str, Any] = get_optimizer_state_dict(model, optimizer)
+    saved = {key.rpartition(".")[0] for key in FileSystemReader(path).read_metadata().state_dict_metadata}
+    state["state"] = {
+        name: each for name, each in state["state"].items() if f"optimizer.state.{name}" in saved
+    }
+    load({"optimizer": state}, checkpoint_id=path)
+    set_optimizer_state_dict(model, optimizer, state, options=StateDictOptions(strict=False))

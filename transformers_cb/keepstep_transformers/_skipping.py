@@ -8,16 +8,14 @@ from transformers import Trainer
 from transformers import trainer as trainer_module
 
 from keepstep._patching import wrapped
+from keepstep_transformers._upstream import has_own_skip
 
 
 def skips_as_stock(trainer: Trainer) -> bool:
     """False if the user has turned the skip off, or has put their own in its place."""
     if trainer.args.ignore_data_skip or trainer_module.skip_first_batches is not skip_first_batches:
         return False
-    # Before transformers 5.25 there is no such method.
-    name = "get_resumed_dataloader"
-    is_inherited = getattr(type(trainer), name, None) is getattr(Trainer, name, None)
-    return is_inherited and name not in vars(trainer)
+    return not has_own_skip(trainer)
 
 
 def instead_of_skipping(loader: object, rest: Callable[[], object]) -> AbstractContextManager[None]:

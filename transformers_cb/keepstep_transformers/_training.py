@@ -104,7 +104,7 @@ class Training:
             inputs = trainer._prepare_inputs(inputs)
         batch = inputs
         # TRL gathers its metrics in `compute_loss`, so there a rank must run its padding batch.
-        if participation.is_padding and not RunningMetrics.are_kept_by(trainer):
+        if participation.is_padding and not RunningMetrics.are_gathered_by(trainer):
             batch = NO_BATCH
         step = TrainingStep(batch, self._context, participation, partial(training_step, model), args, kwargs)
 

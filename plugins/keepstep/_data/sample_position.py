@@ -97,6 +97,7 @@ class SamplePosition:
         self._start: _Place | None = None  # The place at which this run has entered the current epoch.
         self._shifted: _Place | None = None  # The place to resume at, if the trainer might go elsewhere.
         self._order: SampleOrder | None = None  # It is needed if that place is in the middle of an epoch.
+        self._batches_left: int | None = None  # The batches of that epoch from there on, if it has a length.
 
     def state(self, step: int, epoch: float) -> dict[str, int] | None:
         """What a checkpoint keeps. None before the first epoch."""
@@ -136,6 +137,7 @@ class SamplePosition:
                 place = place._replace(epoch=place.epoch + 1, samples=0)
                 batches_left = run.length
                 self._order = None
+            self._batches_left = batches_left
             schedule = _rescheduled(schedule, place, batches_left, run.epochs)
         self._shifted = place
 
@@ -153,6 +155,13 @@ class SamplePosition:
         if place is None:
             return None
         return place.epoch, place.samples // place.batching.per_step * place.accumulation
+
+    def last_batch(self) -> int | None:
+        """The count of batches at which that epoch ends, with those that count as done. None if unknown."""
+        first = self.first_batch()
+        if first is None or self._batches_left is None:
+            return None
+        return first[1] + self._batches_left
 
     def begin_epoch(self, step: int, epoch: int, batching: Batching, skipped: int | None) -> None:
         """`skipped` is the count of batches that the trainer skips in a run's first epoch, and else None."""

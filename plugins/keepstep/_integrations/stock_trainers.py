@@ -6,6 +6,7 @@ matched by name, so that asking about a trainer does not import TRL.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,12 @@ _METHODS_OF_THE_LOSS = (
     "_get_last_hidden_state",
     "get_off_policy_mask",
     "get_gamma_weights",
+    # Before TRL 0.29, DPO's loss is made of these.
+    "get_batch_loss_metrics",
+    "concatenated_inputs",
+    "concatenated_forward",
+    "compute_ref_log_probs",
+    "dpo_loss",
 )
 
 
@@ -74,7 +81,12 @@ def classes_of(trainer: object) -> list[type[Trainer]]:
 
 def stacks_pairs(trainer: object) -> bool:
     """Tells whether the trainer's batches have the chosen rows on top of the rejected ones."""
-    return any(_name(stock) in (_DPO, _REWARD) for stock in classes_of(trainer))
+    return any(_name(stock) in (_DPO, _REWARD) and not _is_older_dpo(stock) for stock in classes_of(trainer))
+
+
+def _is_older_dpo(stock: type) -> bool:
+    """Before TRL 0.29, a batch of DPO's has a row for each pair, and the trainer stacks them itself."""
+    return hasattr(stock, "concatenated_forward")
 
 
 def weight_of(
@@ -91,6 +103,8 @@ def weight_of(
 
     if _name(stock) == _SFT:
         return _weight_of_sft(trainer, inputs)
+    if _is_older_dpo(stock):
+        return _weight_of_older_dpo(trainer)
     if _name(stock) == _DPO:
         return _weight_of_dpo(trainer)
     if _name(stock) == _REWARD:
@@ -146,17 +160,25 @@ def _check_trainer(stock: type, trainer: Trainer) -> UnknownLoss | None:
             continue
         if name in vars(trainer) or getattr(type(trainer), name) != getattr(stock, name):
             return UnknownLoss(f"{type(trainer).__name__} overrides {name}")
-    if callable(trainer.compute_loss_func):
+    if callable(trainer.compute_loss_func) and not _has_stock_dft(stock, trainer):
         return UnknownLoss("it has a compute_loss_func")
     if getattr(trainer, "aux_loss_enabled", False):
         return _unknown_with("a router's balancing loss")
-    if trainer.args.use_liger_kernel:
-        return _unknown_with("use_liger_kernel")
+    for setting in ("use_liger_kernel", "use_liger_loss"):
+        if getattr(trainer.args, setting, False):
+            return _unknown_with(setting)
     return None
 
 
+def _has_stock_dft(stock: type, trainer: Trainer) -> bool:
+    """An older SFTTrainer makes its own `dft_loss` the trainer's `compute_loss_func`."""
+    own = getattr(sys.modules[stock.__module__], "dft_loss", None)
+    return _name(stock) == _SFT and trainer.compute_loss_func is own
+
+
 def _weight_of_sft(trainer: Trainer, inputs: Mapping[str, object]) -> Weight | UnknownLoss:
-    if trainer.args.loss_type not in ("nll", "dft"):
+    # Some releases of TRL 1 have `chunked_nll`, which is `nll` computed for a few tokens at a time.
+    if trainer.args.loss_type not in ("nll", "chunked_nll", "dft"):
         return _unknown_with(f"loss_type={trainer.args.loss_type!r}")
     return stock_models.causal_tokens(inputs)
 
@@ -167,6 +189,17 @@ def _weight_of_dpo(trainer: Trainer) -> Weight | UnknownLoss:
         return chosen_tokens
     if not set(loss_types) <= set(DPO_OVER_PAIRS):
         return _unknown_with(f"loss_type={loss_types}")
+    return "samples"
+
+
+def _weight_of_older_dpo(trainer: Trainer) -> Weight | UnknownLoss:
+    # Here `bco_pair` keeps a running mean of the batches' rewards.
+    if not set(trainer.loss_type) <= set(DPO_OVER_PAIRS) - {"bco_pair"}:
+        return _unknown_with(f"loss_type={list(trainer.loss_type)}")
+    if trainer.args.rpo_alpha is not None:
+        return _unknown_with("rpo_alpha")
+    if trainer.padding_free:
+        return _unknown_with("padding_free")
     return "samples"
 
 

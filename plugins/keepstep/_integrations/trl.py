@@ -92,6 +92,11 @@ class RunningMetrics:
         metrics = vars(trainer).get("_metrics")
         return isinstance(metrics, dict) and isinstance(metrics.get("train"), defaultdict)
 
+    @staticmethod
+    def are_gathered_by(trainer: Trainer) -> bool:
+        """Whether its loss gathers metrics. Older DPO and KTO trainers hand theirs to `store_metrics`."""
+        return RunningMetrics.are_kept_by(trainer) or "_stored_metrics" in vars(trainer)
+
     @contextmanager
     def held_back(self, is_first: bool, is_whole: bool, share: float) -> Iterator[None]:
         """Surrounds a pass, which then leaves the trainer as it was.

@@ -45,9 +45,12 @@ def is_installed(module: str) -> bool:
     """Returns whether a module belongs to Python, to an installed package or to keepstep."""
     if module == "__main__":
         return False
+    # A framework may have been installed from its source, or into a folder of its own.
+    if _is_frameworks(module):
+        return True
     installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
     path = getattr(sys.modules.get(module), "__file__", None)
-    return not path or str(path).startswith(installed) or module.startswith("keepstep")
+    return not path or str(path).startswith(installed)
 
 
 def _package_of(module: object) -> str:
