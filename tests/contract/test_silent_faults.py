@@ -8,7 +8,7 @@ from torch import nn
 
 import keepstep
 from keepstep._distributed import late
-from support import devices, ranks, toy
+from support import devices, ranks, releases, toy
 from support.drivers import Job
 
 contract = pytest.mark.contract
@@ -48,7 +48,7 @@ def warnings_of(function):
 
 def told_of_nan(driver, job):
     """Returns the message, and whether all that this rank holds of the weights is finite."""
-    if job.engine.startswith("zero"):  # DeepSpeed drops the update by itself, and the run goes on
+    if releases.drops_updates(job.engine):  # DeepSpeed drops the update by itself, and the run goes on
         (message,) = warnings_of(lambda: driver.fit(job))
         assert "DeepSpeed has dropped the update" in message, message
     else:
@@ -65,12 +65,15 @@ def test_a_nan_is_traced_to_its_rank_batch_and_module(driver, engine, phase, at)
     for message, is_finite in ranks.run(lambda: told_of_nan(driver, fragile_job(engine, phase, at))):
         assert f"rank 1      batch {at}" in message and "rank 0" not in message, message
         assert "blocks.1.up" in message and ("SqrtBackward" in message) == (phase == "backward"), message
-        assert is_finite and ("skip_non_finite" in message) != engine.startswith("zero")
+        assert is_finite and ("skip_non_finite" in message) != releases.drops_updates(engine)
 
 
 @contract("zero2", "zero3")
 @pytest.mark.filterwarnings("ignore:keepstep")
 def test_the_search_after_a_dropped_update_does_not_count_in_the_users_own_state(driver, engine):
+    if not releases.drops_updates(engine):
+        pytest.skip("This release drops no update.")
+
     def case(options):
         calls = []
 

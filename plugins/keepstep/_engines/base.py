@@ -1,7 +1,7 @@
 """The interface of an engine. As it stands, it is the engine of a model that nothing distributes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +58,9 @@ class Engine:
 
     def check_reset(self, training: bool) -> None:
         """Raises UnsupportedError if `reset` would not work, for a setting or for a missing private name."""
+
+    def mend(self, cleanup: ExitStack) -> None:
+        """Has an engine that is known to add gradients up wrongly do it right, while a loop trains."""
 
     def prepare(self, training: bool) -> None:
         """Does the lazy set-up that an abandoned attempt would leave half done. Collective."""

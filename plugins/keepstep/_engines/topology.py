@@ -63,6 +63,7 @@ class Topology:
         Only a training loop needs it. The search cannot wait for a failure, nor for such a model's first
         call: a redo needs its buffers, attributes and gradients as they were before the window began.
         """
+        self.engine.mend(cleanup)
         # The references are weak, because holding the model of an earlier run would keep its memory.
         units = [weakref.ref(unit) for unit in _all_units()]
         if not any(map(_has_trainable_parameter, self._other_roots(_still_alive(units)))):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Tensor, nn
@@ -16,8 +16,9 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from keepstep._engines.base import Engine, optimized_parameters
+from keepstep._engines.zero import upstream
 from keepstep._errors import UnsupportedError
-from keepstep._patching import require, require_used, wrapped
+from keepstep._patching import require, wrapped
 
 if TYPE_CHECKING:
     from keepstep._engines.zero.upstream import DeepSpeedEngine, ZeroParameter
@@ -43,8 +44,7 @@ class Zero(Engine):
         self.optimizer = model.optimizer
         self.stage = int(model.zero_optimization_stage())
         self.name = f"ZeRO-{self.stage}"
-        # An engine that only evaluates has no ZeRO optimizer, nor has stage 0.
-        self.trains = hasattr(self.optimizer, "ipg_buckets")
+        self.trains = upstream.is_zero_optimizer(self.optimizer)
 
     @classmethod
     def is_unit(cls, module: nn.Module) -> bool:
@@ -100,13 +100,20 @@ class Zero(Engine):
             return
         if not self.trains:
             raise UnsupportedError(f"DeepSpeed's {type(self.optimizer).__name__} is not a ZeRO optimizer.")
-        require(self.model, "_is_gradient_accumulation_boundary managed_gradient_accumulation zenflow")
-        require(self.optimizer, "_backward_hook_state micro_step_id params_already_reduced reset_cpu_buffers")
-        hooks = self.optimizer._backward_hook_state
-        require(hooks, "reset_for_new_step backward_active_depth remaining_grad_acc_hooks")
+        upstream.require_buckets(self.optimizer, self.stage)
+        require(self.model, "_is_gradient_accumulation_boundary zenflow")
+        require(self.optimizer, "reset_cpu_buffers")
         self._require_reductions()
-        if self.model.zenflow or not self.model.managed_gradient_accumulation():
+        if self.model.zenflow or upstream.leaves_accumulation_to_user(self.model):
             raise UnsupportedError("ZenFlow and unmanaged gradient accumulation count backward passes.")
+
+    def mend(self, cleanup: ExitStack) -> None:
+        if not self.trains:
+            return
+        # On a release that lacks these names, no guard splits a batch or stands in.
+        with suppress(UnsupportedError):
+            upstream.require_buckets(self.optimizer, self.stage)
+            upstream.mend_accumulation(self.model, self.stage, cleanup)
 
     def skip_step(self) -> None:
         """DeepSpeed's `step` would clear the gradients and count the batch, which decides its boundaries."""
@@ -144,11 +151,9 @@ class Zero(Engine):
             timer.started_ = False
         if not training:
             return
-        hooks = self.optimizer._backward_hook_state
-        hooks.reset_for_new_step()
-        hooks.backward_active_depth = 0
-        hooks.remaining_grad_acc_hooks = 0
+        upstream.forget_backward(self.model)
         self._drop_reductions()
+        upstream.forget_reduced(self.optimizer)
         # The model comes first. On a CPU, the `zero_grad` of stage 3 fails on a leftover gradient.
         self.model.zero_grad()
         self.optimizer.zero_grad()
@@ -159,11 +164,7 @@ class Zero(Engine):
     def _require_reductions(self) -> None:
         """Requires the names that `_drop_reductions` uses."""
         zero = self.optimizer
-        require(zero, "_release_ipg_buffers _release_preflattened_grad_buffers previous_reduced_grads")
-        require(zero, "extra_large_param_to_reduce all_grad_tensors averaged_gradients cpu_offload")
-        if zero.cpu_offload:
-            require(zero, "_offload_accumulated_param_ids _offload_partition_only_param_ids")
-            require(zero, "_offload_unpublished_param_ids")
+        require(zero, "_release_ipg_buffers previous_reduced_grads extra_large_param_to_reduce cpu_offload")
 
     def _drop_reductions(self) -> None:
         """Forgets the gradients that wait in buckets, and those that the window has already reduced."""
@@ -171,7 +172,6 @@ class Zero(Engine):
         for bucket in zero.ipg_buckets.values():
             bucket.clear()
         zero._release_ipg_buffers()
-        zero._release_preflattened_grad_buffers()
         zero.params_already_reduced[:] = [False] * len(zero.params_already_reduced)
         zero.extra_large_param_to_reduce.clear()
         zero.all_grad_tensors.clear()
@@ -179,9 +179,6 @@ class Zero(Engine):
         zero.previous_reduced_grads.clear()
         zero.micro_step_id = -1
         if zero.cpu_offload:
-            zero._offload_accumulated_param_ids = set()
-            zero._offload_partition_only_param_ids = set()
-            zero._offload_unpublished_param_ids = set()
             zero.reset_cpu_buffers()
 
 
@@ -216,16 +213,13 @@ class Zero3(Zero):
         self._external_at_start = [(module, dict(module._external_params)) for module in modules]
 
     def gradient_stamp(self, parameters: Iterable[Tensor]) -> object:
-        """Stage 3 counts a backward pass only at the next forward, and until then keeps a flag."""
         if not self.trains:
             return 0
-        return self.optimizer.micro_step_id + self.optimizer._epilogue_ran_this_backward
+        return self.optimizer.micro_step_id + upstream.has_uncounted_backward(self.optimizer)
 
     def check_reset(self, training: bool) -> None:
         super().check_reset(training)
-        require(self.coordinator, "_PartitionedParameterCoordinator__active_backward_submodules")
-        require_used(self.offload, "ds_grads_remaining applied_pre_backward_ref_cnt ds_recompute_parameters")
-        require_used(self.offload, "_external_params _in_forward FWD_MODULE_STACK")
+        upstream.require_module_hooks(self.offload)
 
     def forget_trace(self) -> None:
         """Stops the coordinator's prefetching, until it has recorded a new trace."""
@@ -251,7 +245,7 @@ class Zero3(Zero):
     def reset(self, training: bool) -> None:
         super().reset(training)
         self.in_flight.clear()
-        self.coordinator._PartitionedParameterCoordinator__active_backward_submodules.clear()
+        upstream.forget_modules_in_backward(self.coordinator, list(self.model.module.modules()))
         self.forget_trace()  # A half-recorded trace differs between ranks.
         # Persistent parameters are partitioned too, since a failed rank has answered gathers with zeros.
         for parameter in self.model.module.parameters():
@@ -264,7 +258,6 @@ class Zero3(Zero):
             module._external_params = dict(external)
             module.applied_pre_backward_ref_cnt = 0
             module.ds_grads_remaining = 0
-            module.ds_recompute_parameters = set()
             module._parameters._in_forward = False
         self._unwind_module_stack()
 
@@ -317,13 +310,12 @@ class Zero3(Zero):
             persistent[:] = [parameter for parameter in persistent if parameter.ds_persist]
 
     def _require_reductions(self) -> None:
-        require(self.optimizer, "_offload_grad_written_ids _epilogue_ran_this_backward offload_optimizer")
+        require(self.optimizer, "offload_optimizer")
 
     def _drop_reductions(self) -> None:
         zero = self.optimizer
         for bucket in zero.ipg_buckets.values():
-            bucket.clear_params()
+            upstream.empty_stage3_bucket(bucket)
         zero.params_already_reduced.update(dict.fromkeys(zero.params_already_reduced, False))
-        zero._offload_grad_written_ids = set()
         if zero.offload_optimizer:
             zero.reset_cpu_buffers()

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._engines.stand_in import FLUSH, GATHER, REDUCE, USE, Event, StandIn, thawed
-from keepstep._engines.zero import Zero, Zero3, is_zero3_parameter
+from keepstep._engines.zero import Zero, Zero3, is_zero3_parameter, upstream
 from keepstep._errors import UnsupportedError
 from keepstep._patching import overridden, require
 from keepstep._tree import own_parameters
@@ -57,6 +57,7 @@ class ZeroStandIn(StandIn):
         # The remaining fields describe the pass in progress, by the index of a parameter.
         self._added: set[int] = set()  # to the buckets, since they were last flushed
         self._late_gradients: dict[int, Tensor] = {}  # that came after this rank had served zeros
+        self._has_flushed = False
         self._late_hooks = cleanup.enter_context(ExitStack())
 
         model = engine.model
@@ -66,10 +67,8 @@ class ZeroStandIn(StandIn):
         if getattr(self._zero, "swap_optimizer", False):
             raise UnsupportedError("DeepSpeed's NVMe offload has not been tested.")
         if engine.trains:
-            require(model, "_backward_prologue")
-            require(self._zero, "overlapping_partition_gradients_reduce_epilogue")
-            if engine.stage < 3:
-                require(self._zero, "setup_buckets")
+            upstream.require_buckets(self._zero, engine.stage)
+            upstream.require_backward(model)
             self.intercept(self._zero, "reduce_independent_p_g_buckets_and_remove_grads", self._on_gradient)
             self._intercept_flush()
 
@@ -78,9 +77,10 @@ class ZeroStandIn(StandIn):
 
     def begin_backward(self, has_loss: bool) -> None:
         # This rank may serve a flush before its own backward has told the optimizer of the boundary.
-        self._zero.set_gradient_accumulation_boundary(self.engine.closes_window())
+        upstream.set_boundary(self._zero, self.engine.closes_window())
+        self._has_flushed = False
         if not has_loss:
-            self.engine.model._backward_prologue()  # DeepSpeed runs it from a hook on the model's output.
+            upstream.enter_backward_without_outputs(self.engine.model)
 
     def _on_gradient(self, add: Callable[..., None], parameter: Tensor, *group: int) -> None:
         """Takes the place of DeepSpeed's `add`, and adds the gradient to a bucket when it is its turn."""
@@ -126,7 +126,7 @@ class ZeroStandIn(StandIn):
             parameter.grad = torch.empty_like(parameter)
             parameter.grad.data = gradient
         if self.engine.stage == 2:
-            self._zero.setup_buckets()
+            upstream.allocate_buckets(self._zero)
             self._zero.reduce_independent_p_g_buckets_and_remove_grads(
                 parameter, self._group_by_id[id(parameter)]
             )
@@ -135,9 +135,14 @@ class ZeroStandIn(StandIn):
         self._added.add(index)
 
     def _flush(self) -> None:
-        if self.engine.stage == 2:
-            self._zero.setup_buckets()  # Without a gradient since the last flush, none has been allocated.
-        self._zero.overlapping_partition_gradients_reduce_epilogue()
+        with ExitStack() as contexts:
+            if self.engine.stage == 2:
+                # Without a gradient since the last flush, no bucket has been allocated.
+                upstream.allocate_buckets(self._zero)
+                if self._has_flushed:
+                    contexts.enter_context(upstream.adding_to_last_flush(self._zero))
+            self._zero.overlapping_partition_gradients_reduce_epilogue()
+        self._has_flushed = True
         self._added.clear()
         self._late_hooks.close()
 
@@ -198,7 +203,7 @@ class Zero1StandIn(ZeroStandIn):
     def _reduce_the_rest(self, reduce_gradients: Callable[..., None], **options: object) -> None:
         """DeepSpeed's own `reduce_gradients` would leave out the parameters that have no gradient."""
         zero = self._zero
-        zero.setup_buckets()
+        upstream.allocate_buckets(zero)
         while self._waiting:
             parameter = self._waiting.pop()
             if zero.get_gradient_for_reduction(parameter) is None:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keepstep._engines.zero import is_zero3_parameter
+from keepstep._engines.zero import is_zero3_parameter, upstream
 from keepstep._patching import require
 
 if TYPE_CHECKING:
@@ -66,20 +66,13 @@ class ZeroState:
         self.engine = engine
         self._zero = engine.optimizer
         self.stage = int(engine.zero_optimization_stage())
-        self.trains = hasattr(self._zero, "ipg_buckets")
+        self.trains = upstream.is_zero_optimizer(self._zero)
 
     def require_names(self) -> None:
         """Raises UnsupportedError if DeepSpeed lacks a private name that a restore uses."""
         require(self.engine, "_config")
-        if not self.trains:
-            return
-        if self.stage == 3:
-            require(self._zero, "_set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups")
-            require(self._zero, "_move_state_to_backup_optimizer")
-            require(self._zero, "fp32_partitioned_groups_flat sub_group_to_group_id")
-        else:
-            require(self._zero, "_link_all_hp_params _relink_hp_params_optimizer_state")
-            require(self._zero, "round_robin_bit16_offsets")
+        if self.trains:
+            upstream.require_loading(self._zero, self.stage)
 
     def is_plain(self) -> bool:
         """Whether data parallelism is all there is, and the state lies in memory as floats."""
@@ -139,7 +132,7 @@ class ZeroState:
             high = low + len(weights)
             parameters = zero.round_robin_bit16_groups[index]
             fragments = []
-            for parameter, offset in zip(parameters, zero.round_robin_bit16_offsets[index], strict=True):
+            for parameter, offset in zip(parameters, upstream.offsets_in_group(zero, index), strict=True):
                 start = max(low - offset, 0)
                 stop = min(high - offset, parameter.numel())
                 if start < stop:
@@ -163,11 +156,7 @@ class ZeroState:
         zero.optimizer.load_state_dict({"state": states, "param_groups": groups})
         if self.stage == 3:
             zero._clear_fp32_optimizer_param_groups()
-            zero._move_state_to_backup_optimizer()
-        else:
-            # Each parameter has views of its optimizer states, which loading has replaced.
-            zero._link_all_hp_params()
-            zero._relink_hp_params_optimizer_state()
+        upstream.after_loading_states(zero, self.stage)
         # A run that has changed its precision keeps its own loss scaler.
         if loss_scale["dynamic_loss_scale"] == zero.dynamic_loss_scale:
             for name, value in loss_scale.items():
