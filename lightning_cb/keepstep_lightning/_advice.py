@@ -58,15 +58,20 @@ class Branches:
     def watch(self, patches: ExitStack) -> None:
         """Notes when `on_train_batch_start` returns -1, of which Lightning keeps no record.
 
-        The training loop calls `increment_by` only then, to mark the batch as the epoch's last.
+        Only then does `advance` end the epoch after it has counted a batch as ready.
         """
-        progress = self._trainer.fit_loop.epoch_loop.batch_progress
+        loop = self._trainer.fit_loop.epoch_loop
 
-        def note_skip(increment_by: Callable[..., None], *args: object, **kwargs: object) -> None:
-            self._skipped_at = progress.total.ready
-            increment_by(*args, **kwargs)
+        def note_skip(advance: Callable[[object], None], fetcher: object) -> None:
+            ready_before = loop.batch_progress.total.ready
+            try:
+                advance(fetcher)
+            except StopIteration:
+                if loop.batch_progress.total.ready > ready_before:
+                    self._skipped_at = loop.batch_progress.total.ready
+                raise
 
-        patches.enter_context(wrapped(progress, "increment_by", note_skip))
+        patches.enter_context(wrapped(loop, "advance", note_skip))
 
     def read(self) -> list[Branch]:
         branches = [Branch(_STOP, self._is_stopping()), Branch(_SKIP, self._skipped_at)]

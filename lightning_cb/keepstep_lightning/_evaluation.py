@@ -74,7 +74,10 @@ class Evaluation:
         trainer = self._trainer
         loop = trainer._evaluation_loop
         progress = loop.batch_progress
-        progress.increment_by(1, progress.is_last_batch)
+        progress.increment_ready()
+        progress.increment_started()
+        progress.increment_processed()
+        progress.increment_completed()
         # Lightning adds the loader's index to logged keys only if there are several loaders.
         index_in_keys = None
         if loop._is_sequential and loop.num_dataloaders > 1:

@@ -12,6 +12,7 @@ called from the method in which it is due:
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -29,7 +30,13 @@ from keepstep_lightning._opening import (
     put_back,
     will_resume,
 )
-from keepstep_lightning._upstream import module_of
+from keepstep_lightning._upstream import (
+    end_restart,
+    finishes_saved_batch,
+    module_of,
+    opens_loaders_again,
+    reset_fit_loop,
+)
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -37,6 +44,8 @@ if TYPE_CHECKING:
     from lightning.pytorch.loops.progress import _ProcessedTracker
 
 _NO_RECORD = "the checkpoint has no record of the random state and the place in the epoch"
+# Only a Lightning that leaves out a validation on a resume has this method.
+_SKIP_VALIDATION = "increment_progress_to_evaluation_end"
 
 
 def _counts(tracker: object) -> "_ProcessedTracker":
@@ -94,7 +103,8 @@ class Resume:
         patches.enter_context(wrapped(fit_loop, "on_advance_start", self._before_epoch))
         patches.enter_context(wrapped(self._epoch_loop, "run", self._run_epoch))
         patches.enter_context(wrapped(self._epoch_loop, "on_run_start", self._enter_epoch))
-        patches.enter_context(wrapped(val_loop, "increment_progress_to_evaluation_end", _without_drawing))
+        if hasattr(val_loop, _SKIP_VALIDATION):
+            patches.enter_context(wrapped(val_loop, _SKIP_VALIDATION, _without_drawing))
 
     # Recording
 
@@ -202,10 +212,7 @@ class Resume:
                 counts.processed -= 1
                 counts.completed = counts.processed
             fit_loop.restarting = True
-        reset()
-        if self._is_past(saved) and fit_loop.restarted_mid_epoch:
-            # Otherwise the new epoch would begin without its hooks.
-            fit_loop.reset_restart_stage()
+        reset_fit_loop(self._trainer, reset, partial(self._is_past, saved))
 
     def _finish_opening(self, saved: Bookmark | None) -> None:
         """Does what Lightning's first `iter` would have done, as far as the bookmark does not replace it."""
@@ -218,13 +225,20 @@ class Resume:
 
     def _before_epoch(self, begin: Callable[[], None]) -> None:
         epoch = self._resumed
-        if epoch is not None and epoch.saved is not None:
-            epoch.tell(self._what_is_lost(epoch.saved))
-            self._start_validation_workers(epoch.saved)
-            if epoch.start is Start.AFTER_SAVED_EPOCH:
-                epoch.restore()
-                self._draw_validation_seeds(epoch.saved)
-        begin()
+        if epoch is None or epoch.saved is None:
+            begin()
+            return
+        epoch.tell(self._what_is_lost(epoch.saved))
+        self._start_validation_workers(epoch.saved)
+        # If the saved epoch's own hooks run again, what they draw must not count.
+        repeats_hooks = finishes_saved_batch(self._trainer) and not self._is_past(epoch.saved)
+        if repeats_hooks:
+            begin()
+        if epoch.start is Start.AFTER_SAVED_EPOCH:
+            epoch.restore()
+            self._draw_validation_seeds(epoch.saved)
+        if not repeats_hooks:
+            begin()
 
     def _enter_epoch(self, enter: Callable[[object], None], fetcher: Iterator[object]) -> None:
         epoch = self._resumed
@@ -235,8 +249,9 @@ class Resume:
             if progress.current.ready == 0 or self._is_past(epoch.saved):
                 # After a stream's last batch, Lightning does not reset its counters.
                 progress.reset_on_run()
-                # Lightning's own iterator is from before the sampler knew its epoch.
-                iter(fetcher)
+                if not opens_loaders_again(self._trainer):
+                    # Lightning's own iterator is from before the sampler knew its epoch.
+                    iter(fetcher)
             elif epoch.start.is_within_saved_epoch and isinstance(fetcher, _RecordedFetcher):
                 rest = epoch.catch_up()
                 if epoch.start is Start.AT_SAVED_PLACE:
@@ -244,6 +259,8 @@ class Resume:
                 self._draw_validation_seeds(epoch.saved)
         enter(fetcher)
         self._unrecorded = _counts(progress.current).processed - self._data.epoch.fetched
+        if epoch is not None and epoch.saved is not None:
+            end_restart(self._trainer, fetcher, was_in_batch=bool(epoch.saved.notes["is_in_batch"]))
 
     def _open_again(self) -> Iterator[object]:
         """This is Lightning's `iter` while the Epoch catches up."""
@@ -265,6 +282,8 @@ class Resume:
             return "it was saved between the batches of one optimizer step, whose gradients are lost"
         if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
             return "Lightning leaves out one step of a scheduler that follows a metric"
+        if finishes_saved_batch(trainer):
+            return ""
         if saved.done > 0 and not saved.is_over and is_hooked(trainer, "on_train_epoch_start"):
             return "Lightning does not call on_train_epoch_start again, and what that has set may be lost"
         if saved.is_over and saved.notes["is_in_batch"] and is_hooked(trainer, "on_train_epoch_end"):
@@ -279,9 +298,12 @@ class Resume:
             return []
         return [loader for loader in combined.flattened if isinstance(loader, DataLoader)]
 
+    def _leaves_out_validation(self, saved: Bookmark) -> bool:
+        return bool(saved.notes["validates"]) and not finishes_saved_batch(self._trainer)
+
     def _draw_validation_seeds(self, saved: Bookmark) -> None:
-        """Lightning leaves out a validation that was due, each of whose loaders would have drawn a seed."""
-        if not saved.notes["validates"]:
+        """Each loader of a validation that was due, and is left out, would have drawn a seed."""
+        if not self._leaves_out_validation(saved):
             return
         for loader in self._validation_loaders():
             if not loader.persistent_workers:
@@ -292,7 +314,7 @@ class Resume:
         trainer = self._trainer
         val_loop = self._epoch_loop.val_loop
         has_validated = trainer.num_sanity_val_steps > 0 or val_loop.batch_progress.total.ready > 0
-        if not (trainer.enable_validation and (has_validated or saved.notes["validates"])):
+        if not (trainer.enable_validation and (has_validated or self._leaves_out_validation(saved))):
             return
         trainer.validating = True
         val_loop.setup_data()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from keepstep._patching import wrapped
 from keepstep._session import shards
-from keepstep_lightning._upstream import callbacks_of, require_deepspeed
+from keepstep_lightning._upstream import callbacks_of, loading_options, require_deepspeed, weights_only_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -85,7 +85,7 @@ def _check_and_load(
     path = Path(strategy.broadcast(checkpoint_path))
     is_sharded = strategy.broadcast((path / ".metadata").is_file())
     shards.check_fsdp(path, is_sharded, "meta.pt", weights_only)
-    return load(checkpoint_path, weights_only=weights_only)
+    return load(checkpoint_path, **loading_options(load, weights_only))
 
 
 class _DeepSpeedLoading:
@@ -142,7 +142,7 @@ class _DeepSpeedLoading:
             state = self._loader.load_sharded(Path(path), self._trainer.state.fn == "fit", strict)
             if state is not None:
                 return state
-        return load(checkpoint_path, weights_only=weights_only)
+        return load(checkpoint_path, **loading_options(load, weights_only))
 
     def _open_whole(self, path: str | Path, strict: bool, weights_only: bool | None) -> object:
         """Maps the file into memory, unless it needs the user's own CheckpointIO or cannot be mapped."""
@@ -150,7 +150,9 @@ class _DeepSpeedLoading:
         can_map = shards.can_map(path) and type(checkpoint_io).__name__ == "TorchCheckpointIO"
         read = None
         if not self._strategy.broadcast(can_map):
-            read = partial(checkpoint_io.load_checkpoint, path, weights_only=weights_only)
+            options = loading_options(checkpoint_io.load_checkpoint, weights_only)
+            read = partial(checkpoint_io.load_checkpoint, path, **options)
+        weights_only = weights_only_of(checkpoint_io.load_checkpoint, weights_only)
         return self._loader.load_whole(path, read, self._trainer.local_rank, strict, weights_only)
 
     def _load_weights(

@@ -1,14 +1,17 @@
-"""Finds Lightning's modules, and checks the private names in them that the adapter uses.
+"""Finds Lightning's modules, checks the private names in them, and has all in which its releases differ.
 
 A name that a new release has dropped must turn a guard away at start-up. Otherwise it would be missed in the
-middle of a failure, on one rank, while the others wait.
+middle of a failure, on one rank, while the others wait. A difference is found by what a release has, and
+never by its number.
 """
 
 import importlib
 import importlib.util
+import inspect
 import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from keepstep._patching import require, require_used
 
@@ -52,6 +55,9 @@ def _require_data(trainer: "Trainer") -> None:
     require(fit_loop, "_load_combined_loader_states _combined_loader_states_to_load")
     require(fit_loop.epoch_loop, "_num_ready_batches_reached _should_check_val_fx")
     require(module_of(fit_loop), "sized_len _select_data_fetcher")
+    require(fit_loop, "_restarting")
+    if not finishes_saved_batch(trainer):
+        require(fit_loop, "reset_restart_stage")
     require_used(fit_loop, "_mode")
     require_used(fit_loop.epoch_loop, "_batch_idx")
 
@@ -77,6 +83,77 @@ def _require_logging(trainer: "Trainer") -> None:
 
 def require_deepspeed(strategy: object) -> None:
     require(strategy, "_init_config_if_needed")
+
+
+def loading_options(load: Callable[..., object], weights_only: bool | None) -> dict[str, bool | None]:
+    """Returns the arguments for a `load_checkpoint` besides the path. Before Lightning 2.6 it takes none."""
+    parameters = inspect.signature(load).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if "weights_only" in parameters or (takes_any and weights_only is not None):
+        return {"weights_only": weights_only}
+    return {}
+
+
+def weights_only_of(load: Callable[..., object], asked: bool | None) -> bool | None:
+    """Returns how that `load_checkpoint` reads a single file. Before Lightning 2.6 it unpickles anything."""
+    if "weights_only" in inspect.signature(load).parameters:
+        return asked
+    return False
+
+
+def opens_loaders_again(trainer: "Trainer") -> bool:
+    """Whether the epoch loop's `on_run_start` will call `iter`. Early releases do so after a resume too."""
+    fit_loop = trainer.fit_loop
+    is_resuming = getattr(fit_loop, "is_resuming", False) or fit_loop.epoch_loop.restarting
+    return trainer.current_epoch > 0 and not is_resuming
+
+
+# Resuming. From 2.5 on, the loops have *restart stages*, which tell in which hook a checkpoint was saved.
+# Lightning 2.4 goes back to the start of whatever was unfinished, so it would train on a batch's number
+# twice, validate twice, and step the epoch's schedulers twice.
+
+
+def finishes_saved_batch(trainer: "Trainer") -> bool:
+    """Whether a resumed run has the hooks and the validation that were due. Restart stages leave them out."""
+    return not hasattr(type(trainer.fit_loop), "restarted_mid_epoch")
+
+
+def reset_fit_loop(trainer: "Trainer", reset: Callable[[], None], is_past: Callable[[], bool]) -> None:
+    """Runs `reset` so that the counters are at the saved place, or in the next epoch if that `is_past`."""
+    fit_loop = trainer.fit_loop
+    if not finishes_saved_batch(trainer):
+        reset()
+        if is_past() and fit_loop.restarted_mid_epoch:
+            # Otherwise the new epoch would begin without its hooks.
+            fit_loop.reset_restart_stage()
+        return
+    progresses: list[Any] = [fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress]
+    for progress in progresses:
+        if progress.current.completed < progress.current.processed:
+            progress.increment_completed()
+    if not is_past():
+        # A checkpoint from just after an earlier reset seems to Lightning to be from between epochs.
+        fit_loop._restarting = True
+        fit_loop.epoch_loop.restarting = True
+    reset()
+
+
+def end_restart(trainer: "Trainer", fetcher: Any, was_in_batch: bool) -> None:
+    """Follows the epoch loop's `on_run_start`. Lightning 2.4 then goes on as if it had never stopped."""
+    if not finishes_saved_batch(trainer):
+        return
+    loop = trainer.fit_loop.epoch_loop
+    # The fit loop's own setter would keep it restarting, in a run that has `max_steps`.
+    trainer.fit_loop._restarting = False
+    loop.restarting = False
+    if loop.batch_progress.current.ready == 0:
+        return
+    validated = loop.val_loop.batch_progress.current
+    if was_in_batch or validated.completed < validated.ready:
+        loop.on_advance_end(fetcher)
+    elif loop._should_check_val_fx(fetcher) and not loop._should_accumulate():
+        # It was saved at the end of a validation, after which the loggers' step is counted.
+        loop._batches_that_stepped += 1
 
 
 def require_names() -> None:

@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from keepstep_lightning import ExactResume, KeepStep
-from support import engines, lightning_runs, noisy_data, placed_data, ranks, toy
+from support import engines, lightning_runs, noisy_data, placed_data, ranks, releases, toy
 
 HOOKS = ["on_train_batch_end", "on_validation_end", "on_train_epoch_end"]
 
@@ -199,7 +199,11 @@ def test_a_datamodule_that_keeps_its_own_place_is_not_skipped_twice():
         ("damaged", "its record of the random state is damaged"),
         ("ranks", "it was saved on 2 ranks, and not 1"),
         ("window", "it was saved between the batches of one optimizer step"),
-        ("hook", "Lightning does not call on_train_epoch_start again"),
+        pytest.param(
+            "hook",
+            "Lightning does not call on_train_epoch_start again",
+            marks=releases.needs("lightning", "2.5", "restart stages"),
+        ),
         ("persistent", "the loader has given another batch than before"),
         ("loader", "the loader's length, its batch size or the kind of device has changed"),
     ],
@@ -248,6 +252,13 @@ def rows_seen(build, callbacks, resume=None, **options):
     return module.seen
 
 
+def assert_same_rows(guarded, bare):
+    """Lightning 2.4 alone counts the saved batch again, and so may give the epoch one batch too many."""
+    if releases.is_before("lightning", "2.5") and len(bare) == len(guarded) + 1:
+        bare = bare[:-1]
+    assert bare and guarded == bare
+
+
 @pytest.mark.parametrize("kind", placed_data.LOADERS)
 @pytest.mark.parametrize("done", [5, 12])
 def test_a_resume_loses_no_row_that_lightning_alone_trains_on(kind, done):
@@ -255,7 +266,7 @@ def test_a_resume_loses_no_row_that_lightning_alone_trains_on(kind, done):
     saver = Saver(HOOKS[:1])
     rows_seen(build, [saver, KeepStep()], max_steps=done + 1)
     bare = rows_seen(build, [], saver.paths[done - 1])
-    assert bare and rows_seen(build, [KeepStep()], saver.paths[done - 1]) == bare
+    assert_same_rows(rows_seen(build, [KeepStep()], saver.paths[done - 1]), bare)
 
 
 @pytest.mark.parametrize("last", [[], [50, 51]])
@@ -268,7 +279,7 @@ def test_nor_does_a_stream_that_is_placed_at_the_second_of_two_equal_passes(last
     saver = Saver(HOOKS[:1])
     rows_seen(build, [saver, KeepStep()], max_steps=13)
     bare = rows_seen(build, [], saver.paths[11])
-    assert bare and rows_seen(build, [KeepStep()], saver.paths[11]) == bare
+    assert_same_rows(rows_seen(build, [KeepStep()], saver.paths[11]), bare)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
