@@ -1,4 +1,4 @@
-"""Runs ruff, mypy and pytest in both environments, and pytest on the simulated CUDA device.
+"""Runs ruff, mypy and pytest in each environment, and pytest on the simulated CUDA device.
 
 Unknown arguments go to pytest.
 """
@@ -23,16 +23,18 @@ MYPY = {
 class TestRun(NamedTuple):
     environment: str
     device: str
+    options: tuple[str, ...] = ("--environment=current",)
 
 
 # The simulated device needs a CPU build of torch, and Composer's is a CUDA build.
 TEST_RUNS = {
     "current": TestRun("current", "cpu"),
     "simulated": TestRun("current", "simulated"),
-    "composer": TestRun("composer", "cpu"),
+    "composer": TestRun("composer", "cpu", ("--environment=composer",)),
+    "oldest": TestRun("oldest", "cpu", ("--environment=current", "--oldest")),
     "newest": TestRun("newest", "cpu"),
 }
-IN_CI = ["current", "simulated", "composer"]
+IN_CI = ["current", "simulated", "composer", "oldest"]
 # One test's ranks often wait for each other, so two tests at a time keep two cores busy. Small chunks
 # keep the slow tests at the end from all going to one worker.
 IN_PARALLEL = ["--numprocesses=2", "--maxschedchunk=8"]
@@ -53,8 +55,7 @@ def build_simulated_device(python: Path) -> None:
 def passes_pytest(name: str, python: Path, arguments: list[str]) -> bool:
     print(f"== {name}: pytest", flush=True)
     test_run = TEST_RUNS[name]
-    frameworks = test_run.environment.replace("newest", "current")
-    command = ["-m", "pytest", "-q", f"--environment={frameworks}", *IN_PARALLEL, *arguments]
+    command = ["-m", "pytest", "-q", *test_run.options, *IN_PARALLEL, *arguments]
     return run(python, *command, device=test_run.device).returncode == 0
 
 

@@ -32,6 +32,9 @@ from support import commands, devices  # noqa: E402
 # The folders that run on the simulated device. The first runs nowhere else.
 SIMULATED = ["simulated", "contract"]
 
+# The rest is about the core or the examples, which are written for the newest releases.
+ON_THE_OLDEST_STACK = ["contract", "lightning_adapter", "transformers_adapter", "test_older_releases.py"]
+
 FRAMEWORKS = {
     "current": [
         "lightning",
@@ -73,11 +76,19 @@ def pytest_addoption(parser):
         action="store_true",
         help="runs whole matrices, and the core and Lightning on Composer's torch",
     )
+    parser.addoption(
+        "--oldest",
+        action="store_true",
+        help="without --full, runs only the contract suite and the tests that are marked `oldest`",
+    )
     parser.addoption("--in-place", action="store_true", help="starts no interpreter for `own_process` tests")
 
 
 def pytest_configure(config):
     """Imports everything once, so that forked ranks start fast and a missing framework is an error."""
+    config.addinivalue_line(
+        "markers", "oldest(parameter=values): CI runs these cases on the oldest stack too"
+    )
     if WHY_NOT_SIMULATED:
         pytest.exit(f"Skipped all tests on the simulated device. {WHY_NOT_SIMULATED}", returncode=0)
     warnings.filterwarnings("ignore", "`torch.jit.script", DeprecationWarning)
@@ -95,6 +106,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--oldest") and collection_path.parent == Path(__file__).parent:
+        return collection_path.name not in ON_THE_OLDEST_STACK or None
     if collection_path.parent == Path(__file__).parent:
         if devices.IS_SIMULATED and collection_path.name not in SIMULATED:
             return True
@@ -112,9 +125,16 @@ def is_selected(item, config):
         return False
     if config.getoption("--full"):
         return True
+    if config.getoption("--oldest") and item.path.parent.name != "contract":
+        oldest = item.get_closest_marker("oldest")
+        return oldest is not None and is_among(item, oldest)
     if (in_ci := item.get_closest_marker("in_ci")) is None:
         return not item.get_closest_marker("full_only")
-    return all(item.callspec.params[name] in values for name, values in in_ci.kwargs.items())
+    return is_among(item, in_ci)
+
+
+def is_among(item, mark):
+    return all(item.callspec.params[name] in values for name, values in mark.kwargs.items())
 
 
 def pytest_collection_modifyitems(config, items):

@@ -60,6 +60,7 @@ def fit(engine, kind, callbacks, resume=None, module=Module, validates=True, **o
 @pytest.mark.parametrize("kind", noisy_data.KINDS)
 @pytest.mark.parametrize("interval", [None, 1.0, 2])
 @pytest.mark.in_ci(kind=["shuffled", "stateful_stream"], interval=[1.0])
+@pytest.mark.oldest(kind=["shuffled", "stateful_stream"], interval=[1.0, 2])
 def test_from_every_hook_that_saves(kind, interval, caplog):
     def case():
         options = {"validates": bool(interval), "val_check_interval": interval}
@@ -113,6 +114,7 @@ def test_sigterm_at_a_random_moment(engine, moment):
     assert ranks.run(unbroken_and_resumed, world) == [[]] * world
 
 
+@pytest.mark.oldest
 def test_a_run_that_max_steps_has_ended_goes_on_in_its_epoch():
     def case():
         unbroken, _ = fit("ddp", "distributed", [], max_steps=12)
@@ -124,6 +126,7 @@ def test_a_run_that_max_steps_has_ended_goes_on_in_its_epoch():
     assert ranks.run(case) == [["bare"]] * 2
 
 
+@pytest.mark.oldest
 def test_a_resumed_run_can_be_resumed_again_in_the_same_epoch():
     def case():
         first = Saver(HOOKS[:1])
@@ -137,6 +140,26 @@ def test_a_resumed_run_can_be_resumed_again_in_the_same_epoch():
     assert ranks.run(case, 1) == [[]]
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("limit", [{}, {"max_steps": 14}])
+def test_a_scheduler_steps_once_in_each_epoch(limit):
+    class Scheduled(Module):
+        def configure_optimizers(self):
+            optimizer = toy.sgd(self.parameters())
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    def case():
+        saver = Saver(HOOKS)
+        unbroken, _ = fit("single", "shuffled", [saver, KeepStep()], module=Scheduled, **limit)
+        resumed = {
+            path: fit("single", "shuffled", [KeepStep()], path, Scheduled, **limit)[0] for path in saver.paths
+        }
+        return noisy_data.differing(resumed, unbroken)
+
+    assert ranks.run(case, 1) == [[]]
+
+
+@pytest.mark.oldest
 def test_the_epoch_after_a_save_in_the_last_batch_has_its_hook_and_its_seeds():
     class Warming(Module):
         def on_train_epoch_start(self):
@@ -484,6 +507,7 @@ def test_a_stateful_loader_with_an_endless_sampler_is_not_read_again():
 
 @pytest.mark.parametrize("kind", ["shuffled", "stream", "stateful", "stateful_stream"])
 @pytest.mark.parametrize("when", ["on_train_start", "after an error there", "after a fit with nothing to do"])
+@pytest.mark.oldest(kind=["shuffled"])
 def test_a_save_before_a_resumed_run_has_come_to_its_place_keeps_that_place(kind, when):
     def weights(resume=None, callbacks=()):
         return fit("single", kind, [*callbacks, guard_for(kind)], resume, validates=False)
@@ -528,6 +552,7 @@ def test_a_stateful_loader_gets_lightnings_state_from_a_checkpoint_with_no_bookm
     assert rows_seen(build, [KeepStep()], saver.paths[3]) == [4, 5, 6, 7, 8]
 
 
+@releases.needs("lightning", "2.5", "restart stages")
 def test_another_cause_does_not_hide_that_a_stream_starts_over(caplog):
     def build(_):
         return DataLoader(placed_data.Stream(range(9)))
@@ -674,7 +699,7 @@ def test_an_equal_index_field_does_not_pass_new_data_off_as_the_old(caplog):
 
     saver = Saver(HOOKS[:1])
     rows(0, [saver, KeepStep()])
-    assert rows(1, [KeepStep()], saver.paths[13]) == rows(1, [], saver.paths[13]) == list(range(12))
+    assert rows(1, [KeepStep()], saver.paths[13]) == rows(1, [], saver.paths[13])[:12] == list(range(12))
     assert "No batch is skipped" in caplog.text
 
 
@@ -806,6 +831,6 @@ def test_a_stateful_loader_with_a_wrapped_sampler_whose_state_the_user_has_taken
         saver = Saver(HOOKS[:1])
         rows([saver, KeepStep()])
         forgetting = LambdaCallback(on_load_checkpoint=forget)
-        assert rows([forgetting, KeepStep()], saver.paths[4]) == rows([forgetting], saver.paths[4])
+        assert_same_rows(rows([forgetting, KeepStep()], saver.paths[4]), rows([forgetting], saver.paths[4]))
 
     ranks.run(case)

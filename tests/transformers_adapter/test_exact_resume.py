@@ -57,11 +57,12 @@ def train(engine, callbacks, resume=None, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.oldest(kind=["plain", "accumulating", "stream"])
 def test_from_every_step(kind, caplog, pytestconfig):
     def case():
         unbroken = train("ddp", [KeepStep()], **KINDS[kind])
         steps = [1, 2, 3, 4, 5, 6, 7, 8]
-        steps = steps if pytestconfig.getoption("--full") else [5, 6]
+        steps = steps if pytestconfig.getoption("--full") else [5, 6, 7]
         resumed = {n: train("ddp", [KeepStep()], f"out/checkpoint-{n}", **KINDS[kind]) for n in steps}
         resumed["bare"] = train("ddp", [], "out/checkpoint-5", **KINDS[kind])
         return noisy_data.differing(resumed, unbroken), caplog.text
@@ -81,6 +82,7 @@ def test_an_evaluation_that_is_left_out_is_told_of(caplog):
 
 @pytest.mark.parametrize("engine", runs.ENGINES)
 @pytest.mark.parametrize("call", [2, 7])
+@releases.needs("transformers", "5.0", "enable_jit_checkpoint")
 def test_sigterm_saves_just_in_time(engine, call):
     options = {
         "gradient_accumulation_steps": 2,

@@ -120,6 +120,7 @@ def update(recipe, *callbacks):
 
 
 @pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.oldest
 def test_each_entry_against_the_unsplit_run(name):
     def case():
         (found, metrics) = update(KNOWN[name], KeepStep())
@@ -178,6 +179,7 @@ if HAS_OLDER_DPO:
 
 
 @pytest.mark.parametrize("reason", UNKNOWN)
+@pytest.mark.oldest
 def test_any_other_stops_with_its_reason(reason):
     def case():
         trainer = UNKNOWN[reason](None, [KeepStep()])

@@ -6,7 +6,7 @@ import transformers as hf
 
 import keepstep
 from keepstep_transformers import KeepStep
-from support import faults, ranks
+from support import faults, ranks, releases
 from support import transformers_recipes as recipes
 from support import transformers_runs as runs
 
@@ -63,17 +63,34 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("name", "engine"), pairs)
 
 
+def skip_if_it_fails_alone(name, engine):
+    """These older releases cannot run some recipes, with keepstep or without."""
+    if name.startswith("dpo") and (engine or "").startswith("fsdp2") and releases.is_before("trl", "0.29"):
+        pytest.skip("TRL wraps the reference model in FSDP1.")
+    is_sentences = name in ("similarity", "negatives", "cached negatives")
+    if is_sentences and engine == "zero3" and releases.is_before("transformers", "5.17"):
+        pytest.skip("from_pretrained leaves the weights of this BERT unset.")
+    if name == "classifier in the loss" and releases.is_before("sentence-transformers", "6"):
+        pytest.skip("The loss's own gradients are never cleared, so no step can be redone.")
+
+
 def guard(name):
     return KeepStep(auto_microbatch={"weight": "samples"} if name in DECLARED else True)
 
 
 def trained(trainer):
     trainer.train()
-    return runs.weights(trainer), runs.logs(trainer)
+    logs = runs.logs(trainer)
+    if hasattr(trainer, "_stored_metrics"):
+        # Older TRL logs the mean logit over tokens, whose count it does not tell.
+        logs = [{name: value for name, value in entry.items() if "logits/" not in name} for entry in logs]
+    return runs.weights(trainer), logs
 
 
 @pytest.mark.in_ci(engine=[None, "ddp", "fsdp1", "fsdp2", "zero2", "zero3"])
+@pytest.mark.oldest(name=["accumulation", "lora", "sft", "dpo"], engine=["ddp", "zero2"])
 def test_the_run_ends_as_one_that_never_failed(name, engine):
+    skip_if_it_fails_alone(name, engine)
     recipe, limit = CASES[name]
 
     def case():
@@ -104,6 +121,7 @@ def test_the_weights_are_those_of_one_process(engine):
 )
 @pytest.mark.in_ci(engine=["ddp", "fsdp2", "zero3"])
 def test_a_recipes_weights_are_those_of_one_process(job, engine):
+    skip_if_it_fails_alone(job, engine)
     recipe, limit = CASES[job]
 
     def case():
@@ -117,6 +135,7 @@ def test_a_recipes_weights_are_those_of_one_process(job, engine):
     assert results[-1][1]
 
 
+@releases.needs("trl", "0.29", "metrics that a split batch can give")
 def test_a_metric_that_only_some_parts_report():
     def run(*callbacks):
         rows = runs.texts("prompt", "completion").add_column("label", [n % 3 == 0 for n in range(48)])
@@ -141,6 +160,8 @@ def test_control_without_keepstep_the_peer_hangs():
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero3"])
 def test_in_batch_negatives_are_recomputed_under_a_budget(engine):
+    skip_if_it_fails_alone("negatives", engine)
+
     def run(limit, *callbacks):
         trainer = recipes.sentences(engine, callbacks, per_device_train_batch_size=24)
         memory = faults.Memory(limit)

@@ -35,6 +35,7 @@ def weights(recipe, engine, is_guarded, start=None, **options):
         ("lora", "zero2", False, 4),
     ],
 )
+@pytest.mark.oldest(world=[1])
 def test_zero_at_another_world_size(recipe, engine, is_guarded, world):
     recipe = getattr(recipes, recipe)
     expected, _ = ranks.run(lambda: weights(recipe, engine, is_guarded))
@@ -58,6 +59,7 @@ def test_fsdp1s_shards_keep_adams_state(world):
 
 
 @pytest.mark.parametrize("world", [2, 1])
+@pytest.mark.oldest(world=[2])
 def test_fsdp2s_shards_keep_adams_state(world):
     """accelerate 1.11 alone would resume with a new optimizer."""
 
@@ -129,6 +131,7 @@ def rows_seen(batch, accumulation=1, start=None, stop=None, is_guarded=True, row
 
 
 @pytest.mark.parametrize("is_guarded", [True, False])
+@pytest.mark.oldest(is_guarded=[True])
 def test_another_batch_size_or_accumulation_goes_on_at_the_next_sample(is_guarded):
     def case():
         whole = rows_seen(4, is_guarded=False)
@@ -139,6 +142,7 @@ def test_another_batch_size_or_accumulation_goes_on_at_the_next_sample(is_guarde
             (12, 7, 1),
             (15, 4, 2),
             (11, 16, 1),
+            (2, 3, 4),
         ]:
             first = rows_seen(4, stop=stop, is_guarded=is_guarded)
             assert first + rows_seen(batch, accumulation, stop) == whole, (stop, batch, accumulation)
@@ -149,6 +153,7 @@ def test_another_batch_size_or_accumulation_goes_on_at_the_next_sample(is_guarde
     ranks.run(case, 1)
 
 
+@pytest.mark.oldest
 def test_another_number_of_ranks_goes_on_at_the_next_sample():
     first = [*chain(*ranks.run(lambda: rows_seen(2, stop=15)))]
     (rest,) = ranks.run(lambda: rows_seen(3, start=15), 1)
