@@ -129,3 +129,39 @@ def test_ms_swift():
     launches.output_of(*command("unbroken"), **launch)
     assert distance("guarded/checkpoint-3", "unbroken/checkpoint-3") == 0
     assert distance("plugged/checkpoint-3", "unbroken/checkpoint-3") == 0
+
+
+@pytest.mark.full_only
+def test_axolotl():
+    launch = {"programs": installed_in("axolotl"), "ACCELERATE_USE_CPU": "true"}
+    settings = {
+        "base_model": "model",
+        "datasets": [{"path": "data/train.jsonl", "ds_type": "json", "type": "completion"}],
+        "sequence_len": 32,
+        "micro_batch_size": 4,
+        "gradient_accumulation_steps": 1,
+        "max_steps": 3,
+        "warmup_steps": 0,
+        "learning_rate": 0.1,
+        "optimizer": "sgd",
+        "bf16": False,
+        "float32": True,
+        "dataset_num_proc": 1,
+    }
+
+    def command(name, **more):
+        launcher = ["--launcher", "torchrun", "--", "--standalone", "--nproc-per-node=2"]
+        return ["axolotl", "train", as_yaml(name, **settings, **more), *launcher]
+
+    plugin = {"plugins": ["keepstep_transformers.axolotl.KeepStepPlugin"], "keepstep": {"train_mode": False}}
+    output = launches.output_of(
+        *command("plugged", **plugin), **launch, **short_of_memory(ROOM_FOR_TWO_LAYERS)
+    )
+    assert_recovered(output)
+    assert "TrainMode" not in output
+    launches.output_of(*command("unbroken"), **launch)
+    assert distance("plugged", "unbroken") == 0
+
+    plugin["keepstep"] = {"train_mod": False}
+    wrong = launches.call(*command("wrong", **plugin), **launch)
+    assert wrong.status != 0 and "Did you mean 'train_mode'" in wrong.output, wrong.output

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from keepstep import ConfigurationError, UnsupportedError
+from keepstep import ConfigurationError
 from keepstep._config import Request, adds_to, requests_from_environment
 from keepstep._session import warn
 from keepstep_transformers._callbacks import KeepStep
@@ -32,8 +32,4 @@ def with_keepstep(callbacks: Sequence[object] | None) -> Sequence[object] | None
     requests = requests_from_environment()
     if not adds_to(callbacks or (), requests):
         return callbacks
-    try:
-        return [*(callbacks or ()), UnaskedKeepStep(requests)]
-    except UnsupportedError as error:
-        warn(f"No guard is on for this Trainer: {error}")
-        return callbacks
+    return [*(callbacks or ()), UnaskedKeepStep(requests)]

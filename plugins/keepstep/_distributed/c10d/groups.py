@@ -53,11 +53,11 @@ def wait_for_device(device: torch.device) -> None:
 
 
 def _devices_in_use() -> list[torch.device]:
-    """The GPUs on which this process holds memory. To touch any other would cost it a context."""
+    """The GPUs on which this process has held memory. To touch any other would cost it a context."""
     if not torch.cuda.is_initialized():
         return []
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    return [device for device in devices if torch.cuda.memory_reserved(device)]
+    return [device for device in devices if torch.cuda.max_memory_reserved(device)]
 
 
 def wait_for_all_devices() -> None:
