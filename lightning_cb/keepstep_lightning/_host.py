@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from keepstep import UnsupportedError
-from keepstep._patching import replaced
+from keepstep._patching import replaced, require
 from keepstep._session import Branch, Host, HostSpec, LoopSpec, SplitSpec, StepSpec, Whereabouts
 from keepstep_lightning._advice import ADVICE, Branches
 from keepstep_lightning._upstream import callbacks_of, require_loops
@@ -37,6 +37,7 @@ class LightningHost(Host):
             accepts_no_loss=True,
             remembers_state=True,
             advice=ADVICE,
+            has_manual_steps=not trainer.lightning_module.automatic_optimization,
         )
         super().__init__(trainer.lightning_module, spec)
         self.loop_branches = Branches(trainer)
@@ -99,12 +100,18 @@ class LightningHost(Host):
         function = self._trainer.state.fn
         assert function is not None
         if function == "fit" and not self.model.automatic_optimization:
-            raise UnsupportedError("with manual optimization, the step runs backward and the optimizer.")
+            require_manual_optimization(self._trainer)
         for name in _STEP_METHODS[function.value]:
             # A module may set a step to None, to switch its loop off.
             method = getattr(self.model, name)
             if method and "dataloader_iter" in inspect.signature(method).parameters:
                 raise UnsupportedError("a step that takes dataloader_iter has no batch of its own.")
+
+
+def require_manual_optimization(trainer: "Trainer") -> None:
+    require(trainer.precision_plugin, "_after_closure")
+    require(trainer.lightning_module, "_param_requires_grad_state")
+    require(trainer._logger_connector, "_callback_metrics _logged_metrics _progress_bar_metrics")
 
 
 def loop_spec(trainer: "Trainer", is_trial: bool) -> LoopSpec:
@@ -137,6 +144,13 @@ def step_spec(trainer: "Trainer", loader: object) -> StepSpec:
 def evaluation_loops(trainer: "Trainer") -> list["_EvaluationLoop"]:
     """Validation has one loop inside `fit`, and another for `validate`."""
     return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
+
+
+def reached_through_lightning(trainer: "Trainer", hooks: Sequence[str]) -> list[object]:
+    """A step gets these through Lightning's own code, and so names no place that holds them."""
+    methods = [getattr(callback, name) for callback in callbacks_of(trainer) for name in hooks]
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    return [*methods, *schedulers, getattr(trainer, "datamodule", None)]
 
 
 def is_hooked(trainer: "Trainer", hook: str) -> bool:

@@ -21,6 +21,7 @@ from keepstep_lightning._after_failure import AfterFailure
 from keepstep_lightning._data import TrainingData, even_out_lengths
 from keepstep_lightning._evaluation import Evaluation
 from keepstep_lightning._host import LightningHost, loop_spec
+from keepstep_lightning._manual import ManualTraining
 from keepstep_lightning._resume import Resume
 from keepstep_lightning._training import Training
 from keepstep_lightning._upstream import callbacks_of
@@ -165,7 +166,10 @@ class Job:
         self._evaluation = Evaluation(trainer, session, holds_signals=not spec.is_trial)
         self._evaluation.install(patches)
         if spec.is_training and session.needs.steps:
-            Training(trainer, session).install(self._data, patches)
+            if trainer.lightning_module.automatic_optimization:
+                Training(trainer, session).install(self._data, patches)
+            else:
+                ManualTraining(trainer, session).install(self._data, patches)
         if trainer.world_size > 1 and (session.needs.uneven_ranks or session.needs.same_calls):
             _syncs.watch_syncs(trainer, session, patches)
             _syncs.sync_for_the_progress_bar(trainer, session, patches)

@@ -34,25 +34,30 @@ _SHARED_OPTIONS = (
 
 @contextmanager
 def held_back(trainer: "Trainer") -> Iterator[list[Logged]]:
-    """Surrounds a pass, and gives the list that collects what it logs.
-
-    If the pass fails, this also puts back the two attributes of the module that Lightning sets for a step,
-    and restores only on success. `_current_fx_name` is the hook under which values are logged. `forward`
-    points at the step until a wrapper such as DDP calls it.
-    """
+    """Surrounds a pass, and gives the list that collects what it logs."""
     logged: list[Logged] = []
-    attributes = vars(trainer.lightning_module)
+    results = trainer._results
+    with unwinding(trainer.lightning_module), ExitStack() as patches:
+        # A prediction has no results, and cannot log.
+        if results is not None:
+            holder = _Holder(trainer, results, logged)
+            patches.enter_context(overridden(results, "log", holder.hold))
+            patches.enter_context(wrapped(results, "metrics", holder.metrics_with_held))
+        yield logged
+
+
+@contextmanager
+def unwinding(module: "LightningModule") -> Iterator[None]:
+    """If a pass fails, puts back two attributes that Lightning sets for a step, and restores only on success.
+
+    `_current_fx_name` is the hook under which values are logged. `forward` points at the step until a wrapper
+    such as DDP calls it.
+    """
+    attributes = vars(module)
     forward = attributes.get("forward")
     hook = attributes["_current_fx_name"]
-    results = trainer._results
     try:
-        with ExitStack() as patches:
-            # A prediction has no results, and cannot log.
-            if results is not None:
-                holder = _Holder(trainer, results, logged)
-                patches.enter_context(overridden(results, "log", holder.hold))
-                patches.enter_context(wrapped(results, "metrics", holder.metrics_with_held))
-            yield logged
+        yield
     except BaseException:
         attributes["_current_fx_name"] = hook
         if forward is None:

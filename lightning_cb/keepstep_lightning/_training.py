@@ -30,8 +30,8 @@ from keepstep._session import (
 )
 from keepstep_lightning import _logs
 from keepstep_lightning._data import PaddedTrainingFetcher, TrainingData
-from keepstep_lightning._host import is_hooked, is_users, step_spec
-from keepstep_lightning._upstream import callbacks_of, module_of
+from keepstep_lightning._host import is_hooked, is_users, reached_through_lightning, step_spec
+from keepstep_lightning._upstream import module_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -227,11 +227,7 @@ class _TrainingStep(Step):
             self._parts.optimizer.zero_grad()
 
     def reaches(self) -> list[object]:
-        trainer = self._trainer
-        hooks = [getattr(callback, name) for callback in callbacks_of(trainer) for name in _HOOKS_IN_A_PASS]
-        # A step gets the rest through Lightning's own code, and so names no place that holds them.
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        return [*hooks, *schedulers, getattr(trainer, "datamodule", None)]
+        return reached_through_lightning(self._trainer, _HOOKS_IN_A_PASS)
 
     def observed_by(self, observer: LossObserver) -> AbstractContextManager[object]:
         """Shows the observer the user's own loss, before Lightning divides it by the window's length."""

@@ -237,19 +237,6 @@ def test_an_entry_that_does_not_apply_costs_only_a_search(change, is_damaged, re
     assert sum("entry is damaged" in str(warning.message) for warning in recwarn) == is_damaged
 
 
-def test_manual_optimization_is_refused():
-    class Manual(Module):
-        def training_step(self, x):
-            self.optimizers().step()
-
-    module = Manual()
-    module.automatic_optimization = False
-    with pytest.raises(keepstep.UnsupportedError, match="manual optimization"):
-        fit(module, callbacks=[AutoMicrobatch()])
-    with pytest.warns(UserWarning, match="AutoMicrobatch is off"):
-        fit(module, callbacks=[KeepStep()])
-
-
 def test_a_static_graph_is_refused():
     errors = ranks.errors(
         lambda: fit(Module(), lightning_runs.strategy("ddp", static_graph=True), [AutoMicrobatch()])

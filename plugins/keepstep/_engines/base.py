@@ -86,6 +86,28 @@ class Engine:
     def reset_alone(self) -> None:
         """Resets after an evaluation step while the other ranks go on, which works if nothing `gathers`."""
 
+    # A manual step, which runs backward itself, and may set how the engine syncs.
+
+    def save_switches(self) -> Callable[[], None]:
+        """Returns a function that puts back what such a step may set, once its gradients are back."""
+        return lambda: None
+
+    def is_set_up_due(self) -> bool:
+        """Whether the coming backward pass may begin with the work of `prepare`. All ranks agree."""
+        return False
+
+    def manual_backward(self) -> AbstractContextManager[object]:
+        """Surrounds each of its backward passes."""
+        return nullcontext()
+
+    def gathered_parameters(self) -> set[Tensor]:
+        """Returns those, as the optimizer knows them, whose gathered copies the next forward would reuse."""
+        return set()
+
+    def has_hidden_gradients(self) -> bool:
+        """Whether gradients are waiting anywhere but in the `grad` of the optimizer's parameters."""
+        return False
+
     # The optimizer's step.
 
     def skip_step(self) -> None:

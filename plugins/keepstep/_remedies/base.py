@@ -54,6 +54,9 @@ class Checked(NamedTuple):
 class Remedy:
     """It owns some fields of the `Plan`. All ranks make the same calls, except for those of `escalate`."""
 
+    # Whether it is exact for a step that runs backward and its optimizers whenever it likes.
+    suits_manual_steps = False
+
     def applies_to(self, step: Step) -> bool:
         return True
 

@@ -10,7 +10,7 @@ from keepstep._errors import OutOfMemoryError
 from keepstep._remedies.base import Checked, Remedy, Shortage
 from keepstep._remedies.ladder import Choice, Exhausted, Ladder
 from keepstep._remedies.shortages import Shortages
-from keepstep._step import Microbatch, Plan, Result, Step
+from keepstep._step import ManualStep, Microbatch, Plan, Result, Step
 from keepstep._step.batch_run import BatchRun, Stage
 from keepstep._step.probes import Probes
 from keepstep._step.repeatability import refuse_hidden_state
@@ -32,6 +32,8 @@ class BatchRemedies:
         if step.spec.allows_remedies:
             self.first_plan = ladder.splitting.begin(self.first_plan, step)
             self._applicable = [each for each in ladder.remedies if each.applies_to(step)]
+        if isinstance(step, ManualStep):
+            self._applicable = [each for each in self._applicable if each.suits_manual_steps]
         self.can_help = bool(self._applicable)
         self._can_split = ladder.splitting in self._applicable
         options = ladder.options
@@ -156,6 +158,8 @@ class BatchRemedies:
             raise OutOfMemoryError(f"{error}\nAutoMicrobatch would recover from it.") from error
         lines = [self._shortages.describe(shortage), "What was tried:"]
         lines += [f"  {reason}" for reason in exhausted.reasons]
+        if isinstance(shortage.step, ManualStep):
+            lines.append("  Neither the batch nor its logits are cut, because the step runs backward itself.")
         raise OutOfMemoryError("\n".join([*lines, str(error)])) from error
 
     def check(self, plan: Plan) -> Plan:

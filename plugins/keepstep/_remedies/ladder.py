@@ -14,7 +14,7 @@ from keepstep._remedies.pace import FIRST_WAIT, Pace
 from keepstep._remedies.recomputing import Recomputing
 from keepstep._remedies.retrying import Retrying
 from keepstep._remedies.splitting import InexactSplitting, Splitting
-from keepstep._step import Host, Plan, Step
+from keepstep._step import Host, ManualStep, Plan, Step
 
 
 class Choice(NamedTuple):
@@ -101,6 +101,9 @@ class Ladder:
         pace = self.paces[step.label]
         pace.count_healthy_batch()
         if not pace.is_due:
+            return plan
+        # A weaker plan may fail after an optimizer has stepped. Only the user can choose to risk that.
+        if isinstance(step, ManualStep) and not self._grow_after:
             return plan
         in_order = sorted(remedies, key=lambda each: not each.goes_first(step))
         for remedy in reversed(in_order):

@@ -8,6 +8,8 @@ from keepstep._step import Plan
 class Retrying(Remedy):
     """The failed attempt's memory has been freed and the cache emptied, which cures fragmentation."""
 
+    suits_manual_steps = True
+
     def escalate(self, plan: Plan, shortage: Shortage) -> Plan | Refusal:
         # An attempt with any other remedy has been such a retry too.
         if not shortage.is_first:

@@ -37,6 +37,8 @@ from keepstep._step import (
     Logged,
     LoopSpec,
     LossObserver,
+    ManualPass,
+    ManualStep,
     Microbatch,
     Result,
     SplitSpec,

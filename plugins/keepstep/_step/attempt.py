@@ -126,13 +126,18 @@ class Attempt:
                     values.append(value)
             self._fail_if_changed_twice(record)
 
-        kept.verify_redone()
-        # What an earlier batch leaves gives way to the next batch's start, so it is not checked.
-        if record is batch_run.record:
-            window.saver.schedules.verify(record.schedule)
-            if window.saver.outside.has_changed_unsaved():
-                raise InvalidAttempt
+        self._verify_redone(record)
         return values
+
+    def _verify_redone(self, record: Record) -> None:
+        saver = self._window.saver
+        assert record.kept is not None
+        record.kept.verify_redone()
+        # What an earlier batch leaves gives way to the next batch's start, so it is not checked.
+        if record is self._batch_run.record:
+            saver.schedules.verify(record.schedule)
+            if saver.outside.has_changed_unsaved():
+                raise InvalidAttempt
 
     def _run_pass(self, record: Record, microbatch: Microbatch) -> PassValue | None:
         """Returns None for a pass that does not count."""

@@ -36,6 +36,8 @@ class BatchRun:
         self.passes = passes
         self.record = window.records[-1]
         self.stage = Stage.FRESH
+        # Whether a manual step is past its point of no return.
+        self.is_committed = False
         # The attempts that a remedy has followed. One that was only invalid is not counted.
         self.retries = 0
         # The microbatch that is running or has failed, and how many the latest batch was cut into.
@@ -45,6 +47,12 @@ class BatchRun:
         self.side_effects: SideEffects | None = None
         # The rounding of the coarsest type that the step computes in. It is a bound until a probe has run.
         self.coarsest_rounding = torch.finfo(torch.bfloat16).eps
+
+    def commit(self, is_accumulating: bool) -> None:
+        """Follows the vote that closes the attempt of a manual step. Nothing is undone from here on."""
+        self.is_committed = True
+        self.ranks.is_committed = True
+        self.window.commit(is_accumulating)
 
     def undo(self, failure: FailedAttempt) -> None:
         """Goes back to the start of the window. A fatal failure is then raised, on all ranks."""
@@ -57,7 +65,8 @@ class BatchRun:
         """The user may catch the error and go on, so the step is undone if it can be."""
         # After a device's assert, every call that touches it fails, and says less than the first did.
         with suppress(RuntimeError):
-            self._rewind()
+            if not self.is_committed:
+                self._rewind()
         raise error
 
     def _rewind(self) -> None:
@@ -68,11 +77,14 @@ class BatchRun:
         window.reset_engines(self.ranks.size)
         if window.running is self.record:
             window.saver.schedules.after_failure(self.record.schedule)
-        if window.running and self.ranks.size > 1 and not self.passes.meets_after_forward:
+        have_met = self.passes.meets_after_forward and self.record.manual is None
+        if window.running and self.ranks.size > 1 and not have_met:
             # The loss may have been computed from the zeros that a failed peer has sent.
             window.running.loss = None
         window.rewind()
         self.free_memory()
+        if self.record.manual:
+            self.record.manual.restore()
 
     def free_memory(self) -> None:
         """Frees the activations of a failed attempt."""

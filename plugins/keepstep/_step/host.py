@@ -37,6 +37,8 @@ class HostSpec(NamedTuple):
     # Objects besides the model whose attributes a step may change, such as the trainer itself.
     holders: Sequence[object] = ()
     advice: Advice = Advice()
+    # Whether its training batches are `ManualStep`s.
+    has_manual_steps: bool = False
 
 
 class LoopSpec(NamedTuple):

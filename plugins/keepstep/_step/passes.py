@@ -1,7 +1,7 @@
 """One pass over one microbatch: forward, and in training backward."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -69,6 +69,10 @@ class PassRunner:
             for hook in self.hooks:
                 hook.after_forward(result.loss)
         return detached(result)
+
+    def around_manual(self, window: Window, batch: object) -> AbstractContextManager[bool]:
+        """Surrounds a manual step in place of `run`, and tells whether any rank has a batch. Collective."""
+        return nullcontext(True)
 
     @contextmanager
     def hooked(self, hook: PassHook) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 from keepstep._step.attempt import Attempt
 from keepstep._step.batch_run import BatchRun
+from keepstep._step.manual_attempt import ManualAttempt
+from keepstep._step.manual_step import ManualStep
 from keepstep._step.plan import Remedies
 from keepstep._step.step import Result
 
@@ -12,9 +14,12 @@ def run_until_done(batch_run: BatchRun, remedies: Remedies) -> Result:
     All ranks take the same branch in each round, since `ranks.attempt` ends in a vote. A healthy batch
     leaves in the first round. The loop raises on all ranks if a failure is fatal, or no remedy is left.
     """
+    kind = Attempt
+    if isinstance(batch_run.record.step, ManualStep):
+        kind = ManualAttempt
     plan = remedies.first_plan
     while True:
-        attempt = Attempt(batch_run, remedies, plan)
+        attempt = kind(batch_run, remedies, plan)
         failure = batch_run.ranks.attempt(attempt.run, batch_run.free_memory)
         if failure:
             # The window's gradients are lost with it, so the next attempt replays its earlier batches.

@@ -15,12 +15,14 @@ from torch.optim import Optimizer
 
 from keepstep._containers.batches import tensors
 from keepstep._distributed import as_final, is_out_of_memory, unless_out_of_memory, wait_for_device
-from keepstep._engines import DDP, Zero
+from keepstep._engines import DDP, Zero, optimized_parameters
 from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._report import listing
 from keepstep._step.host import Host, LoopSpec
+from keepstep._step.manual_step import ManualStep
 from keepstep._step.state.batch.snapshot import BatchSnapshot, OuterState
+from keepstep._step.state.manual_start import ManualStart
 from keepstep._step.state.model.buffers import Check
 from keepstep._step.state.optimizer.outside_gradients import OutsideGradients
 from keepstep._step.state.optimizer.schedules import BatchSchedule
@@ -32,6 +34,8 @@ from keepstep._step.step import Microbatch, Step, ZeroGrad
 
 # It counts the autograd nodes that this thread has made. If torch cannot, `object()` equals no earlier count.
 _nodes_made: Callable[[], object] = getattr(torch.autograd, "_get_sequence_nr", object)
+# Manual steps that go so long with no optimizer's step are taken to update the weights by hand.
+_LONGEST_MANUAL_WINDOW = 128
 
 
 @dataclass
@@ -50,6 +54,8 @@ class Record:
     has_zeroed: bool = False
     # What the trainer's `zero_grad` has changed, if that runs hooks of the user's.
     zero_grad_changes: ZeroGradChanges | None = None
+    # A manual step is never replayed for a later one, which instead starts from the gradients that it finds.
+    manual: ManualStart | None = None
 
     @property
     def awaits_zero_grad(self) -> bool:
@@ -83,6 +89,10 @@ class Window:
         self.is_closed = True
         # Whether any rank has had a loss since the window opened. Only Lockstep lets that be false.
         self.has_loss = True
+        # Whether an optimizer has stepped in any manual step so far.
+        self.has_stepped = False
+        # A manual step has updated these while the engine had them gathered, so their copies are out of date.
+        self._updated_while_gathered: set[Tensor] = set()
         # How often the window has opened.
         self.count = 0
         self._host = host
@@ -99,6 +109,11 @@ class Window:
         self._foreign_gradients: Sequence[object] | None = ()
         # Why the engines' latest reset has lost something, if it has.
         self._reset_problem = ""
+        # For so many manual steps in a row, gradients have waited and no optimizer has stepped.
+        self._accumulating_for = 0
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._host.optimizers()
 
     def parameters(self) -> Iterator[Tensor]:
         """Returns those of all optimizers, since a failure drops the gradients of all."""
@@ -118,7 +133,7 @@ class Window:
         if self.is_training:
             # An engine that counts batches overrules the step.
             closes = self.engine.closes_window()
-        opens = self.is_closed
+        opens = self.is_closed or isinstance(step, ManualStep)
         if closes is None:
             closes = step.spec.closes_window
             opens |= step.spec.zero_grad is not ZeroGrad.ELSEWHERE
@@ -151,6 +166,14 @@ class Window:
         self.running = self.records[-1]
         self.saver.refresh()
         self.engine.prepare(self.is_training)
+        if isinstance(self.running.step, ManualStep):
+            # A reset drops the gradients of all the model's parameters, also those with no optimizer.
+            parameters = list(dict.fromkeys(chain(self.parameters(), self._host.model.parameters())))
+            if self._updated_while_gathered:
+                self._updated_while_gathered &= self.engine.gathered_parameters()
+            has_old_copies = bool(self._updated_while_gathered)
+            self.running.manual = ManualStart(self.engine, parameters, self.saver.scalers, has_old_copies)
+            self._foreign_gradients = ()
 
     def save_outside(self, outer_state: OuterState | None) -> None:
         """Saves the state outside the model that the step's code names, before the batch first runs."""
@@ -170,6 +193,9 @@ class Window:
         if record.start is None:
             if self.is_training and record is first:
                 self.saver.weights.open_window()
+                if record.manual and not self.has_stepped:
+                    # The step may update the weights by hand, through `.data`, and not in every batch.
+                    self.saver.weights.compare_values()
             elif self.is_training:
                 self.saver.weights.look(by_value=True)
             record.python = self.saver.save_python(of_all=self.count == 1, since=first.python)
@@ -216,7 +242,10 @@ class Window:
         self.release_batches(self.records)
         if self.keeps_latest:
             self.latest = self.records[-1]
-        if self.is_closed or not keeps_batches:
+        manual = self.records[-1].manual
+        if manual:
+            manual.gradients.release()
+        if self.is_closed or manual or not keeps_batches:
             self.records = []
             self.running = None
             self._stamp = object()
@@ -255,6 +284,41 @@ class Window:
             if record.kept:
                 record.kept.release()
                 record.step.batch = None
+
+    def note_update(self, optimizer: Optimizer) -> None:
+        """Precedes each step of one of the trainer's optimizers inside a manual step."""
+        if gathered := self.engine.gathered_parameters():
+            updated = gathered & optimized_parameters([optimizer])
+            self._updated_while_gathered |= {each for each in updated if each.grad is not None}
+
+    # A manual step calls the next three, at its first optimizer step or else at its end.
+
+    def has_gradients(self) -> bool:
+        """Tells whether gradients are waiting for an optimizer."""
+        if not optimized_parameters(self._host.optimizers()):
+            return False
+        if isinstance(self.engine, Zero):
+            return bool(self.engine.gradient_stamp(()))
+        return self.engine.has_hidden_gradients() or bool(self.engine.gradients(self.parameters()))
+
+    def before_update(self) -> None:
+        """Learns which weights the step has moved itself, as long as no optimizer has moved them all."""
+        weights = self.saver.weights
+        # To look by value syncs the device, so it ends with the first update, as it does for other steps.
+        awaits_update = not weights.any_moves and self.count <= _LONGEST_MANUAL_WINDOW
+        weights.look(by_value=awaits_update or self.count == 1)
+
+    def commit(self, is_accumulating: bool) -> None:
+        """If the step `is_accumulating`, the window counts as open, so that signals wait for its end."""
+        manual = self.records[-1].manual
+        assert manual is not None
+        manual.gradients.release()
+        self.saver.weights.close_window()
+        if is_accumulating:
+            self._accumulating_for += 1
+        else:
+            self._accumulating_for = 0
+        self.is_closed = not 0 < self._accumulating_for <= _LONGEST_MANUAL_WINDOW
 
     # The update of the weights calls one of the next two.
 
@@ -297,6 +361,8 @@ class Window:
             # The attempt may have failed before it saved the state that `rewind` is about to overwrite.
             self.save_start()
         wait_for_device(self.saver.device)
+        if manual := self.records[-1].manual:
+            manual.gradients.set_aside()
         self._reset_problem = self._topology.reset(self.is_training, ranks)
         if not self.is_training:
             return
@@ -328,6 +394,9 @@ class Window:
     def verify(self, error: BaseException | None) -> None:
         """Raises unless a replay would give back all that the failure has undone."""
         problem = self._reset_problem
+        manual = self.records[-1].manual
+        if manual and not problem:
+            problem = manual.problem()
         if any(self._foreign_gradients or ()):
             advice = self._host.spec.advice.accumulation
             problem = f"it would lose gradients from outside this window's batches. {advice}"

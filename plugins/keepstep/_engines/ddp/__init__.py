@@ -1,12 +1,14 @@
 """DistributedDataParallel, whose reducer averages the gradients in buckets during backward."""
 
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from keepstep._engines.base import Engine
+from keepstep._engines.ddp.hooks import mark_as_used
 from keepstep._errors import UnsupportedError
 from keepstep._patching import require
 
@@ -24,6 +26,9 @@ class DDP(Engine):
         require(model.reducer, "_reset_state _rebuild_buckets _get_zeros_like_grad_buckets")
         # This tells whether the step began with a broadcast of the buffers due.
         self._broadcasts_buffers = True
+        # Manual steps have given these a gradient under `no_sync`. The reducer remembers them until it next
+        # syncs, when it averages them even if that pass has not used them.
+        self._used_without_sync: frozenset[Tensor] = frozenset()
         self._replicated: set[Tensor] = set()
         # The hook of local SGD lets the ranks' weights drift apart on purpose.
         if not any("local" in repr(hook).lower() for hook in model._comm_hooks):
@@ -78,3 +83,33 @@ class DDP(Engine):
     def reset_alone(self) -> None:
         # The peers have had their broadcast of the buffers, and would not join another.
         self.model.require_forward_param_sync = False
+
+    def save_switches(self) -> Callable[[], None]:
+        broadcasts_buffers = self.model.require_forward_param_sync
+        syncs = self.model.require_backward_grad_sync
+        used = self._used_without_sync
+
+        def restore() -> None:
+            self.model.require_forward_param_sync = broadcasts_buffers
+            self.model.require_backward_grad_sync = syncs
+            self._used_without_sync = used
+            mark_as_used(list(used))
+
+        return restore
+
+    def is_set_up_due(self) -> bool:
+        """With `find_unused_parameters`, the buckets keep their first order."""
+        ddp = self.model
+        return ddp.require_backward_grad_sync and not (ddp._has_rebuilt_buckets or ddp.find_unused_parameters)
+
+    @contextmanager
+    def manual_backward(self) -> Iterator[None]:
+        if self.model.require_backward_grad_sync or not self.model.find_unused_parameters:
+            yield
+            self._used_without_sync = frozenset()
+            return
+        parameters = self.model._module_parameters
+        before = [self.gradient_stamp([each]) for each in parameters]
+        yield
+        pairs = zip(parameters, before, strict=True)
+        self._used_without_sync |= {each for each, stamp in pairs if self.gradient_stamp([each]) != stamp}

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from keepstep._engines.ddp import DDP
+from keepstep._engines.ddp.hooks import suspend_hooks
 from keepstep._engines.stand_in import GATHER, Event, StandIn, bits, thawed
 from keepstep._errors import UnsupportedError
 from keepstep._patching import require
@@ -160,7 +161,7 @@ class DDPStandIn(StandIn):
             sparse.append(self._is_sparse[index])
         with ExitStack() as undo, torch.enable_grad():
             for parameter in parameters:
-                _suspend_hooks(parameter, undo)
+                suspend_hooks(parameter, undo)
                 undo.enter_context(thawed(parameter))
             output = _ZeroGradients.apply(sparse, *parameters)  # type: ignore[no-untyped-call]
             if arm:
@@ -223,11 +224,3 @@ def _owners_of_reduced(engine: DDP, modules: Iterable[nn.Module]) -> dict[Tensor
             if parameter is not None and parameter in reduced:
                 owners[parameter] = module
     return owners
-
-
-def _suspend_hooks(parameter: Tensor, until: ExitStack) -> None:
-    """The user's hooks could turn zeros into anything. The reducer's are in C++, and stay."""
-    for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
-        if hooks:
-            until.callback(hooks.update, dict(hooks))
-            hooks.clear()

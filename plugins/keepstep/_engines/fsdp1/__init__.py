@@ -128,6 +128,13 @@ class FSDP1(Engine):
         """It counts backward passes, because FSDP makes new views of the gradients in any forward pass."""
         return [root._exec_order_data._iter for root in self.roots]
 
+    def gathered_parameters(self) -> set[Tensor]:
+        gathered = [each for each in self.handles if each.uses_sharded_strategy and not each.needs_unshard()]
+        return {parameter for handle in gathered for parameter in _optimized(handle)}
+
+    def has_hidden_gradients(self) -> bool:
+        return any(map(_has_hidden_gradient, self.handles))
+
     def check_reset(self, training: bool) -> None:
         require(self.units[0]._exec_order_data, "_iter")
         require_used(_runtime_utils, "_post_backward_hook_state _post_backward_called _ran_pre_backward_hook")
@@ -195,6 +202,14 @@ def replica_group(unit: Unit) -> ProcessGroup | None:
 def _is_flattened(parameter: Tensor) -> bool:
     """Whether it is a flat parameter or, with `use_orig_params`, a part of one."""
     return FSDP1.is_flat(parameter) or hasattr(parameter, "_fsdp_flattened")
+
+
+def _has_hidden_gradient(handle: Handle) -> bool:
+    """The whole gradient waits after `no_sync`. Its shard does if backward ran inside the root's forward."""
+    flat = handle.flat_param
+    if hasattr(flat, "_saved_grad_shard"):
+        return True
+    return flat.grad is not None and flat.grad.shape != flat.shape
 
 
 def _optimized(handle: Handle) -> Sequence[Tensor]:

@@ -6,7 +6,7 @@ together. Each parameter has a sharded DTensor for the optimizer, and an unshard
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +48,7 @@ class FSDP2(Engine):
         if self.parameters:
             require(self.parameters[0], "_module_info")
             require_used(self.parameters[0], "_unsharded_param")
-            require(self.groups[0], "_module_fqn")
+            require(self.groups[0], "_module_fqn _partial_reduce_output")
 
     @staticmethod
     def is_unit(module: nn.Module) -> bool:
@@ -97,13 +97,32 @@ class FSDP2(Engine):
         unsharded = [each._unsharded_param for each in self.parameters if hasattr(each, "_unsharded_param")]
         return super().gradient_stamp([*parameters, *unsharded])
 
+    def gathered_parameters(self) -> set[Tensor]:
+        gathered = [group for group in self.groups if group.is_unsharded]
+        return {parameter.sharded_param for group in gathered for parameter in group.fsdp_params}
+
+    def has_hidden_gradients(self) -> bool:
+        is_half_reduced = any(group._partial_reduce_output is not None for group in self.groups)
+        return is_half_reduced or any(map(has_gradient, self.parameters))
+
+    def save_switches(self) -> Callable[[], None]:
+        """These are what `set_requires_gradient_sync` and `set_reshard_after_backward` set."""
+        saved = [
+            (each.reduce_grads, each.all_reduce_grads, each.reshard_after_backward) for each in self.groups
+        ]
+
+        def restore() -> None:
+            for group, switches in zip(self.groups, saved, strict=True):
+                group.reduce_grads, group.all_reduce_grads, group.reshard_after_backward = switches
+
+        return restore
+
     def check_reset(self, training: bool) -> None:
         require(self.states[0], "_state_ctx _comm_ctx _training_state _modules_to_run_forward")
         if self.groups:
             group = self.groups[0]
             require(group, "_all_gather_result _post_reduce_event _all_reduce_state _training_state")
             require(group, "_reshard_after_forward_event _to_sharded _post_forward_indices")
-            require(group, "_partial_reduce_output")
 
     def prepare(self, training: bool) -> None:
         if training and self.groups:

@@ -61,7 +61,9 @@ class NonFinite:
             return
         batch = self._step.batches[-1]
         if record and record.start:
-            batch.kept = record.kept
+            # A manual step is not run again to trace a NaN, because its optimizers would step again.
+            if not record.manual:
+                batch.kept = record.kept
             batch.random = record.start.random
             if not self._step.buffers:
                 self._step.buffers = list(record.start.copies.values())

@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from keepstep._distributed import GroupCoordinator
 from keepstep._engines import ENGINES, StandIn
 from keepstep._engines.topology import Topology
+from keepstep._errors import UnsupportedError
 from keepstep._guards.base import Checkpoint, Guard
 from keepstep._guards.lockstep.passes import LockstepPasses
 from keepstep._integrations import transformers
@@ -26,6 +27,11 @@ class Lockstep(Guard):
         self._coordinator = coordinator
 
     def check(self, topology: Topology, is_training: bool) -> None:
+        if self.options.skip_non_finite and is_training and self.host.spec.has_manual_steps:
+            raise UnsupportedError(
+                "skip_non_finite cannot leave out a batch under manual optimization, where an optimizer may "
+                "have stepped on it already."
+            )
         if self.host.spec.world_size > 1:
             topology.require_data_parallel()
         # Building a stand-in requires the engine's private names.

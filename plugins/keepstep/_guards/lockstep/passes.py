@@ -5,7 +5,8 @@ need. While ranks diverge, the engine is *managed*: it does not prefetch, since 
 """
 
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 from weakref import WeakKeyDictionary
@@ -16,6 +17,7 @@ from torch import Tensor
 from keepstep._distributed import InvalidAttempt
 from keepstep._engines import StandIn, Zero, bits
 from keepstep._errors import NonFiniteError
+from keepstep._guards.lockstep import padded_steps
 from keepstep._guards.lockstep.divergence import DivergenceCount
 from keepstep._guards.lockstep.gradients import GradientWatch, is_attached
 from keepstep._guards.lockstep.scheduler import Meeting, Scheduler
@@ -130,6 +132,24 @@ class LockstepPasses(PassRunner):
             before.verify()
             return result._replace(logged=())
         return result
+
+    @contextmanager
+    def around_manual(self, window: Window, batch: object) -> Iterator[bool]:
+        """A manual step has no single forward and backward to stand in for. Only its data is evened out."""
+        if self._stand_in.is_managed:
+            self._stand_in.manage(False)
+        ranks = self._coordinator
+        has_batch = batch is not NO_BATCH
+        (with_batch,) = ranks.vote(None, [has_batch], kind="batches").sums
+        self.is_uneven = with_batch < ranks.size
+        if with_batch in (0, ranks.size):
+            yield with_batch > 0
+            return
+        weight = 0.0
+        if has_batch:
+            weight = ranks.size / with_batch
+        with padded_steps.weighted(weight, window, ranks):
+            yield True
 
     def _begin(self, window: Window, step: Step, microbatch: Microbatch) -> _Pass:
         if self.origins is not None:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from keepstep._remedies.base import Refusal, Remedy, Shortage
 from keepstep._remedies.offloading.saved_tensors import HostRoom, SavedTensorHooks
 from keepstep._report import in_units, say
+from keepstep._step.manual_step import ManualStep
 from keepstep._step.passes import PassRunner
 from keepstep._step.plan import Plan
 from keepstep._step.step import Step
@@ -15,6 +16,8 @@ from keepstep._tree import inside_compiled
 
 class Offloading(Remedy):
     """It owns the plan's `offloads_activations`."""
+
+    suits_manual_steps = True
 
     def __init__(self) -> None:
         self._was_on = False
@@ -43,7 +46,9 @@ class Offloading(Remedy):
         self._was_on = True
         self._room.is_full = False
         sees_writes = not inside_compiled(window.saver.modules)
-        return SavedTensorHooks(self._room, sees_writes).installed()
+        # An optimizer may change a weight between a manual step's forward and its backward.
+        repeats_casts = not isinstance(step, ManualStep)
+        return SavedTensorHooks(self._room, sees_writes, repeats_casts).installed()
 
     def relax(self, plan: Plan, passes: int) -> Plan | None:
         if not plan.offloads_activations:

@@ -156,10 +156,14 @@ class HostRoom:
 class SavedTensorHooks:
     """They serve the passes of one batch."""
 
-    def __init__(self, room: HostRoom, sees_writes: bool) -> None:
-        """If it `sees_writes`, it uses a dispatch mode, which would undo compiling."""
+    def __init__(self, room: HostRoom, sees_writes: bool, repeats_casts: bool) -> None:
+        """If it `sees_writes`, it uses a dispatch mode, which would undo compiling.
+
+        If it `repeats_casts`, the cast of a weight is made again in backward, and gets no copy.
+        """
         self._room = room
         self._sees_writes = sees_writes
+        self._repeats_casts = repeats_casts
         self._storages = _Storages()
 
     @contextmanager
@@ -179,7 +183,7 @@ class SavedTensorHooks:
             return tensor.detach()
         offset = int(tensor.storage_offset())
         cast = self._storages.casts.get(tensor.untyped_storage())
-        if cast and cast.dtype == tensor.dtype and not version(tensor):
+        if self._repeats_casts and cast and cast.dtype == tensor.dtype and not version(tensor):
             return _Saved(cast, tensor.shape, tensor.stride(), offset)
         copy = self._copy_of(tensor)
         if copy is None:

@@ -16,6 +16,7 @@ from keepstep._remedies.base import Checked, Refusal, Remedy, Shortage
 from keepstep._remedies.recomputing.calls import Call, Settings
 from keepstep._remedies.recomputing.units import Unit, find_units
 from keepstep._report import say
+from keepstep._step.manual_step import ManualStep
 from keepstep._step.passes import PassRunner
 from keepstep._step.plan import Plan
 from keepstep._step.probes import Probes
@@ -27,6 +28,8 @@ from keepstep._tree import children, inside_compiled
 
 class Recomputing(Remedy):
     """It owns the plan's `recomputed_blocks`, which counts units from the start of the model."""
+
+    suits_manual_steps = True
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -59,7 +62,8 @@ class Recomputing(Remedy):
         blocks = shortage.progress.checkpointed
         if blocks and all(blocks.values()):
             return Refusal("Recomputing cannot help: the blocks are checkpointed already.")
-        if self._has_grown:
+        # What follows a manual step's first update gets no second try, so it is given all the room there is.
+        if self._has_grown or isinstance(shortage.step, ManualStep):
             return plan._replace(recomputed_blocks=total)
         if self._has_relaxed:
             # One more was enough just now.
@@ -100,14 +104,16 @@ class Recomputing(Remedy):
     ) -> AbstractContextManager[object]:
         if not plan.recomputed_blocks:
             return nullcontext()
-        return self._installed(plan.recomputed_blocks, window.saver)
+        return self._installed(plan.recomputed_blocks, window.saver, isinstance(step, ManualStep))
 
     @contextmanager
-    def _installed(self, count: int, saver: StateSaver) -> Iterator[None]:
+    def _installed(self, count: int, saver: StateSaver, is_manual: bool) -> Iterator[None]:
         """If a repeat fails, it notes why and fails the attempt, so that the next can do better."""
         if not self._units:
             self._units = find_units(self._model)
         self._was_on = True
+        # A manual step may show the need for it only when the attempt can no longer be made again.
+        self._copies_inputs |= is_manual
         units = self._units[:count]
         with ExitStack() as patches:
             # Outputs are compared ever more rarely, because that syncs the device.
@@ -115,7 +121,7 @@ class Recomputing(Remedy):
             if not inside_compiled(self._model.modules()).isdisjoint(unit.module for unit in units):
                 # The compiled graph would go on running without the patches.
                 patches.enter_context(torch.compiler.set_stance("force_eager"))
-            _patch_units(units, Settings(saver, self._copies_inputs, compares_outputs, patches))
+            _patch_units(units, Settings(saver, self._copies_inputs, compares_outputs, is_manual, patches))
             try:
                 yield
             except CheckpointError as error:

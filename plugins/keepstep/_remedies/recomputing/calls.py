@@ -15,7 +15,7 @@ from keepstep._containers.walker import BUILT_INS
 from keepstep._step.state.model.modules import is_engine_attribute
 from keepstep._step.state.rng.global_state import RandomState
 from keepstep._step.state.saver import StateSaver
-from keepstep._tensors import is_plain
+from keepstep._tensors import is_plain, version
 
 _PLAIN = (bool, int, float, str, type(None), list, tuple, Tensor)
 # The objects in an argument are copied to this depth, which is ample for nested key-value caches.
@@ -40,6 +40,8 @@ class Settings(NamedTuple):
     copies_inputs: bool
     # Whether a repeat's output is compared with the first, which syncs the device.
     compares_outputs: bool
+    # Whether the step may freeze or update weights between a call and its repeat.
+    is_manual: bool
     # It is closed after the batch's passes.
     cleanup: ExitStack
 
@@ -118,6 +120,32 @@ class _ModuleState:
             yield
 
 
+class _Weights:
+    """A unit's parameters as a call has found them. A manual step may toggle or update them after it."""
+
+    def __init__(self, name: str, modules: Sequence[nn.Module]) -> None:
+        self._name = name
+        found = [each for module in modules for each in dict.values(module._parameters)]
+        # FSDP1 shows views in their place, which are its own to manage.
+        self._parameters = [each for each in found if isinstance(each, nn.Parameter)]
+        self._requires_grad = [each.requires_grad for each in self._parameters]
+        self._versions = list(map(version, self._parameters))
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Freezes for a repeat what was frozen in the call, since that decides what autograd saves."""
+        if list(map(version, self._parameters)) != self._versions:
+            raise CheckpointError(
+                f"The weights of {self._name} have changed between its forward and backward."
+            )
+        with ExitStack() as undo:
+            for parameter, requires_grad in zip(self._parameters, self._requires_grad, strict=True):
+                if parameter.requires_grad != requires_grad:
+                    undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                    parameter.requires_grad_(requires_grad)
+            yield
+
+
 class Call:
     """It must be made right before `run`, since it saves the state that the call begins with."""
 
@@ -128,7 +156,9 @@ class Call:
         self._forward = forward
         self._settings = settings
         self._random = RandomState(settings.saver.device)
-        self._states = [_ModuleState(module, settings.saver) for module in modules]
+        self._states: list[_ModuleState | _Weights] = [_ModuleState(each, settings.saver) for each in modules]
+        if settings.is_manual:
+            self._states.append(_Weights(name, modules))
         # The first run gets the caller's own arguments. Repeats get copies, with an `_Input` for each tensor.
         self._given: _Arguments | None = None
         self._kept = _Arguments((), {})
@@ -140,9 +170,7 @@ class Call:
         def set_aside(leaf: object) -> object:
             if not isinstance(leaf, Tensor):
                 return leaf
-            if self._settings.copies_inputs:
-                leaf = leaf.clone()
-            inputs.append(leaf)
+            inputs.append(self._protected(leaf))
             return _Input(len(inputs) - 1)
 
         self._kept = _Arguments(args, kwargs).with_leaves(set_aside)
@@ -152,6 +180,17 @@ class Call:
                 return checkpoint(self._either_run, *inputs, use_reentrant=False, preserve_rng_state=False)
         finally:
             inputs.clear()
+
+    def _protected(self, tensor: Tensor) -> Tensor:
+        """Returns a copy, if the model may overwrite the input."""
+        if not self._settings.copies_inputs:
+            return tensor
+        twin = tensor.clone()
+        # The copy of a slice has other strides, for which a layer may save other tensors. A manual step's
+        # inputs are copied only as a precaution, which must not itself make the repeat fail.
+        if self._settings.is_manual and is_plain(twin) and twin.stride() != tensor.stride():
+            return tensor
+        return twin
 
     def _either_run(self, *inputs: Tensor) -> object:
         """Torch's checkpoint calls one function both in forward and for each repeat."""
@@ -177,8 +216,7 @@ class Call:
         return output
 
     def _repeat(self, inputs: Sequence[Tensor]) -> None:
-        if self._settings.copies_inputs:
-            inputs = [each.clone() for each in inputs]
+        inputs = [self._protected(each) for each in inputs]
 
         def put_back(leaf: object) -> object:
             if isinstance(leaf, _Input):

@@ -1,11 +1,13 @@
 """Takes the snapshots of the model and the trainer, and owns what is learnt from one batch to the next."""
 
 import math
+import weakref
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -131,6 +133,12 @@ class StateSaver:
         self._modules = StepModules(model, others, holders)
         self._buffers = BufferCopier()
         self._replaced = ReplacedTensors()
+        self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+
+    @property
+    def scalers(self) -> list[GradScaler]:
+        """The loss scalers that were found along with the optimizers."""
+        return list(self._scalers)
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -164,7 +172,8 @@ class StateSaver:
         Nor can keepstep be told: torch has no hook for a new optimizer or scheduler, or for a change of
         `param_groups`, and its global hook for `step` fires only after the first batch.
         """
-        found = instances_of_any(Optimizer, LRScheduler)
+        found = instances_of_any(Optimizer, LRScheduler, GradScaler)
+        self._scalers.update(each for each in found if isinstance(each, GradScaler) and each.is_enabled())
         optimizers = [each for each in found if isinstance(each, Optimizer)]
         schedulers = [each for each in found if isinstance(each, LRScheduler)]
         self.schedules.follow(optimizers, schedulers, after_failure)

@@ -96,6 +96,9 @@ class SideEffects:
         for module, mode in zip(self._modules, self._modes, strict=True):
             if module.training != mode:
                 module.training = mode
+        self.restore_metrics()
+
+    def restore_metrics(self) -> None:
         for saved in self._metrics:
             saved.restore()
 
