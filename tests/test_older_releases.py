@@ -28,7 +28,7 @@ def test_lightning_resumes_from_shards(engine):
     def fit(steps, resume=None):
         lightning_runs.let_fsdp1_save_on_cpu()
         module = lightning_runs.Module()
-        trainer = lightning_runs.trainer(engine, [KeepStep()], max_steps=steps)
+        trainer = lightning_runs.trainer(engine, [KeepStep()], max_steps=steps, max_epochs=-1)
         trainer.fit(module, toy.loader(4), ckpt_path=resume)
         if resume is None:
             trainer.save_checkpoint("half")
@@ -106,12 +106,12 @@ def test_guards_switch_off_under_a_deepspeed_that_lacks_a_name(stage):
         kind = type(model.optimizer)
         buckets = vars(model.optimizer).pop("ipg_buckets")
 
-        def only_for_deepspeed(zero):
-            if not sys._getframe(1).f_globals["__name__"].startswith("deepspeed"):
-                raise AttributeError("ipg_buckets")
+        def only_for_deepspeed(zero, name):
+            if name != "ipg_buckets" or not sys._getframe(1).f_globals["__name__"].startswith("deepspeed"):
+                raise AttributeError(name)
             return buckets
 
-        kind.ipg_buckets = property(only_for_deepspeed)
+        kind.__getattr__ = only_for_deepspeed
         with pytest.warns(UserWarning) as seen, Guarded(model, optimizer) as guarded:
             for step in range(4):
                 guarded.backward(lambda x: toy.error(model(x), x), toy.batch(step))

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.metadata
-import inspect
 
 import pytest
 from packaging.version import Version
@@ -28,10 +27,7 @@ def control_engine(engine):
 
 def drops_updates(engine):
     """Whether the engine leaves out an update that is not finite, with no loss scaler."""
-    if engine == "zero3":
-        stage3 = importlib.import_module("deepspeed.runtime.zero.stage3")
-        return "check_grad_overflow" in inspect.getsource(stage3)
-    return engine.startswith("zero")
+    return engine.startswith("zero") and not is_before("deepspeed", "0.20")
 
 
 def renamed(kind, options):

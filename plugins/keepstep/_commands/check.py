@@ -6,6 +6,7 @@ import importlib.util
 import io
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -24,14 +25,17 @@ from keepstep._engines.zero.state import ZeroState
 from keepstep._guards.health_check.clipping import guarding_clips
 from keepstep._tree import ModuleTree
 
+# These are the oldest and the newest release of each library on which the tests have passed.
 _TESTED_VERSIONS = {
-    "torch": ["2.7", "2.13", "2.16"],
-    "lightning": ["2.6"],
-    "pytorch-lightning": ["2.6"],
-    "mosaicml": ["0.32"],
-    "deepspeed": ["0.20"],
-    "transformers": ["5.27"],
-    "accelerate": ["1.16"],
+    "torch": ("2.7", "2.16"),
+    "lightning": ("2.4", "2.6"),
+    "pytorch-lightning": ("2.4", "2.6"),
+    "mosaicml": ("0.32", "0.32"),
+    "deepspeed": ("0.18", "0.20"),
+    "transformers": ("4.57", "5.27"),
+    "accelerate": ("1.11", "1.16"),
+    "trl": ("0.24", "1.20"),
+    "peft": ("0.18", "0.22"),
 }
 
 
@@ -72,10 +76,16 @@ def _version(package: str) -> str:
         version = importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
-    tested = _TESTED_VERSIONS[package]
-    if ".".join(version.split(".")[:2]) in tested:
+    oldest, newest = _TESTED_VERSIONS[package]
+    if _major_and_minor(oldest) <= _major_and_minor(version) <= _major_and_minor(newest):
         return version
-    return f"{version} (tested: {', '.join(tested)})"
+    if oldest == newest:
+        return f"{version} (tested: {oldest})"
+    return f"{version} (tested: {oldest} to {newest})"
+
+
+def _major_and_minor(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def _check_adapter(module: str) -> None:

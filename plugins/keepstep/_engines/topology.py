@@ -57,13 +57,17 @@ class Topology:
             spans = f"{self.engine.name} spans {self.averaging_ranks} of {world_size} ranks"
             raise UnsupportedError(f"{spans}, as in tensor or pipeline parallelism.")
 
-    def watch_others(self, cleanup: ExitStack) -> None:
+    def begin_training(self, cleanup: ExitStack) -> None:
+        """Precedes a training loop whose passes keepstep runs."""
+        self.engine.mend(cleanup)
+        self._watch_others(cleanup)
+
+    def _watch_others(self, cleanup: ExitStack) -> None:
         """Finds the other distributed models that train, with one search of all objects, and hooks them.
 
         Only a training loop needs it. The search cannot wait for a failure, nor for such a model's first
         call: a redo needs its buffers, attributes and gradients as they were before the window began.
         """
-        self.engine.mend(cleanup)
         # The references are weak, because holding the model of an earlier run would keep its memory.
         units = [weakref.ref(unit) for unit in _all_units()]
         if not any(map(_has_trainable_parameter, self._other_roots(_still_alive(units)))):

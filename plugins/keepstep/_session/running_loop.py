@@ -25,7 +25,7 @@ class RunningLoop:
         self._setup = LoopSetup(spec, coordinator, Topology(host.wrapped()), cleanup)
         if any(guard.runs_steps for guard in guards):
             if spec.is_training:
-                self._setup.topology.watch_others(cleanup)
+                self._setup.topology.begin_training(cleanup)
             cleanup.enter_context(coordinator.running_all_steps())
         cleanup.enter_context(watching_registrations())
 
