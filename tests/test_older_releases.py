@@ -56,22 +56,52 @@ class Late(toy.Net):
         return self.blocks[1](x)
 
 
+def reference(kind, accumulate):
+    """Unlike `toy.reference`, it runs each rank's window in a row, for nets that count their calls."""
+    net = kind()
+    optimizer = toy.sgd(net.parameters())
+    for first in range(0, 4, accumulate):
+        optimizer.zero_grad()
+        for rank in range(2):
+            for step in range(first, first + accumulate):
+                x = toy.batch(step, rank)
+                (toy.error(net(x), x) / (2 * accumulate)).backward()
+        optimizer.step()
+    return dict(net.named_parameters())
+
+
 @pytest.mark.parametrize("engine", ["zero2", "zero3"])
 def test_no_gradient_of_the_last_step_is_added_to_a_late_one(engine):
-    def reference():
-        net = Late()
-        optimizer = toy.sgd(net.parameters())
-        for first in (0, 2):
-            optimizer.zero_grad()
-            for rank in range(2):
-                for step in (first, first + 1):
-                    x = toy.batch(step, rank)
-                    (toy.error(net(x), x) / 4).backward()
-            optimizer.step()
-        return dict(net.named_parameters())
-
     results = ranks.run(lambda: plain_loop.fit(Job(engine, Late(), accumulate=2)).weights)
-    toy.assert_same(results, reference())
+    toy.assert_same(results, reference(Late, 2))
+
+
+class Early(Late):
+    """Its first block has a gradient only in the first batch of each window."""
+
+    calls = 1
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+@pytest.mark.parametrize(("kind", "accumulate"), [(toy.Net, 1), (toy.Net, 4), (Late, 2), (Early, 2)])
+def test_an_offloaded_optimizer_steps_on_the_whole_sum(engine, kind, accumulate):
+    def case():
+        offload = {"offload_optimizer": {"device": "cpu"}}
+        model, _ = engines.wrap(engine, kind(), accumulate=accumulate, **offload)
+
+        def loss(x):
+            # With no accumulation in DeepSpeed's config, there is a split instead.
+            if accumulate == 1 and len(x) > 1 and torch.is_grad_enabled():
+                raise torch.OutOfMemoryError("CUDA out of memory. (injected)")
+            return toy.error(model(x), x)
+
+        with Guarded(model, model, auto_microbatch={"weight": "samples"}) as guarded:
+            for step in range(4):
+                guarded.backward(loss, toy.batch(step), accumulate=(step + 1) % accumulate > 0)
+                guarded.step()
+        return engines.full_weights(model)
+
+    toy.assert_same(ranks.run(case), reference(kind, accumulate))
 
 
 def test_frozen_layers_are_recomputed_under_zero3():

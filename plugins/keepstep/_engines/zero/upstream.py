@@ -62,10 +62,14 @@ def require_buckets(zero: ZeroOptimizer, stage: int) -> None:
     """Requires the reductions as DeepSpeed has had them since 0.18, with a bucket for each dtype."""
     require(zero, "ipg_buckets micro_step_id params_already_reduced averaged_gradients")
     if stage == 3:
-        require(zero, "partition_grads grad_partitions_flat_buffer _pre_step")
+        require(zero, "partition_grads grad_partitions_flat_buffer _pre_step offload_optimizer fp16_groups")
     else:
         require(zero, "all_grad_tensors independent_gradient_partition_epilogue ready_for_gradients")
         require(zero, _bucket_allocator(zero))
+        require(zero, "cpu_offload copy_grads_in_partition get_param_gradient_attribute reset_cpu_buffers")
+        require(zero, "set_norm_for_param_grad_in_gpu update_offload_overflow_tracker_for_param_grad")
+        require(zero, "async_inplace_copy_grad_to_fp32_buffer_from_gpu")
+        require_used(zero, "grad_position")
     if _hooks_outputs(zero):
         require(zero, "_backward_active_depth _remaining_grad_acc_hooks")
     if hasattr(zero, "_backward_hook_state"):
@@ -189,8 +193,11 @@ def mend_accumulation(engine: DeepSpeedEngine, stage: int, cleanup: ExitStack) -
     """
     zero = engine.optimizer
     if stage == 3 and not hasattr(zero, "_fill_missing_grad_partitions"):
-        _Stage3Sum(zero, cleanup)
-    elif stage == 2 and not _hooks_outputs(zero) and not zero.cpu_offload:
+        _Stage3Sum(engine, cleanup)
+    elif stage == 2 and zero.cpu_offload:
+        if not hasattr(zero, "_offload_accumulated_param_ids"):
+            _OffloadedSum(engine, cleanup)
+    elif stage == 2 and not _hooks_outputs(zero):
         cleanup.enter_context(wrapped(zero, "independent_gradient_partition_epilogue", _stage2_flush(zero)))
         if engine.gradient_accumulation_steps() > 1:
             say("This DeepSpeed's ZeRO-2 would step on a window's last batch alone. All are added up now.")
@@ -216,26 +223,93 @@ def _stage2_flush(zero: ZeroOptimizer) -> Callable[[Callable[[], None]], None]:
     return flush
 
 
+class _OffloadedSum:
+    """Takes the place of the sum that an older stage 2 keeps on the host, when it offloads the optimizer.
+
+    That one is not kept unless the config accumulates, loses a long window's middle batches, and reaches the
+    optimizer only with a gradient of the last batch. This one lies in the optimizer's own gradients.
+    """
+
+    def __init__(self, engine: DeepSpeedEngine, cleanup: ExitStack) -> None:
+        self._engine = engine
+        self._zero = zero = engine.optimizer
+        # The parameters that have had a gradient in this window. None if it had begun before we came.
+        self._written: set[int] | None = None
+        if zero.micro_step_id < 0:
+            self._written = set()
+        cleanup.enter_context(wrapped(zero, "copy_grads_in_partition", self._add))
+        cleanup.enter_context(wrapped(zero, "reset_cpu_buffers", self._end_window))
+        cleanup.enter_context(wrapped(zero, "step", self._step))
+
+    def _end_window(self, reset: Callable[[], None]) -> None:
+        self._written = set()
+        reset()
+
+    def _sum_of(self, number: int) -> Tensor:
+        group, _, start, length = self._zero.grad_position[number]
+        gradients: Tensor = self._zero.single_partition_of_fp32_groups[group].grad
+        return gradients.view(-1).narrow(0, start, length)
+
+    def _add(self, add: Callable[..., None], parameter: Tensor, *args: object) -> None:
+        zero = self._zero
+        if self._written is None:
+            add(parameter, *args)
+            return
+        number = zero.get_param_id(parameter)
+        if number in self._written:
+            _, start, _, length = zero.grad_position[number]
+            own = zero.get_param_gradient_attribute(parameter).data.view(-1).narrow(0, start, length)
+            own.add_(self._sum_of(number).to(own.device, non_blocking=True).to(own.dtype))
+        self._written.add(number)
+        zero.set_norm_for_param_grad_in_gpu(parameter)
+        if self._engine.is_gradient_accumulation_boundary():
+            # This waits for the device, and what is not finite stays so in the sum.
+            zero.update_offload_overflow_tracker_for_param_grad(parameter)
+        zero.async_inplace_copy_grad_to_fp32_buffer_from_gpu(parameter)
+
+    def _step(self, step: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if self._written is not None:
+            for number in self._zero.grad_position.keys() - self._written:
+                self._sum_of(number).zero_()
+        return step(*args, **kwargs)
+
+
 class _Stage3Sum:
     """Older releases overwrite a gradient in the window's first backward, and add to it in any later one.
 
     So a parameter with no gradient in the first would keep that of the last step, or of a failed attempt,
-    and one with two gradients in the first would lose one.
+    and one with two gradients in the first would lose one. An offloaded optimizer gets a sum only along with
+    a gradient of the last backward.
     """
 
-    def __init__(self, zero: ZeroOptimizer, cleanup: ExitStack) -> None:
-        self._zero = zero
+    def __init__(self, engine: DeepSpeedEngine, cleanup: ExitStack) -> None:
+        self._engine = engine
+        self._zero = zero = engine.optimizer
+        self._in_last_backward: set[int] = set()
         # The parameters that have had a gradient in this window. None if it had begun before we came.
         self._written: set[int] | None = None
         if zero.micro_step_id == 0 and not has_uncounted_backward(zero):
             self._written = set()
         cleanup.enter_context(wrapped(zero, "partition_grads", self._add))
         cleanup.enter_context(wrapped(zero, "zero_grad", self._end_window))
-        cleanup.enter_context(wrapped(zero, "_pre_step", self._end_window))
+        cleanup.enter_context(wrapped(zero, "_pre_step", self._before_step))
 
     def _end_window(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         self._written = set()
+        self._in_last_backward = set()
         original(*args, **kwargs)
+
+    def _before_step(self, original: Callable[[], None]) -> None:
+        zero = self._zero
+        if self._written is not None and zero.offload_optimizer:
+            set_boundary(zero, True)
+            device = self._engine.device
+            for group in zero.fp16_groups:
+                for parameter in group:
+                    if parameter.ds_id not in self._in_last_backward:
+                        zeros = torch.zeros_like(parameter.ds_tensor, device=device)
+                        zero.partition_grads([parameter], [zeros])
+        self._end_window(original)
 
     def _add(self, add: Callable[..., object], parameters: Sequence[ZeroParameter], *args: object) -> object:
         zero = self._zero
@@ -247,6 +321,8 @@ class _Stage3Sum:
         ids = {parameter.ds_id for parameter in parameters}
         are_all_new = written.isdisjoint(ids)
         written.update(ids)
+        if self._engine.is_gradient_accumulation_boundary():
+            self._in_last_backward.update(ids)
         if are_all_new:
             return add(parameters, *args)
         with replaced(zero, "micro_step_id", max(1, zero.micro_step_id)):
