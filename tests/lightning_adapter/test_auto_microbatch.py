@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import keepstep
 from keepstep_lightning import AutoMicrobatch, KeepStep
-from support import engines, lightning_runs, ranks, toy
+from support import engines, lightning_runs, ranks, releases, toy
 from support.lightning_runs import Module, fit
 
 ENGINES = engines.cases("ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3")
@@ -25,7 +25,7 @@ def test_a_failure_anywhere_in_an_accumulation_window_changes_nothing(engine):
         faults = [toy.Fault("forward", 0), toy.Fault("backward", 4), toy.Fault("backward", 5, 0, ranks=(0,))]
         guarded = [fit(Module(fault), engine, [KeepStep()], **options) for fault in faults]
         assert [fault.fired for fault in faults] == [ranks.rank() in fault.ranks for fault in faults]
-        return guarded, fit(Module(), engine, **options)
+        return guarded, fit(Module(), releases.control_engine(engine), **options)
 
     divisor = 3 if "zero" in engine else 1  # Lightning and DeepSpeed both divide by the window's length
     for guarded, stock in ranks.run(case):

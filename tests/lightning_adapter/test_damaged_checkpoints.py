@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 import keepstep
 from keepstep_lightning import KeepStep
-from support import engines, lightning_runs, ranks, toy
+from support import engines, lightning_runs, ranks, releases, toy
 
 
 class WithAdam(lightning_runs.Module):
@@ -89,6 +89,7 @@ class Note:
 
 
 @pytest.mark.current
+@releases.needs("lightning", "2.6", "weights_only")
 def test_a_single_file_is_unpickled_no_further_than_lightning_would():
     weights = lightning_runs.Module().state_dict()
     torch.save({"state_dict": weights, "pytorch-lightning_version": "2.6.0", "note": Note()}, "one.ckpt")

@@ -17,7 +17,7 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 from keepstep_lightning import KeepStep
-from support import engines, lightning_runs, ranks, toy, traces
+from support import engines, lightning_runs, ranks, releases, toy, traces
 
 MODULE_HOOKS = [
     name for kind in (hooks.ModelHooks, hooks.CheckpointHooks) for name in vars(kind) if name[0] != "_"
@@ -135,6 +135,8 @@ def assert_unchanged(kind, engine, others=(), **options):
 @pytest.mark.parametrize("engine", engines.cases("single", "ddp", "fsdp1", "fsdp2", "zero2", "zero3"))
 @pytest.mark.in_ci(accumulate=[2], engine=["single", "ddp", "fsdp2", "zero2"])
 def test_every_hook_sees_the_same_in_the_same_order(engine, accumulate):
+    if accumulate > 1 and releases.control_engine(engine) != engine:
+        pytest.skip("Without keepstep, this DeepSpeed drops gradients.")
     assert_unchanged(Job, engine, accumulate_grad_batches=accumulate)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from keepstep_lightning import KeepStep
-from support import lightning_runs, ranks, toy
+from support import lightning_runs, ranks, releases, toy
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")
 
@@ -58,6 +58,7 @@ def test_in_the_hook_that_runs_once_for_a_batch(place):
 
 
 @pytest.mark.current
+@releases.needs("deepspeed", "0.20", "a check of float32 gradients")
 def test_the_search_after_an_update_that_deepspeed_drops_puts_it_back():
     def case():
         with pytest.warns(UserWarning, match=r"(?s)DeepSpeed has dropped the update.*blocks\.0\.up"):

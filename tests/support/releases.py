@@ -9,7 +9,11 @@ from packaging.version import Version
 
 
 def is_before(distribution, release):
-    return Version(importlib.metadata.version(distribution)) < Version(release)
+    """False if it is not installed, since a test that needs it is then left out anyway."""
+    try:
+        return Version(importlib.metadata.version(distribution)) < Version(release)
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def needs(distribution, release, feature):

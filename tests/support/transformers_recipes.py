@@ -27,6 +27,8 @@ def lora(engine, callbacks, **options):
     if engine == "zero3" and releases.is_before("deepspeed", "0.19.5"):
         # Such a DeepSpeed fails to recompute frozen layers in any other way, also without keepstep.
         options["activation_checkpointing_kwargs"] = {"use_reentrant": True}
+    elif releases.is_before("transformers", "5.0"):
+        options["activation_checkpointing_kwargs"] = {"use_reentrant": False}
     return runs.trainer(engine, callbacks, model, activation_checkpointing=True, **options)
 
 

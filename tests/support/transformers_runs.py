@@ -53,6 +53,7 @@ def arguments(engine, kind=hf.TrainingArguments, **options):
 def _older_fsdp_arguments(config):
     """Older releases have other defaults, and leave the kind of state dict to accelerate's launcher."""
     os.environ["FSDP_STATE_DICT_TYPE"] = config.get("state_dict_type", "FULL_STATE_DICT")
+    os.environ["FSDP_VERSION"] = str(config["version"])
     if config["version"] == 2:
         config = {"reshard_after_forward": True} | config
     return {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
@@ -76,6 +77,7 @@ def tokenizer():
     core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"pad_token": "<pad>", "unk_token": "<unk>", "eos_token": "</s>"}
+    special["model_input_names"] = ["input_ids", "attention_mask"]
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, model_max_length=32, **special)
 
 

@@ -15,6 +15,7 @@ from keepstep_transformers._data import TrainingData
 from keepstep_transformers._evaluation import Evaluation
 from keepstep_transformers._host import TrainerHost, loop_spec
 from keepstep_transformers._training import Training
+from keepstep_transformers._upstream import UsersModes
 
 
 class Job:
@@ -58,7 +59,7 @@ class Job:
         with self.evaluating():
             data = TrainingData(self._trainer, self.session, self._patches)
             Checkpoints(self._host, self.session, data, checkpoint, self._patches)
-            call_event = partial(self._call_event, data)
+            call_event = partial(self._call_event, data, UsersModes(self._trainer))
             self._patches.enter_context(wrapped(self._trainer.callback_handler, "call_event", call_event))
             yield
 
@@ -95,6 +96,7 @@ class Job:
     def _call_event(
         self,
         data: TrainingData,
+        modes: UsersModes,
         call: Callable[..., TrainerControl],
         event: str,
         *args: object,
@@ -102,7 +104,8 @@ class Job:
     ) -> TrainerControl:
         """Acts before or after all callbacks, so that the place of ours in the list does not matter."""
         if event == "on_train_begin":
-            self._start_training(data)
+            with modes.shown():
+                self._start_training(data)
         elif event == "on_train_end":
             self.session.emit(Event.TRAINING_ENDED)
 

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from keepstep import CheckpointError, UnsupportedError
+from keepstep import UnsupportedError
 from keepstep._patching import replaced, require, require_used, wrapped
 from keepstep._session import SamplePosition
 
@@ -103,6 +103,24 @@ def loads_optimizer_shards() -> bool:
     return "get_optimizer_state_dict" in load.__code__.co_names
 
 
+class UsersModes:
+    """The modules' modes when `train` is called. Before transformers 5.3 it sets them all before any event."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._modes = {}
+        if not _has_epoch_method():
+            self._modes = {module: module.training for module in trainer.model.modules()}
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        """Inside the block each module has the mode that the user has given it."""
+        with ExitStack() as patches:
+            for module, is_training in self._modes.items():
+                patches.enter_context(replaced(module, "training", is_training))
+            self._modes = {}
+            yield
+
+
 class EpochStart(NamedTuple):
     """The Trainer is about to open its loader."""
 
@@ -128,10 +146,12 @@ class Epochs:
             return
         # A loop that is one method keeps these numbers in its locals, so they are counted here as well.
         self._steps_per_epoch = 1
+        self._batches_per_epoch = 0
         self._next_epoch = 0
         self._skipped: int | None = 0
         self._running_epoch = patches.enter_context(ExitStack())
         patches.enter_context(wrapped(trainer, "set_initial_training_values", self._count_steps))
+        patches.enter_context(replaced(importlib.import_module("transformers.trainer"), "len", self._length))
         patches.enter_context(wrapped(trainer, "_load_callback_state", self._before_finding_place))
         patches.enter_context(wrapped(trainer.callback_handler, "on_epoch_begin", self._begin_epoch))
         patches.enter_context(wrapped(trainer.callback_handler, "on_train_end", self._end_training))
@@ -173,8 +193,19 @@ class Epochs:
 
     def _count_steps(self, count: Callable[..., tuple[int, ...]], *args: object) -> tuple[int, ...]:
         counts = count(*args)
-        self._steps_per_epoch = counts[1]
+        _, self._steps_per_epoch, *_, self._batches_per_epoch, _ = counts
         return counts
+
+    def _length(self, sized: Sized) -> int:
+        """Stands for `len` in the Trainer's module, since the loop measures its loader again for each epoch.
+
+        It must find the longest rank's length, and in a resumed epoch the count at which that ends.
+        """
+        if sized is not self._trainer.callback_handler.train_dataloader or not self._batches_per_epoch:
+            return len(sized)
+        if self._skipped is not None and (length := self._position.last_batch()):
+            return length
+        return self._batches_per_epoch
 
     def _before_finding_place(self, load_callback_state: Callable[[], None]) -> None:
         """The loop goes on to find its place from the step count, and then completes the state.
@@ -203,25 +234,10 @@ class Epochs:
         self._running_epoch.close()
         control = notify(*args)
         start = EpochStart(self._next_epoch, self._trainer.callback_handler.train_dataloader, self._skipped)
-        if start.skipped is not None:
-            self._check_last_window(start.loader)
         self._next_epoch += 1
         self._skipped = None
         self._running_epoch.enter_context(self._inside(start))
         return control
-
-    def _check_last_window(self, loader: Iterable[object]) -> None:
-        """The loop steps after a short window only at the loader's length, which it takes by itself."""
-        length = self._position.last_batch()
-        accumulation = self._trainer.args.gradient_accumulation_steps
-        if length is None or length % accumulation == 0:
-            return
-        if isinstance(loader, Sized) and length != len(loader):
-            raise CheckpointError(
-                f"With gradient_accumulation_steps={accumulation}, the rest of the resumed epoch ends in a "
-                "short step, which transformers before 5.3 would not apply. Resume with the saved batch "
-                "size, accumulation and number of ranks, or from the end of an epoch."
-            )
 
     def _end_training(self, notify: Callable[..., object], *args: object) -> object:
         self._running_epoch.close()
