@@ -104,7 +104,7 @@ def loads_optimizer_shards() -> bool:
 
 
 class UsersModes:
-    """The modules' modes when `train` is called. Before transformers 5.3 it sets them all before any event."""
+    """The modules' modes when `train` is called. Before transformers 5.3 it sets them before any event."""
 
     def __init__(self, trainer: "Trainer") -> None:
         self._modes = {}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -197,6 +198,9 @@ def mend_accumulation(engine: DeepSpeedEngine, stage: int, cleanup: ExitStack) -
     elif stage == 2 and zero.cpu_offload:
         if not hasattr(zero, "_offload_accumulated_param_ids"):
             _OffloadedSum(engine, cleanup)
+        elif not hasattr(zero, "_offload_unpublished_param_ids"):
+            require(zero, "_finalize_cpu_offload_gradient_accumulation norm_for_param_grads")
+            cleanup.enter_context(wrapped(zero, "step", partial(_step_with_early_sums, zero)))
     elif stage == 2 and not _hooks_outputs(zero):
         cleanup.enter_context(wrapped(zero, "independent_gradient_partition_epilogue", _stage2_flush(zero)))
         if engine.gradient_accumulation_steps() > 1:
@@ -221,6 +225,17 @@ def _stage2_flush(zero: ZeroOptimizer) -> Callable[[Callable[[], None]], None]:
                     zero.averaged_gradients[group] = before.get(group)
 
     return flush
+
+
+def _step_with_early_sums(
+    zero: ZeroOptimizer, step: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    """From 0.19.5, stage 2 gives an offloaded optimizer a sum only with a gradient of the last batch."""
+    left_behind = zero._offload_accumulated_param_ids - zero.norm_for_param_grads.keys()
+    if left_behind:
+        with replaced(zero, "_offload_accumulated_param_ids", left_behind):
+            zero._finalize_cpu_offload_gradient_accumulation()
+    return step(*args, **kwargs)
 
 
 class _OffloadedSum:
