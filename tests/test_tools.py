@@ -147,6 +147,8 @@ def test_axolotl():
         "bf16": False,
         "float32": True,
         "dataset_num_proc": 1,
+        # axolotl would place the model on a GPU. The Trainer wraps it in DDP all the same.
+        "ddp": False,
     }
 
     def command(name, **more):
