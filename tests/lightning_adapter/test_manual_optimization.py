@@ -306,6 +306,24 @@ def test_an_optimizer_that_the_step_makes_for_itself_does_not():
     assert_recovers(with_an_inner_loop, fault_in("backward"))
 
 
+def test_a_step_that_gives_another_loss_each_time_is_not_redone():
+    def next_scale():
+        """No retry puts a file back."""
+        with open(f"calls of {ranks.rank()}", "a") as file:
+            file.write(".")
+            return file.tell() % 2
+
+    def unrepeatable(gan, x, index):
+        gans.clearing_first(gan, x * next_scale(), index)
+
+    def case():
+        gans.fit(Gan(unrepeatable, fault_in("backward")), "ddp", [KeepStep()])
+
+    for error in ranks.errors(case):
+        assert error.startswith("OutOfMemoryError")
+        assert "when it runs again" in error
+
+
 def test_the_last_error_says_why_nothing_was_cut():
     guard = AutoMicrobatch(weight="samples", allow_inexact_split=True)
     with pytest.raises(keepstep.OutOfMemoryError, match="are cut, because the step runs backward itself"):

@@ -77,8 +77,9 @@ class BatchRun:
         window.reset_engines(self.ranks.size)
         if window.running is self.record:
             window.saver.schedules.after_failure(self.record.schedule)
-        have_met = self.passes.meets_after_forward and self.record.manual is None
-        if window.running and self.ranks.size > 1 and not have_met:
+        # A manual step keeps only a loss that no collective has come before.
+        is_loss_sound = self.passes.meets_after_forward or self.record.manual is not None
+        if window.running and self.ranks.size > 1 and not is_loss_sound:
             # The loss may have been computed from the zeros that a failed peer has sent.
             window.running.loss = None
         window.rewind()

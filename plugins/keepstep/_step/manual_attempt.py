@@ -30,6 +30,9 @@ _NO_RETURN = (
 
 
 class ManualAttempt(Attempt):
+    # Whether this rank has issued a collective in the step.
+    _has_communicated = False
+
     def run(self) -> None:
         """Collective."""
         try:
@@ -56,6 +59,7 @@ class ManualAttempt(Attempt):
             if batch_run.retries:
                 around.enter_context(self._remedies.watching_pass())
             any_has_batch = around.enter_context(batch_run.passes.around_manual(window, batch))
+            around.enter_context(self._noticing_collectives())
             around.enter_context(record.manual.gradients.watching())
             manual = _ManualPass(batch_run, self._check_redo, self._compare_first_loss)
             around.enter_context(watching_optimizers(window, manual.commit, record.manual.other_optimizers))
@@ -65,8 +69,26 @@ class ManualAttempt(Attempt):
             manual.end()
         return [PassValue.of(detached(result), microbatch)]
 
+    @contextmanager
+    def _noticing_collectives(self) -> Iterator[None]:
+        ranks = self._batch_run.ranks
+        inner = ranks.on_collective
+
+        def notice(operator: str, number: int) -> int | None:
+            self._has_communicated = True
+            if inner is None:
+                return None
+            return inner(operator, number)
+
+        ranks.on_collective = notice
+        try:
+            yield
+        finally:
+            ranks.on_collective = inner
+
     def _compare_first_loss(self, loss: Tensor) -> None:
-        if self._remedies.compares_losses:
+        """After a collective, the loss may have been computed from the zeros that a failed peer has sent."""
+        if self._remedies.compares_losses and not self._has_communicated:
             self._compare_loss(self._batch_run.record, loss)
 
     def _check_redo(self) -> None:
