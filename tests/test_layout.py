@@ -25,7 +25,7 @@ LAYERS = [
     "_integrations",
     "_containers",
 ]
-ADAPTERS = [CORE / "loop.py", *sorted(ROOT.glob("*_cb/keepstep_*/"))]
+ADAPTERS = [CORE / "loop", *sorted(ROOT.glob("*_cb/keepstep_*/"))]
 # The first kind of file declares the public callbacks, which bear the guards' names. The second is a guard.
 NOT_ADAPTING = {"__init__.py", "_callbacks.py", "_sync_hooks.py"}
 MOST_MEMBERS = 14
@@ -111,6 +111,7 @@ def test_every_folder_is_a_layer_and_has_its_tests():
 @pytest.mark.parametrize("adapter", ADAPTERS, ids=lambda path: path.stem)
 def test_an_adapter_imports_only_its_interface(adapter):
     imported = core_modules_imported_by(adapting_nodes(adapter))
+    imported = {name for name in imported if not name.startswith(f"keepstep.{adapter.name}.")}
     assert "keepstep._session" in imported
     assert imported <= {"keepstep._session", "keepstep._config", "keepstep._patching"}
 

@@ -17,7 +17,12 @@ ADDED_KEYWORDS = [
     ", health_check=True, exact_resume=True",
     "*, same_data=False",
     ", *, epoch=None, done_when_saved=False",
+    ", *, accelerator=None, fabric=None",
+    ", optimizer=None, divide_by=1",
+    ", optimizer=None, *, max_grad_norm=None",
 ]
+# In a loop of the kind that the release had, the new default acts as the old one.
+NEW_DEFAULTS = {"accumulate=None": "accumulate=False"}
 # A program that passes one of these must change, as the changelog says. A stored callback may still hold one.
 REMOVED_ARGUMENTS = {"ElasticResume": "convert_dir=None, "}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -43,6 +48,8 @@ def test_the_public_names_and_signatures(release, pytestconfig):
     now = {line for package in packages for line in public_api.describe(package)}
     for added in ADDED_KEYWORDS:
         now |= {line.replace(added, "") for line in now}
+    for new, old in NEW_DEFAULTS.items():
+        now |= {line.replace(new, old) for line in now}
 
     prefixes = tuple(f"{package}." for package in packages)
     lines = (release / "api.txt").read_text().splitlines()

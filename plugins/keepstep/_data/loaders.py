@@ -30,8 +30,14 @@ class StatefulLoader(Protocol):
 
 
 def base_loader(loader: object) -> object:
-    """The loader inside accelerate's wrapper, or else the loader itself."""
+    """The loader inside accelerate's or Fabric's wrapper, or else the loader itself."""
+    if is_fabrics(loader):
+        return getattr(loader, "_dataloader", loader)
     return getattr(loader, "base_dataloader", loader)
+
+
+def is_fabrics(loader: object) -> bool:
+    return type(loader).__name__ == "_FabricDataLoader"
 
 
 def _wrapped_sampler(sampler: object) -> object:
@@ -84,7 +90,10 @@ def has_sure_length(loader: object) -> bool:
 
 
 def has_state(loader: object) -> TypeGuard[StatefulLoader]:
+    """Fabric's wrapper never has, since it does not pass those methods on."""
     base = base_loader(loader)
+    if is_fabrics(loader):
+        return False
     return callable(getattr(base, "state_dict", None)) and callable(getattr(base, "load_state_dict", None))
 
 
@@ -136,8 +145,7 @@ def why_placeable(loader: Loader) -> str:
     """
     if is_stream(loader):
         return "it is a stream"
-    inside_fabrics = getattr(loader, "_dataloader", loader)
-    owners = [loader, *loader_and_samplers(inside_fabrics)]
+    owners = [loader, *loader_and_samplers(loader)]
     for owner in owners:
         if not starts_over(owner):
             return f"{type(owner).__name__} has an __iter__ or a __len__ of its own"

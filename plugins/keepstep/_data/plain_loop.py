@@ -15,9 +15,11 @@ from keepstep._data.epoch import Epoch
 from keepstep._data.loaders import Loader, can_be_read_again, length
 from keepstep._data.loop_progress import LoopBatches, LoopProgress
 from keepstep._data.loop_steps import LoopSteps
+from keepstep._data.prepared_loaders import PreparedLoader
 from keepstep._data.recorder import Recorder, layout_of
 from keepstep._data.resume import Start
 from keepstep._data.sampler_epochs import SamplerEpochs
+from keepstep._data.saving import own_bookmark
 from keepstep._data.source import Progress, Restart, Source
 from keepstep._errors import ConfigurationError
 
@@ -59,6 +61,7 @@ class PlainLoop:
         self._sampler_epochs = SamplerEpochs()
         cleanup.enter_context(self._sampler_epochs.watching())
         self._progress: LoopProgress | None = None
+        self._prepared: PreparedLoader | None = None
         # The next three are what the script has said of its current epoch.
         self._number: int | None = None
         self._sampler_number: int | None = None
@@ -81,6 +84,12 @@ class PlainLoop:
         if self._progress is None:
             self._resume.record(Source([], progress=self._progress_at_save))
 
+    def own_bookmark(self) -> str:
+        """Returns this rank's place as text. Unlike the session's `state_dict`, it is not collective."""
+        self.before_save()
+        assert self._resume.recorder is not None
+        return own_bookmark(self._resume.recorder, self._resume.host.step_count(), self._progress_at_save())
+
     def before_backward(self, closes_window: bool) -> None:
         self._emptied = None
         self._steps.before_backward(closes_window)
@@ -97,15 +106,26 @@ class PlainLoop:
         self._is_done_when_saved = is_done_when_saved
         self._steps.begin_epoch()
 
-        source = Source([loader], progress=self._progress_at_save, restart=self._restart)
+        prepared = PreparedLoader(loader)
+        self._prepared = prepared
+
+        def open_loader() -> Iterator[object]:
+            if epoch.saved is not None:
+                prepared.resume(epoch.saved, has_moved_on=not epoch.start.is_within_saved_epoch)
+            return prepared.open()
+
+        source = Source([prepared.shown], open_loader, progress=self._progress_at_save, restart=self._restart)
         epoch = self._make_epoch(source)
         batches = LoopBatches(epoch.open())
+        if epoch.saved is not None and epoch.start.is_within_saved_epoch:
+            prepared.resume(epoch.saved, has_moved_on=False)
+            batches.iterator = chain(batches.iterator, prepared.ending())
         recorder = self._resume.recorder
         assert recorder is not None
         if epoch.saved is not None and epoch.start is Start.AT_SAVED_PLACE:
             if recorder.count > 0 and not (epoch.has_users_states or is_done_when_saved):
                 self._allow_for_unexpected_skip(batches, epoch.saved, recorder)
-        elif self._emptied is not None and self._emptied.layout == layout_of([loader], recorder.device):
+        elif self._emptied is not None and self._emptied.layout == layout_of(source.loaders, recorder.device):
             batches.undo_skip = partial(self._undo_skip_of_last_epoch, self._emptied, recorder)
         self._progress = LoopProgress(recorder, self._progress)
         return self._progress.following(batches)
@@ -116,7 +136,7 @@ class PlainLoop:
         done = None
         if self._progress is not None and not (self._is_done_when_saved or self._steps.is_open()):
             done = self._progress.done()
-        notes = {
+        notes: dict[str, object] = {
             "epoch": self._number,
             "sampler_epoch": self._sampler_number,
             "calls_step": self._steps.calls_step,
@@ -124,6 +144,8 @@ class PlainLoop:
             "is_over": self._resume.recorder.is_exhausted,
             "may_hold_batches": done is None and not self._is_done_when_saved,
         }
+        if self._prepared is not None:
+            notes |= self._prepared.notes(self._resume.recorder)
         return Progress(done, notes=notes)
 
     def _restart(self, saved: Bookmark | None) -> Restart:

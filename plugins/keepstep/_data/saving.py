@@ -35,6 +35,15 @@ def gather_bookmarks(
         return None
 
 
+def own_bookmark(recorder: Recorder, step: int, progress: Progress) -> str:
+    """Returns this rank's bookmark as text, with no exchange."""
+    try:
+        return recorder.bookmark(step, progress).encode()
+    except Exception as error:
+        _warn_of_unsaved(error)
+        return ""
+
+
 def _encode_alone(bookmark: Bookmark) -> list[str]:
     try:
         return [bookmark.encode()]

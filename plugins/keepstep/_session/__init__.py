@@ -3,7 +3,7 @@
 An adapter describes its trainer as a `Host` and each batch as a `Step`, and calls a `Session`.
 """
 
-from keepstep._containers.batches import mapped, tensors
+from keepstep._containers.batches import fields, mapped, rebuilt, tensors, with_leaves
 from keepstep._data.bookmark import Bookmark
 from keepstep._data.catching_up import RestOfEpoch
 from keepstep._data.epoch import Epoch
@@ -22,7 +22,7 @@ from keepstep._integrations.trl import RunningMetrics
 from keepstep._report import say, warn
 from keepstep._session import shards
 from keepstep._session.between_jobs import cut_cycles_early, cuts_cycles, remembered_state
-from keepstep._session.engines import is_deepspeed
+from keepstep._session.engines import deepspeed_in, fsdp1_in
 from keepstep._session.entry_text import entry_as_text, entry_from_text
 from keepstep._session.events import Event, MicrobatchSizeResumed
 from keepstep._session.session import Session
@@ -49,4 +49,4 @@ from keepstep._step import (
 )
 from keepstep._step.state.batch.snapshot import OuterState
 from keepstep._step.state.loss_function.closure import Closure
-from keepstep._tree import unwrapped
+from keepstep._tree import unwrapped, unwrapping

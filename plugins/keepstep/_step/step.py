@@ -88,6 +88,8 @@ class SplitSpec(NamedTuple):
     padded_outputs: Container[tuple[object, ...]] = ()
     # The setting that an evaluation's last error names.
     batch_size_option: str = "the evaluation's batch size"
+    # Whether the user takes a training step's outputs for the whole batch's, so that a split must give those.
+    needs_exact_outputs: bool = False
 
 
 class ZeroGrad(enum.Enum):

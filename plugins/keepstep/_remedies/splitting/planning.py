@@ -131,7 +131,9 @@ class Planner:
         if rule.kind == "sum":
             shares = Rule("mean").factors(counted)
         # A part with no weight has a loss of 0/0, and no factor takes the NaN out of its gradient.
-        kept = [index for index, share in enumerate(shares) if share != 0 or not step.is_training]
+        # A step that needs the outputs of all rows sees to that itself.
+        keeps_all = not step.is_training or step.spec.splitting.needs_exact_outputs
+        kept = [index for index, share in enumerate(shares) if share != 0 or keeps_all]
         return [
             Microbatch(
                 pieces[index].batch,

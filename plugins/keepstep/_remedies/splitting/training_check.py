@@ -57,6 +57,8 @@ def _check_claim(comparer: CutComparer, claim: Claim) -> SplitRules | Obstacle:
     lacking = without_rule(rules)
     if obstacle := _obstacle_in_state(comparer, claim, lacking):
         return obstacle
+    if obstacle := _obstacle_in_outputs(comparer, lacking + found.unsettled):
+        return obstacle
     if comparer.history.passed is None:
         _warn_of_inexact_values(comparer, lacking)
     split_rules = comparer.split_rules(rule, rules | {LOSS: [rule]})
@@ -88,6 +90,18 @@ def _obstacle_in_state(comparer: CutComparer, claim: Claim, lacking: list[Path])
             names.append(comparer.name_of(path))
     if name := probes.first_of_all(next(iter(names), "")):
         return Obstacle(moves_state(name), needs_declaration=True)
+    return None
+
+
+def _obstacle_in_outputs(comparer: CutComparer, inexact: list[Path]) -> Obstacle | None:
+    """A loop may go on to use what its step has returned, in any way. Collective."""
+    names = []
+    if comparer.probes.step.spec.splitting.needs_exact_outputs:
+        names = [comparer.name_of(path) for path in inexact if path[0] == "outputs"]
+    if name := comparer.probes.first_of_all(next(iter(names), "")):
+        return Obstacle(
+            f"{name} does not follow from its values for the parts. Return the rows that it is computed from"
+        )
     return None
 
 

@@ -1,0 +1,147 @@
+"""Takes each optimizer step of a loop through the session's gate, whoever calls it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from keepstep import ConfigurationError
+from keepstep._patching import wrapped
+from keepstep._session import Session
+from keepstep.loop._framework import Framework, Turn
+
+
+class Updates:
+    """`after_step` is called after each step that the loop has asked for."""
+
+    def __init__(
+        self, framework: Framework, session: Session, after_step: Callable[[], None], cleanup: ExitStack
+    ) -> None:
+        self._framework = framework
+        self._session = session
+        self._after_step = after_step
+        # Each optimizer's patch lasts for one call, because a scheduler looks for its own patch of `step`.
+        self._patches = {id(each): cleanup.enter_context(ExitStack()) for each in framework.optimizers}
+        # The ids of the optimizers that the latest batches were for, and that have not stepped since.
+        self._named: set[int] = set()
+        self._awaits_step = False
+        # DeepSpeed counts its steps, so it must not be stepped by `Guarded.step` and by the loop as well.
+        self._has_own_call_stepped = False
+
+    def window_for(self, optimizer: object) -> Optimizer | None:
+        """Returns what the core is to know a batch's optimizer by. That is None if all step together."""
+        if optimizer is None:
+            return None
+        (known,) = self._chosen(optimizer)
+        if len(self._framework.optimizers) == 1:
+            return None
+        return known
+
+    def _chosen(self, optimizer: Any) -> Sequence[Optimizer]:
+        optimizers = self._framework.optimizers
+        if optimizer is None:
+            return optimizers
+        for each in optimizers:
+            if each is optimizer:
+                return [each]
+        raise ConfigurationError(
+            f"That {type(optimizer).__name__} is none of this Guarded's optimizers. Pass all of them, as in "
+            "Guarded(model, [optimizer_a, optimizer_b])."
+        )
+
+    def before_batch(self) -> None:
+        for patch in self._patches.values():
+            patch.close()
+        self._has_own_call_stepped = False
+        if self._awaits_step:
+            self._awaits_step = False
+            self._framework.note_missed_step()
+
+    def after_batch(self, turn: Turn) -> None:
+        framework = self._framework
+        if turn.optimizer is None:
+            self._named.clear()
+        else:
+            self._named.add(id(turn.optimizer))
+        if framework.steps_in_backward:
+            if turn.closes_window:
+                self._update(None, partial(framework.step, framework.optimizers))
+            return
+        self._awaits_step = True
+        if framework.wraps_optimizers and turn.closes_window and framework.is_step_due():
+            for optimizer in framework.optimizers:
+                patch = wrapped(optimizer, "step", partial(self._own_call, optimizer))
+                self._patches[id(optimizer)].enter_context(patch)
+
+    def _own_call(
+        self, optimizer: Optimizer, step: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
+        """Stands for `optimizer.step` in a loop that has kept that line."""
+        self._patches[id(optimizer)].close()
+        if self._framework.deepspeed is None:
+            return self._update(optimizer, partial(step, *args, **kwargs))
+        self._has_own_call_stepped = True
+        return self._update(optimizer, partial(self._framework.step, [optimizer]))
+
+    def step(self, optimizer: object, max_grad_norm: float | None) -> Tensor | None:
+        """See `Guarded.step`."""
+        framework = self._framework
+        if not framework.optimizers and framework.deepspeed is None:
+            raise ConfigurationError("step() needs Guarded(model, optimizer).")
+        chosen = self._chosen(optimizer)
+        if optimizer is None and self._named and self._named != self._patches.keys():
+            raise ConfigurationError(
+                "backward was given optimizer=, so say which one steps: guarded.step(optimizer)."
+            )
+        for each in chosen:
+            self._patches[id(each)].close()
+        if not framework.is_step_due():
+            return None
+        if framework.deepspeed is not None:
+            self._step_deepspeed(max_grad_norm)
+            return None
+        step = partial(self._clip_and_step, chosen, max_grad_norm)
+        norm: Tensor | None = self._update(self.window_for(optimizer), step, clears_gradients=True)
+        if optimizer is None:
+            self._named.clear()
+        return norm
+
+    def _clip_and_step(self, optimizers: Sequence[Optimizer], max_grad_norm: float | None) -> Tensor | None:
+        norm = None
+        if max_grad_norm is not None:
+            norm = self._framework.clip(optimizers, max_grad_norm)
+        self._framework.step(optimizers)
+        return norm
+
+    def _step_deepspeed(self, max_grad_norm: float | None) -> None:
+        framework = self._framework
+        configured = framework.deepspeed.gradient_clipping()
+        if max_grad_norm not in (None, configured):
+            raise ConfigurationError(
+                f"DeepSpeed clips inside its own step, and has gradient_clipping={configured}. Set "
+                f'"gradient_clipping": {max_grad_norm} in its config.'
+            )
+        if not (framework.steps_in_backward or self._has_own_call_stepped):
+            self._update(None, partial(framework.step, framework.optimizers))
+
+    def _update(
+        self, optimizer: Optimizer | None, step: Callable[[], object], clears_gradients: bool = False
+    ) -> Any:
+        """Runs `step`, unless the session rules that out, as when no rank has had a loss."""
+        if id(optimizer) in self._named:
+            self._named.remove(id(optimizer))
+        else:
+            # Its gradients come from batches that were for all optimizers.
+            optimizer = None
+        self._awaits_step = False
+        result = None
+        with self._session.update(optimizer, clears_gradients) as update:
+            if update.is_allowed():
+                result = step()
+            else:
+                self._framework.skip_step()
+        self._after_step()
+        return result
