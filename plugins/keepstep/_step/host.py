@@ -51,6 +51,8 @@ class LoopSpec(NamedTuple):
     acts_after_backward: bool = True
     # Whether ranks get the same batch on purpose, as in context parallelism.
     splits_samples: bool = False
+    # Whether a redo keeps the gradients that wait when a window opens, as those of a second optimizer may.
+    keeps_opening_gradients: bool = False
     # The signals whose handlers must wait until all ranks can run them between the same two steps.
     signals: Sequence[int] = (signal.SIGTERM,)
     # Whether the trainer's own teardown puts back the signal handlers that it found.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from keepstep._distributed import Coordinator, unless_out_of_memory
+from keepstep._engines import DDP
 from keepstep._engines.topology import Topology
 from keepstep._step.attempt import may_be_redone
 from keepstep._step.batch_run import BatchRun, Stage
@@ -46,6 +47,7 @@ class Runner:
         self.evaluates_alone = False
         self._host = host
         self._remedies_for = remedies_for
+        self._keeps_opening_gradients = self.spec.keeps_opening_gradients
 
         others = [each.model for each in self.topology.trained_beside]
         self._saver = StateSaver(self.coordinator.device, host.model, others, host.spec.holders)
@@ -83,6 +85,9 @@ class Runner:
             if step.spec.skips_sync and engine.closes_window() is None:
                 around.enter_context(engine.accumulating())
             result = self._run(BatchRun(window, self._evaluation, self.coordinator, self.passes))
+        # Under the loop's own `no_sync`, DDP's reducer notes which gradients wait, and a reset loses that.
+        is_unsynced = isinstance(engine, DDP) and not engine.model.require_backward_grad_sync
+        self._keeps_opening_gradients = self.spec.keeps_opening_gradients and not is_unsynced
         if self.passes.is_uneven:
             self.passes.skipped_batches += 1
         return result
@@ -107,7 +112,8 @@ class Runner:
         try:
             window.begin_batch()
             try:
-                result = run_until_done(batch_run, remedies)
+                with window.keeping_gradients(self._keeps_opening_gradients):
+                    result = run_until_done(batch_run, remedies)
             finally:
                 remedies.release()
                 self.retries += batch_run.retries

@@ -5,7 +5,7 @@ So the window keeps each of its batches, with the state that the batch started f
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
@@ -24,6 +24,7 @@ from keepstep._step.manual_step import ManualStep
 from keepstep._step.state.batch.snapshot import BatchSnapshot, OuterState
 from keepstep._step.state.manual_start import ManualStart
 from keepstep._step.state.model.buffers import Check
+from keepstep._step.state.optimizer.opening_gradients import OpeningGradients
 from keepstep._step.state.optimizer.outside_gradients import OutsideGradients
 from keepstep._step.state.optimizer.schedules import BatchSchedule
 from keepstep._step.state.saver import PythonState, StateSaver, TensorState
@@ -107,6 +108,8 @@ class Window:
         # If any item is true, there are gradients that no replay would bring back. Reading an item syncs the
         # device, so that is done only after a failure. It is None until `save_start` has looked.
         self._foreign_gradients: Sequence[object] | None = ()
+        # If they are kept, they take the place of `_foreign_gradients`.
+        self._opening_gradients: OpeningGradients | None = None
         # Why the engines' latest reset has lost something, if it has.
         self._reset_problem = ""
         # For so many manual steps in a row, gradients have waited and no optimizer has stepped.
@@ -153,6 +156,7 @@ class Window:
 
     def _open(self) -> None:
         self.records = []
+        self._opening_gradients = None
         self.count += 1
         if not self.is_training:
             return
@@ -174,6 +178,16 @@ class Window:
             has_old_copies = bool(self._updated_while_gathered)
             self.running.manual = ManualStart(self.engine, parameters, self.saver.scalers, has_old_copies)
             self._foreign_gradients = ()
+
+    def keeping_gradients(self, may_keep: bool) -> AbstractContextManager[object]:
+        """Surrounds a batch's attempts. If it `may_keep` them, a redo starts from those before the window."""
+        if may_keep and self.is_training and len(self.records) == 1 and self._foreign_gradients is None:
+            parameters = list(dict.fromkeys(chain(self.parameters(), self._host.model.parameters())))
+            self._opening_gradients = OpeningGradients(self.engine, parameters)
+            self._foreign_gradients = ()
+        if self._opening_gradients is None:
+            return nullcontext()
+        return self._opening_gradients.watching()
 
     def save_outside(self, outer_state: OuterState | None) -> None:
         """Saves the state outside the model that the step's code names, before the batch first runs."""
@@ -246,6 +260,7 @@ class Window:
         if manual:
             manual.gradients.release()
         if self.is_closed or manual or not keeps_batches:
+            self._release_opening_gradients()
             self.records = []
             self.running = None
             self._stamp = object()
@@ -258,6 +273,13 @@ class Window:
             self.records[-1].end = self.saver.save(largest=SMALL)
             return
         self.records[-1].end = self.saver.save(largest=-1)
+
+    def _release_opening_gradients(self) -> None:
+        if self._opening_gradients is not None:
+            # They are still set aside after an error, which the user may catch. It may be the device's.
+            with suppress(RuntimeError):
+                self._opening_gradients.restore()
+        self._opening_gradients = None
 
     @property
     def _looks_closely(self) -> bool:
@@ -363,6 +385,8 @@ class Window:
         wait_for_device(self.saver.device)
         if manual := self.records[-1].manual:
             manual.gradients.set_aside()
+        if self._opening_gradients is not None:
+            self._opening_gradients.set_aside()
         self._reset_problem = self._topology.reset(self.is_training, ranks)
         if not self.is_training:
             return
@@ -397,6 +421,8 @@ class Window:
         manual = self.records[-1].manual
         if manual and not problem:
             problem = manual.problem()
+        if self._opening_gradients is not None and not problem:
+            problem = self._opening_gradients.problem()
         if any(self._foreign_gradients or ()):
             advice = self._host.spec.advice.accumulation
             problem = f"it would lose gradients from outside this window's batches. {advice}"
@@ -427,6 +453,8 @@ class Window:
 
     def replay(self) -> Iterator[Record]:
         """Yields each record. What was changed between two batches is changed again before the later one."""
+        if self._opening_gradients is not None:
+            self._opening_gradients.restore()
         yield self.records[0]
         for earlier, later in pairwise(self.records):
             if later.start:

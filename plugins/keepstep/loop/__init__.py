@@ -17,6 +17,6 @@ from keepstep.loop._guarded import Guarded
 
 __all__ = ["Guarded"]
 
-# Scripts load their checkpoint before they make a `Guarded`, so only this import comes early enough to see it.
+# Scripts load a checkpoint before they make a `Guarded`, so only this import comes early enough to see it.
 _accelerate_state.watch_loads()
 _fabric_state.watch_loads()

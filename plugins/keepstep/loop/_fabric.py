@@ -55,7 +55,7 @@ class SetUp(Framework):
             self._strategy.backward(loss, module)
 
     def step(self, optimizers: Sequence[Any]) -> None:
-        """Fabric's optimizer passes DeepSpeed's engine by, so it will do only if that has nothing to count."""
+        """Fabric's optimizer passes DeepSpeed's engine by, so it does not count a step's batches."""
         engine = self.deepspeed
         if engine is None or not (optimizers and self.wraps_optimizers):
             super().step(optimizers)

@@ -74,7 +74,9 @@ class Guarded:
             session = Session(host, [self._options])
             cleanup.callback(session.close)
             session.emit(Event.MODEL_READY, Event.ENGINE_READY)
-            cleanup.enter_context(session.loop(LoopSpec(is_training=True, acts_after_backward=False)))
+            has_several = len(framework.optimizers) > 1
+            spec = LoopSpec(is_training=True, acts_after_backward=False, keeps_opening_gradients=has_several)
+            cleanup.enter_context(session.loop(spec))
             resume = None
             if session.needs.position:
                 counts_steps = framework.deepspeed is not None and not framework.steps_in_backward
@@ -130,8 +132,7 @@ class Guarded:
         _require_positive("divide_by", divide_by)
         if accumulate is not None:
             accumulate = bool(accumulate)
-        window = block.updates.window_for(optimizer)
-        block.updates.before_batch()
+        window = block.updates.before_batch(optimizer)
         with block.framework.batch(accumulate) as turn:
             turn = turn._replace(optimizer=window, divisor=divide_by)
             step = TrainingStep(
@@ -139,7 +140,7 @@ class Guarded:
             )
             self._begin_batch(step, turn)
             result = block.session.train(step)
-        block.updates.after_batch(turn)
+        block.updates.after_batch(turn, optimizer)
         return step.returned(result)
 
     def step(self, optimizer: Any = None, *, max_grad_norm: float | None = None) -> Tensor | None:

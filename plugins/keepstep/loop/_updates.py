@@ -25,20 +25,13 @@ class Updates:
         self._after_step = after_step
         # Each optimizer's patch lasts for one call, because a scheduler looks for its own patch of `step`.
         self._patches = {id(each): cleanup.enter_context(ExitStack()) for each in framework.optimizers}
-        # The ids of the optimizers that the latest batches were for, and that have not stepped since.
-        self._named: set[int] = set()
+        # By each optimizer's id, these are the windows of the batches for it since its last step.
+        self._windows: dict[int, set[Optimizer | None]] = {}
+        # It is the latest batch's, if that has left its window open.
+        self._open_turn: Turn | None = None
         self._awaits_step = False
         # DeepSpeed counts its steps, so it must not be stepped by `Guarded.step` and by the loop as well.
         self._has_own_call_stepped = False
-
-    def window_for(self, optimizer: object) -> Optimizer | None:
-        """Returns what the core is to know a batch's optimizer by. That is None if all step together."""
-        if optimizer is None:
-            return None
-        (known,) = self._chosen(optimizer)
-        if len(self._framework.optimizers) == 1:
-            return None
-        return known
 
     def _chosen(self, optimizer: Any) -> Sequence[Optimizer]:
         optimizers = self._framework.optimizers
@@ -52,29 +45,38 @@ class Updates:
             "Guarded(model, [optimizer_a, optimizer_b])."
         )
 
-    def before_batch(self) -> None:
+    def before_batch(self, optimizer: object) -> Optimizer | None:
+        """Returns the optimizer by which the core is to know the batch's window, or None for all of them."""
+        chosen = self._chosen(optimizer)
         for patch in self._patches.values():
             patch.close()
         self._has_own_call_stepped = False
         if self._awaits_step:
             self._awaits_step = False
             self._framework.note_missed_step()
+        if self._open_turn is not None:
+            # Batches for two optimizers may take turns within a step. Only together can they be replayed.
+            return self._open_turn.optimizer
+        if len(chosen) == len(self._framework.optimizers):
+            return None
+        return chosen[0]
 
-    def after_batch(self, turn: Turn) -> None:
+    def after_batch(self, turn: Turn, optimizer: object) -> None:
         framework = self._framework
-        if turn.optimizer is None:
-            self._named.clear()
-        else:
-            self._named.add(id(turn.optimizer))
+        self._open_turn = None
+        if not turn.closes_window:
+            self._open_turn = turn
+        for each in self._chosen(optimizer):
+            self._windows.setdefault(id(each), set()).add(turn.optimizer)
         if framework.steps_in_backward:
             if turn.closes_window:
-                self._update(None, partial(framework.step, framework.optimizers))
+                self._update(framework.optimizers, partial(framework.step, framework.optimizers))
             return
         self._awaits_step = True
         if framework.wraps_optimizers and turn.closes_window and framework.is_step_due():
-            for optimizer in framework.optimizers:
-                patch = wrapped(optimizer, "step", partial(self._own_call, optimizer))
-                self._patches[id(optimizer)].enter_context(patch)
+            for each in framework.optimizers:
+                patch = wrapped(each, "step", partial(self._own_call, each))
+                self._patches[id(each)].enter_context(patch)
 
     def _own_call(
         self, optimizer: Optimizer, step: Callable[..., object], /, *args: object, **kwargs: object
@@ -82,9 +84,9 @@ class Updates:
         """Stands for `optimizer.step` in a loop that has kept that line."""
         self._patches[id(optimizer)].close()
         if self._framework.deepspeed is None:
-            return self._update(optimizer, partial(step, *args, **kwargs))
+            return self._update([optimizer], partial(step, *args, **kwargs))
         self._has_own_call_stepped = True
-        return self._update(optimizer, partial(self._framework.step, [optimizer]))
+        return self._update([optimizer], partial(self._framework.step, [optimizer]))
 
     def step(self, optimizer: object, max_grad_norm: float | None) -> Tensor | None:
         """See `Guarded.step`."""
@@ -92,10 +94,6 @@ class Updates:
         if not framework.optimizers and framework.deepspeed is None:
             raise ConfigurationError("step() needs Guarded(model, optimizer).")
         chosen = self._chosen(optimizer)
-        if optimizer is None and self._named and self._named != self._patches.keys():
-            raise ConfigurationError(
-                "backward was given optimizer=, so say which one steps: guarded.step(optimizer)."
-            )
         for each in chosen:
             self._patches[id(each)].close()
         if not framework.is_step_due():
@@ -104,9 +102,7 @@ class Updates:
             self._step_deepspeed(max_grad_norm)
             return None
         step = partial(self._clip_and_step, chosen, max_grad_norm)
-        norm: Tensor | None = self._update(self.window_for(optimizer), step, clears_gradients=True)
-        if optimizer is None:
-            self._named.clear()
+        norm: Tensor | None = self._update(chosen, step, clears_gradients=True)
         return norm
 
     def _clip_and_step(self, optimizers: Sequence[Optimizer], max_grad_norm: float | None) -> Tensor | None:
@@ -125,20 +121,20 @@ class Updates:
                 f'"gradient_clipping": {max_grad_norm} in its config.'
             )
         if not (framework.steps_in_backward or self._has_own_call_stepped):
-            self._update(None, partial(framework.step, framework.optimizers))
+            self._update(framework.optimizers, partial(framework.step, framework.optimizers))
 
     def _update(
-        self, optimizer: Optimizer | None, step: Callable[[], object], clears_gradients: bool = False
+        self, optimizers: Sequence[Optimizer], step: Callable[[], object], clears_gradients: bool = False
     ) -> Any:
         """Runs `step`, unless the session rules that out, as when no rank has had a loss."""
-        if id(optimizer) in self._named:
-            self._named.remove(id(optimizer))
-        else:
-            # Its gradients come from batches that were for all optimizers.
-            optimizer = None
+        windows = {window for each in optimizers for window in self._windows.pop(id(each), ())}
+        # Of several windows, none can tell by itself that there has been no loss.
+        window = None
+        if len(windows) == 1:
+            (window,) = windows
         self._awaits_step = False
         result = None
-        with self._session.update(optimizer, clears_gradients) as update:
+        with self._session.update(window, clears_gradients) as update:
             if update.is_allowed():
                 result = step()
             else:
