@@ -1,8 +1,8 @@
 """A script in the style of transformers' run_clm_no_trainer.py, which fine-tunes distilgpt2.
 
 accelerate launch --multi_gpu --num_processes 2 examples/accelerate_loop.py
-accelerate launch --config_file examples/accelerate_on_cpu.yaml examples/accelerate_loop.py
 
+With no GPU, set ACCELERATE_USE_CPU=1, and the same command starts two CPU ranks.
 The last rank has room for two rows. The lines that differ from the stock script are marked.
 """
 
@@ -23,7 +23,7 @@ LENGTH = 8
 def load_rows(count):
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
     tokens = tokenizer(Path(__file__).with_name("demo_text.txt").read_text())["input_ids"]
-    rows = torch.tensor(tokens[: count * LENGTH]).view(count, LENGTH)
+    rows = torch.tensor((tokens * count)[: count * LENGTH]).view(count, LENGTH)
     return [{"input_ids": row, "labels": row} for row in rows]
 
 

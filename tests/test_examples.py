@@ -1,7 +1,7 @@
 """Each example runs. Those with a pretrained model download it, once.
 
-With --full each runs whole, by its command. CI runs Composer's so, and starts each other one in a fork,
-the slow ones for a step.
+With --full each runs whole, by its command. CI runs accelerate's and Composer's so, and starts each other one
+in a fork, the slow ones for a step.
 """
 
 import functools
@@ -14,10 +14,12 @@ from support import commands, ranks
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+ACCELERATE = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
 CLI = ["fit", "--config", str(EXAMPLES / "cli.yaml")]
 # What comes before and after the file in its command, and what it must print.
 COMMANDS = {
     "plain_loop.py": (TORCHRUN, [], "different paths"),
+    "accelerate_loop.py": (ACCELERATE, [], "Redoing the batch in parts of 2"),
     "cli.py": ([], CLI, "`max_steps=20` reached"),
     "sentence_lora.py": (TORCHRUN, [], "train_loss"),
     "sft_lora_zero3.py": (TORCHRUN, ["--headroom", "800"], "Attempts redone"),
@@ -35,10 +37,13 @@ COMMANDS = {
         for name in COMMANDS
     ],
 )
-@pytest.mark.in_ci(name=["composer_resume.py"])
+@pytest.mark.in_ci(name=["accelerate_loop.py", "composer_resume.py"])
 def test_by_its_command(name, monkeypatch):
     before, after, expected = COMMANDS[name]
     monkeypatch.delenv("KEEPSTEP")
+    if before is ACCELERATE:
+        monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
+        before = [*before, f"--main_process_port={ranks.free_port()}"]
     # Some examples limit their memory, which a fork of a worker would get round with its free heap.
     assert expected in commands.in_a_new_interpreter(*before, EXAMPLES / name, *after)
 

@@ -39,10 +39,12 @@ class _Syncs:
 
     @property
     def are_set(self) -> bool:
-        """Whether the flag has been set for the coming batch."""
-        return self._was_called or self._state.sync_gradients != self._left
+        """Whether the loop has ever set the flag. It holds until it is set again, also for two backwards."""
+        self._was_called |= self._state.sync_gradients != self._left
+        return self._was_called
 
-    def end_batch(self) -> None:
+    def disregard(self) -> None:
+        """Follows keepstep's own setting of the flag, which happens only while the loop has not set it."""
         self._was_called = False
         self._left = self._state.sync_gradients
 
@@ -65,8 +67,9 @@ class Accelerated(Framework):
         self._no_sync_depth = 0
         # Once the loop has said where a step ends, it does so for good.
         self._is_steered = False
-        # Whether keepstep has counted the latest batch into a step of several.
+        # Whether keepstep has counted the latest batch into a step of several, and whether that goes on.
         self._has_counted = False
+        self._is_counting_on = False
 
     def _check_objects(self) -> None:
         accelerator = self._accelerator
@@ -114,15 +117,13 @@ class Accelerated(Framework):
         if not self.optimizers and self.deepspeed is None:
             raise ConfigurationError(f"Training under accelerate needs the optimizer: {_LINE}.")
         with ExitStack() as around:
-            around.callback(self._syncs.end_batch)
-            if accumulate is not None or self._syncs.are_set or self._no_sync_depth:
+            if self._is_steered or accumulate is not None or self._syncs.are_set or self._no_sync_depth:
                 turn = self._steered_turn(accumulate)
-            elif self._is_steered:
-                turn = Turn(closes_window=True)
-                accelerator.sync_gradients = True
             else:
                 self._has_counted = accelerator.gradient_accumulation_steps > 1
                 around.enter_context(accelerator.accumulate(self.model))
+                self._syncs.disregard()
+                self._is_counting_on = not accelerator.sync_gradients
                 turn = Turn(accelerator.sync_gradients)
             if self.deepspeed is not None:
                 self.deepspeed.set_gradient_accumulation_boundary(turn.closes_window)
@@ -131,7 +132,7 @@ class Accelerated(Framework):
     def _steered_turn(self, accumulate: bool | None) -> Turn:
         """Returns the turn that the loop has asked for, by the argument or by one of accelerate's blocks."""
         accelerator = self._accelerator
-        if self._has_counted and not accelerator.sync_gradients:
+        if self._is_counting_on:
             raise ConfigurationError(
                 "keepstep has begun to count the batches of a step by gradient_accumulation_steps, and now "
                 f"the loop does so itself. {_SAY_WHERE}"
@@ -145,12 +146,14 @@ class Accelerated(Framework):
         else:
             # The loop's optimizer, scheduler and clipping all go by this flag.
             accelerator.sync_gradients = not accumulate
+            self._syncs.disregard()
             return Turn(closes_window=not accumulate, skips_sync=bool(accumulate))
-        if accumulate not in (None, accumulates):
+        if accumulates and accumulate is False:
             raise ConfigurationError(
-                f"accumulate={accumulate} contradicts the block of accelerate's around it. Leave it out."
+                "accumulate=False contradicts accelerator.sync_gradients, or a no_sync block. Leave it out."
             )
-        return Turn(closes_window=not accumulates)
+        # A step's last batch may have several backward passes, of which all but one accumulate.
+        return Turn(closes_window=not (accumulates or accumulate))
 
     @contextmanager
     def running(self, turn: Turn) -> Iterator[None]:
@@ -174,13 +177,14 @@ class Accelerated(Framework):
     def is_step_due(self) -> bool:
         return bool(self._accelerator.sync_gradients)
 
-    def note_missed_step(self) -> None:
-        if not (self._has_counted and self.is_step_due()):
+    def note_missed_step(self, missed: Sequence[Any]) -> None:
+        if not self._has_counted or self._is_counting_on:
             return
-        # A loop that has cleared the gradients has left out the step on purpose.
-        if any(parameter.grad is not None for parameter in parameters_of(self.optimizers)):
+        # A loop that has cleared all gradients has left out the whole step on purpose.
+        has_gradients = any(parameter.grad is not None for parameter in parameters_of(missed))
+        if has_gradients or len(missed) < len(self.optimizers):
             raise ConfigurationError(
-                "By gradient_accumulation_steps the last batch has ended a step, but the optimizer has not "
+                "By gradient_accumulation_steps the last batch has ended a step, but an optimizer has not "
                 f"stepped. {_SAY_WHERE}"
             )
 
@@ -243,7 +247,6 @@ class Prepared(Framework):
     def _follow_accelerate(self) -> None:
         """Only `accelerator.accumulate` knows an epoch's short last step."""
         self._sets_boundaries |= self._syncs.are_set
-        self._syncs.end_batch()
         accumulates = not self._gradient_state.sync_gradients
         self._tell_deepspeed(accumulates)
         self._count_if_due = None
@@ -253,7 +256,7 @@ class Prepared(Framework):
     def is_step_due(self) -> bool:
         return self.deepspeed is None or bool(self._gradient_state.sync_gradients)
 
-    def note_missed_step(self) -> None:
+    def note_missed_step(self, missed: Sequence[Any]) -> None:
         if self._count_if_due is not None and self._count_if_due == self.deepspeed.micro_steps:
             raise ConfigurationError(
                 f"DeepSpeed has not stepped, since accelerate leaves that to its own backward. Write {_LINE}."

@@ -121,8 +121,8 @@ class Framework:
             # Clipping has unscaled the gradients, and the scaler refuses to do so again until an update.
             scaler.update(scaler.get_scale())
 
-    def note_missed_step(self) -> None:
-        """Is called if a batch begins although no `step` has followed the last one. It may raise."""
+    def note_missed_step(self, missed: Sequence[Any]) -> None:
+        """Is called if a batch begins, and these optimizers have not stepped since the last. It may raise."""
 
     def _scaler(self) -> Any:
         return None

@@ -29,7 +29,8 @@ class Updates:
         self._windows: dict[int, set[Optimizer | None]] = {}
         # It is the latest batch's, if that has left its window open.
         self._open_turn: Turn | None = None
-        self._awaits_step = False
+        # These have not stepped since the latest batch. It is None once all have.
+        self._unstepped: list[Optimizer] | None = None
         # DeepSpeed counts its steps, so it must not be stepped by `Guarded.step` and by the loop as well.
         self._has_own_call_stepped = False
 
@@ -51,9 +52,10 @@ class Updates:
         for patch in self._patches.values():
             patch.close()
         self._has_own_call_stepped = False
-        if self._awaits_step:
-            self._awaits_step = False
-            self._framework.note_missed_step()
+        missed = self._unstepped
+        self._unstepped = None
+        if missed is not None:
+            self._framework.note_missed_step(missed)
         if self._open_turn is not None:
             # Batches for two optimizers may take turns within a step. Only together can they be replayed.
             return self._open_turn.optimizer
@@ -72,7 +74,7 @@ class Updates:
             if turn.closes_window:
                 self._update(framework.optimizers, partial(framework.step, framework.optimizers))
             return
-        self._awaits_step = True
+        self._unstepped = list(framework.optimizers)
         if framework.wraps_optimizers and turn.closes_window and framework.is_step_due():
             for each in framework.optimizers:
                 patch = wrapped(each, "step", partial(self._own_call, each))
@@ -132,7 +134,7 @@ class Updates:
         window = None
         if len(windows) == 1:
             (window,) = windows
-        self._awaits_step = False
+        self._unstepped = [each for each in self._unstepped or () if each not in optimizers] or None
         result = None
         with self._session.update(window, clears_gradients) as update:
             if update.is_allowed():

@@ -164,6 +164,38 @@ def test_float16_with_steps_that_the_scaler_skips(engine):
     assert any(skipped) and not all(skipped)
 
 
+@pytest.mark.parametrize("has_block", [True, False])
+def test_two_optimizers_with_a_backward_each(has_block):
+    def run(is_guarded):
+        accelerator = prepared.accelerator_for(None, 2)
+        fault = toy.Fault("backward", 3, ranks=(0,) * is_guarded)
+        net = toy.Net(fault)
+        model, *optimizers = accelerator.prepare(
+            net, toy.sgd(net.blocks.parameters()), toy.sgd(net.head.parameters())
+        )
+        with Guarded(model, optimizers, accelerator=accelerator) as guarded:
+            for fault.now in range(4):
+                x = toy.batch(fault.now)
+                with (
+                    accelerator.accumulate(model) if has_block or not is_guarded else contextlib.nullcontext()
+                ):
+                    for optimizer in optimizers:
+                        if is_guarded:
+                            guarded.backward(lambda x: toy.error(model(x), x), x, optimizer=optimizer)
+                        else:
+                            accelerator.backward(toy.error(model(x), x))
+                        optimizer.step()
+                        optimizer.zero_grad()
+        return prepared.weights(model)
+
+    if has_block:
+        prepared.assert_equal(*ranks.run(lambda: (run(True), run(False)), 1)[0])
+    else:
+        # keepstep would count each backward as a batch, and only the second optimizer would ever step.
+        (error,) = ranks.errors(lambda: run(True), 1)
+        assert error.startswith("ConfigurationError") and "an optimizer has not stepped" in error, error
+
+
 def test_a_replayed_batch_is_divided_as_it_first_was():
     class Changing(Script):
         def by_flag(self, guarded, batch):
