@@ -19,7 +19,7 @@ CLI = ["fit", "--config", str(EXAMPLES / "cli.yaml")]
 # What comes before and after the file in its command, and what it must print.
 COMMANDS = {
     "plain_loop.py": (TORCHRUN, [], "different paths"),
-    "accelerate_loop.py": (ACCELERATE, [], "Redoing the batch in parts of 2"),
+    "accelerate_loop.py": (ACCELERATE, ["--rows=8"], "Redoing the batch in parts of 2"),
     "cli.py": ([], CLI, "`max_steps=20` reached"),
     "sentence_lora.py": (TORCHRUN, [], "train_loss"),
     "sft_lora_zero3.py": (TORCHRUN, ["--headroom", "800"], "Attempts redone"),

@@ -62,6 +62,8 @@ class PlainLoop:
         cleanup.enter_context(self._sampler_epochs.watching())
         self._progress: LoopProgress | None = None
         self._prepared: PreparedLoader | None = None
+        # An epoch is held only while it opens, since it would keep the loader's workers alive.
+        self._opening: Epoch | None = None
         # The next three are what the script has said of its current epoch.
         self._number: int | None = None
         self._sampler_number: int | None = None
@@ -108,15 +110,14 @@ class PlainLoop:
 
         prepared = PreparedLoader(loader)
         self._prepared = prepared
-
-        def open_loader() -> Iterator[object]:
-            if epoch.saved is not None:
-                prepared.resume(epoch.saved, has_moved_on=not epoch.start.is_within_saved_epoch)
-            return prepared.open()
-
+        open_loader = partial(self._open, prepared)
         source = Source([prepared.shown], open_loader, progress=self._progress_at_save, restart=self._restart)
         epoch = self._make_epoch(source)
-        batches = LoopBatches(epoch.open())
+        self._opening = epoch
+        try:
+            batches = LoopBatches(epoch.open())
+        finally:
+            self._opening = None
         if epoch.saved is not None and epoch.start.is_within_saved_epoch:
             prepared.resume(epoch.saved, has_moved_on=False)
             batches.iterator = chain(batches.iterator, prepared.ending())
@@ -129,6 +130,12 @@ class PlainLoop:
             batches.undo_skip = partial(self._undo_skip_of_last_epoch, self._emptied, recorder)
         self._progress = LoopProgress(recorder, self._progress)
         return self._progress.following(batches)
+
+    def _open(self, prepared: PreparedLoader) -> Iterator[object]:
+        epoch = self._opening
+        if epoch is not None and epoch.saved is not None:
+            prepared.resume(epoch.saved, has_moved_on=not epoch.start.is_within_saved_epoch)
+        return prepared.open()
 
     def _progress_at_save(self) -> Progress:
         """An uncertain place is saved too, so that the loop can still be declared for the resume."""

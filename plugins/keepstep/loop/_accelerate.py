@@ -40,7 +40,7 @@ class _Syncs:
     @property
     def are_set(self) -> bool:
         """Whether the loop has ever set the flag. It holds until it is set again, also for two backwards."""
-        self._was_called |= self._state.sync_gradients != self._left
+        self._was_called |= bool(self._state.sync_gradients != self._left)
         return self._was_called
 
     def disregard(self) -> None:

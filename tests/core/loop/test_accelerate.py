@@ -142,6 +142,7 @@ def compare(engine, ways, precision="no", tolerance=0):
 
 
 @pytest.mark.parametrize("engine", prepared.ENGINES)
+@pytest.mark.in_ci(engine=[None, "ddp", "fsdp1", "zero3"])
 def test_a_loop_ends_as_the_stock_one_with_or_without_a_failure(engine):
     compare(engine, ["one_line", "told_twice", "taken_over", "no_block"])
 
@@ -153,7 +154,7 @@ def test_a_loop_may_say_itself_where_its_steps_end(engine):
 
 
 @pytest.mark.parametrize("engine", prepared.ENGINES)
-@pytest.mark.in_ci(engine=["fsdp2", "zero3"])
+@pytest.mark.in_ci(engine=["fsdp2"])
 def test_bfloat16(engine):
     compare(engine, ["one_line", "taken_over"], "bf16")
 

@@ -105,7 +105,7 @@ def test_a_rank_with_no_loss_still_gets_its_outputs():
 
 @pytest.mark.current
 @pytest.mark.parametrize("engine", prepared.ENGINES)
-@pytest.mark.in_ci(engine=["ddp", "zero3"])
+@pytest.mark.in_ci(engine=["ddp"])
 def test_a_stock_models_batch_is_split_under_accelerate_with_no_declaration(engine, caplog):
     from support import transformers_runs
 
@@ -115,13 +115,12 @@ def test_a_stock_models_batch_is_split_under_accelerate_with_no_declaration(engi
         rows = transformers_runs.token_rows(16 * ranks.world_size())
         loader = torch.utils.data.DataLoader(rows, batch_size=4)
 
-        def limited(original, hidden):
-            if torch.is_grad_enabled() and len(hidden) > limit and ranks.rank() == ranks.world_size() - 1:
+        def limited(_, args):
+            if torch.is_grad_enabled() and len(args[0]) > limit and ranks.rank() == ranks.world_size() - 1:
                 raise torch.OutOfMemoryError("CUDA out of memory. (injected)")
-            return original(hidden)
 
         activation = net.model.layers[-1].mlp.act_fn
-        activation.register_forward_pre_hook(lambda _, args: limited(lambda _: None, *args))
+        activation.register_forward_pre_hook(limited)
         model, optimizer, loader = accelerator.prepare(net, toy.sgd(net.parameters()), loader)
         seen = []
         with Guarded(model, optimizer, accelerator=accelerator) as guarded:

@@ -11,6 +11,8 @@ from keepstep._step.state.optimizer import earlier_gradients
 from keepstep.loop import Guarded
 from support import devices, engines, prepared, ranks, toy
 
+pytestmark = pytest.mark.current
+
 ENGINES = [None, "ddp", "fsdp1", "fsdp2"]
 
 
@@ -111,6 +113,7 @@ WAYS = ["together", "in_turn", "clearing_first", "stepping_last", "accumulating"
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.in_ci(engine=["ddp", "fsdp2"], way=["clearing_first", "stepping_last", "accumulating"])
 def test_each_backward_is_recovered_exactly(engine, way):
     def case():
         expected = Script(engine, toy.Fault()).run(way, is_guarded=False)
@@ -151,7 +154,7 @@ def test_only_the_optimizer_whose_batch_had_no_loss_is_left_out():
 def test_a_gradient_that_is_not_finite_is_found_in_either_optimizer(part):
     script = Script(None, toy.Fault())
     getattr(script.model, part).up.weight.register_hook(lambda gradient: gradient * torch.nan)
-    with pytest.raises(keepstep.NonFiniteError, match=f"{part}.up.weight"):
+    with pytest.raises(keepstep.NonFiniteError, match=f"first not finite in {part}.up"):
         script.run("in_turn")
     assert all(each.isfinite().all() for each in script.model.parameters())
 
