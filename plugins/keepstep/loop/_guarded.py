@@ -212,7 +212,11 @@ class Guarded:
     def _end_batch(self) -> None:
         if self._is_in_batch:
             self._is_in_batch = False
-            self._entered().session.emit(Event.BATCH_ENDED, Event.BETWEEN_STEPS)
+            self._session.emit(Event.BATCH_ENDED, Event.BETWEEN_STEPS)
+
+    @property
+    def _session(self) -> Session:
+        return self._entered().session
 
     def _entered(self) -> _Block:
         if self._block is None:

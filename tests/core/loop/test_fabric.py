@@ -84,6 +84,7 @@ class Script:
 @pytest.mark.in_ci(
     setting=["None bf16-mixed", "ddp 16-mixed", "fsdp1 32-true", "fsdp2 bf16-mixed", "zero2 32-true"]
 )
+@pytest.mark.oldest(setting=["ddp 16-mixed"])
 def test_a_loop_ends_as_the_stock_one_with_or_without_a_failure(setting):
     engine, precision = setting.split()
     engine = {"None": None}.get(engine, engine)

@@ -107,6 +107,7 @@ def assert_exact_resumes(make, caplog, **options):
 
 @pytest.mark.parametrize("engine", prepared.ENGINES)
 @pytest.mark.in_ci(engine=[None, "ddp", "zero2"])
+@pytest.mark.oldest(engine=[None])
 def test_a_resume_by_load_state_is_exact(engine, caplog):
     def case():
         assert_exact_resumes(lambda seed: WithAccelerate(engine, seed), caplog)
@@ -128,6 +129,7 @@ def test_and_so_with_each_of_accelerates_loaders(engine, option, caplog):
 
 @pytest.mark.parametrize("engine", [None, "ddp", "fsdp2", "zero2"])
 @pytest.mark.in_ci(engine=[None, "ddp"])
+@pytest.mark.oldest(engine=[None])
 def test_a_resume_by_fabrics_load_is_exact(engine, caplog):
     def case():
         fabric = prepared.fabric_for(engine)
