@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Protocol, TypeGuard
 
+import torch.distributed as dist
 from torch.utils.data import DistributedSampler, IterableDataset
 
 Loader = Iterable[object]
@@ -111,6 +112,20 @@ def are_stateful(loaders: Sequence[Loader]) -> bool:
 def have_states(loaders: Sequence[Loader]) -> bool:
     """Whether all have `state_dict` and `load_state_dict`, even if a state does not tell the place."""
     return all(has_state(loader) for loader in loaders)
+
+
+def batches_behind(loader: object) -> int:
+    """How many batches a loader's state lacks of those that the loader has given.
+
+    Earlier releases of accelerate take one off for each other rank, although each rank reads its own.
+    """
+    shard = next((kind for kind in type(loader).__mro__ if kind.__name__ == "DataLoaderShard"), None)
+    if shard is None or "adjust_state_dict_for_prefetch" in vars(shard) or not dist.is_initialized():
+        return 0
+    state = getattr(loader, "dl_state_dict", {})
+    if "_num_yielded" not in state or state.get("_iterator_finished"):
+        return 0
+    return dist.get_world_size() - 1
 
 
 def loaded_state(loader: object) -> object:

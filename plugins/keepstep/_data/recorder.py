@@ -15,7 +15,15 @@ import torch
 from keepstep._data.bookmark import OPENING, Bookmark
 from keepstep._data.digests import EpochDigest
 from keepstep._data.excerpts import Excerpt
-from keepstep._data.loaders import Loader, are_stateful, has_state, layout, length, why_placeable
+from keepstep._data.loaders import (
+    Loader,
+    are_stateful,
+    batches_behind,
+    has_state,
+    layout,
+    length,
+    why_placeable,
+)
 from keepstep._data.seeding import seed_sources
 from keepstep._data.source import Open, Progress, Skip, Source
 from keepstep._data.stored_batches import stored
@@ -209,6 +217,7 @@ class Recorder:
             # A loader is asked only for a bookmark, because its state may be slow to take, or raise.
             states = [loader.state_dict() for loader in self.loaders if has_state(loader)]
             fetches = self.count + len(progress.ahead) + int(has_run_out)
+            fetches -= max(map(batches_behind, self.loaders))
             bookmark = bookmark._replace(loader_states=(fetches, states), ahead=stored(progress.ahead))
         return bookmark
 

@@ -142,8 +142,8 @@ def compare(engine, ways, precision="no", tolerance=0):
 
 
 @pytest.mark.parametrize("engine", prepared.ENGINES)
-@pytest.mark.in_ci(engine=[None, "ddp", "fsdp1", "zero2"])
-@pytest.mark.oldest(engine=["zero2"])
+@pytest.mark.in_ci(engine=[None, "ddp", "fsdp1", "zero3"])
+@pytest.mark.oldest(engine=["zero3"])
 def test_a_loop_ends_as_the_stock_one_with_or_without_a_failure(engine):
     compare(engine, ["one_line", "told_twice", "taken_over", "no_block"])
 

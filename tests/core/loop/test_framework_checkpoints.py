@@ -118,6 +118,7 @@ def test_a_resume_by_load_state_is_exact(engine, caplog):
 @pytest.mark.parametrize("option", ["dispatch_batches", "use_seedable_sampler", "use_stateful_dataloader"])
 @pytest.mark.parametrize("engine", [None, "ddp"])
 @pytest.mark.in_ci(engine=["ddp"])
+@pytest.mark.oldest(option=["use_stateful_dataloader"], engine=["ddp"])
 def test_and_so_with_each_of_accelerates_loaders(engine, option, caplog):
     options = {option: True, "use_seedable_sampler": option != "dispatch_batches"}
 
