@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keepstep._engines import Engine
 from keepstep._step.state.optimizer import lost_gradients
-from keepstep._step.state.optimizer.earlier_gradients import EarlierGradients
+from keepstep._step.state.optimizer.earlier_gradients import EarlierGradients, _Fate
 
 
 class OpeningGradients(EarlierGradients):
@@ -31,6 +31,6 @@ class OpeningGradients(EarlierGradients):
 
     def problem(self) -> str:
         """Unlike a manual step, a pass is not going to clear a lost gradient."""
-        if self._lost():
+        if any(each.fate not in (_Fate.UNTOUCHED, _Fate.COPIED) for each in self._gradients):
             return lost_gradients.PROBLEM
         return super().problem()
