@@ -133,6 +133,7 @@ def test_ms_swift():
 
 @pytest.mark.full_only
 def test_axolotl():
+    """It runs in one process, because axolotl puts each of several ranks on a GPU."""
     launch = {"programs": installed_in("axolotl"), "ACCELERATE_USE_CPU": "true"}
     settings = {
         "base_model": "model",
@@ -147,22 +148,19 @@ def test_axolotl():
         "bf16": False,
         "float32": True,
         "dataset_num_proc": 1,
-        # axolotl would place the model on a GPU. The Trainer wraps it in DDP all the same.
-        "ddp": False,
     }
 
     def command(name, **more):
-        launcher = ["--launcher", "torchrun", "--", "--standalone", "--nproc-per-node=2"]
-        return ["axolotl", "train", as_yaml(name, **settings, **more), *launcher]
+        return ["axolotl", "train", as_yaml(name, **settings, **more), "--launcher", "python"]
 
+    short = short_of_memory(ROOM_FOR_TWO_LAYERS, rank=0)
+    assert_recovered(launches.output_of("keepstep", "run", *command("guarded"), **launch, **short))
     plugin = {"plugins": ["keepstep_transformers.axolotl.KeepStepPlugin"], "keepstep": {"train_mode": False}}
-    output = launches.output_of(
-        *command("plugged", **plugin), **launch, **short_of_memory(ROOM_FOR_TWO_LAYERS)
-    )
+    output = launches.output_of(*command("plugged", **plugin), **launch, **short)
     assert_recovered(output)
     assert "TrainMode" not in output
     launches.output_of(*command("unbroken"), **launch)
-    assert distance("plugged", "unbroken") == 0
+    assert distance("guarded", "unbroken") == distance("plugged", "unbroken") == 0
 
     plugin["keepstep"] = {"train_mod": False}
     wrong = launches.call(*command("wrong", **plugin), **launch)

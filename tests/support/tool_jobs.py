@@ -43,11 +43,12 @@ def write_model_and_data():
     Path("data/train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
-def short_of_memory(rows):
-    """The variables that give rank 1 so little room."""
+def short_of_memory(rows, rank=1):
+    """The variables that give a rank so little room."""
     folder = Path(launches.__file__).parent / "short_of_memory"
     return {
         "PYTHONPATH": f"{folder}{os.pathsep}{os.environ.get('PYTHONPATH', folder)}",
+        "SHORT_RANK": rank,
         "ROOM_FOR_ROWS": rows,
     }
 

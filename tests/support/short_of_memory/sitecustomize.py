@@ -1,4 +1,4 @@
-"""Makes rank 1 of an unmodified command run out of memory, if this folder is on PYTHONPATH.
+"""Makes rank SHORT_RANK of an unmodified command run out of memory, if this folder is on PYTHONPATH.
 
 From its second batch on, a Llama has room for ROOM_FOR_ROWS rows of live activations in all of its MLPs.
 """
@@ -7,7 +7,7 @@ import os
 
 _LAYERS = 4
 
-if os.environ.get("RANK") == "1" and os.environ.get("ROOM_FOR_ROWS"):
+if os.environ.get("RANK", "0") == os.environ.get("SHORT_RANK"):
     import torch
     from torch.multiprocessing.reductions import StorageWeakRef
 
