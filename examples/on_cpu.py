@@ -1,5 +1,6 @@
 """Lets Lightning's real DeepSpeed and FSDP strategies run on CPU ranks. Not needed with GPUs."""
 
+import functools
 import os
 from unittest import mock
 
@@ -14,7 +15,15 @@ def import_deepspeed():
 
     # Its shared-memory collectives need a compiler, and would bypass torch.distributed.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if deepspeed.__version__ == "0.18.9":
+        _detach_flat_weights(deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer)
     return deepspeed
+
+
+@functools.cache
+def _detach_flat_weights(optimizer):
+    """This release leaves its flat weights in an autograd graph, and gloo refuses to gather into those."""
+    optimizer.flatten_dense_tensors_aligned = torch.no_grad()(optimizer.flatten_dense_tensors_aligned)
 
 
 class DeepSpeedOnCPU(DeepSpeedStrategy):
