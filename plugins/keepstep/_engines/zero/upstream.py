@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -196,11 +195,8 @@ def mend_accumulation(engine: DeepSpeedEngine, stage: int, cleanup: ExitStack) -
     if stage == 3 and not hasattr(zero, "_fill_missing_grad_partitions"):
         _Stage3Sum(engine, cleanup)
     elif stage == 2 and zero.cpu_offload:
-        if not hasattr(zero, "_offload_accumulated_param_ids"):
+        if not (hasattr(zero, "_offload_unpublished_param_ids") or _sums_on_device(zero)):
             _OffloadedSum(engine, cleanup)
-        elif not hasattr(zero, "_offload_unpublished_param_ids"):
-            require(zero, "_finalize_cpu_offload_gradient_accumulation norm_for_param_grads")
-            cleanup.enter_context(wrapped(zero, "step", partial(_step_with_early_sums, zero)))
     elif stage == 2 and not _hooks_outputs(zero):
         cleanup.enter_context(wrapped(zero, "independent_gradient_partition_epilogue", _stage2_flush(zero)))
         if engine.gradient_accumulation_steps() > 1:
@@ -227,15 +223,10 @@ def _stage2_flush(zero: ZeroOptimizer) -> Callable[[Callable[[], None]], None]:
     return flush
 
 
-def _step_with_early_sums(
-    zero: ZeroOptimizer, step: Callable[..., object], *args: object, **kwargs: object
-) -> object:
-    """From 0.19.5, stage 2 gives an offloaded optimizer a sum only with a gradient of the last batch."""
-    left_behind = zero._offload_accumulated_param_ids - zero.norm_for_param_grads.keys()
-    if left_behind:
-        with replaced(zero, "_offload_accumulated_param_ids", left_behind):
-            zero._finalize_cpu_offload_gradient_accumulation()
-    return step(*args, **kwargs)
+def _sums_on_device(zero: ZeroOptimizer) -> bool:
+    """From 0.19.7, float32 sums of half-precision gradients have a buffer of their own on the device."""
+    is_compact = getattr(zero, "_use_compact_grad_partition_buffer", None)
+    return is_compact is not None and any(map(is_compact, range(len(zero.bit16_groups))))
 
 
 class _OffloadedSum:
@@ -272,6 +263,8 @@ class _OffloadedSum:
             return
         number = zero.get_param_id(parameter)
         if number in self._written:
+            if hasattr(zero, "_wait_for_offload_copies"):
+                zero._wait_for_offload_copies()
             _, start, _, length = zero.grad_position[number]
             own = zero.get_param_gradient_attribute(parameter).data.view(-1).narrow(0, start, length)
             own.add_(self._sum_of(number).to(own.device, non_blocking=True).to(own.dtype))
