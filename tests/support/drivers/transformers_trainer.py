@@ -27,6 +27,9 @@ class Trainer(hf.Trainer):
 
     def compute_loss(self, model, inputs, num_items_in_batch):
         loss = self.job.loss(model(inputs["x"]), inputs["x"])
+        if loss is not None and not self.is_deepspeed_enabled:
+            # transformers 5.3 has accelerate divide by the window's length as well. Later ones set this to 1.
+            loss = loss * self.accelerator.gradient_accumulation_steps
         # The Trainer divides by the length of this window, which may be a short one.
         return (
             loss if loss is None else loss * (self.current_gradient_accumulation_steps / self.job.accumulate)
