@@ -33,7 +33,13 @@ from support import commands, devices  # noqa: E402
 SIMULATED = ["simulated", "contract"]
 
 # The rest is about the core or the examples, which are written for the newest releases.
-ON_THE_OLDEST_STACK = ["contract", "lightning_adapter", "transformers_adapter", "test_older_releases.py"]
+ON_THE_OLDEST_STACK = [
+    "contract",
+    "core/loop",
+    "lightning_adapter",
+    "transformers_adapter",
+    "test_older_releases.py",
+]
 
 FRAMEWORKS = {
     "current": [
@@ -106,8 +112,11 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("--oldest") and collection_path.parent == Path(__file__).parent:
-        return collection_path.name not in ON_THE_OLDEST_STACK or None
+    if config.getoption("--oldest"):
+        kept = [Path(__file__).parent / name for name in ON_THE_OLDEST_STACK]
+        if any(path.is_relative_to(collection_path) or collection_path.is_relative_to(path) for path in kept):
+            return None
+        return True
     if collection_path.parent == Path(__file__).parent:
         if devices.IS_SIMULATED and collection_path.name not in SIMULATED:
             return True

@@ -8,17 +8,16 @@ Lightning's discovery imports this module inside every `Trainer()`, so it must i
 
 import enum
 import inspect
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
-from urllib.parse import quote, unquote
 
 from keepstep._base_errors import ConfigurationError
 from keepstep._report import suggestion, warn
+from keepstep._under_run import is_under_run, options_of_run
 
 # The batch that these functions are given is the user's own, and may be of any type.
 Weight = Literal["samples", "tokens", "sum"] | Callable[[Any], Any]
@@ -30,8 +29,6 @@ _ON_WHEN_INSTALLED = ("LossCycleGuard", "TrainMode")
 # The KEEPSTEP variable takes these words, besides the names of guards.
 _WORDS_FOR_OFF = {"off", "0", "false", "no"}
 _WORDS_FOR_ALL = {"all", "keepstep", "on", "1", "true", "yes"}
-# `keepstep run` sets this variable. DeepSpeed's launcher takes those that begin with PYTHON to other nodes.
-_RUN_VARIABLE = "PYTHON_KEEPSTEP_RUN"
 # Passing one of these is an error, but a callback that an earlier release has pickled still holds them.
 _REMOVED_ARGUMENTS = {("ElasticResume", "convert_dir")}
 
@@ -248,12 +245,6 @@ def _checked(guard: str, arguments: Mapping[str, object]) -> dict[str, object] |
     return request.options
 
 
-def run_variables(options: Mapping[str, object]) -> dict[str, str]:
-    """Returns what tells the processes under `keepstep run` that they are, and with which options."""
-    # Launchers paste variables into command lines, where JSON's quotes would not survive.
-    return {_RUN_VARIABLE: quote(json.dumps(options))}
-
-
 def requests_from_environment(guards: Iterable[str] | None = None) -> list[Request]:
     """Returns what KEEPSTEP and `keepstep run` ask of a trainer's `guards`, by default of `KeepStep`'s."""
     if is_switched_off():
@@ -262,13 +253,10 @@ def requests_from_environment(guards: Iterable[str] | None = None) -> list[Reque
         guards = [request.name for request in KeepStepOptions()._requests]
     offered = list(guards)
     chosen = _chosen_among(offered)
-    run = os.environ.get(_RUN_VARIABLE)
-    if not run and not chosen:
+    if not chosen and not is_under_run():
         return [Request(guard, _checked(guard, {}), Origin.INSTALLED) for guard in _ON_WHEN_INSTALLED]
 
-    in_file = {}
-    if run:
-        in_file = json.loads(unquote(run))
+    in_file = options_of_run()
     requests = []
     for guard in sorted(chosen or offered):
         value = in_file.get(option_of(guard), True)

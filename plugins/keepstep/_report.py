@@ -8,7 +8,11 @@ import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
+from keepstep._under_run import is_under_run
+
 logger = logging.getLogger("keepstep")
+
+_AS_TOML = {"True": "true", "None": "false"}
 
 
 def say(message: str) -> None:
@@ -71,7 +75,10 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
 
 def with_argument(guard_option: str, argument: str, value: str) -> str:
     """Returns the code that gives a guard an argument, so that advice can be pasted as it is printed."""
-    return f'KeepStep({guard_option}={{"{argument}": {value}}})'
+    code = f'KeepStep({guard_option}={{"{argument}": {value}}})'
+    if is_under_run() and value in _AS_TOML:
+        return f"{code} (for keepstep run --config: `{guard_option}.{argument} = {_AS_TOML[value]}`)"
+    return code
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from keepstep._commands import hooks
-from keepstep._config import run_variables
+from keepstep._under_run import run_variables
 from support import ranks
 
 ROOT = Path(__file__).parents[2]

@@ -59,3 +59,9 @@ def mend_trl():
         if name.endswith("_available") and isinstance(value, tuple):
             setattr(import_utils, name, value[0])
     transformers.PreTrainedModel.warnings_issued = {}
+
+
+def skip_if_control_is_wrong(engine):
+    """For a test whose control must accumulate on the same engine."""
+    if control_engine(engine) != engine:
+        pytest.skip("Without keepstep, this release of the engine loses gradients.")

@@ -73,7 +73,9 @@ _current: list[_Rank] = []
 
 def after_init_process_group() -> None:
     """Collective."""
-    _current.clear()
+    if _current:
+        # The last group was aborted, and never destroyed.
+        _current.pop().leave("has made a new process group")
     request = winning(requests_from_environment(declared_guards())).get("HangReport")
     # Only the main thread is sure to live as long as the group does.
     if (

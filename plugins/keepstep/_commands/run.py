@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from keepstep._commands import config_file
-from keepstep._config import run_variables
+from keepstep._under_run import run_variables
 
 SITE = Path(__file__).parent / "site"
 # A shell exits with these.

@@ -11,9 +11,10 @@ from keepstep._config import (
     KeepStepOptions,
     Options,
     requests_from_environment,
-    run_variables,
     winning_requests,
 )
+from keepstep._report import with_argument
+from keepstep._under_run import run_variables
 
 CLEAN = """
 lockstep = false
@@ -105,3 +106,13 @@ def test_a_wrong_file_is_refused_with_its_cause(under_run, text, cause):
 def test_a_file_in_another_encoding_is_refused(under_run):
     with pytest.raises(ConfigurationError, match="not valid TOML in UTF-8"):
         under_run(CLEAN, encoding="utf-16")
+
+
+@pytest.mark.parametrize(
+    ("option", "argument", "value"),
+    [("lockstep", "skip_non_finite", True), ("hang_report", "check_drift_every", None)],
+)
+def test_advice_gives_a_line_for_the_file(under_run, option, argument, value):
+    under_run("")
+    line = with_argument(option, argument, repr(value)).split("`")[1]
+    assert under_run(line) == options_of(KeepStepOptions(**{option: {argument: value}}))

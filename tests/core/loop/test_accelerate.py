@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import keepstep
 from keepstep.loop import Guarded
-from support import prepared, ranks, toy
+from support import prepared, ranks, releases, toy
 
 pytestmark = pytest.mark.current
 
@@ -118,6 +118,7 @@ class Script:
 
 def compare(engine, ways, precision="no", tolerance=0):
     """Each way runs healthy, and with one rank out of memory in a step's first batch and in its last."""
+    releases.skip_if_control_is_wrong(engine)
 
     def run(way, fault):
         accelerator = prepared.accelerator_for(engine, 2, precision, CLIP)
@@ -251,6 +252,8 @@ def test_deepspeed_makes_the_optimizer_for_a_dummy():
 @pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3"])
 @pytest.mark.in_ci(engine=["zero1"])
 def test_deepspeed_trains_without_the_argument(engine):
+    releases.skip_if_control_is_wrong(engine)
+
     def run(way, **options):
         return Script(prepared.accelerator_for(engine, 2, clip=CLIP)).run(way, **options)
 

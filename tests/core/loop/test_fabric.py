@@ -7,7 +7,7 @@ import torch
 
 import keepstep
 from keepstep.loop import Guarded
-from support import prepared, ranks, toy
+from support import prepared, ranks, releases, toy
 
 pytestmark = pytest.mark.current
 
@@ -88,6 +88,7 @@ class Script:
 def test_a_loop_ends_as_the_stock_one_with_or_without_a_failure(setting):
     engine, precision = setting.split()
     engine = {"None": None}.get(engine, engine)
+    releases.skip_if_control_is_wrong(engine)
 
     def case():
         fabric = prepared.fabric_for(engine, precision, zero={"gradient_clipping": CLIP})

@@ -9,6 +9,7 @@ from keepstep._remedies.splitting.tokens import has_ignored_labels
 from keepstep._step.host import Host
 from keepstep._step.rules import Rule
 from keepstep._step.step import Step
+from keepstep._under_run import is_under_run
 
 _HOW_TO_DECLARE = (
     "A split may be enough. Each of these lines allows one. It asserts that no sample's loss or gradient "
@@ -73,4 +74,7 @@ def how_to_declare(batch: object, host: Host) -> str:
     for weight in weights:
         line = host.spec.advice.option.format(option=f'auto_microbatch={{"weight": "{weight}"}}')
         lines.append(f"    {line}  # The loss is {_ASSERTED[weight]}.")
+    if is_under_run():
+        line = f'auto_microbatch.weight = "{weights[0]}"'
+        lines.append(f"In the file of keepstep run --config, the first of these is: {line}")
     return "\n".join(lines)
