@@ -411,6 +411,23 @@ def test_weights_that_stayed_gathered_through_an_update_rule_out_a_redo(engine):
         assert "gathered before the last optimizer step" in error
 
 
+def test_weights_that_stayed_gathered_through_a_toggle_rule_out_a_redo():
+    def generator_first(gan, x, index):
+        for_critic, for_generator = gan.optimizers()
+        for optimizer in (for_generator, for_critic):
+            gan.toggle_optimizer(optimizer)
+            gan.manual_backward(gan.critics_loss(x, gan.fake(x)))
+            optimizer.step()
+            optimizer.zero_grad()
+            gan.untoggle_optimizer(optimizer)
+
+    for error in ranks.errors(
+        lambda: gans.fit(Gan(generator_first, fault_in("forward")), "fsdp2", [KeepStep()])
+    ):
+        assert error.startswith("OutOfMemoryError")
+        assert "or toggle" in error and "reshard_after_forward=True" in error
+
+
 def test_fsdp1_around_the_whole_module_never_clears_its_gradients_so_a_redo_is_refused():
     def case():
         strategy = lightning_runs.strategy("fsdp1", (toy.Block, toy.Net))

@@ -71,9 +71,13 @@ class PlainLoop:
         # This is the bookmark whose skip may have left nothing of its epoch, until the next backward pass.
         self._emptied: Bookmark | None = None
 
-    def after_load(self) -> None:
-        """Restores the random state at once, because the loop may never show its loader."""
-        saved = self._resume.restore_random_early()
+    def after_load(self, is_asked_for: bool) -> None:
+        """Restores the random state at once, because the loop may never show its loader.
+
+        A loop that has neither shown one nor asked for the load finds its place by itself. It may do so from
+        its seed, and would get other batches from another random state.
+        """
+        saved = self._resume.restore_random_early(needs_loaders=not is_asked_for)
         if saved is None:
             return
         if saved.notes.get("carries_steps"):

@@ -119,10 +119,12 @@ class Resume:
         except Exception:
             self._why_unreadable = "its record of the random state is damaged"
 
-    def restore_random_early(self) -> Bookmark | None:
+    def restore_random_early(self, needs_loaders: bool) -> Bookmark | None:
         """Follows `load` in a loop that may never show its loader. Returns the bookmark that it has used."""
         if self._saved is None:
             self.tell(self._why_unreadable)
+            return None
+        if needs_loaders and not self._saved.has_loaders:
             return None
         device = self.host.device()
         before = RandomState(device)

@@ -104,6 +104,10 @@ class Engine:
         """Returns those, as the optimizer knows them, whose gathered copies the next forward would reuse."""
         return set()
 
+    def copies_requiring_grad(self) -> dict[Tensor, bool]:
+        """Tells for each gathered copy that keeps its own `requires_grad` what that is, by its parameter."""
+        return {}
+
     def has_hidden_gradients(self) -> bool:
         """Whether gradients are waiting anywhere but in the `grad` of the optimizer's parameters."""
         return False

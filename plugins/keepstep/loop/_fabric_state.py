@@ -70,7 +70,7 @@ class FabricEntries:
     def _load(self, entries: Mapping[str, object]) -> None:
         entry = entries.get(self._key)
         if is_state(entry):
-            self._state.load(entry)
+            self._state.load(entry, is_asked_for=False)
             return
         if entry is not None:
             warn(f"The checkpoint's `{self._key}` entry is damaged. Resuming without it.")

@@ -190,7 +190,7 @@ class Guarded:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it before the first batch. It restores the random state at once. Collective."""
-        self._entered().state.load(state)
+        self._entered().state.load(state, is_asked_for=True)
 
     def _begin_batch(self, step: TrainingStep, turn: Turn) -> None:
         block = self._entered()

@@ -69,7 +69,10 @@ def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
 
 
 class _Finder:
-    """Leaves the search to the other finders, and adds the action to the module's loader."""
+    """Leaves the search to the other finders, and adds the action to the module's loader.
+
+    The `sitecustomize` of `keepstep run` has one of its own, since that may import nothing of keepstep's.
+    """
 
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name = name

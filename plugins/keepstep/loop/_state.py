@@ -51,12 +51,12 @@ class LoopState:
         entry = entry_as_text(self._session.state_dict(with_position=False))
         return {"batches": self._position.batches, "ranks": self._ranks, "entry": entry, "bookmark": bookmark}
 
-    def load(self, state: object) -> None:
-        """Takes what `save` has returned. Collective."""
+    def load(self, state: object, is_asked_for: bool) -> None:
+        """Takes what `save` has returned, from the script itself or from its framework's load. Collective."""
         if not is_state(state):
             raise ConfigurationError(f"load_state_dict takes what state_dict() returned, not {state!r:.80}.")
         assert isinstance(state, dict)
-        self._load(state["batches"], _entry_in(state))
+        self._load(state["batches"], _entry_in(state), is_asked_for)
 
     def load_own(self, own: dict[str, Any] | None) -> None:
         """Takes what `save_own` has returned on this rank, or None if that is not there. Collective."""
@@ -74,7 +74,7 @@ class LoopState:
             entry["bookmarks"] = [""] * first["ranks"]
         elif len(bookmarks) == self._ranks and None not in bookmarks:
             entry["bookmarks"] = bookmarks
-        self._load(first["batches"], entry)
+        self._load(first["batches"], entry, is_asked_for=False)
 
     def load_nothing(self) -> None:
         """Resumes from a checkpoint that has no state of keepstep's, so that `batches` can say so."""
@@ -82,12 +82,12 @@ class LoopState:
         if self._position.saved_at is None:
             self._session.load_state_dict({})
 
-    def _load(self, batches: int, entry: dict[str, object]) -> None:
+    def _load(self, batches: int, entry: dict[str, object], is_asked_for: bool) -> None:
         self._position.batches = batches
         self._position.saved_at = batches
         self._session.load_state_dict(entry)
         if self._resume:
-            self._resume.after_load()
+            self._resume.after_load(is_asked_for)
 
 
 def is_state(value: object) -> bool:

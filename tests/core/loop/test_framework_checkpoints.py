@@ -139,6 +139,33 @@ def test_a_resume_by_fabrics_load_is_exact(engine, caplog):
     ranks.run(case, prepared.world_of(engine))
 
 
+def test_a_loop_that_finds_its_place_from_its_seed_gets_the_same_batches():
+    """So do litgpt's loops."""
+
+    def run(fabric, done):
+        script = WithFabric(fabric)
+        if done:
+            script.load("saved")
+        seen = []
+        with Guarded(script.model, script.optimizer, fabric=fabric) as guarded:
+            for index, batch in enumerate(script.loader):
+                if index < done:
+                    continue
+                seen.append(batch)
+                guarded.backward(script.loss, batch)
+                guarded.step()
+                if index == 1:
+                    script.save("saved")
+        return torch.stack(seen)
+
+    def case():
+        fabric = prepared.fabric_for(None)
+        return run(fabric, 0), run(fabric, 2)
+
+    ((unbroken, resumed),) = ranks.run(case, 1)
+    assert torch.equal(resumed, unbroken[2:])
+
+
 @pytest.mark.parametrize("engine", [None, "ddp"])
 def test_fabrics_wrapper_does_not_hide_a_loaders_state(engine, caplog):
     def case():

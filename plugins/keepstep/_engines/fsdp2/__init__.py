@@ -101,6 +101,10 @@ class FSDP2(Engine):
         gathered = [group for group in self.groups if group.is_unsharded]
         return {parameter.sharded_param for group in gathered for parameter in group.fsdp_params}
 
+    def copies_requiring_grad(self) -> dict[Tensor, bool]:
+        gathered = [each for group in self.groups if group.is_unsharded for each in group.fsdp_params]
+        return {each.sharded_param: each._unsharded_param.requires_grad for each in gathered}
+
     def has_hidden_gradients(self) -> bool:
         is_half_reduced = any(group._partial_reduce_output is not None for group in self.groups)
         return is_half_reduced or any(map(has_gradient, self.parameters))
