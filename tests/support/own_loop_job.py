@@ -39,6 +39,8 @@ def train(device, steps=4, before_step=lambda step: None):
         before_step(step)
         loss = model(torch.full((2, 4), dist.get_rank() + 1.0, device=device)).square().mean()
         loss.backward(), optimizer.step(), optimizer.zero_grad(), net.weight.sum().item()  # trains
+    # With or without keepstep, a process may abort if it exits while gloo's thread still holds a tensor.
+    time.sleep(0.3)
     return net.weight.tolist()
 
 

@@ -22,6 +22,7 @@ from keepstep._report import listing
 from keepstep._step.host import Host, LoopSpec
 from keepstep._step.manual_step import ManualStep
 from keepstep._step.state.batch.snapshot import BatchSnapshot, OuterState
+from keepstep._step.state.gathered_copies import GatheredCopies
 from keepstep._step.state.manual_start import ManualStart
 from keepstep._step.state.model.buffers import Check
 from keepstep._step.state.optimizer.opening_gradients import OpeningGradients
@@ -110,6 +111,8 @@ class Window:
         self._foreign_gradients: Sequence[object] | None = ()
         # If they are kept, they take the place of `_foreign_gradients`.
         self._opening_gradients: OpeningGradients | None = None
+        # They are watched only where several optimizers may take turns.
+        self._gathered_copies: GatheredCopies | None = None
         # Why the engines' latest reset has lost something, if it has.
         self._reset_problem = ""
         # For so many manual steps in a row, gradients have waited and no optimizer has stepped.
@@ -157,6 +160,7 @@ class Window:
     def _open(self) -> None:
         self.records = []
         self._opening_gradients = None
+        self._gathered_copies = None
         self.count += 1
         if not self.is_training:
             return
@@ -175,8 +179,8 @@ class Window:
             parameters = list(dict.fromkeys(chain(self.parameters(), self._host.model.parameters())))
             if self._updated_while_gathered:
                 self._updated_while_gathered &= self.engine.gathered_parameters()
-            has_old_copies = bool(self._updated_while_gathered)
-            self.running.manual = ManualStart(self.engine, parameters, self.saver.scalers, has_old_copies)
+            self._gathered_copies = GatheredCopies(self.engine, bool(self._updated_while_gathered))
+            self.running.manual = ManualStart(self.engine, parameters, self.saver.scalers)
             self._foreign_gradients = ()
 
     def keeping_gradients(self, may_keep: bool) -> AbstractContextManager[object]:
@@ -184,6 +188,7 @@ class Window:
         if may_keep and self.is_training and len(self.records) == 1 and self._foreign_gradients is None:
             parameters = list(dict.fromkeys(chain(self.parameters(), self._host.model.parameters())))
             self._opening_gradients = OpeningGradients(self.engine, parameters)
+            self._gathered_copies = GatheredCopies(self.engine)
             self._foreign_gradients = ()
         if self._opening_gradients is None:
             return nullcontext()
@@ -387,6 +392,8 @@ class Window:
             manual.gradients.set_aside()
         if self._opening_gradients is not None:
             self._opening_gradients.set_aside()
+        if self._gathered_copies is not None:
+            self._gathered_copies.look()
         self._reset_problem = self._topology.reset(self.is_training, ranks)
         if not self.is_training:
             return
@@ -423,6 +430,8 @@ class Window:
             problem = manual.problem()
         if self._opening_gradients is not None and not problem:
             problem = self._opening_gradients.problem()
+        if self._gathered_copies is not None and not problem:
+            problem = self._gathered_copies.problem()
         if any(self._foreign_gradients or ()):
             advice = self._host.spec.advice.accumulation
             problem = f"it would lose gradients from outside this window's batches. {advice}"

@@ -14,7 +14,7 @@ TORCHRUN = ["torchrun", "--standalone", "--nproc-per-node=2", "-m", "support.own
 
 def uncaught(ended):
     """The last error that Python has printed for a rank, which must have failed."""
-    assert ended.status == 1, ended.output
+    assert ended.status != 0, ended.output
     printed = "\n".join(re.findall(r"^\[rank\d+\]: (.*)", ended.output, re.MULTILINE))
     return printed[re.search(r"^\S*Error: ", printed, re.MULTILINE).start() :]
 

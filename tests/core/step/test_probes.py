@@ -16,7 +16,7 @@ from support import engines, ranks, toy
             pytest.param(*case, marks=pytest.mark.current)
             for case in [
                 ("zero2", lambda model: type(model.optimizer), "_release_ipg_buffers", "AutoMicrobatch"),
-                ("zero3", lambda model: model.optimizer, "_offload_grad_written_ids", "AutoMicrobatch"),
+                ("zero3", lambda model: model.optimizer, "grad_partitions_flat_buffer", "AutoMicrobatch"),
             ]
         ],
     ],

@@ -34,36 +34,18 @@ class _SavedScaler:
 class ManualStart:
     """The waiting gradients, which parameters are frozen, the engine's switches and the loss scalers."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        parameters: Sequence[Tensor],
-        scalers: Sequence[GradScaler],
-        has_old_copies: bool,
-    ) -> None:
-        """If it `has_old_copies`, the engine would compute with weights from before the last update."""
+    def __init__(self, engine: Engine, parameters: Sequence[Tensor], scalers: Sequence[GradScaler]) -> None:
         self.gradients = EarlierGradients(engine, parameters)
         # These have stepped in the batch, and are not the trainer's. One that the step has made for itself
         # goes with the failed attempt, and what it has changed is put back like any other change.
         self.other_optimizers: WeakSet[Optimizer] = WeakSet()
-        self._engine = engine
-        self._has_old_copies = has_old_copies
-        self._copies_requiring_grad = engine.copies_requiring_grad()
-        self._note_toggled_copies()
         self._parameters = parameters
         self._requires_grad = read_all(parameters, "requires_grad")
         self._restore_switches = engine.save_switches()
         self._scalers = [_SavedScaler(scaler) for scaler in scalers]
 
-    def _note_toggled_copies(self) -> None:
-        """A redo gathers anew, and so would freeze or thaw a copy that was gathered before a toggle."""
-        for parameter, requires_grad in self._copies_requiring_grad.items():
-            if parameter.requires_grad != requires_grad:
-                self._has_old_copies = True
-
     def restore(self) -> None:
         """Follows the engine's reset. It allocates, so the failed attempt must have been freed."""
-        self._note_toggled_copies()
         for parameter, requires_grad in zip(self._parameters, self._requires_grad, strict=True):
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad = requires_grad
@@ -78,12 +60,4 @@ class ManualStart:
             return f"an optimizer ({type(optimizer).__name__}) has already stepped in this batch."
         if any(scaler.has_updated() for scaler in self._scalers):
             return "a loss scaler has already been updated for an optimizer's step in this batch."
-        if problem := self.gradients.problem():
-            return problem
-        if self._has_old_copies:
-            return (
-                f"{self._engine.name} was computing with weights that it had gathered before the last "
-                "optimizer step or toggle, which a redo would not. It keeps them after a forward pass that "
-                "no backward follows. Under FSDP2, use fully_shard(network, reshard_after_forward=True)."
-            )
-        return ""
+        return self.gradients.problem()
