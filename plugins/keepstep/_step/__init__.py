@@ -3,7 +3,7 @@
 A batch goes from `runner` through the retry loop in `retry` to an `attempt`, which makes one or more
 `passes`. The `window` keeps the batches since the optimizer last stepped, and `state/` the snapshots from
 which they can be replayed. `host` and `step` are what an adapter implements. A step that runs its optimizers
-itself is a `manual_step`, and has a `manual_attempt`.
+itself is a `manual_step`, and has a `manual_attempt` and a `manual_history`.
 """
 
 from keepstep._step.host import Advice, Branch, Host, HostSpec, LoopSpec, Whereabouts

@@ -130,12 +130,13 @@ class _ManualPass:
 
     def commit(self) -> None:
         self._vote(is_accumulating=False)
-        self._batch_run.window.has_stepped = True
+        self._batch_run.window.manual_history.has_stepped = True
 
     def end(self) -> None:
         """Closes an attempt in which no optimizer has stepped."""
         if not self._batch_run.is_committed:
-            self._vote(self._batch_run.window.has_gradients())
+            window = self._batch_run.window
+            self._vote(window.manual_history.has_gradients(window.parameters()))
 
     def _vote(self, is_accumulating: bool) -> None:
         batch_run = self._batch_run
@@ -145,7 +146,8 @@ class _ManualPass:
             raise self._raise_again()
         try:
             self._check_redo()
-            batch_run.window.before_update()
+            window = batch_run.window
+            window.manual_history.look_at(window.saver.weights, window.count)
             answers = batch_run.ranks.vote(is_accumulating, kind="update").firsts()
         except Exception as error:
             self._raise_again = partial(type(error), *error.args)

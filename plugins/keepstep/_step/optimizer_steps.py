@@ -53,7 +53,7 @@ def _before_step(
 
     def before_update() -> None:
         commit()
-        window.note_update(optimizer)
+        window.manual_history.note_update(optimizer)
 
     if _begins_with_closure(optimizer):
         closure = kwargs.get("closure")

@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 
 from keepstep._containers.batches import tensors
 from keepstep._distributed import as_final, is_out_of_memory, unless_out_of_memory, wait_for_device
-from keepstep._engines import DDP, Zero, optimized_parameters
+from keepstep._engines import DDP, Zero
 from keepstep._engines.topology import Topology
 from keepstep._errors import ConfigurationError, OutOfMemoryError
 from keepstep._report import listing
 from keepstep._step.host import Host, LoopSpec
+from keepstep._step.manual_history import ManualHistory
 from keepstep._step.manual_step import ManualStep
 from keepstep._step.state.batch.snapshot import BatchSnapshot, OuterState
 from keepstep._step.state.gathered_copies import GatheredCopies
@@ -36,8 +37,6 @@ from keepstep._step.step import Microbatch, Step, ZeroGrad
 
 # It counts the autograd nodes that this thread has made. If torch cannot, `object()` equals no earlier count.
 _nodes_made: Callable[[], object] = getattr(torch.autograd, "_get_sequence_nr", object)
-# Manual steps that go so long with no optimizer's step are taken to update the weights by hand.
-_LONGEST_MANUAL_WINDOW = 128
 
 
 @dataclass
@@ -91,10 +90,7 @@ class Window:
         self.is_closed = True
         # Whether any rank has had a loss since the window opened. Only Lockstep lets that be false.
         self.has_loss = True
-        # Whether an optimizer has stepped in any manual step so far.
-        self.has_stepped = False
-        # A manual step has updated these while the engine had them gathered, so their copies are out of date.
-        self._updated_while_gathered: set[Tensor] = set()
+        self.manual_history = ManualHistory(host, topology.engine)
         # How often the window has opened.
         self.count = 0
         self._host = host
@@ -115,8 +111,6 @@ class Window:
         self._gathered_copies: GatheredCopies | None = None
         # Why the engines' latest reset has lost something, if it has.
         self._reset_problem = ""
-        # For so many manual steps in a row, gradients have waited and no optimizer has stepped.
-        self._accumulating_for = 0
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self._host.optimizers()
@@ -177,9 +171,7 @@ class Window:
         if isinstance(self.running.step, ManualStep):
             # A reset drops the gradients of all the model's parameters, also those with no optimizer.
             parameters = list(dict.fromkeys(chain(self.parameters(), self._host.model.parameters())))
-            if self._updated_while_gathered:
-                self._updated_while_gathered &= self.engine.gathered_parameters()
-            self._gathered_copies = GatheredCopies(self.engine, bool(self._updated_while_gathered))
+            self._gathered_copies = self.manual_history.gathered_copies()
             self.running.manual = ManualStart(self.engine, parameters, self.saver.scalers)
             self._foreign_gradients = ()
 
@@ -212,7 +204,7 @@ class Window:
         if record.start is None:
             if self.is_training and record is first:
                 self.saver.weights.open_window()
-                if record.manual and not self.has_stepped:
+                if record.manual and not self.manual_history.has_stepped:
                     # The step may update the weights by hand, through `.data`, and not in every batch.
                     self.saver.weights.compare_values()
             elif self.is_training:
@@ -312,40 +304,13 @@ class Window:
                 record.kept.release()
                 record.step.batch = None
 
-    def note_update(self, optimizer: Optimizer) -> None:
-        """Precedes each step of one of the trainer's optimizers inside a manual step."""
-        if gathered := self.engine.gathered_parameters():
-            updated = gathered & optimized_parameters([optimizer])
-            self._updated_while_gathered |= {each for each in updated if each.grad is not None}
-
-    # A manual step calls the next three, at its first optimizer step or else at its end.
-
-    def has_gradients(self) -> bool:
-        """Tells whether gradients are waiting for an optimizer."""
-        if not optimized_parameters(self._host.optimizers()):
-            return False
-        if isinstance(self.engine, Zero):
-            return bool(self.engine.gradient_stamp(()))
-        return self.engine.has_hidden_gradients() or bool(self.engine.gradients(self.parameters()))
-
-    def before_update(self) -> None:
-        """Learns which weights the step has moved itself, as long as no optimizer has moved them all."""
-        weights = self.saver.weights
-        # To look by value syncs the device, so it ends with the first update, as it does for other steps.
-        awaits_update = not weights.any_moves and self.count <= _LONGEST_MANUAL_WINDOW
-        weights.look(by_value=awaits_update or self.count == 1)
-
     def commit(self, is_accumulating: bool) -> None:
-        """If the step `is_accumulating`, the window counts as open, so that signals wait for its end."""
+        """A manual step calls it at its first optimizer step, or else at its end."""
         manual = self.records[-1].manual
         assert manual is not None
         manual.gradients.release()
         self.saver.weights.close_window()
-        if is_accumulating:
-            self._accumulating_for += 1
-        else:
-            self._accumulating_for = 0
-        self.is_closed = not 0 < self._accumulating_for <= _LONGEST_MANUAL_WINDOW
+        self.is_closed = self.manual_history.closes_window(is_accumulating)
 
     # The update of the weights calls one of the next two.
 

@@ -37,8 +37,7 @@ class _Syncs:
         self._was_called = True
         original(*args, **kwargs)
 
-    @property
-    def are_set(self) -> bool:
+    def have_been_set(self) -> bool:
         """Whether the loop has ever set the flag. It holds until it is set again, also for two backwards."""
         self._was_called |= bool(self._state.sync_gradients != self._left)
         return self._was_called
@@ -117,7 +116,12 @@ class Accelerated(Framework):
         if not self.optimizers and self.deepspeed is None:
             raise ConfigurationError(f"Training under accelerate needs the optimizer: {_LINE}.")
         with ExitStack() as around:
-            if self._is_steered or accumulate is not None or self._syncs.are_set or self._no_sync_depth:
+            if (
+                self._is_steered
+                or accumulate is not None
+                or self._syncs.have_been_set()
+                or self._no_sync_depth
+            ):
                 turn = self._steered_turn(accumulate)
             else:
                 self._has_counted = accelerator.gradient_accumulation_steps > 1
@@ -139,7 +143,7 @@ class Accelerated(Framework):
             )
         self._is_steered = True
         self._has_counted = False
-        if self._syncs.are_set:
+        if self._syncs.have_been_set():
             accumulates = not accelerator.sync_gradients
         elif self._no_sync_depth:
             accumulates = True
@@ -246,7 +250,7 @@ class Prepared(Framework):
 
     def _follow_accelerate(self) -> None:
         """Only `accelerator.accumulate` knows an epoch's short last step."""
-        self._sets_boundaries |= self._syncs.are_set
+        self._sets_boundaries |= self._syncs.have_been_set()
         accumulates = not self._gradient_state.sync_gradients
         self._tell_deepspeed(accumulates)
         self._count_if_due = None

@@ -126,6 +126,20 @@ def test_each_backward_is_recovered_exactly(engine, way):
     ranks.run(case, prepared.world_of(engine))
 
 
+def test_weights_that_stayed_gathered_through_a_toggle_rule_out_a_redo():
+    def case():
+        script = Script("fsdp2", toy.Fault("forward", 0))
+        net = script.model
+        net.generator.unshard()
+        for parameter in script.g.param_groups[0]["params"]:
+            parameter.requires_grad_(False)
+        with Guarded(net, [script.g, script.d]) as guarded:
+            script.backward(guarded, "critic", toy.batch(0), optimizer=script.d)
+
+    for error in ranks.errors(case):
+        assert error.startswith("OutOfMemoryError") and "or toggle" in error
+
+
 def test_gradients_that_were_too_large_to_copy_end_in_an_error_on_all_ranks(monkeypatch):
     monkeypatch.setattr(earlier_gradients, "COPIED_BYTES", 0)
     # The generator's backward has added to the critic's waiting gradients by the time that it fails.
