@@ -156,14 +156,14 @@ def test_a_loop_that_finds_its_place_from_its_seed_gets_the_same_batches():
                 guarded.step()
                 if index == 1:
                     script.save("saved")
-        return torch.stack(seen)
+        return seen
 
     def case():
         fabric = prepared.fabric_for(None)
         return run(fabric, 0), run(fabric, 2)
 
     ((unbroken, resumed),) = ranks.run(case, 1)
-    assert torch.equal(resumed, unbroken[2:])
+    assert torch.equal(torch.cat(resumed), torch.cat(unbroken[2:]))
 
 
 @pytest.mark.parametrize("engine", [None, "ddp"])
