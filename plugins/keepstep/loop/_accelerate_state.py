@@ -76,7 +76,8 @@ class AcceleratorFiles:
         return folder
 
     def _load(self, folder: Path) -> None:
-        self._state.load_own(self._read(folder))
+        if self._state.can_resume:
+            self._state.load_own(self._read(folder))
 
     def _read(self, folder: Path) -> dict[str, Any] | None:
         """A missing or damaged file must not cost the user the weights, so it counts as none."""

@@ -68,6 +68,8 @@ class FabricEntries:
         save(path, state, *args, **kwargs)
 
     def _load(self, entries: Mapping[str, object]) -> None:
+        if not self._state.can_resume:
+            return
         entry = entries.get(self._key)
         if is_state(entry):
             self._state.load(entry, is_asked_for=False)

@@ -207,6 +207,7 @@ class Guarded:
                 self._kept_closures.remove(closure)
         self._kept_closures.add(step.closure)
         block.host.position.batches += 1
+        block.host.position.has_trained = True
         self._is_in_batch = True
 
     def _end_batch(self) -> None:

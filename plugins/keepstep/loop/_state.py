@@ -19,6 +19,7 @@ class Position:
     batches: int = 0
     # The count of batches in the latest state that was taken or loaded.
     saved_at: int | None = None
+    has_trained: bool = False
 
 
 class LoopState:
@@ -29,6 +30,11 @@ class LoopState:
         self._position = position
         self._resume = resume
         self._ranks = ranks
+
+    @property
+    def can_resume(self) -> bool:
+        """Once the block has trained, a framework's load only fetches other weights, perhaps on one rank."""
+        return not self._position.has_trained
 
     def save(self) -> dict[str, Any]:
         """Returns the state of all ranks. Collective."""

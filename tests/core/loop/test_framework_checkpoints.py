@@ -139,6 +139,23 @@ def test_a_resume_by_fabrics_load_is_exact(engine, caplog):
     ranks.run(case, prepared.world_of(engine))
 
 
+def test_one_rank_may_load_an_earlier_checkpoint_after_training():
+    def case():
+        script = WithAccelerate("ddp")
+        with Guarded(script.model, script.optimizer, **script.argument) as guarded:
+            for index, batch in enumerate(guarded.batches(script.loader, epoch=0)):
+                guarded.backward(script.loss, batch)
+                guarded.step()
+                if index == 1:
+                    script.save("best")
+                    best = script.net.head[1].weight.detach().clone()
+            if ranks.rank() == 0:
+                script.accelerator.load_state("best")
+        return torch.equal(script.net.head[1].weight, best)
+
+    assert ranks.run(case) == [True, False]
+
+
 def test_a_loop_that_finds_its_place_from_its_seed_gets_the_same_batches():
     """So do litgpt's loops."""
 
