@@ -36,6 +36,8 @@ class Event(enum.Enum):
     COUNTING_BATCHES = "counting_batches"
     # No training batch remains, and the trainer's hooks may now save or change the model.
     TRAINING_ENDED = "training_ended"
+    # The user has loaded other weights in the middle of a loop. One rank may emit it alone.
+    WEIGHTS_LOADED = "weights_loaded"
     # The model is the user's again, although the session goes on.
     RELEASE_MODEL = "release_model"
     # The trainer is about to shard each child of the model by itself, so the children must share nothing.

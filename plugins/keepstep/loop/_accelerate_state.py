@@ -76,7 +76,8 @@ class AcceleratorFiles:
         return folder
 
     def _load(self, folder: Path) -> None:
-        if self._state.can_resume:
+        is_resume = self._state.note_load()
+        if is_resume:
             self._state.load_own(self._read(folder))
 
     def _read(self, folder: Path) -> dict[str, Any] | None:

@@ -68,7 +68,8 @@ class FabricEntries:
         save(path, state, *args, **kwargs)
 
     def _load(self, entries: Mapping[str, object]) -> None:
-        if not self._state.can_resume:
+        is_resume = self._state.note_load()
+        if not is_resume:
             return
         entry = entries.get(self._key)
         if is_state(entry):

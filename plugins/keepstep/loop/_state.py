@@ -31,9 +31,13 @@ class LoopState:
         self._resume = resume
         self._ranks = ranks
 
-    @property
-    def can_resume(self) -> bool:
-        """Once the block has trained, a framework's load only fetches other weights, perhaps on one rank."""
+    def note_load(self) -> bool:
+        """Follows a framework's load, and tells whether that is a resume.
+
+        Once the block has trained, a load only fetches other weights, and perhaps on one rank alone.
+        """
+        if self._position.has_trained:
+            self._session.emit(Event.WEIGHTS_LOADED)
         return not self._position.has_trained
 
     def save(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from keepstep._guards.hang_report.drift import Drift
 from keepstep._guards.hang_report.report_file import write_report
 from keepstep._guards.hang_report.watchdog import Watchdog
 from keepstep._report import rank_table
-from keepstep._step import Runner
+from keepstep._step import Runner, Step
 
 
 class HangReport(Guard):
@@ -49,6 +49,14 @@ class HangReport(Guard):
         drift = Drift(self.host, self._coordinator, longest_gap)
         self._drifts.append(drift)
         runner.cleanup.callback(self._drifts.remove, drift)
+
+    def weights_loaded(self) -> None:
+        if self._drifts:
+            self._drifts[-1].is_left_out = True
+
+    def before_batch(self, step: Step) -> None:
+        if self._drifts:
+            self._drifts[-1].is_left_out = False
 
     def batch_ended(self) -> None:
         if self._drifts:

@@ -23,6 +23,8 @@ class Drift:
     """Its public methods are collective: all ranks call them at the same points, and all raise DriftError."""
 
     def __init__(self, host: Host, coordinator: Coordinator, longest_gap: int) -> None:
+        # The user has loaded other weights since the last batch, and may have meant them for this rank alone.
+        self.is_left_out = False
         self._host = host
         self._coordinator = coordinator
         self._longest_gap = longest_gap
@@ -61,6 +63,10 @@ class Drift:
             if sums:
                 checksums = LateValues(torch.stack(sums))
             layout = fingerprint([(replica.name, replica.shard) for replica in replicas])
+
+        if self.is_left_out:
+            checksums = None
+            layout = 0
 
         def answer() -> Hashable:
             if checksums is None:
